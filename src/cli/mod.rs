@@ -1,0 +1,75 @@
+//! Arguments, output and exit codes of the three programs.
+
+mod paths;
+pub mod pts;
+pub mod ptsconfigure;
+pub mod ptsd;
+mod status;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow, bail};
+
+use crate::config::{DEFAULT_HOME, Home, Invalid};
+use crate::daemon::control::{Call, Request, Response, TimedOut};
+use crate::wire::one_line;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Done = 0,
+    Failed = 1,
+    BadUsage = 2,
+    SomeFilesFailed = 3,
+    TimedOut = 4,
+}
+
+#[derive(clap::Args)]
+struct HomeOption {
+    /// The directory with pts.conf, the key, the logs and the state
+    #[arg(long, global = true, value_name = "DIR", env = "PTS_HOME", default_value = DEFAULT_HOME)]
+    home: PathBuf,
+}
+
+impl HomeOption {
+    fn open(&self) -> Result<Home> {
+        Home::new(&self.home)
+    }
+}
+
+/// Like `println!`, but a reader that has gone away is not a crash.
+fn say(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),
+        _ => Ok(()),
+    }
+}
+
+fn warn(program: &str, line: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{program}: {}", one_line(&line.to_string()));
+}
+
+fn finish(program: &str, outcome: Result<Exit>) -> ExitCode {
+    let exit = outcome.unwrap_or_else(|error| {
+        warn(program, format_args!("{error:#}"));
+        match error {
+            _ if error.is::<Invalid>() => Exit::BadUsage,
+            _ if error.is::<TimedOut>() => Exit::TimedOut,
+            _ => Exit::Failed,
+        }
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// Sends the daemon SIGHUP, and returns what it then runs as.
+fn reload(home: &Home) -> Result<String> {
+    let mut call = Call::new(home, &Request::AwaitReload, None)?;
+    call.next(None)?;
+    rustix::process::kill_process(call.daemon_pid()?, rustix::process::Signal::HUP)?;
+    match call.next(None) {
+        Ok(Response::Done(summary)) => Ok(summary),
+        Ok(_) => bail!("ptsd gave an answer that does not fit"),
+        Err(error) => Err(error.context("ptsd did not reload")),
+    }
+}

@@ -1,0 +1,174 @@
+//! `pts`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+
+use super::paths::under_data_dir;
+use super::{Exit, HomeOption, finish, reload, say, status, warn};
+use crate::config::{Config, Home, Invalid, Param, SetKey, parse_duration};
+use crate::daemon::control::{Call, Request, Response, TimedOut};
+use crate::daemon::{Status, running_pid};
+use crate::replication::subordinate::Following;
+use crate::wire::RelPath;
+
+const STATUS_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Watches and steers ptsd.
+#[derive(Parser)]
+#[command(
+    name = "pts",
+    version,
+    after_help = "Exit codes: 0 done, 1 failed, 2 bad usage, 3 some files failed or differ, 4 timed out."
+)]
+struct Arguments {
+    #[command(flatten)]
+    home: HomeOption,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a new key line for set.key
+    Keygen,
+    /// Show the role, each subordinate's rate and lag, failing files and latencies
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Return once these paths, as they are now, are verified and durable on every subordinate
+    Wait {
+        /// Files or directories under DATA_DIR [default: all of it]
+        paths: Vec<PathBuf>,
+        /// Give up after this long, such as 30s or 10m
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
+    /// Reread both sides, compare by hash, and list the differences
+    Verify {
+        /// Files or directories under DATA_DIR [default: all of it]
+        paths: Vec<PathBuf>,
+        /// Send what differs again. The replica's old bytes go to .nzptskept
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Delete old files from the master only, once every subordinate confirms their hash
+    Prune {
+        /// Files or directories under DATA_DIR [default: all of it]
+        paths: Vec<PathBuf>,
+        /// Only files last modified at least this long ago, such as 7d
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        older_than: Duration,
+        /// List what would be deleted
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Make this node that master's subordinate, and bar the previous master
+    Follow { node_name: String },
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { home, command } = Arguments::parse();
+    finish("pts", home.open().and_then(|home| run(&home, command)))
+}
+
+fn run(home: &Home, command: Command) -> Result<Exit> {
+    match command {
+        Command::Keygen => say(SetKey::generate()?.to_line().trim_end())?,
+        Command::Status { json: true } => say(serde_json::to_string_pretty(&fetch_status(home, STATUS_PATIENCE)?)?)?,
+        Command::Status { json: false } => say(status::render(&fetch_status(home, STATUS_PATIENCE)?))?,
+        Command::Wait { paths, timeout } => return wait(home, &paths, timeout),
+        Command::Verify { paths, repair } => {
+            return on_paths(home, &paths, None, say, |paths| Request::Verify { paths, repair });
+        }
+        Command::Prune { paths, older_than, dry_run } => {
+            return on_paths(home, &paths, None, say, |paths| Request::Prune { paths, older_than, dry_run });
+        }
+        Command::Follow { node_name } => follow(home, &node_name)?,
+    }
+    Ok(Exit::Done)
+}
+
+fn ask(home: &Home, request: &Request, deadline: Option<Instant>) -> Result<Response> {
+    Call::new(home, request, deadline)?.next(deadline)
+}
+
+fn fetch_status(home: &Home, patience: Duration) -> Result<Status> {
+    match ask(home, &Request::Status, Some(Instant::now() + patience)) {
+        Ok(Response::Status(status)) => Ok(*status),
+        Ok(_) => bail!("ptsd gave an answer that does not fit"),
+        Err(error) if error.is::<TimedOut>() => Err(error.context("ptsd is running but does not answer")),
+        Err(error) => Err(error),
+    }
+}
+
+/// Runs a command over paths, and shows each of its findings.
+fn on_paths(
+    home: &Home,
+    typed: &[PathBuf],
+    deadline: Option<Instant>,
+    show: impl Fn(String) -> Result<()>,
+    request: impl FnOnce(Vec<RelPath>) -> Request,
+) -> Result<Exit> {
+    let Response::DataDir(data_dir) = ask(home, &Request::DataDir, deadline)? else {
+        bail!("ptsd gave an answer that does not fit")
+    };
+    let mut call = Call::new(home, &request(under_data_dir(data_dir.as_ref(), typed)?), deadline)?;
+    let mut exit = Exit::Done;
+    loop {
+        match call.next(deadline)? {
+            Response::Finding(finding) => {
+                exit = if finding.is_failure { Exit::SomeFilesFailed } else { exit };
+                show(finding.to_string())?;
+            }
+            Response::Done(summary) if summary.is_empty() => return Ok(exit),
+            Response::Done(summary) => return say(summary).map(|()| exit),
+            _ => bail!("ptsd gave an answer that does not fit"),
+        }
+    }
+}
+
+fn wait(home: &Home, paths: &[PathBuf], timeout: Option<Duration>) -> Result<Exit> {
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let complain = |line| {
+        warn("pts", line);
+        Ok(())
+    };
+    match on_paths(home, paths, deadline, complain, |paths| Request::Wait { paths }) {
+        Err(error) if error.is::<TimedOut>() => {
+            let subordinates =
+                fetch_status(home, Duration::from_secs(1)).map(|status| status.subordinates).unwrap_or_default();
+            let reasons: String =
+                subordinates.iter().map(|subordinate| format!("; {}", status::describe(subordinate))).collect();
+            warn("pts", format_args!("timed out{reasons}"));
+            Ok(Exit::TimedOut)
+        }
+        other => other,
+    }
+}
+
+fn follow(home: &Home, name: &str) -> Result<()> {
+    if name.is_empty() {
+        bail!(Invalid("give the NODE_NAME of the master to follow".into()));
+    }
+    Param::named("NODE_NAME")?.apply(&mut Config::default(), name)?;
+    let was_master = !home.config_file()?.config()?.subordinates.is_empty();
+    let is_running = running_pid(home).is_some();
+    if is_running {
+        ask(home, &Request::Follow { name: name.into() }, None)?;
+    } else {
+        home.make_dirs()?;
+        Following::choose(home, name)?;
+    }
+    if was_master {
+        home.edit_config(|file| Ok(file.set(Param::named("SUBORDINATES")?, "")?))?;
+    }
+    if is_running && fetch_status(home, STATUS_PATIENCE)?.role == "master" {
+        reload(home)?;
+    }
+    say(format_args!("this node {}follows {name}", if was_master { "has stepped down, and " } else { "now " }))
+}

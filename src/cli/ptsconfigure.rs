@@ -1,0 +1,107 @@
+//! `ptsconfigure`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgGroup, CommandFactory, Parser};
+
+use super::{Exit, HomeOption, finish, reload, say, warn};
+use crate::config::{Config, Home, PARAMS, SetKey, parse_assignments};
+use crate::wire::printable;
+
+/// Creates a home, and sets and shows the parameters of ptsd. Flags combine, and take one dash or
+/// two.
+#[derive(Parser)]
+#[command(name = "ptsconfigure", version, arg_required_else_help = true)]
+#[command(group(ArgGroup::new("action").required(true).multiple(true).args(["init", "param", "list", "reload"])))]
+struct Arguments {
+    #[command(flatten)]
+    home: HomeOption,
+    /// Create the home. An existing key is never replaced
+    #[arg(long)]
+    init: bool,
+    /// With -init: take the set key from this file instead of making one
+    #[arg(long, value_name = "FILE", requires = "init")]
+    key: Option<PathBuf>,
+    /// Check and save parameters, all or none. KEY= restores the default
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    param: Vec<String>,
+    /// Show each parameter with its value, default and range
+    #[arg(long)]
+    list: bool,
+    /// Send ptsd a SIGHUP and report the result
+    #[arg(long)]
+    reload: bool,
+}
+
+/// clap reads `-param` as five short flags, so long names get their second dash first.
+fn with_two_dashes(argument: OsString) -> OsString {
+    let name = argument.to_str().and_then(|text| text.strip_prefix('-')?.split('=').next());
+    let is_long = |name: &str| {
+        ["help", "version"].contains(&name)
+            || Arguments::command().get_arguments().any(|flag| flag.get_long() == Some(name))
+    };
+    if name.is_some_and(is_long) { ["-".into(), argument].into_iter().collect() } else { argument }
+}
+
+pub fn main() -> ExitCode {
+    finish("ptsconfigure", run(&Arguments::parse_from(std::env::args_os().map(with_two_dashes))))
+}
+
+fn run(arguments: &Arguments) -> Result<Exit> {
+    let home = arguments.home.open()?;
+    let assignments =
+        (!arguments.param.is_empty()).then(|| parse_assignments(&arguments.param.join(","))).transpose()?;
+    if arguments.init {
+        let given = arguments.key.as_deref().map(SetKey::load).transpose()?;
+        let key = match (given.is_some(), home.init(given)?) {
+            (_, false) => "it keeps the key that it had",
+            (true, true) => "it has the given key",
+            (false, true) => "copy its set.key to the other nodes",
+        };
+        say(format_args!("{} is ready; {key}", home.path().display()))?;
+    }
+    if let Some(assignments) = assignments {
+        let config =
+            home.edit_config(|file| Ok(assignments.iter().try_for_each(|(param, value)| file.set(param, value))?))?;
+        let data_dir = home.data_dir(&config);
+        if !data_dir.is_dir() {
+            warn(
+                "ptsconfigure",
+                format_args!(
+                    "saved, but DATA_DIR {} is not a directory; create it before ptsd needs it",
+                    data_dir.display()
+                ),
+            );
+        }
+    }
+    if arguments.list {
+        list(&home)?;
+    }
+    if arguments.reload {
+        home.config_file()?.config()?;
+        say(format_args!("ptsd reloaded: {}", reload(&home)?))?;
+    }
+    Ok(Exit::Done)
+}
+
+fn list(home: &Home) -> Result<()> {
+    let file = home.config_file()?;
+    let Config { node_name, .. } = file.config()?;
+    let mut rows = vec![["PARAMETER", "VALUE", "DEFAULT", "RANGE"].map(String::from)];
+    for param in PARAMS {
+        let value = match (param.name, file.value(param)) {
+            ("COMPRESSION_THREADS", Some("0")) => param.default,
+            ("NODE_NAME", _) => &node_name,
+            (_, value) => value.unwrap_or(param.default),
+        };
+        rows.push([param.name, value, param.default, param.range].map(printable));
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let (first, second, third) = (width(0), width(1), width(2));
+    rows.iter().try_for_each(|[name, value, default, range]| {
+        say(format_args!("{name:first$}  {value:second$}  {default:third$}  {range}"))
+    })
+}

@@ -1,0 +1,89 @@
+//! `pts status` for people.
+
+use crate::daemon::Status;
+use crate::replication::master::SubordinateStatus;
+use crate::telemetry::human_bytes;
+
+const MOST_ERRORS_SHOWN: usize = 20;
+
+/// One line on how a subordinate is doing.
+pub fn describe(subordinate: &SubordinateStatus) -> String {
+    let SubordinateStatus { address, streams, bytes_behind, seconds_behind, .. } = subordinate;
+    let link = match (&subordinate.problem, subordinate.connected) {
+        (Some(problem), true) => format!("halted ({problem})"),
+        (Some(problem), false) => format!("not connected ({problem})"),
+        (None, true) => format!("connected, {streams} stream(s)"),
+        (None, false) => "connecting".into(),
+    };
+    let lag = match &subordinate.waiting_on {
+        Some(path) => format!("{} and {seconds_behind:.1} s behind, waiting on {path}", human_bytes(*bytes_behind)),
+        None => "nothing to send".into(),
+    };
+    format!("subordinate {address}: {link}; {lag}")
+}
+
+fn micros(value: u64) -> String {
+    match value {
+        0..1000 => format!("{value} us"),
+        1000..1_000_000 => format!("{:.1} ms", value as f64 / 1e3),
+        _ => format!("{:.2} s", value as f64 / 1e6),
+    }
+}
+
+pub fn render(status: &Status) -> String {
+    let Status { node_name, role, io_backend, data_dir, .. } = status;
+    let mut lines = vec![format!("{node_name}: {role}, {io_backend}, {data_dir}")];
+    match &status.master {
+        Some(master) => lines.push(format!(
+            "master {}: {}",
+            master.name,
+            if master.connected { "connected" } else { "not connected" }
+        )),
+        None if role == "subordinate" => lines.push("no master has called yet".into()),
+        None => {}
+    }
+    if status.scanning {
+        lines.push("the first scan is still running".into());
+    }
+    for subordinate in &status.subordinates {
+        let [rate, wire_rate, raw, wire] = [
+            subordinate.raw_bytes_per_second,
+            subordinate.wire_bytes_per_second,
+            subordinate.raw_bytes,
+            subordinate.wire_bytes,
+        ]
+        .map(human_bytes);
+        lines.push(describe(subordinate));
+        lines.push(format!("  now {rate}/s ({wire_rate}/s on the wire); so far {raw} ({wire} on the wire)"));
+    }
+    for error in status.errors.iter().take(MOST_ERRORS_SHOWN) {
+        let place = error.subordinate.as_ref().map(|address| format!(" (subordinate {address})")).unwrap_or_default();
+        lines.push(format!("failing: {}{place}", error.cause));
+    }
+    if status.errors.len() > MOST_ERRORS_SHOWN {
+        lines.push(format!("failing: {} more, which --json lists", status.errors.len() - MOST_ERRORS_SHOWN));
+    }
+    if status.vanished_files > 0 {
+        lines.push(format!(
+            "{} file(s) vanished before they could be sent; sender.log names them",
+            status.vanished_files
+        ));
+    }
+    if status.kept_bytes > 0 {
+        lines
+            .push(format!("{} kept in .nzptskept, for a person to look at and remove", human_bytes(status.kept_bytes)));
+    }
+    let row =
+        |name: &str, [count, p50, p99, max]: [String; 4]| format!("{name:<14}{count:>10}{p50:>11}{p99:>11}{max:>11}");
+    let mut measured = status.latency.iter().filter(|(_, summary)| summary.count > 0).peekable();
+    if measured.peek().is_some() {
+        lines.extend([String::new(), row("stage", ["count", "p50", "p99", "max"].map(String::from))]);
+    }
+    for (stage, summary) in measured {
+        let name = serde_json::to_value(stage).unwrap_or_default();
+        let figures =
+            [summary.count.to_string(), micros(summary.p50_us), micros(summary.p99_us), micros(summary.max_us)];
+        lines.push(row(name.as_str().unwrap_or_default(), figures));
+    }
+    lines.join("\n")
+}

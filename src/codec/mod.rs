@@ -1,0 +1,129 @@
+//! Compression of one chunk at a time. Chunks are independent of each other.
+
+use libdeflater::CompressionLvl;
+use lz4::block::CompressionMode;
+use serde::{Deserialize, Serialize};
+
+/// The order of the variants is part of the wire format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Codec {
+    Stored,
+    Deflate,
+    Zstd,
+    Lz4,
+}
+
+/// A codec and a level from 1 (cheapest) to 9 (strongest).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Method {
+    pub codec: Codec,
+    pub level: u8,
+}
+
+impl Method {
+    pub const STORED: Self = Self { codec: Codec::Stored, level: 0 };
+}
+
+impl std::fmt::Display for Method {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.codec {
+            Codec::Stored => write!(out, "none"),
+            Codec::Deflate => write!(out, "deflate {}", self.level),
+            Codec::Zstd => write!(out, "zstd {}", self.level),
+            Codec::Lz4 => write!(out, "lz4 {}", self.level),
+        }
+    }
+}
+
+/// One thread's compression contexts, made when first needed.
+#[derive(Default)]
+pub struct Encoder {
+    deflate: Option<(u8, libdeflater::Compressor)>,
+    zstd: Option<zstd::zstd_safe::CCtx<'static>>,
+}
+
+impl Encoder {
+    /// Returns the compressed length, or `None` if the data should go as it is.
+    pub fn encode(&mut self, method: Method, raw: &[u8], out: &mut [u8]) -> Option<usize> {
+        // A saving under 1/64 is not worth the receiver's time.
+        let out = out.get_mut(..(raw.len() - raw.len() / 64).checked_sub(1)?)?;
+        let level = i32::from(method.level);
+        match method.codec {
+            Codec::Stored => None,
+            Codec::Deflate => {
+                if self.deflate.as_ref().is_none_or(|(current, _)| *current != method.level) {
+                    self.deflate = Some((method.level, libdeflater::Compressor::new(CompressionLvl::new(level).ok()?)));
+                }
+                self.deflate.as_mut()?.1.deflate_compress(raw, out).ok()
+            }
+            Codec::Zstd => self.zstd.get_or_insert_default().compress(out, raw, level).ok(),
+            Codec::Lz4 => {
+                let mode = if level == 1 { CompressionMode::DEFAULT } else { CompressionMode::HIGHCOMPRESSION(level) };
+                lz4::block::compress_to_buffer(raw, Some(mode), false, out).ok()
+            }
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("a chunk does not decompress to its stated size")]
+pub struct Undecodable;
+
+/// One thread's decompression contexts, made when first needed.
+#[derive(Default)]
+pub struct Decoder {
+    deflate: Option<libdeflater::Decompressor>,
+    zstd: Option<zstd::zstd_safe::DCtx<'static>>,
+}
+
+impl Decoder {
+    /// Fills `raw` exactly. Input that would give more or less is an error.
+    pub fn decode(&mut self, codec: Codec, packed: &[u8], raw: &mut [u8]) -> Result<(), Undecodable> {
+        let length = match codec {
+            Codec::Stored => {
+                raw.get_mut(..packed.len()).map(|room| room.copy_from_slice(packed)).map(|()| packed.len())
+            }
+            Codec::Deflate => self.deflate.get_or_insert_default().deflate_decompress(packed, raw).ok(),
+            Codec::Zstd => self.zstd.get_or_insert_default().decompress(raw, packed).ok(),
+            Codec::Lz4 => lz4::block::decompress_to_buffer(packed, i32::try_from(raw.len()).ok(), raw).ok(),
+        };
+        if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CODECS: [Codec; 3] = [Codec::Deflate, Codec::Zstd, Codec::Lz4];
+
+    #[test]
+    fn every_level_round_trips_and_only_to_the_stated_size() {
+        let raw: Vec<u8> = (0..5000).flat_map(|row| format!("{row}|SHIP|{}\n", row % 7).into_bytes()).collect();
+        let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
+        for codec in CODECS {
+            for level in 1..=9 {
+                let mut packed = vec![0; raw.len()];
+                let length = encoder.encode(Method { codec, level }, &raw, &mut packed).unwrap();
+                let mut back = vec![0; raw.len() + 1];
+                assert!(decoder.decode(codec, &packed[..length], &mut back).is_err());
+                assert!(decoder.decode(codec, &packed[..length], &mut back[..raw.len() - 1]).is_err());
+                decoder.decode(codec, &packed[..length], &mut back[..raw.len()]).unwrap();
+                assert_eq!(back[..raw.len()], raw);
+            }
+        }
+    }
+
+    #[test]
+    fn data_that_does_not_shrink_is_left_alone() {
+        let mut noise = vec![0; 70_000];
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        for codec in CODECS {
+            for length in [0, 1, 100, noise.len()] {
+                let packed =
+                    Encoder::default().encode(Method { codec, level: 1 }, &noise[..length], &mut vec![0; 1 << 20]);
+                assert_eq!(packed, None);
+            }
+        }
+    }
+}

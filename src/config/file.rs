@@ -1,0 +1,191 @@
+//! `pts.conf`, read as people type it and rewritten with their comments in place.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::values::{QUOTES, unquoted};
+use super::{Config, Invalid, Param, write_atomically};
+
+pub struct ConfigFile {
+    path: PathBuf,
+    lines: Vec<String>,
+    line_end: &'static str,
+}
+
+struct Setting<'a> {
+    param: &'static Param,
+    value: &'a str,
+    comment: &'a str,
+}
+
+/// Splits off a comment: a `#` after white space and outside quotes.
+fn split_comment(text: &str) -> Result<(&str, &str), Invalid> {
+    let mut closing = None;
+    let mut previous = '=';
+    let mut item_starts = true;
+    for (at, letter) in text.char_indices() {
+        match closing {
+            Some(close) if letter == close => closing = None,
+            Some(_) => {}
+            None if letter == '#' && previous.is_whitespace() => return Ok(text.split_at(text[..at].trim_end().len())),
+            None if item_starts => closing = QUOTES.iter().find(|(open, _)| *open == letter).map(|(_, close)| *close),
+            None => {}
+        }
+        item_starts = letter == ',' || (item_starts && letter.is_whitespace());
+        previous = letter;
+    }
+    match closing {
+        Some(close) => Err(Invalid(format!("a quote is not closed; add {close} after the value"))),
+        None => Ok((text, "")),
+    }
+}
+
+fn parse_line(line: &str) -> Result<Option<Setting<'_>>, Invalid> {
+    let line = line.trim();
+    if line.is_empty() || line.starts_with(['#', ';']) {
+        return Ok(None);
+    }
+    let Some((name, rest)) = line.split_once('=') else {
+        return Err(Invalid(format!("{line:?} is not a setting; write KEY=VALUE, or start a comment with #")));
+    };
+    let param = Param::named(name)?;
+    let (value, comment) = split_comment(rest)?;
+    let value = unquoted(value.trim());
+    // In a path or a pattern, a second setting would otherwise pass as part of the first.
+    let mut later_pieces = value.split([',', ';', ' ']).skip(1).filter_map(|piece| piece.split_once('='));
+    if let Some(other) = later_pieces.find_map(|(name, _)| Param::named(name).ok()) {
+        return Err(Invalid(format!("two settings share the line; give {} a line of its own", other.name)));
+    }
+    Ok(Some(Setting { param, value, comment }))
+}
+
+impl ConfigFile {
+    /// A missing file is an empty one.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = match std::fs::read_to_string(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                return Err(Invalid(format!("{} is not UTF-8 text; save it as UTF-8", path.display())).into());
+            }
+            other => other.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        Ok(Self::parse(path, &text))
+    }
+
+    fn parse(path: &Path, text: &str) -> Self {
+        let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+        let lines =
+            text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
+        Self { path: path.into(), lines: lines.map(String::from).collect(), line_end }
+    }
+
+    pub fn config(&self) -> Result<Config, Invalid> {
+        let mut config = Config::default();
+        let mut seen: Vec<(usize, Setting<'_>)> = Vec::new();
+        for (number, line) in (1..).zip(&self.lines) {
+            let located = |error: Invalid| Invalid(format!("{} line {number}: {error}", self.path.display()));
+            let Some(setting) = parse_line(line).map_err(located)? else { continue };
+            match seen.iter().find(|(_, earlier)| earlier.param.name == setting.param.name) {
+                Some((_, earlier)) if earlier.value == setting.value => {}
+                Some((first, _)) => {
+                    let name = setting.param.name;
+                    return Err(located(Invalid(format!(
+                        "{name} has a different value on line {first}; keep one of the two"
+                    ))));
+                }
+                None => {
+                    setting.param.apply(&mut config, setting.value).map_err(located)?;
+                    seen.push((number, setting));
+                }
+            }
+        }
+        Ok(config)
+    }
+
+    /// The value as written, if the file sets one.
+    pub fn value(&self, param: &Param) -> Option<&str> {
+        let mut settings = self.lines.iter().filter_map(|line| parse_line(line).ok().flatten());
+        settings
+            .find(|setting| setting.param.name == param.name)
+            .map(|setting| setting.value)
+            .filter(|value| !value.is_empty())
+    }
+
+    /// An empty value removes the setting.
+    pub fn set(&mut self, param: &Param, value: &str) -> Result<(), Invalid> {
+        let spellings = [value.to_owned(), format!("\"{value}\""), format!("'{value}'")];
+        let reads_back = |line: &String| matches!(parse_line(line), Ok(Some(setting)) if setting.value == value);
+        let line = spellings.iter().map(|spelling| format!("{}={spelling}", param.name)).find(reads_back);
+        let line =
+            line.ok_or_else(|| Invalid(format!("{} cannot be {value:?}: put commas between settings", param.name)))?;
+        let mut pending = (!value.is_empty()).then_some(line);
+        let rewrite = |old: &String| {
+            if !old
+                .split_once('=')
+                .is_some_and(|(name, _)| Param::named(name).is_ok_and(|named| named.name == param.name))
+            {
+                return Some(old.clone());
+            }
+            let comment = parse_line(old).ok().flatten().map_or("", |setting| setting.comment);
+            match pending.take() {
+                Some(line) => Some(line + comment),
+                None => (!comment.is_empty()).then(|| comment.trim().into()),
+            }
+        };
+        self.lines = self.lines.iter().filter_map(rewrite).collect();
+        self.lines.extend(pending);
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let text: String = self.lines.iter().flat_map(|line| [line, self.line_end]).collect();
+        write_atomically(&self.path, text.as_bytes(), 0o644)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(text: &str) -> ConfigFile {
+        ConfigFile::parse(Path::new("pts.conf"), text)
+    }
+
+    #[test]
+    fn typed_files_mean_the_same_as_clean_ones() {
+        let clean = file("COMPRESSION_LEVEL=3\nSUBORDINATES=a,b\nDATA_DIR=\"/srv/it's #1\"\n");
+        for typed in [
+            "\u{feff}# ours\r\ncompression_level = 3 # fast\r\n\r\n Subordinates = a, b\r\nDATA_DIR = \"/srv/it's #1\" # here",
+            "COMPRESSION_LEVEL='3'\rSUBORDINATES=\"a\", \"b\"\rDATA_DIR=“/srv/it's #1”\r",
+            "; old\nCOMPRESSION_LEVEL\t=\u{a0}3\nCOMPRESSION_LEVEL=3\nSUBORDINATES=\"a,b,\"\nPORT=\nDATA_DIR=\"/srv/it's #1\"",
+        ] {
+            assert_eq!(file(typed).config().unwrap(), clean.config().unwrap(), "{typed}");
+        }
+        assert_eq!(clean.config().unwrap().data_dir, Path::new("/srv/it's #1"));
+    }
+
+    #[test]
+    fn mistakes_name_their_line() {
+        for (text, expected) in [
+            ("\nSENDER_THREAD=4", "line 2: unknown parameter \"SENDER_THREAD\"; did you mean SENDER_THREADS?"),
+            ("PORT=1\nport=2", "line 2: PORT has a different value on line 1"),
+            ("PORT 1", "line 1: \"PORT 1\" is not a setting"),
+            ("DATA_DIR=\"/srv", "line 1: a quote is not closed"),
+            ("EXCLUDE=*.tmp,PORT=1", "line 1: two settings share the line"),
+        ] {
+            let error = file(text).config().unwrap_err().0;
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn setting_keeps_comments() {
+        let mut file = file("# ours\nport = 1  # firewall\nSENDER_THREADS=99 # too many\n");
+        for (name, value) in [("PORT", "2"), ("SENDER_THREADS", ""), ("EXCLUDE", "a #b")] {
+            file.set(Param::named(name).unwrap(), value).unwrap();
+        }
+        assert_eq!(file.lines, ["# ours", "PORT=2  # firewall", "# too many", "EXCLUDE=\"a #b\""]);
+    }
+}

@@ -1,0 +1,212 @@
+//! The kinds of value that parameters and arguments take. Errors say what to write instead.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+pub const DEFAULT_PORT: u16 = 52573;
+/// Slower than this, one TLS record would take longer than a stream may stay silent.
+const SLOWEST_BYTES_PER_SECOND: f64 = 10_000.0;
+
+pub(super) fn number<T: FromStr + PartialOrd + fmt::Display>(
+    text: &str,
+    range: RangeInclusive<T>,
+) -> Result<T, String> {
+    let cure = || format!("use a whole number from {} to {}", range.start(), range.end());
+    text.parse().ok().filter(|value| range.contains(value)).ok_or_else(cure)
+}
+
+pub(super) fn choice<T: Copy>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
+    let cure = || format!("use one of {}", options.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
+    options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value).ok_or_else(cure)
+}
+
+pub(super) fn switch(text: &str) -> Result<bool, String> {
+    let words = [
+        ("on", true),
+        ("off", false),
+        ("true", true),
+        ("false", false),
+        ("yes", true),
+        ("no", false),
+        ("1", true),
+        ("0", false),
+    ];
+    choice(text, &words).map_err(|_| "use on or off".into())
+}
+
+/// The items of a comma-separated list, each of which may be quoted.
+pub(super) fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(|item| unquoted(item.trim())).filter(|item| !item.is_empty())
+}
+
+pub(super) const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+
+pub(super) fn unquoted(text: &str) -> &str {
+    let inside = |&(open, close): &(char, char)| {
+        text.strip_prefix(open)?.strip_suffix(close).filter(|inner| !inner.contains(close))
+    };
+    QUOTES.iter().find_map(inside).unwrap_or(text)
+}
+
+/// Bytes a second.
+pub(super) fn bandwidth(text: &str) -> Result<u64, String> {
+    const CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
+    let (amount, unit) =
+        text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').ok_or(CURE)?);
+    let unit = unit.trim();
+    let lower = unit.to_ascii_lowercase();
+    let per_second = lower.strip_suffix("/s").or(lower.strip_suffix("ps")).unwrap_or(&lower);
+    let (prefix, bytes_each) = match (per_second.strip_suffix("bit"), per_second.strip_suffix('b')) {
+        (Some(prefix), _) => (prefix, 0.125),
+        (_, Some(prefix)) if unit.contains('B') => (prefix, 1.0),
+        (_, Some(prefix)) if lower.ends_with("ps") && unit != lower => (prefix, 0.125),
+        (_, Some(_)) => return Err("that could mean bits or bytes; write it like 50MB/s or 400mbit".into()),
+        _ => return Err(CURE.into()),
+    };
+    let scales =
+        [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
+    let rate = amount.parse::<f64>().map_err(|_| CURE)? * choice(prefix, &scales).map_err(|_| CURE)? * bytes_each;
+    if rate < SLOWEST_BYTES_PER_SECOND {
+        return Err("use at least 10kB/s, or an empty value for no limit".into());
+    }
+    Ok(rate as u64)
+}
+
+pub(super) fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
+    const CURE: &str = "use auto, off or a list of cores such as 0-3,8";
+    let mut cores = Vec::new();
+    for item in list(text) {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let first = number(first.trim(), 0..=1023).map_err(|_| CURE)?;
+        cores.extend(first..=number(last.trim(), first..=1023).map_err(|_| CURE)?);
+    }
+    if cores.is_empty() { Err(CURE.into()) } else { Ok(cores) }
+}
+
+/// `30s`, `10m`, `7d` or bare seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let bare = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    bare.or_else(|| humantime::parse_duration(text).ok()).ok_or_else(|| "use a time such as 30s, 10m or 7d".into())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
+                (host, number(port, 1..=u16::MAX).map_err(|cure| format!("for the port of {text:?}, {cure}"))?)
+            }
+            _ => (text, DEFAULT_PORT),
+        };
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let is_name =
+            !host.is_empty() && host.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+        if !is_name && host.parse::<Ipv6Addr>().is_err() {
+            return Err(format!(
+                "{text:?} is not an address; use HOST, HOST:PORT or [IPV6]:PORT, with commas between them"
+            ));
+        }
+        Ok(Self { host: host.to_ascii_lowercase(), port })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(out, "[{host}]:{port}") } else { write!(out, "{host}:{port}") }
+    }
+}
+
+/// Gitignore-style patterns, relative to `DATA_DIR`.
+#[derive(Clone, Debug)]
+pub struct Patterns {
+    source: String,
+    matcher: Gitignore,
+}
+
+impl Patterns {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        let mut builder = GitignoreBuilder::new(".");
+        for pattern in list(text) {
+            builder
+                .add_line(None, pattern)
+                .map_err(|error| format!("{error}; use gitignore patterns with commas between them"))?;
+        }
+        Ok(Self { source: text.into(), matcher: builder.build().map_err(|error| error.to_string())? })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.matcher.is_empty()
+    }
+
+    /// As in git, a directory that matches takes everything under it along.
+    pub fn matches(&self, path: &Path, is_dir: bool) -> bool {
+        let mut levels = path.ancestors().take_while(|level| !level.as_os_str().is_empty()).enumerate();
+        !self.is_empty() && levels.any(|(depth, level)| self.matcher.matched(level, is_dir || depth > 0).is_ignore())
+    }
+}
+
+impl Default for Patterns {
+    fn default() -> Self {
+        Self { source: String::new(), matcher: Gitignore::empty() }
+    }
+}
+
+impl PartialEq for Patterns {
+    fn eq(&self, other: &Self) -> bool {
+        self.source == other.source
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bandwidth_tells_bits_from_bytes_or_asks() {
+        for text in ["50MB/s", "50 MB/s", "400mbit", "400Mbit/s", "400Mbps", "0.4gbit", "50MBps"] {
+            assert_eq!(bandwidth(text), Ok(50_000_000), "{text}");
+        }
+        assert_eq!(bandwidth("1MiB/s"), Ok(1 << 20));
+        for text in ["50", "50mb/s", "50mbps", "50M", "-5MB/s", "0MB/s", "1,5MB/s", "fast"] {
+            assert!(bandwidth(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn addresses_take_an_optional_port() {
+        for (text, shown) in [
+            ("Sub1", "sub1:52573"),
+            ("a:1", "a:1"),
+            ("::1", "[::1]:52573"),
+            ("[::1]", "[::1]:52573"),
+            ("[::1]:9", "[::1]:9"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);
+        }
+        for text in ["a:0", "a:70000", "a b", "a;b", ":1", "pts://a"] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn patterns_follow_gitignore() {
+        let patterns = Patterns::parse("*.tmp, !keep.tmp, /top, cache/").unwrap();
+        let matches = |path: &str| patterns.matches(Path::new(path), false);
+        assert!(matches("a/b.tmp") && matches("top") && matches("a/cache/keep.tmp") && matches(".x.tmp"));
+        assert!(!matches("keep.tmp") && !matches("a/top") && !matches("cache"));
+    }
+}

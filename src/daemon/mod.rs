@@ -1,0 +1,257 @@
+//! `ptsd`: start-up, signals, reload, and the role that the parameters call for.
+
+pub mod control;
+mod lock;
+mod server;
+mod status;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+pub use lock::running_pid;
+pub use status::Status;
+
+use crate::config::{Address, Config, Home};
+use crate::engine::source::Totals;
+use crate::engine::{Crew, Placement, Receivers};
+use crate::link::Keys;
+use crate::replication::master::{Dialling, Role};
+use crate::replication::subordinate::Subordinate;
+use crate::store::Tree;
+use crate::wire::hello::Node;
+
+const TICK: Duration = Duration::from_secs(1);
+/// A disk that hangs must not keep the daemon from stopping. Nothing unsynced was acknowledged.
+const STOP_PATIENCE: Duration = Duration::from_secs(8);
+
+/// Everything read from the home, checked and ready to be put in force.
+struct Settings {
+    config: Config,
+    keys: Arc<Keys>,
+    placement: Placement,
+    tree: Tree,
+}
+
+impl Settings {
+    fn load(home: &Home) -> Result<Self> {
+        let config = home.config_file()?.config()?;
+        let keys = Arc::new(Keys::new(&home.keys()?)?);
+        let tree = open_data_dir(home, &home.data_dir(&config))?;
+        Ok(Self { placement: Placement::new(&config)?, config, keys, tree })
+    }
+}
+
+fn open_data_dir(home: &Home, path: &Path) -> Result<Tree> {
+    let cure = "create or mount it, or choose another with `ptsconfigure -param DATA_DIR=...`";
+    let tree = Tree::open(path).map_err(|error| anyhow!("cannot open DATA_DIR {}: {error}; {cure}", path.display()))?;
+    let real = path.canonicalize()?;
+    for own in [home.key_path(), home.state(""), home.log(""), home.run_dir()] {
+        if own.canonicalize().is_ok_and(|own| own.starts_with(&real)) {
+            bail!(
+                "DATA_DIR {} contains {}, which must never be replicated; choose a directory beside it",
+                path.display(),
+                own.display()
+            );
+        }
+    }
+    Ok(tree)
+}
+
+/// What the daemon's tasks share. They all run on the main thread.
+struct Daemon {
+    home: Home,
+    started: Instant,
+    config: RefCell<Config>,
+    placement: RefCell<Placement>,
+    node: watch::Sender<Node>,
+    keys: watch::Sender<Arc<Keys>>,
+    receivers: RefCell<Rc<Receivers>>,
+    subordinate: Subordinate,
+    master: RefCell<Option<Role>>,
+    /// Why there is no master although the parameters call for one.
+    problem: RefCell<Option<String>>,
+    /// The outcome of the latest reload.
+    reloads: watch::Sender<Result<(), String>>,
+    server: server::Server,
+}
+
+/// The part of the daemon that only the main loop touches.
+struct Supervisor {
+    daemon: Rc<Daemon>,
+    listener: Option<server::Listener>,
+    crews: Option<watch::Sender<Arc<Crew>>>,
+    totals: HashMap<Address, Arc<Totals>>,
+}
+
+/// Runs until SIGTERM or SIGINT.
+pub fn run(home: &Home) -> Result<()> {
+    crate::io::cores::allowed();
+    crate::io::sys::raise_open_file_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ended = tokio::task::LocalSet::new().block_on(&runtime, serve(home));
+    runtime.shutdown_background();
+    ended
+}
+
+async fn serve(home: &Home) -> Result<()> {
+    // Before the pid is published, so that an early SIGHUP cannot kill the process.
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    home.config_file()?;
+    home.make_dirs()?;
+    let _lock = lock::PidLock::take(home)?;
+    let settings = Settings::load(home)?;
+    let Settings { config, keys, placement, .. } = &settings;
+    let daemon = Rc::new(Daemon {
+        home: home.clone(),
+        started: Instant::now(),
+        config: config.clone().into(),
+        placement: placement.clone().into(),
+        node: watch::Sender::new(Node { id: home.node_id()?, name: config.node_name.clone() }),
+        keys: watch::Sender::new(keys.clone()),
+        receivers: Rc::new(Receivers::new(placement)).into(),
+        subordinate: Subordinate::new(home),
+        master: RefCell::default(),
+        problem: RefCell::default(),
+        reloads: watch::Sender::new(Ok(())),
+        server: server::Server::default(),
+    });
+    let mut supervisor = Supervisor { daemon: daemon.clone(), listener: None, crews: None, totals: HashMap::new() };
+    supervisor.apply(settings).await?;
+    let _control = control::Socket::serve(daemon.clone())?;
+    tracing::info!("ptsd {} is running: {}", env!("CARGO_PKG_VERSION"), daemon.summary());
+
+    let mut tick = tokio::time::interval(TICK);
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => supervisor.reload().await,
+            _ = tick.tick() => supervisor.supervise().await,
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+    supervisor.listener = None;
+    let stopping = async {
+        daemon.subordinate.dismiss().await;
+        supervisor.stop_master().await;
+    };
+    tokio::time::timeout(STOP_PATIENCE, stopping).await.context("stopped without waiting for the disk")?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+impl Daemon {
+    fn is_master(&self) -> bool {
+        !self.config.borrow().subordinates.is_empty()
+    }
+
+    fn summary(&self) -> String {
+        let (config, backend) = (self.config.borrow(), self.placement.borrow().backend.name());
+        let common = format!("{} on port {} with {backend}", config.node_name, config.port);
+        if !self.is_master() {
+            return format!("subordinate {common}");
+        }
+        format!("master {common}, compression level {}, {} sender(s)", config.compression_level, config.sender_threads)
+    }
+}
+
+impl Supervisor {
+    async fn reload(&mut self) {
+        let outcome = match Settings::load(&self.daemon.home) {
+            Ok(settings) => self.apply(settings).await,
+            Err(error) => Err(error),
+        };
+        match &outcome {
+            Ok(()) => tracing::info!("reloaded: {}", self.daemon.summary()),
+            Err(error) => tracing::error!("the reload failed: {error:#}"),
+        }
+        self.daemon.reloads.send_modify(|latest| *latest = outcome.map_err(|error| format!("{error:#}")));
+    }
+
+    /// What can be refused comes first, so that a refusal changes nothing.
+    async fn apply(&mut self, Settings { config, keys, placement, tree }: Settings) -> Result<()> {
+        let daemon = self.daemon.clone();
+        let is_master = !config.subordinates.is_empty();
+        let previous = self.crews.as_ref().map(|crews| crews.borrow().clone());
+        let crew = is_master.then(|| Crew::new(&config, &placement, previous.as_deref()).map(Arc::new)).transpose()?;
+        server::Listener::rebind(&mut self.listener, &daemon, config.listen, config.port).await?;
+
+        let old = daemon.config.replace(config.clone());
+        daemon.keys.send_replace(keys);
+        daemon.node.send_modify(|node| node.name.clone_from(&config.node_name));
+        let moved_workers = daemon.placement.replace(placement.clone()) != placement;
+        if moved_workers {
+            daemon.receivers.replace(Rc::new(Receivers::new(&placement)));
+        }
+        let moved_data = old.data_dir != config.data_dir;
+        if is_master
+            || moved_workers
+            || moved_data
+            || (old.encryption, old.port, old.listen) != (config.encryption, config.port, config.listen)
+        {
+            daemon.subordinate.dismiss().await;
+        }
+        if !is_master || moved_data {
+            self.stop_master().await;
+        }
+        match (crew, &self.crews) {
+            (Some(crew), Some(crews)) => drop(crews.send_replace(crew)),
+            (crew, _) => self.crews = crew.map(watch::Sender::new),
+        }
+        daemon.problem.take();
+        self.run_master(tree).await
+    }
+
+    /// Starts the master if one is called for, and gives it the parameters in force.
+    async fn run_master(&mut self, tree: Tree) -> Result<()> {
+        let (daemon, Some(crews)) = (&self.daemon, &self.crews) else { return Ok(()) };
+        let config = daemon.config.borrow().clone();
+        if daemon.master.borrow().is_none() {
+            let dialling =
+                Dialling { node: daemon.node.subscribe(), keys: daemon.keys.subscribe(), crews: crews.subscribe() };
+            daemon.master.replace(Some(Role::start(&daemon.home, tree, &config, dialling).await?));
+        }
+        daemon.master.borrow_mut().iter_mut().for_each(|role| role.configure(&config, &mut self.totals));
+        Ok(())
+    }
+
+    async fn stop_master(&self) {
+        if let Some(role) = self.daemon.master.take()
+            && let Err(error) = role.stop().await
+        {
+            tracing::error!("the index failed: {error:#}");
+            self.daemon.problem.replace(Some(format!("the index failed: {error:#}")));
+        }
+    }
+
+    /// Brings the master back after its `DATA_DIR` was swapped or its index failed.
+    async fn supervise(&mut self) {
+        let daemon = self.daemon.clone();
+        let healthy = daemon.master.borrow().as_ref().map(|role| {
+            role.master.sample_rates();
+            role.is_healthy()
+        });
+        match healthy {
+            Some(false) => self.stop_master().await,
+            None if daemon.is_master() => {
+                let data_dir = daemon.home.data_dir(&daemon.config.borrow());
+                let problem = async { self.run_master(open_data_dir(&daemon.home, &data_dir)?).await }
+                    .await
+                    .err()
+                    .map(|error| format!("{error:#}"));
+                if daemon.problem.replace(problem.clone()) != problem {
+                    tracing::warn!("{}", problem.unwrap_or("replication has started again".into()));
+                }
+            }
+            _ => {}
+        }
+    }
+}

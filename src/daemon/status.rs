@@ -1,0 +1,75 @@
+//! A snapshot of the daemon. `pts status --json` prints it as it is.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Daemon;
+use crate::io::blocking;
+use crate::replication::master::{FileError, SubordinateStatus};
+use crate::replication::subordinate::Following;
+use crate::store::{Tree, kept_bytes};
+use crate::telemetry::latency::{self, Stage, Summary};
+use crate::wire::printable;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub node_name: String,
+    pub node_id: String,
+    pub role: String,
+    pub io_backend: String,
+    pub data_dir: String,
+    pub uptime_seconds: u64,
+    /// The first scan is still running, so the lag may be understated.
+    pub scanning: bool,
+    /// On a subordinate, the master that it follows.
+    pub master: Option<MasterStatus>,
+    pub subordinates: Vec<SubordinateStatus>,
+    pub errors: Vec<FileError>,
+    pub kept_bytes: u64,
+    pub vanished_files: u64,
+    pub latency: BTreeMap<Stage, Summary>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MasterStatus {
+    pub name: String,
+    pub connected: bool,
+}
+
+impl Daemon {
+    pub(super) async fn status(&self) -> Result<Status> {
+        let (home, node, is_master) = (self.home.clone(), self.node.borrow().clone(), self.is_master());
+        let data_dir = home.data_dir(&self.config.borrow());
+        let master = self.master.borrow().as_ref().map(|role| role.master.clone());
+        let (problem, connected) = (self.problem.borrow().clone(), self.subordinate.is_connected());
+        let (io_backend, uptime_seconds) =
+            (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
+        blocking(move || {
+            let (subordinates, mut errors) =
+                master.as_ref().map(|master| master.status()).transpose()?.unwrap_or_default();
+            errors.extend(problem.map(|cause| FileError { path: ".".into(), cause, subordinate: None }));
+            let following = Following::load(&home).ok().filter(|_| !is_master).unwrap_or_default();
+            let followed = following.master.map(|master| master.name).or(following.awaited);
+            Ok(Status {
+                version: env!("CARGO_PKG_VERSION").into(),
+                node_name: node.name,
+                node_id: node.id,
+                role: if is_master { "master" } else { "subordinate" }.into(),
+                io_backend,
+                data_dir: printable(data_dir.as_os_str().as_encoded_bytes()),
+                uptime_seconds,
+                scanning: master.as_ref().is_some_and(|master| master.is_cold()),
+                master: followed.map(|name| MasterStatus { name: printable(name), connected }),
+                subordinates,
+                errors,
+                kept_bytes: Tree::open(&data_dir).map_or(0, |tree| kept_bytes(&tree)),
+                vanished_files: master.map_or(0, |master| master.vanished_count()),
+                latency: latency::summaries(),
+            })
+        })
+        .await
+    }
+}

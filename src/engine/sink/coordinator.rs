@@ -1,0 +1,346 @@
+//! Connects the sink's state machines to the control connection, the receivers and the pool.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, mpsc};
+
+use super::publish::{Published, Stop, publish};
+use super::sync::{Unacknowledged, sync};
+use super::{Answerer, Event, Incoming, Shared, prepare::prepare};
+use crate::engine::PROGRESS_EVERY;
+use crate::io::blocking;
+use crate::link::{HEARTBEAT, Link, Outgoing, converse};
+use crate::session::{Inbox, Offered};
+use crate::store::Error;
+use crate::telemetry::Moved;
+use crate::telemetry::latency::{Stage, record};
+use crate::wire::Violation;
+use crate::wire::control::{Action, Lane, Offer, ToSink, ToSource, TransferId};
+
+const PREPARED_AT_ONCE: usize = 512;
+const MOST_QUESTIONS: usize = 64;
+/// The most that both ends have to hash again when a large new file resumes.
+const CHECKPOINT_BYTES: u64 = 256 << 20;
+/// How long a source has to hear why the sink halted.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// The half of a [`Sink`](super::Sink) that does the work.
+pub struct Driver {
+    pub(super) shared: Arc<Shared>,
+    pub(super) inbox: mpsc::UnboundedReceiver<Event>,
+    pub(super) window: usize,
+    pub(super) answerer: Answerer,
+}
+
+struct LaneState {
+    inbox: Inbox,
+    preparing: bool,
+    /// The batch being published.
+    batch: Vec<Arc<Incoming>>,
+    unacknowledged: Unacknowledged,
+    syncing: bool,
+}
+
+struct Coordinator<'a> {
+    shared: Arc<Shared>,
+    answerer: Answerer,
+    outgoing: &'a Outgoing,
+    lanes: [LaneState; 2],
+    questions: usize,
+    /// Nothing new is started.
+    closing: bool,
+    /// Nothing is acknowledged after a sync or a commit has failed.
+    broken: bool,
+    halt: Option<Error>,
+    last_progress_line: Instant,
+}
+
+impl Driver {
+    /// Runs the session until it fails or `stop` resolves, and returns why it ended. Whatever was
+    /// published is synced and recorded first.
+    pub async fn run(self, control: Link, stop: impl Future<Output = ()>) -> io::Error {
+        let Self { shared, mut inbox, window, answerer } = self;
+        let outgoing = Outgoing::default();
+        let lane = |_| LaneState {
+            inbox: Inbox::new(window),
+            preparing: false,
+            batch: Vec::new(),
+            unacknowledged: Unacknowledged::default(),
+            syncing: false,
+        };
+        let coordinator = RefCell::new(Coordinator {
+            shared,
+            answerer,
+            outgoing: &outgoing,
+            lanes: Lane::ALL.map(lane),
+            questions: 0,
+            closing: false,
+            broken: false,
+            halt: None,
+            last_progress_line: Instant::now(),
+        });
+        let heard = Notify::new();
+        let conversation = converse(control, Arc::default(), &outgoing, |message| {
+            heard.notify_one();
+            Ok(coordinator.borrow_mut().hear(message)?)
+        });
+        let work = async {
+            let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
+            while !coordinator.borrow().is_closed() {
+                tokio::select! {
+                    _ = inbox.recv_many(&mut events, 256) => {}
+                    _ = heartbeat.tick() => coordinator.borrow_mut().tick(),
+                    () = heard.notified() => {}
+                }
+                // Every event is handled even after a violation, or the wind-down would wait for it.
+                let outcomes: Vec<_> = events.drain(..).map(|event| coordinator.borrow_mut().handle(event)).collect();
+                outcomes.into_iter().collect::<Result<(), _>>()?;
+                coordinator.borrow_mut().advance();
+            }
+            if let Some(error) = &coordinator.borrow().halt {
+                outgoing.push(&ToSource::Halted { path: error.path.clone(), cause: error.to_string() });
+            }
+            tokio::time::sleep(FAREWELL).await;
+            Ok::<_, Violation>(())
+        };
+        let error = tokio::select! {
+            biased;
+            () = stop => io::Error::other("this node ended the session"),
+            error = conversation => error,
+            ended = work => ended.err().unwrap_or(Violation("the source ignored a halt")).into(),
+        };
+
+        let mut coordinator = coordinator.into_inner();
+        coordinator.closing = true;
+        loop {
+            coordinator.advance();
+            if coordinator.is_closed() {
+                break;
+            }
+            let _ = inbox.recv().await.map(|event| coordinator.handle(event));
+        }
+        coordinator.release().await;
+        coordinator.halt.map_or(error, io::Error::other)
+    }
+}
+
+impl Coordinator<'_> {
+    fn is_closed(&self) -> bool {
+        self.closing && self.lanes.iter().all(|lane| lane.batch.is_empty() && !lane.syncing)
+    }
+
+    fn spawn(&self, work: impl FnOnce(&Shared) -> Event + Send + 'static) {
+        let shared = self.shared.clone();
+        drop(blocking(move || drop(shared.events.send(work(&shared)))));
+    }
+
+    /// Closing and unlinking files can block, so the last reference goes on the pool.
+    fn abandon(&self, transfer: TransferId) {
+        if let Some(incoming) = self.shared.transfers.lock().remove(&transfer) {
+            incoming.abandoned.store(true, Relaxed);
+            drop(blocking(move || drop(incoming)));
+        }
+    }
+
+    fn hear(&mut self, message: ToSink) -> Result<(), Violation> {
+        match message {
+            _ if self.closing => {}
+            ToSink::Offer(offer) => self.accept(offer)?,
+            ToSink::Ask { id, .. } if self.questions == MOST_QUESTIONS => {
+                self.outgoing
+                    .push(&ToSource::Answer { id, answer: Err("the subordinate is busy with other questions".into()) });
+            }
+            ToSink::Ask { id, query } => {
+                self.questions += 1;
+                let answerer = self.answerer.clone();
+                self.spawn(move |_| Event::Answered(id, answerer(query)));
+            }
+            ToSink::Heartbeat => {}
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, offer: Offer) -> Result<(), Violation> {
+        let transfer = offer.transfer;
+        if transfer <= *self.shared.offered.borrow() {
+            return Err(Violation("a transfer is out of sequence"));
+        }
+        if let Offered::Accepted { replaces } = self.lanes[offer.lane].inbox.offer(&offer, Instant::now())? {
+            replaces.into_iter().for_each(|earlier| self.abandon(earlier));
+            self.shared.transfers.lock().insert(transfer, Arc::new(Incoming::new(offer)));
+        }
+        self.shared.offered.send_replace(transfer);
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), Violation> {
+        let now = Instant::now();
+        match event {
+            Event::Wanted(incoming, want) => {
+                let Offer { lane, number, transfer, .. } = incoming.offer;
+                incoming.checkpointed.fetch_max(want.from, Relaxed);
+                self.lanes[lane].inbox.prepared(number, transfer, want.from..want.size, now);
+                self.outgoing.push(&ToSource::Want(want));
+            }
+            Event::Faulted(incoming) => {
+                self.lanes[incoming.offer.lane].inbox.give_up(incoming.offer.number, incoming.offer.transfer, now)
+            }
+            Event::PrepareDone(lane) => self.lanes[lane].preparing = false,
+            Event::Written(frame, extents) => {
+                for (incoming, range) in extents {
+                    let Offer { lane, number, transfer, .. } = incoming.offer;
+                    if incoming.fault.get().is_some() {
+                        self.lanes[lane].inbox.give_up(number, transfer, now);
+                    } else {
+                        checkpoint(&incoming, self.lanes[lane].inbox.arrived(number, transfer, range, now)?);
+                    }
+                }
+                self.outgoing.push(&ToSource::Received(frame));
+            }
+            Event::Published(lane, published) => self.published(lane, published),
+            Event::Synced(lane, result) => {
+                self.lanes[lane].syncing = false;
+                match result {
+                    Ok(()) => self.outgoing.push(&ToSource::Durable { lane, below: self.lanes[lane].inbox.synced() }),
+                    Err(error) => (self.closing, self.broken, self.halt) = (true, true, Some(error)),
+                }
+            }
+            Event::Answered(id, answer) => {
+                self.questions -= 1;
+                self.outgoing.push(&ToSource::Answer { id, answer });
+            }
+        }
+        Ok(())
+    }
+
+    fn published(&mut self, lane: Lane, Published { count, stop, failures, unacknowledged }: Published) {
+        let state = &mut self.lanes[lane];
+        let mut batch = std::mem::take(&mut state.batch);
+        state.unacknowledged.merge(unacknowledged);
+        let redo = state.inbox.published(count, matches!(stop, Some(Stop::Redo)));
+        for (number, error) in failures {
+            self.outgoing.push(&ToSource::Failed { lane, number, cause: error.to_string() });
+        }
+        if let Some(number) = redo {
+            self.outgoing.push(&ToSource::Redo { lane, number });
+        }
+        if let Some(Stop::Halt(error)) = stop {
+            if let Some(halted) = batch.get(count).filter(|_| error.is_out_of_space()) {
+                self.free_space_after(halted);
+            }
+            self.closing = true;
+            self.halt.get_or_insert(error);
+        }
+        batch.truncate(count + usize::from(redo.is_some()));
+        let mut transfers = self.shared.transfers.lock();
+        batch.iter().for_each(|done| drop(transfers.remove(&done.offer.transfer)));
+        drop(blocking(move || drop(batch)));
+    }
+
+    /// Files later in the order must not hold the space that an earlier one needs.
+    fn free_space_after(&self, halted: &Incoming) {
+        let is_later =
+            |other: &&Arc<Incoming>| other.offer.lane == halted.offer.lane && other.offer.number > halted.offer.number;
+        self.shared.transfers.lock().values().filter(is_later).for_each(|later| later.discard());
+        let staging = self.shared.destination.staging.clone();
+        drop(blocking(move || staging.reclaim(Duration::ZERO)));
+    }
+
+    fn lookup(&self, transfers: impl IntoIterator<Item = TransferId>) -> Vec<Arc<Incoming>> {
+        let known = self.shared.transfers.lock();
+        transfers.into_iter().filter_map(|transfer| known.get(&transfer).cloned()).collect()
+    }
+
+    /// Gives each idle stage its next batch.
+    fn advance(&mut self) {
+        for lane in Lane::ALL {
+            if !self.broken && self.lanes[lane].inbox.begin_sync() {
+                self.lanes[lane].syncing = true;
+                let batch = std::mem::take(&mut self.lanes[lane].unacknowledged);
+                self.spawn(move |shared| Event::Synced(lane, sync(shared, lane, batch)));
+            }
+            if self.closing {
+                continue;
+            }
+            let complete = self.lanes[lane].inbox.next_to_publish();
+            if !complete.is_empty() {
+                complete.iter().for_each(|(_, since)| record(Stage::PublishQueue, since.elapsed()));
+                let batch = self.lookup(complete.into_iter().map(|(transfer, _)| transfer));
+                self.lanes[lane].batch.clone_from(&batch);
+                self.spawn(move |shared| Event::Published(lane, publish(shared, &batch)));
+            }
+            if !self.lanes[lane].preparing {
+                let offers = self.lanes[lane].inbox.next_to_prepare(PREPARED_AT_ONCE);
+                if !offers.is_empty() {
+                    self.lanes[lane].preparing = true;
+                    let batch = self.lookup(offers);
+                    self.spawn(move |shared| {
+                        batch.into_iter().for_each(|incoming| prepare(shared, &incoming));
+                        Event::PrepareDone(lane)
+                    });
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        let report = self
+            .shared
+            .streams
+            .lock()
+            .iter()
+            .map(|(&id, stream)| (id, stream.received.fetch_add(stream.busy.load(Relaxed).into(), Relaxed)))
+            .collect();
+        self.outgoing.push(&ToSource::Heartbeat(report));
+        if self.last_progress_line.elapsed() < PROGRESS_EVERY {
+            return;
+        }
+        let destination = self.shared.destination.clone();
+        let describe = |incoming: &Arc<Incoming>| {
+            let (size, progress) = (incoming.basis.get()?.size, incoming.progress.lock());
+            let moved = Moved { took: progress.started?.elapsed(), ..progress.moved };
+            let is_long = moved.took >= PROGRESS_EVERY && incoming.staged()?.is_resumable();
+            is_long.then(|| {
+                format!("receiving from={} size={size} {moved} path={}", destination.peer, incoming.offer.op.path)
+            })
+        };
+        let lines: Vec<_> = self.shared.transfers.lock().values().filter_map(describe).collect();
+        if !lines.is_empty() {
+            self.last_progress_line = Instant::now();
+            drop(blocking(move || destination.log.write(lines)));
+        }
+    }
+
+    /// Lets go of everything unpublished. Partial files stay for the next session.
+    async fn release(&mut self) {
+        let transfers = std::mem::take(&mut *self.shared.transfers.lock());
+        transfers.values().for_each(|incoming| incoming.abandoned.store(true, Relaxed));
+        let unsynced = self.lanes.each_mut().map(|lane| std::mem::take(&mut lane.unacknowledged));
+        let roll_back = self.shared.sync_failed.load(Relaxed);
+        blocking(move || {
+            unsynced.iter().filter(|_| roll_back).for_each(Unacknowledged::roll_back);
+            drop(transfers);
+        })
+        .await;
+    }
+}
+
+/// Notes now and then how much of a large new file is complete.
+fn checkpoint(incoming: &Arc<Incoming>, complete_below: u64) {
+    let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis.get()) else { return };
+    let due = complete_below < basis.size
+        && complete_below >= incoming.checkpointed.load(Relaxed).saturating_add(CHECKPOINT_BYTES);
+    if due && basis.old.is_none() && offer.version != 0 && !offer.sparse {
+        incoming.checkpointed.store(complete_below, Relaxed);
+        let (incoming, version) = (incoming.clone(), offer.version);
+        drop(blocking(move || {
+            if incoming.staged().is_some_and(|staged| staged.checkpoint(version, complete_below).is_err()) {
+                incoming.discard();
+            }
+        }));
+    }
+}

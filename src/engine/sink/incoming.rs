@@ -1,0 +1,89 @@
+//! One attempt at one operation, as the stages of the sink share it.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use crate::store::{self, Staged, Staging};
+use crate::telemetry::Moved;
+use crate::wire::Stat;
+use crate::wire::control::{Action, Offer};
+
+/// What the sink found when it prepared a whole file.
+#[derive(Clone, Copy)]
+pub(super) struct Basis {
+    /// What is at the path.
+    pub old: Option<Stat>,
+    /// The size that the file will have.
+    pub size: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    /// Ranges whose offered hash came from the old file.
+    pub hashed_in_old: RangeSet<u64>,
+    /// Ranges that the old file already has right, and the staged one lacks.
+    pub reused: RangeSet<u64>,
+    pub moved: Moved,
+    pub started: Option<Instant>,
+}
+
+pub(super) struct Incoming {
+    pub offer: Offer,
+    pub basis: OnceLock<Basis>,
+    pub staged: OnceLock<store::Result<Staged>>,
+    pub fault: OnceLock<store::Error>,
+    pub progress: Mutex<Progress>,
+    /// The length at the last checkpoint.
+    pub checkpointed: AtomicU64,
+    /// Set when the attempt is replaced or the session ends.
+    pub abandoned: AtomicBool,
+}
+
+impl Incoming {
+    pub fn new(offer: Offer) -> Self {
+        let (basis, staged, fault) = Default::default();
+        Self {
+            offer,
+            basis,
+            staged,
+            fault,
+            progress: Mutex::default(),
+            checkpointed: 0.into(),
+            abandoned: false.into(),
+        }
+    }
+
+    /// The bytes that frames may carry, and whether zeros among them are holes.
+    pub fn bounds(&self) -> Option<(Range<u64>, bool)> {
+        match self.offer.op.action {
+            Action::File(file) => Some((0..self.basis.get()?.size, file.sparse)),
+            Action::Append { from, size, sparse, .. } => Some((from..size, sparse)),
+            _ => None,
+        }
+    }
+
+    /// The staged file, which is a temporary one unless a partial one was set before.
+    pub fn stage(&self, staging: &Staging) -> store::Result<&Staged> {
+        self.staged.get_or_init(|| staging.temporary(&self.offer.op.path)).as_ref().map_err(Clone::clone)
+    }
+
+    pub fn staged(&self) -> Option<&Staged> {
+        self.staged.get()?.as_ref().ok()
+    }
+
+    /// Has the staged bytes thrown away, even if they could be resumed.
+    pub fn discard(&self) {
+        if let Some(staged) = self.staged() {
+            staged.entry.discard();
+        }
+    }
+
+    pub fn fail(&self, error: store::Error) {
+        let _ = self.fault.set(error);
+    }
+}

@@ -1,0 +1,133 @@
+//! The receiving end of a session.
+
+mod assemble;
+mod coordinator;
+mod incoming;
+mod prepare;
+mod publish;
+mod receive;
+mod sync;
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+use tokio::sync::{Semaphore, mpsc, watch};
+
+pub use coordinator::Driver;
+use incoming::Incoming;
+
+use super::Receivers;
+use crate::link::Parked;
+use crate::store::{self, Doing, Ledger, Record, Staging, Tree};
+use crate::telemetry::TransferLog;
+use crate::wire::control::{FrameId, Lane, StreamId, TransferId, Want};
+use crate::wire::query::{Answer, Query};
+use crate::wire::{RelPath, Stat, hello::MAX_STREAMS};
+
+/// Each holds a chunk buffer. A disk needs several to stay busy.
+const MOST_WRITES_IN_FLIGHT: usize = 16;
+
+/// Where a session's files go.
+pub struct Destination {
+    pub tree: Tree,
+    pub staging: Staging,
+    pub ledger: Arc<Ledger>,
+    pub log: Arc<TransferLog>,
+    /// The source's name, for the log.
+    pub peer: String,
+}
+
+impl Destination {
+    fn record(&self, path: &RelPath) -> store::Result<Option<Record>> {
+        self.ledger
+            .get(path)
+            .map_err(io::Error::other)
+            .doing("read the ledger for", path)
+            .map_err(store::Error::generalised)
+    }
+
+    /// The record of what was `found`, if we wrote it for this lineage and nobody has touched it.
+    fn owned(&self, path: &RelPath, lineage: u64, found: &Stat) -> store::Result<Option<Record>> {
+        Ok(self.record(path)?.filter(|record| record.lineage == lineage && record.describes(found)))
+    }
+
+    pub fn check_in_place(&self) -> store::Result<()> {
+        if self.tree.is_in_place() && self.staging.is_in_place() {
+            return Ok(());
+        }
+        Err(store::Error::new("write in", &RelPath::ROOT, io::Error::other("the directory was wiped or replaced"))
+            .generalised())
+    }
+}
+
+/// Answers the source's questions, on the blocking pool.
+pub type Answerer = Arc<dyn Fn(Query) -> Result<Answer, String> + Send + Sync>;
+
+enum Event {
+    Wanted(Arc<Incoming>, Want),
+    /// The operation has a fault, which is noted in it.
+    Faulted(Arc<Incoming>),
+    PrepareDone(Lane),
+    Written(FrameId, Vec<(Arc<Incoming>, Range<u64>)>),
+    Published(Lane, publish::Published),
+    Synced(Lane, store::Result<()>),
+    Answered(u64, Result<Answer, String>),
+}
+
+/// What the coordinator, the receivers and the pool have in common.
+struct Shared {
+    destination: Arc<Destination>,
+    /// Unbounded in type only: the window and `writes` bound what can be waiting.
+    events: mpsc::UnboundedSender<Event>,
+    transfers: Mutex<HashMap<TransferId, Arc<Incoming>>>,
+    /// The latest transfer offered. A frame can overtake its offer.
+    offered: watch::Sender<TransferId>,
+    /// Frames that a receiver has verified and is writing, or has written.
+    claimed: Mutex<RangeSet<FrameId>>,
+    writes: Arc<Semaphore>,
+    streams: Mutex<HashMap<StreamId, Arc<receive::Activity>>>,
+    /// Set when a sync fails. Nothing is published after that.
+    sync_failed: AtomicBool,
+}
+
+/// A handle on a session, for attaching its streams.
+#[derive(Clone)]
+pub struct Sink(Arc<Shared>);
+
+impl Sink {
+    pub fn new(destination: Arc<Destination>, window: usize, answerer: Answerer) -> (Self, Driver) {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            destination,
+            events,
+            transfers: Mutex::default(),
+            offered: watch::Sender::new(0),
+            claimed: Mutex::default(),
+            writes: Arc::new(Semaphore::new(MOST_WRITES_IN_FLIGHT)),
+            streams: Mutex::default(),
+            sync_failed: AtomicBool::new(false),
+        });
+        (Self(shared.clone()), Driver { shared, inbox, window, answerer })
+    }
+
+    /// Takes frames from `link` until it fails or the session ends, and returns why.
+    pub async fn serve_stream(&self, receivers: &Receivers, number: u8, id: StreamId, link: Parked) -> io::Error {
+        let receiving = async {
+            if number > MAX_STREAMS {
+                return Err(crate::wire::Violation("a stream's number is too high").into());
+            }
+            let (worker, shared) = (receivers.serving(number)?, self.0.clone());
+            let own = worker.clone();
+            worker.run(async move || receive::receive_frames(link.resume(Arc::default())?, id, shared, own).await).await
+        };
+        tokio::select! {
+            Err(error) = receiving => error,
+            () = self.0.events.closed() => io::Error::other("the session ended"),
+        }
+    }
+}

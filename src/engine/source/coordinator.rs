@@ -1,0 +1,273 @@
+//! Connects the source's state machines to the control connection and the workers.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::pack::Spoil;
+use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
+use crate::engine::PROGRESS_EVERY;
+use crate::io::blocking;
+use crate::link::{HEARTBEAT, Link, Outgoing, converse};
+use crate::session::{Finished, Flights, Outbox, Suspended};
+use crate::telemetry::TransferLog;
+use crate::wire::control::{Action, Lane, Offer, StreamId, ToSink, ToSource};
+use crate::wire::{RelPath, one_line};
+
+/// A file that spoils this many attempts is passed over for now.
+const MOST_ATTEMPTS: u32 = 6;
+/// The pause before a third attempt. It doubles from there.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const MOST_UNSENT_URGENT_FRAMES: usize = 2;
+
+/// Why a session ended.
+pub struct Ended {
+    pub cause: String,
+    /// The path at which the sink halted, if it did.
+    pub halted_at: Option<RelPath>,
+}
+
+/// The half of a [`Source`] that does the work.
+pub struct Driver {
+    pub(super) source: Source,
+    pub(super) inbox: mpsc::UnboundedReceiver<Event>,
+}
+
+struct Stream {
+    express: bool,
+    _keep_open: oneshot::Sender<()>,
+}
+
+struct Coordinator<'a> {
+    source: Source,
+    outgoing: &'a Outgoing,
+    on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
+    outbox: Outbox<Arc<SourceFile>>,
+    flights: Flights<Arc<SourceFile>>,
+    streams: HashMap<StreamId, Stream>,
+    questions: HashMap<u64, Reply>,
+    last_question: u64,
+    halted_at: Option<RelPath>,
+    last_progress_line: Instant,
+}
+
+impl Driver {
+    /// Runs the session. Operations come back through `on_finished` in the order of their lane.
+    pub async fn run(
+        self,
+        control: Link,
+        peer: &str,
+        log: &Arc<TransferLog>,
+        mut on_finished: impl FnMut(Lane, Vec<Finished>),
+    ) -> Ended {
+        let Self { source, mut inbox } = self;
+        let (outgoing, totals, mut crews) = (Outgoing::default(), source.totals.clone(), source.crews.clone());
+        let coordinator = RefCell::new(Coordinator {
+            source,
+            outgoing: &outgoing,
+            on_finished: &mut on_finished,
+            outbox: Outbox::default(),
+            flights: Flights::default(),
+            streams: HashMap::new(),
+            questions: HashMap::new(),
+            last_question: 0,
+            halted_at: None,
+            last_progress_line: Instant::now(),
+        });
+        // Planning waits until all that arrived together is handled, so that small files share frames.
+        let heard = tokio::sync::Notify::new();
+        let conversation = converse(control, totals.wire.clone(), &outgoing, |message| {
+            heard.notify_one();
+            coordinator.borrow_mut().hear(message)
+        });
+        let work = async {
+            let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
+            loop {
+                totals.wire.set_limit(crews.borrow_and_update().bandwidth_limit);
+                tokio::select! {
+                    _ = inbox.recv_many(&mut events, 256) => events.drain(..).for_each(|event| coordinator.borrow_mut().handle(event)),
+                    _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
+                    Ok(()) = crews.changed() => {}
+                    () = heard.notified() => {}
+                }
+                coordinator.borrow_mut().plan();
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            error = conversation => error,
+            never = work => never,
+        };
+        totals.streams.store(0, Relaxed);
+        totals.settled_bytes.store(0, Relaxed);
+        Ended { cause: error.to_string(), halted_at: coordinator.into_inner().halted_at }
+    }
+}
+
+impl Coordinator<'_> {
+    fn announce(&self, offer: Option<Offer>) {
+        if let Some(offer) = offer {
+            self.outgoing.push(&ToSink::Offer(offer));
+        }
+    }
+
+    fn hear(&mut self, message: ToSource) -> io::Result<()> {
+        match message {
+            ToSource::Want(want) => self.outbox.want(want)?,
+            ToSource::Received(frame) => self.flights.received(&mut self.outbox, frame),
+            ToSource::Redo { lane, number } => {
+                let suspended = self.outbox.suspend(lane, number);
+                self.retry(suspended, Spoil::Changed);
+            }
+            ToSource::Failed { lane, number, cause } => self.outbox.failed(lane, number, one_line(&cause)),
+            ToSource::Durable { lane, below } => {
+                let finished = self.outbox.durable(lane, below, Instant::now())?;
+                let settled: u64 = finished.iter().map(|done| done.settled_bytes).sum();
+                let _ = self
+                    .source
+                    .totals
+                    .settled_bytes
+                    .fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_sub(settled)));
+                (self.on_finished)(lane, finished);
+            }
+            ToSource::Answer { id, answer } => {
+                self.questions.remove(&id).map(|reply| reply.send(answer.map_err(|cause| one_line(&cause))));
+            }
+            ToSource::Heartbeat(report) => {
+                for stream in self.flights.dark_streams(&report, Instant::now()) {
+                    self.streams.remove(&stream);
+                }
+            }
+            ToSource::Halted { path, cause } => {
+                self.halted_at = Some(path);
+                return Err(io::Error::other(one_line(&cause)));
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Submit(lane, submissions) => {
+                for Submission { op, file, fault } in submissions {
+                    let offer = self.outbox.push(lane, op, file.map(Arc::new), fault);
+                    self.announce(offer);
+                }
+            }
+            Event::Ask(query, reply) => {
+                self.last_question += 1;
+                self.questions.insert(self.last_question, reply);
+                self.outgoing.push(&ToSink::Ask { id: self.last_question, query });
+            }
+            Event::StreamUp { id, express, keep_open } => {
+                self.streams.insert(id, Stream { express, _keep_open: keep_open });
+                self.count_streams();
+            }
+            Event::StreamDown(id) => {
+                self.streams.remove(&id);
+                self.flights.stream_ended(id);
+                self.count_streams();
+            }
+            Event::Taken(frame, stream) => self.flights.taken(frame, stream),
+            Event::Dropped(frame) => self.flights.dropped(frame),
+            Event::Sent(stream, header) => {
+                self.flights.sent(header.id, stream);
+                self.source.totals.raw_bytes.fetch_add(header.raw_bytes() as u64, Relaxed);
+                header
+                    .shares()
+                    .for_each(|(extent, wire)| self.outbox.count_sent(extent.transfer, extent.data_bytes(), wire));
+            }
+            Event::Spoiled(transfer, spoil) => {
+                let suspended = self.outbox.suspend_transfer(transfer);
+                self.retry(suspended, spoil);
+            }
+            Event::Reexamined { lane, number, outcome } => {
+                let offer = match outcome {
+                    Ok((file, action)) => self.outbox.offer(lane, number, action, file.map(Arc::new), None),
+                    Err(fault) => self.outbox.offer(lane, number, Action::Unreadable, None, Some(fault)),
+                };
+                self.announce(offer);
+            }
+        }
+    }
+
+    fn count_streams(&self) {
+        self.source.totals.streams.store(self.streams.values().filter(|stream| !stream.express).count(), Relaxed);
+    }
+
+    /// Looks at the file again, and offers it in the same place in the order.
+    fn retry(&self, suspended: Option<Suspended<Arc<SourceFile>>>, why: Spoil) {
+        let Some(Suspended { lane, number, op, file, mut attempts }) = suspended else { return };
+        let events = self.source.events.clone();
+        drop(blocking(move || {
+            let mut why = why;
+            let outcome = loop {
+                match why {
+                    Spoil::Unreadable(cause) => break Err(format!("cannot read {}: {cause}", op.path)),
+                    Spoil::Changed if attempts >= MOST_ATTEMPTS => {
+                        break Err(format!("{} changes faster than it can be sent", op.path));
+                    }
+                    Spoil::Changed if attempts > 1 => std::thread::sleep(RETRY_PAUSE * (1 << (attempts - 2))),
+                    Spoil::Changed => {}
+                }
+                match file.again(&op.action) {
+                    Ok(fresh) => break Ok(fresh),
+                    Err(error) => (why, attempts) = (error.into(), attempts + 1),
+                }
+            };
+            let _ = events.send(Event::Reexamined { lane, number, outcome });
+        }));
+    }
+
+    /// Hands out as many frames as the budgets allow.
+    fn plan(&mut self) {
+        let (crew, now) = (self.source.crews.borrow().clone(), Instant::now());
+        if !crew.streams.express {
+            // PRIORITY was cleared, and its stream closed, with frames still waiting for it.
+            while self.source.frames[Lane::Urgent].try_pop().is_some() {}
+        }
+        for (lane, most_unsent) in
+            [(Lane::Urgent, MOST_UNSENT_URGENT_FRAMES), (Lane::Ordered, crew.most_unsent_frames())]
+        {
+            let express = lane == Lane::Urgent && crew.streams.express;
+            let frames = &self.source.frames[if express { Lane::Urgent } else { Lane::Ordered }];
+            let first_stop = if crew.has_compressors() && !express { &crew.workers.jobs } else { frames };
+            while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, now) {
+                let job = Job {
+                    ticket: Ticket { frame: planned.id, events: self.source.events.clone(), used: false },
+                    pieces: planned.pieces,
+                    method: crew.method,
+                    shared: crew.shared.clone(),
+                    packed: None,
+                    onward: Arc::downgrade(frames),
+                    queued_at: now,
+                };
+                if let Err(job) = first_stop.push(job) {
+                    let _ = frames.push(job);
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
+        self.outgoing.push(&ToSink::Heartbeat);
+        self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
+        let now = Instant::now();
+        if now - self.last_progress_line >= PROGRESS_EVERY {
+            let long = self.outbox.in_progress(now).filter(|(_, moved, _)| moved.took >= PROGRESS_EVERY);
+            let lines: Vec<_> = long
+                .map(|(path, moved, left)| format!("sending to={peer} {moved} left_bytes={left} path={path}"))
+                .collect();
+            if !lines.is_empty() {
+                let log = log.clone();
+                drop(blocking(move || log.write(lines)));
+                self.last_progress_line = now;
+            }
+        }
+    }
+}

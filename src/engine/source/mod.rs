@@ -1,0 +1,171 @@
+//! The sending end of a session.
+
+mod coordinator;
+mod file;
+mod pack;
+mod send;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+pub use coordinator::{Driver, Ended};
+pub use file::SourceFile;
+pub(super) use pack::{Job, SharedFrames, compress};
+
+use super::Crew;
+use crate::io::Queue;
+use crate::link::{Meter, Parked};
+use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId};
+use crate::wire::frame::Header;
+use crate::wire::query::{Answer, Query};
+
+/// More than a session may have waiting for its senders.
+const FRAME_SLOTS: usize = 128;
+
+/// Figures for one peer. They outlive its sessions.
+#[derive(Default)]
+pub struct Totals {
+    pub wire: Arc<Meter>,
+    /// File bytes sent, before compression.
+    pub raw_bytes: AtomicU64,
+    /// Bytes of unfinished operations that the sink already holds.
+    pub settled_bytes: AtomicU64,
+    pub streams: AtomicUsize,
+}
+
+pub struct Submission {
+    pub op: Op,
+    pub file: Option<SourceFile>,
+    /// Why the operation is `Unreadable`.
+    pub fault: Option<String>,
+}
+
+type Reply = oneshot::Sender<Result<Answer, String>>;
+
+enum Event {
+    Submit(Lane, Vec<Submission>),
+    Ask(Query, Reply),
+    /// Dropping the sender closes the stream.
+    StreamUp {
+        id: StreamId,
+        express: bool,
+        keep_open: oneshot::Sender<()>,
+    },
+    StreamDown(StreamId),
+    Taken(FrameId, StreamId),
+    Sent(StreamId, Header),
+    Dropped(FrameId),
+    Spoiled(TransferId, pack::Spoil),
+    Reexamined {
+        lane: Lane,
+        number: u64,
+        outcome: Result<(Option<SourceFile>, Action), String>,
+    },
+}
+
+/// Unbounded in type only: the window and the frame budget bound what can be waiting.
+type Events = mpsc::UnboundedSender<Event>;
+
+/// A frame's claim to be sent. If it is dropped unused, the frame is planned again.
+pub(super) struct Ticket {
+    frame: FrameId,
+    events: Events,
+    used: bool,
+}
+
+impl Ticket {
+    fn take(mut self, stream: StreamId) -> (FrameId, Events) {
+        self.used = true;
+        let _ = self.events.send(Event::Taken(self.frame, stream));
+        (self.frame, self.events.clone())
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !self.used {
+            let _ = self.events.send(Event::Dropped(self.frame));
+        }
+    }
+}
+
+/// Reports the end of a stream from the thread that ran it, after all else that it reported.
+struct StreamGuard(StreamId, Events);
+
+impl Drop for StreamGuard {
+    fn drop(&mut self) {
+        let _ = self.1.send(Event::StreamDown(self.0));
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AskError {
+    #[error("the connection was lost")]
+    Disconnected,
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A question on its way.
+pub struct Asked(oneshot::Receiver<Result<Answer, String>>);
+
+impl Asked {
+    /// Blocks, so it is for threads outside the runtime.
+    pub fn answer(self) -> Result<Answer, AskError> {
+        self.0.blocking_recv().map_err(|_| AskError::Disconnected)?.map_err(AskError::Failed)
+    }
+}
+
+/// A handle on a session, for any thread.
+#[derive(Clone)]
+pub struct Source {
+    events: Events,
+    frames: [Arc<Queue<Job>>; 2],
+    totals: Arc<Totals>,
+    crews: watch::Receiver<Arc<Crew>>,
+}
+
+impl Source {
+    pub fn new(crews: watch::Receiver<Arc<Crew>>, totals: Arc<Totals>) -> (Self, Driver) {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let source = Self { events, frames: Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS))), totals, crews };
+        (source.clone(), Driver { source, inbox })
+    }
+
+    /// Adds operations to a lane. The caller keeps within the sink's window.
+    pub fn submit(&self, lane: Lane, submissions: Vec<Submission>) {
+        let _ = self.events.send(Event::Submit(lane, submissions));
+    }
+
+    pub fn ask(&self, query: Query) -> Asked {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.events.send(Event::Ask(query, reply));
+        Asked(answer)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.events.is_closed()
+    }
+
+    /// Sends frames over `link` until it fails, and returns why.
+    pub async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
+        let worker = self.crews.borrow().sender(number);
+        let (keep_open, closed) = oneshot::channel();
+        let express = number == 0;
+        let _ = self.events.send(Event::StreamUp { id, express, keep_open });
+        let guard = StreamGuard(id, self.events.clone());
+        let (frames, meter) =
+            (self.frames[if express { Lane::Urgent } else { Lane::Ordered }].clone(), self.totals.wire.clone());
+        let sending = worker.run(async move || {
+            let _guard = guard;
+            Ok(send::send_frames(link.resume(meter)?, id, frames).await)
+        });
+        tokio::select! {
+            ended = sending => ended.unwrap_or_else(|error| error),
+            _ = closed => io::Error::new(io::ErrorKind::TimedOut, "nothing sent on it arrives"),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Positioned file reads and writes: through the ring, or on the blocking pool under epoll.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use io_uring::{opcode, types::Fd};
+
+use super::{BUFFER_BYTES, Buffer, blocking, ring};
+
+/// A part of a buffer and its place in a file.
+#[derive(Clone)]
+pub struct Segment {
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub range: Range<usize>,
+}
+
+impl Segment {
+    fn after(&self, bytes: usize) -> Self {
+        Self {
+            file: self.file.clone(),
+            offset: self.offset + bytes as u64,
+            range: self.range.start + bytes..self.range.end,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
+}
+
+/// Fills each segment. One that its file is too short for fails with `UnexpectedEof`.
+pub async fn read_at(mut buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+    if !ring::active() {
+        return blocking(move || {
+            let read = |part: &Segment| part.file.read_exact_at(&mut buffer[part.range.clone()], part.offset);
+            let results = segments.iter().map(read).collect();
+            (buffer, results)
+        })
+        .await;
+    }
+    transfer(Direction::Read, buffer, segments).await
+}
+
+/// Writes each segment whole.
+pub async fn write_at(buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+    if !ring::active() {
+        return blocking(move || {
+            let write = |part: &Segment| part.file.write_all_at(&buffer[part.range.clone()], part.offset);
+            let results = segments.iter().map(write).collect();
+            (buffer, results)
+        })
+        .await;
+    }
+    transfer(Direction::Write, buffer, segments).await
+}
+
+/// Queues every segment before waiting for any, so that many small files share a system call.
+async fn transfer(direction: Direction, buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+    let buffer = Rc::new(buffer);
+    let start = |part: &Segment| {
+        assert!(part.range.start <= part.range.end && part.range.end <= BUFFER_BYTES);
+        let fd = Fd(part.file.as_raw_fd());
+        let address = buffer.address().wrapping_add(part.range.start);
+        let length = part.range.len() as u32;
+        let entry = match direction {
+            Direction::Read => opcode::Read::new(fd, address, length).offset(part.offset).build(),
+            Direction::Write => opcode::Write::new(fd, address, length).offset(part.offset).build(),
+        };
+        // SAFETY: the range lies inside the buffer, the operation holds both it and the file, and
+        // no reference to the bytes is made until every operation has given its share back.
+        unsafe { ring::submit(entry, (buffer.clone(), part.file.clone())) }
+    };
+    let started: Vec<_> = segments.iter().map(start).collect();
+    let mut results = Vec::with_capacity(segments.len());
+    for (mut part, mut operation) in segments.into_iter().zip(started) {
+        results.push(loop {
+            match (operation.await.0, direction) {
+                (Ok(bytes), _) if bytes >= part.range.len() => break Ok(()),
+                (Ok(0), Direction::Read) => break Err(io::ErrorKind::UnexpectedEof.into()),
+                (Ok(0), Direction::Write) => break Err(io::ErrorKind::WriteZero.into()),
+                (Ok(bytes), _) => part = part.after(bytes),
+                (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => {}
+                (Err(error), _) => break Err(error),
+            }
+            operation = start(&part);
+        });
+    }
+    (Rc::into_inner(buffer).expect("every operation has completed"), results)
+}

@@ -1,0 +1,18 @@
+//! The system layer: io_uring and epoll behind one set of calls, with the buffers, queues and
+//! pinned threads they run on. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+mod buffer;
+pub mod cores;
+pub mod file;
+mod queue;
+mod ring;
+mod socket;
+pub mod sys;
+mod worker;
+
+pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
+pub use queue::Queue;
+pub use ring::submit_queued;
+pub use socket::{Shared, Socket, Stable};
+pub use worker::{Backend, Worker, blocking, probe_ring};

@@ -1,0 +1,90 @@
+//! Submits single-completion operations to this thread's tokio-uring runtime.
+
+use std::cell::Cell;
+use std::io;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use io_uring::{cqueue, squeue};
+use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
+
+thread_local! {
+    static ACTIVE: Cell<bool> = const { Cell::new(false) };
+    static IN_FLIGHT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Small, because some kernels charge rings to `RLIMIT_MEMLOCK`. A full ring is simply submitted.
+const RING_ENTRIES: u32 = 32;
+/// Room for every read or write of a few frames of small files.
+const COMPLETION_ENTRIES: u32 = 2048;
+
+pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
+    let build = |cooperative: bool| {
+        let mut options = tokio_uring::uring_builder();
+        options.setup_cqsize(COMPLETION_ENTRIES);
+        if cooperative {
+            options.setup_coop_taskrun();
+        }
+        tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES).uring_builder(&options))
+    };
+    // Kernels before 5.19 refuse the flag.
+    build(true).or_else(|_| build(false))
+}
+
+/// Runs `work` with this thread's I/O going through the ring.
+pub(super) fn run(runtime: &tokio_uring::Runtime, work: impl Future<Output = ()>) {
+    ACTIVE.set(true);
+    runtime.block_on(async {
+        work.await;
+        // Dropping the runtime would free buffers that the kernel still uses.
+        while IN_FLIGHT.get() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    });
+}
+
+pub(super) fn active() -> bool {
+    ACTIVE.get()
+}
+
+/// Starts the I/O that other tasks have queued. tokio-uring submits only when its thread parks,
+/// so call this before long work on the CPU.
+pub async fn submit_queued() {
+    if active() && IN_FLIGHT.get() > 0 {
+        let _ = tokio_uring::no_op().await;
+    }
+}
+
+struct InFlight;
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        IN_FLIGHT.set(IN_FLIGHT.get() - 1);
+    }
+}
+
+struct GiveBack<T>(PhantomData<T>);
+
+impl<T> OneshotOutputTransform for GiveBack<T> {
+    type Output = (io::Result<usize>, T);
+    type StoredData = (T, InFlight);
+
+    fn transform_oneshot_output(self, (held, _): (T, InFlight), completion: cqueue::Entry) -> Self::Output {
+        let result = completion.result();
+        (usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)), held)
+    }
+}
+
+/// Queues `entry` at once. The ring keeps `held` until the completion, even if the future is
+/// dropped first.
+///
+/// # Safety
+/// `held` must own the descriptor and all memory that `entry` names, at addresses that survive a
+/// move, and nothing else may touch memory that the kernel will write.
+pub(super) unsafe fn submit<T: Unpin + 'static>(
+    entry: squeue::Entry,
+    held: T,
+) -> impl Future<Output = (io::Result<usize>, T)> {
+    IN_FLIGHT.set(IN_FLIGHT.get() + 1);
+    UnsubmittedOneshot::new((held, InFlight), GiveBack(PhantomData), entry).submit()
+}

@@ -1,0 +1,112 @@
+//! A connected stream socket on this thread's back end.
+
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use io_uring::{opcode, types::Fd};
+use rustix::net::{RecvFlags, SendFlags, Shutdown};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::{Buffer, ring};
+
+/// Owned bytes that stay where they are when their owner moves.
+pub trait Stable: Deref<Target = [u8]> + Unpin + sealed::Sealed + 'static {}
+impl<T: Deref<Target = [u8]> + Unpin + sealed::Sealed + 'static> Stable for T {}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for Vec<u8> {}
+    impl Sealed for super::Buffer {}
+    impl Sealed for super::Shared {}
+}
+
+/// A buffer that several sockets may be sending at once.
+pub struct Shared(pub Arc<Buffer>);
+
+impl Deref for Shared {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Shuts the connection down when dropped, which also ends its operations still in the ring.
+struct Connection(Option<Arc<OwnedFd>>);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(fd) = &self.0 {
+            let _ = rustix::net::shutdown(fd, Shutdown::Both);
+        }
+    }
+}
+
+pub struct Socket {
+    fd: Arc<OwnedFd>,
+    /// Present under epoll.
+    readiness: Option<AsyncFd<Arc<OwnedFd>>>,
+    connection: Connection,
+}
+
+impl Socket {
+    pub fn new(fd: Arc<OwnedFd>) -> io::Result<Self> {
+        // Older kernels pass EAGAIN from a non-blocking socket through the ring.
+        rustix::io::ioctl_fionbio(&fd, !ring::active())?;
+        // SAFETY: the `Arc` keeps this one descriptor open for as long as the registration lives.
+        let readiness = if ring::active() { None } else { Some(unsafe { AsyncFd::register(fd.clone()) }?) };
+        Ok(Self { readiness, connection: Connection(Some(fd.clone())), fd })
+    }
+
+    /// Takes the connection off this thread, still open, so that another can adopt it.
+    pub fn detach(mut self) -> Arc<OwnedFd> {
+        self.connection.0 = None;
+        self.fd
+    }
+
+    /// Sends all of `bytes[range]`.
+    pub async fn send<B: Stable>(&self, mut bytes: B, mut range: Range<usize>) -> io::Result<B> {
+        while !range.is_empty() {
+            let rest = &bytes[range.clone()];
+            range.start += match &self.readiness {
+                Some(readiness) => {
+                    let send = |fd: &Arc<OwnedFd>| Ok(rustix::net::send(fd, rest, SendFlags::NOSIGNAL)?);
+                    readiness.async_io(Interest::WRITABLE, send).await?
+                }
+                None => {
+                    let entry = opcode::Send::new(Fd(self.fd.as_raw_fd()), rest.as_ptr(), rest.len() as u32)
+                        .flags(libc::MSG_NOSIGNAL | libc::MSG_WAITALL);
+                    // SAFETY: the operation holds the socket and the bytes, which are `Stable`.
+                    let (sent, held) = unsafe { ring::submit(entry.build(), (bytes, self.fd.clone())) }.await;
+                    bytes = held.0;
+                    sent?
+                }
+            };
+        }
+        Ok(bytes)
+    }
+
+    /// Receives at least one byte into `bytes[range]`. The end of the stream is an error.
+    pub async fn recv<B: Stable + DerefMut>(&self, mut bytes: B, range: Range<usize>) -> io::Result<(B, usize)> {
+        let room = &mut bytes[range];
+        let received = match &self.readiness {
+            Some(readiness) => {
+                let recv = |fd: &Arc<OwnedFd>| Ok(rustix::net::recv(fd, &mut *room, RecvFlags::empty())?.0);
+                readiness.async_io(Interest::READABLE, recv).await?
+            }
+            None => {
+                let entry = opcode::Recv::new(Fd(self.fd.as_raw_fd()), room.as_mut_ptr(), room.len() as u32);
+                // SAFETY: the operation holds the socket and is the only owner of the bytes.
+                let (received, held) = unsafe { ring::submit(entry.build(), (bytes, self.fd.clone())) }.await;
+                bytes = held.0;
+                received?
+            }
+        };
+        if received == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"));
+        }
+        Ok((bytes, received))
+    }
+}

@@ -1,0 +1,73 @@
+//! System calls that no safe crate offers.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// The file system's handle for `name` in `dir`, or for `dir` itself if `name` is empty. Unlike an
+/// inode number, it is not reused for a later file.
+pub fn file_handle(dir: BorrowedFd<'_>, name: &[u8]) -> io::Result<Vec<u8>> {
+    const MAX_HANDLE_BYTES: usize = 128;
+    #[repr(C)]
+    struct Handle {
+        length: u32,
+        kind: i32,
+        bytes: [u8; MAX_HANDLE_BYTES],
+    }
+    let name = CString::new(name)?;
+    let mut handle = Handle { length: MAX_HANDLE_BYTES as u32, kind: 0, bytes: [0; MAX_HANDLE_BYTES] };
+    let mut mount: libc::c_int = 0;
+    // SAFETY: `Handle` has the layout of `struct file_handle` with the room that `length` states,
+    // and all three pointers outlive the call.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_name_to_handle_at,
+            dir.as_raw_fd(),
+            name.as_ptr(),
+            &raw mut handle,
+            &raw mut mount,
+            libc::AT_EMPTY_PATH,
+        )
+    };
+    check(result as libc::c_int)?;
+    Ok(handle.bytes.iter().copied().take(handle.length as usize).collect())
+}
+
+/// Starts writing a range to disk without waiting for it. A failure shows in the later sync.
+pub fn start_write_back(file: &File, offset: u64, length: u64) {
+    // SAFETY: the call takes only numbers and an open descriptor.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset as i64, length as i64, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+fn fcntl(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Result<libc::c_int> {
+    // SAFETY: the commands used here take an integer and touch no memory.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
+}
+
+/// Takes a read lease, which lasts until the file is closed. It fails with `WouldBlock` if anyone
+/// has the file open for writing.
+pub fn take_read_lease(file: &File) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    // A broken lease raises SIGIO, which would end the process. SIGURG is ignored by default.
+    fcntl(file, F_SETSIG, libc::SIGURG)?;
+    fcntl(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+}
+
+/// False once someone has begun to open the leased file for writing.
+pub fn holds_read_lease(file: &File) -> bool {
+    fcntl(file, libc::F_GETLEASE, 0).is_ok_and(|lease| lease == libc::F_RDLCK)
+}
+
+/// Raises the limit on open files as far as allowed, and returns it.
+pub fn raise_open_file_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

@@ -1,0 +1,16 @@
+//! The transfer engine behind `ptsd`, `pts` and `ptsconfigure`. ARCHITECTURE.md is the map.
+//!
+//! The modules are public for the programs and the tests. They are not a stable interface.
+
+pub mod cli;
+pub mod codec;
+pub mod config;
+pub mod daemon;
+pub mod engine;
+pub mod io;
+pub mod link;
+pub mod replication;
+pub mod session;
+pub mod store;
+pub mod telemetry;
+pub mod wire;

@@ -1,0 +1,278 @@
+//! One connection: bytes in and out, through TLS or in clear.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice, Read, Write};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustls::Connection;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Meter;
+use super::tls::{PublicKey, explain};
+use crate::io::{Buffer, Socket, Stable};
+use crate::wire::{self, Violation};
+
+/// A stranger gets no more than this.
+const FIRST_INBOUND_BYTES: usize = 4 << 10;
+/// Large enough to spread a system call's cost, small enough to stay in the core's cache.
+const BULK_BYTES: usize = 256 << 10;
+
+/// Bytes received and not yet used.
+#[derive(Default)]
+struct Inbound {
+    bytes: Vec<u8>,
+    unread: Range<usize>,
+}
+
+/// One task may send while another receives. Dropping either halfway spoils the link.
+pub struct Link {
+    socket: Socket,
+    tls: Option<RefCell<Box<Connection>>>,
+    inbound: RefCell<Inbound>,
+    outbound: Cell<Vec<u8>>,
+    meter: Arc<Meter>,
+    paced: bool,
+    /// How long one receive may wait.
+    patience: Option<Duration>,
+    received: Arc<AtomicU64>,
+}
+
+/// A link on its way to a worker thread.
+pub struct Parked {
+    fd: Arc<OwnedFd>,
+    tls: Option<RefCell<Box<Connection>>>,
+    inbound: Inbound,
+}
+
+impl Parked {
+    /// Makes it a data stream on this thread, paced by `meter`.
+    pub fn resume(mut self, meter: Arc<Meter>) -> io::Result<Link> {
+        if self.tls.is_some() {
+            self.inbound.bytes.resize(BULK_BYTES, 0);
+        }
+        Ok(Link { tls: self.tls, inbound: self.inbound.into(), meter, paced: true, ..Link::clear(self.fd)? })
+    }
+}
+
+impl Link {
+    fn clear(fd: Arc<OwnedFd>) -> io::Result<Self> {
+        Ok(Self {
+            socket: Socket::new(fd)?,
+            tls: None,
+            inbound: Inbound { bytes: vec![0; FIRST_INBOUND_BYTES], unread: 0..0 }.into(),
+            outbound: Cell::default(),
+            meter: Arc::default(),
+            paced: false,
+            patience: None,
+            received: Arc::default(),
+        })
+    }
+
+    pub(super) async fn handshake(fd: OwnedFd, mut tls: Connection) -> io::Result<Self> {
+        tls.set_buffer_limit(None);
+        let link = Self { tls: Some(Box::new(tls).into()), ..Self::clear(Arc::new(fd))? };
+        while let Some(tls) = &link.tls {
+            link.flush(tls).await?;
+            if !tls.borrow().is_handshaking() {
+                break;
+            }
+            if let Err(error) = link.feed(tls).await {
+                // The alert tells the peer why.
+                let _ = link.flush(tls).await;
+                return Err(error);
+            }
+        }
+        Ok(link)
+    }
+
+    pub fn peer_key(&self) -> Option<PublicKey> {
+        self.tls.as_ref()?.borrow().peer_certificates()?.first().cloned()
+    }
+
+    /// Leaves TLS. The dialling end speaks first, so no clear byte is mistaken for a record.
+    pub async fn go_clear(&mut self, dialled: bool) -> io::Result<()> {
+        self.tls = None;
+        if dialled { self.send(&[&[0]]).await } else { self.read_exact(&mut [0]).await }
+    }
+
+    /// Makes it a control connection: counted by `meter` but never held back, and not left silent.
+    pub(super) fn for_control(&mut self, meter: Arc<Meter>, patience: Duration) {
+        self.inbound.get_mut().bytes.resize(BULK_BYTES / 4, 0);
+        (self.meter, self.patience) = (meter, Some(patience));
+    }
+
+    pub fn count_received_in(&mut self, counter: Arc<AtomicU64>) {
+        self.received = counter;
+    }
+
+    pub fn park(self) -> Parked {
+        Parked { fd: self.socket.detach(), tls: self.tls, inbound: self.inbound.into_inner() }
+    }
+
+    async fn transmit<B: Stable>(&self, mut bytes: B, length: usize) -> io::Result<B> {
+        let mut sent = 0;
+        while sent < length {
+            let slice = self.meter.slice_bytes().min(length - sent);
+            if let Some(due) = self.meter.book(slice, Instant::now()).filter(|_| self.paced) {
+                tokio::time::sleep_until(due.into()).await;
+            }
+            bytes = self.socket.send(bytes, sent..sent + slice).await?;
+            self.meter.count(slice);
+            sent += slice;
+        }
+        Ok(bytes)
+    }
+
+    /// Sends what `fill` writes.
+    async fn send_with(&self, fill: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
+        let mut out = self.outbound.take();
+        out.clear();
+        fill(&mut out)?;
+        let length = out.len();
+        self.outbound.set(self.transmit(out, length).await?);
+        Ok(())
+    }
+
+    async fn flush(&self, tls: &RefCell<Box<Connection>>) -> io::Result<()> {
+        self.send_with(|out| drain(&mut tls.borrow_mut(), out)).await
+    }
+
+    pub async fn send(&self, parts: &[&[u8]]) -> io::Result<()> {
+        self.send_with(|out| match &self.tls {
+            Some(tls) => {
+                let mut tls = tls.borrow_mut();
+                let slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+                // Without a buffer limit, rustls takes everything.
+                tls.writer().write_vectored(&slices).and_then(|_| drain(&mut tls, out))
+            }
+            None => parts.iter().try_for_each(|part| out.write_all(part)),
+        })
+        .await
+    }
+
+    /// Sends `header`, then the first `length` bytes of `payload`.
+    pub async fn send_frame(&self, header: &[u8], payload: &Arc<Buffer>, length: usize) -> io::Result<()> {
+        if self.tls.is_none() && length > FIRST_INBOUND_BYTES {
+            self.send(&[header]).await?;
+            return self.transmit(crate::io::Shared(payload.clone()), length).await.map(drop);
+        }
+        let mut pieces = payload[..length].chunks(BULK_BYTES);
+        self.send(&[header, pieces.next().unwrap_or_default()]).await?;
+        for piece in pieces {
+            self.send(&[piece]).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn send_message(&self, message: &impl Serialize) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        wire::delimit(&wire::encode(message), &mut bytes);
+        self.send(&[&bytes]).await
+    }
+
+    async fn receive<B: Stable + std::ops::DerefMut>(&self, bytes: B, range: Range<usize>) -> io::Result<(B, usize)> {
+        let receiving = self.socket.recv(bytes, range);
+        let (bytes, length) = match self.patience {
+            None => receiving.await?,
+            Some(patience) => tokio::time::timeout(patience, receiving).await.map_err(|_| {
+                io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    format!("the peer has been silent for {} s", patience.as_secs()),
+                )
+            })??,
+        };
+        self.received.fetch_add(length as u64, Relaxed);
+        Ok((bytes, length))
+    }
+
+    async fn fill(&self) -> io::Result<()> {
+        if self.inbound.borrow().unread.is_empty() {
+            let bytes = self.inbound.take().bytes;
+            let room = 0..bytes.len();
+            let (bytes, length) = self.receive(bytes, room).await?;
+            self.inbound.replace(Inbound { bytes, unread: 0..length });
+        }
+        Ok(())
+    }
+
+    /// Hands rustls some more of what has arrived.
+    async fn feed(&self, tls: &RefCell<Box<Connection>>) -> io::Result<()> {
+        self.fill().await?;
+        let (mut tls, mut inbound) = (tls.borrow_mut(), self.inbound.borrow_mut());
+        inbound.unread.start += tls.read_tls(&mut &inbound.bytes[inbound.unread.clone()])?;
+        tls.process_new_packets().map(drop).map_err(explain)
+    }
+
+    fn take_unread(&self, out: &mut [u8]) -> usize {
+        let mut inbound = self.inbound.borrow_mut();
+        let length = inbound.unread.len().min(out.len());
+        out[..length].copy_from_slice(&inbound.bytes[inbound.unread.start..][..length]);
+        inbound.unread.start += length;
+        length
+    }
+
+    async fn read_exact(&self, mut out: &mut [u8]) -> io::Result<()> {
+        while !out.is_empty() {
+            let length = match &self.tls {
+                None => self.fill().await.map(|()| self.take_unread(out))?,
+                Some(tls) => {
+                    let read = tls.borrow_mut().reader().read(out);
+                    match read {
+                        Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.feed(tls).await.map(|()| 0)?,
+                        other => other?,
+                    }
+                }
+            };
+            out = &mut out[length..];
+        }
+        Ok(())
+    }
+
+    /// Receives `length` bytes into the start of a chunk buffer.
+    pub async fn recv_payload(&self, length: usize) -> io::Result<Buffer> {
+        let mut buffer = Buffer::take();
+        if self.tls.is_some() {
+            return self.read_exact(&mut buffer[..length]).await.map(|()| buffer);
+        }
+        let mut filled = self.take_unread(&mut buffer[..length]);
+        while filled < length {
+            let more;
+            (buffer, more) = self.receive(buffer, filled..length).await?;
+            filled += more;
+        }
+        Ok(buffer)
+    }
+
+    /// Receives bytes that were sent behind their length.
+    pub async fn recv_delimited(&self, most: usize) -> io::Result<Vec<u8>> {
+        let mut prefix = [0; 4];
+        self.read_exact(&mut prefix).await?;
+        let length = u32::from_le_bytes(prefix) as usize;
+        if length > most {
+            return Err(Violation("a message is longer than the limit").into());
+        }
+        let mut bytes = vec![0; length];
+        self.read_exact(&mut bytes).await.map(|()| bytes)
+    }
+
+    pub async fn recv_message<T: DeserializeOwned>(&self, most: usize) -> io::Result<T> {
+        Ok(wire::decode(&self.recv_delimited(most).await?)?)
+    }
+
+    /// For the end of a stream that only sends: returns when the peer hangs up.
+    pub async fn closed(&self) -> io::Error {
+        self.read_exact(&mut [0]).await.err().unwrap_or_else(|| Violation("data came the wrong way").into())
+    }
+}
+
+fn drain(tls: &mut Connection, out: &mut Vec<u8>) -> io::Result<()> {
+    while tls.wants_write() {
+        tls.write_tls(out)?;
+    }
+    Ok(())
+}

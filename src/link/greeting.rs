@@ -1,0 +1,95 @@
+//! Dialling and answering: TCP, TLS, agreement on a version, and the hello.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{Keys, Link};
+use crate::config::Address;
+use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Reply, Versions};
+
+/// How long a peer has for everything up to its hello.
+pub const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+/// Bytes not yet on the wire that a socket may hold. More would only delay what comes next, and
+/// strand more behind a slow stream.
+const UNSENT_BYTES: u32 = 1 << 20;
+
+/// Listens on one address, or on all of both families.
+pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
+    let open = |address: IpAddr| {
+        let address = SocketAddr::new(address, port);
+        Socket::new(Domain::for_address(address), Type::STREAM, None).map(|socket| (socket, address))
+    };
+    let (socket, address) = match address {
+        Some(address) => open(address)?,
+        None => open(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| open(Ipv4Addr::UNSPECIFIED.into()))?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(1024)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn prepare(stream: TcpStream) -> io::Result<OwnedFd> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    // A sender port is in the ephemeral range. This lets a listener bind one that we dialled from.
+    SockRef::from(&stream).set_reuse_address(true)?;
+    Ok(stream.into_std()?.into())
+}
+
+async fn agree(link: &Link) -> io::Result<()> {
+    let theirs: Versions = link.recv_message(MAX_GREETING_BYTES).await?;
+    Versions::ours().agree(&theirs).map(drop).map_err(io::Error::other)
+}
+
+/// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
+pub async fn answer(stream: TcpStream, keys: &Keys) -> io::Result<(Link, Hello)> {
+    let link = Link::handshake(prepare(stream)?, keys.answering()?).await?;
+    link.send_message(&Versions::ours()).await?;
+    agree(&link).await?;
+    let hello = link.recv_message(MAX_GREETING_BYTES).await?;
+    Ok((link, hello))
+}
+
+#[derive(Clone)]
+pub struct Dialer {
+    pub address: Address,
+    pub keys: tokio::sync::watch::Receiver<Arc<Keys>>,
+}
+
+impl Dialer {
+    /// Connects, says hello and returns any reply but a refusal.
+    pub async fn call(&self, port: u16, hello: &Hello, patience: Duration) -> io::Result<(Link, Reply)> {
+        let introduction = async {
+            let stream =
+                TcpStream::connect((self.address.host.as_str(), port)).await.map_err(|error| match error.kind() {
+                    io::ErrorKind::ConnectionRefused => {
+                        io::Error::new(error.kind(), "connection refused; start ptsd there, or check the port")
+                    }
+                    _ => error,
+                })?;
+            let tls = self.keys.borrow().dialling()?;
+            let link = Link::handshake(prepare(stream)?, tls).await?;
+            link.send_message(&Versions::ours()).await?;
+            agree(&link).await.map(|()| link)
+        };
+        let silent =
+            |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
+        let link = tokio::time::timeout(patience, introduction).await.map_err(silent)??;
+        link.send_message(hello).await?;
+        match tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await.map_err(silent)?? {
+            Reply::Refused(why) => Err(io::Error::other(format!("refused: {}", crate::wire::one_line(&why)))),
+            reply => Ok((link, reply)),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Connections between nodes: TCP, mutual TLS under the set key, pacing, and the greeting.
+
+mod connection;
+mod conversation;
+mod greeting;
+mod meter;
+mod tls;
+
+pub use connection::{Link, Parked};
+pub use conversation::{HEARTBEAT, Outgoing, converse};
+pub use greeting::{Dialer, GREETING_PATIENCE, answer, listen};
+pub use meter::Meter;
+pub use tls::{Keys, PublicKey};

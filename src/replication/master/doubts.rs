@@ -1,0 +1,165 @@
+//! Settles what a subordinate cannot vouch for: files that it lost, that failed, or that grew
+//! without their earlier bytes being read again.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use crossbeam::channel::unbounded;
+
+use super::Master;
+use super::compare::{Pace, Subject, Verdict, compare};
+use super::feeder::{Input, Repair};
+use super::index::{Node, Nodes};
+use super::peer::{Peer, Session};
+use crate::engine::source::AskError;
+use crate::wire::RelPath;
+use crate::wire::control::Lane;
+use crate::wire::query::{Answer, Doubt, Query};
+
+const ROUND_EVERY: Duration = Duration::from_secs(2);
+const AUDIT_EVERY: Duration = Duration::from_secs(600);
+/// A file is not checked again, nor the replica audited, for this many times as long as it took.
+const REST_MULTIPLE: u32 = 200;
+/// A floor on what a background check is taken to cost, so that a log's checks thin out as it grows.
+const ASSUMED_BYTES_PER_SECOND: f64 = 2e9;
+
+pub type Failure = (RelPath, String);
+
+/// Sends these nodes again, and returns those that fail.
+pub fn repair<'a>(
+    session: &Session,
+    nodes: impl IntoIterator<Item = &'a Node>,
+    may_replace: bool,
+) -> Result<Vec<Failure>> {
+    let (reply, outcomes) = unbounded();
+    let ask = |node: &Node| {
+        drop(session.feeders[node.lane()].send(Input::Repair(Repair {
+            node: node.id,
+            may_replace,
+            reply: reply.clone(),
+        })))
+    };
+    let count = nodes.into_iter().map(ask).count();
+    drop(reply);
+    let outcomes: Vec<_> = outcomes.iter().take(count).collect();
+    if outcomes.len() < count {
+        bail!(AskError::Disconnected);
+    }
+    Ok(outcomes.into_iter().flatten().collect())
+}
+
+/// Goes through the doubts under `top`. `wanted` picks the unchecked files to reread now.
+/// Returns how many doubts there were.
+pub fn resolve(
+    (master, peer, session): (&Master, &Peer, &Session),
+    top: &RelPath,
+    pace: &Pace<'_>,
+    mut wanted: impl FnMut(&Node) -> bool,
+    mut failed: impl FnMut(Failure),
+) -> Result<usize> {
+    let (mut after, mut count) = (None, 0);
+    loop {
+        let Answer::Doubts(doubts) = session.source.ask(Query::Doubts { top: top.clone(), after }).answer()? else {
+            bail!("the subordinate's answer does not fit the question")
+        };
+        after = doubts.last().map(|doubt| doubt.path.clone());
+        if after.is_none() {
+            return Ok(count);
+        }
+        count += doubts.len();
+        let (mut unchecked, mut broken) = (Vec::new(), Vec::new());
+        for doubt in &doubts {
+            match (identify(master, peer, session, doubt)?, doubt.unchecked) {
+                (Some(node), Some(stat)) if node.id == doubt.lineage => {
+                    unchecked.extend(wanted(&node).then_some((node, &doubt.path, stat)))
+                }
+                (node, _) => broken.extend(node),
+            }
+        }
+        let subjects: Vec<_> = unchecked
+            .iter()
+            .map(|(node, replica_path, stat)| Subject { node, replica_path, length: stat.size })
+            .collect();
+        let verdicts = compare(&master.tree, &[&session.source], &subjects, pace)?;
+        let mut equal = Vec::new();
+        for ((node, path, stat), verdict) in unchecked.into_iter().zip(verdicts) {
+            match verdict[..] {
+                [Verdict::Equal { .. }] => equal.push((path.clone(), stat)),
+                _ => broken.push(node),
+            }
+        }
+        if !equal.is_empty() {
+            session.source.ask(Query::Clear(equal)).answer()?;
+        }
+        repair(session, &broken, true)?.into_iter().for_each(&mut failed);
+    }
+}
+
+/// The node that a doubt is about. A record that nothing stands behind any more is dropped.
+fn identify(master: &Master, peer: &Peer, session: &Session, doubt: &Doubt) -> Result<Option<Node>> {
+    let marks = peer.state.lock().marks;
+    let index = master.index.read()?;
+    let own = index.node(doubt.lineage)?;
+    if own.as_ref().is_none_or(|node| node.is_delivered(marks) && (node.gone.is_some() || node.path != doubt.path)) {
+        let _ = session.feeders[Lane::Ordered].send(Input::Forget(doubt.path.clone(), doubt.lineage));
+    }
+    own.filter(|node| node.gone.is_none()).map_or_else(|| index.node_at(&doubt.path), |node| Ok(Some(node)))
+}
+
+/// Runs beside a session, and ends with it.
+pub fn keep_resolving(master: &Master, peer: &Peer, session: &Session) {
+    let pace = Pace { rest: 4, sync: false, cancelled: &|| session.source.has_ended() };
+    let mut background = Background { next_audit: Instant::now(), resting: HashMap::new(), settled_at: None };
+    loop {
+        if let Err(error) = background.round((master, peer, session), &pace)
+            && !session.source.has_ended()
+        {
+            tracing::warn!("cannot check the replica on {}: {error:#}", peer.address);
+        }
+        if pace.sleep(ROUND_EVERY).is_err() {
+            return;
+        }
+    }
+}
+
+struct Background {
+    next_audit: Instant,
+    /// Files that were checked lately, and when each may be checked again.
+    resting: HashMap<u64, Instant>,
+    /// The peer's activity count when it last had no doubts and nothing to receive.
+    settled_at: Option<u64>,
+}
+
+impl Background {
+    fn round(&mut self, scope @ (master, peer, session): (&Master, &Peer, &Session), pace: &Pace<'_>) -> Result<()> {
+        let now = Instant::now();
+        if now >= self.next_audit {
+            session.source.ask(Query::Audit(RelPath::ROOT)).answer()?;
+            (self.next_audit, self.settled_at) =
+                (Instant::now() + AUDIT_EVERY.max(now.elapsed() * REST_MULTIPLE), None);
+        }
+        let activity = peer.state.lock().activity;
+        if self.settled_at == Some(activity) {
+            return Ok(());
+        }
+        self.resting.retain(|_, until| *until > now);
+        let due = |node: &Node| {
+            let rest = Duration::from_secs_f64(node.stat.size as f64 / ASSUMED_BYTES_PER_SECOND)
+                .saturating_mul(REST_MULTIPLE)
+                .min(AUDIT_EVERY * 144);
+            let due = !self.resting.contains_key(&node.id);
+            if due && rest > ROUND_EVERY {
+                self.resting.insert(node.id, now + rest);
+            }
+            due
+        };
+        let doubts = resolve(scope, &RelPath::ROOT, pace, due, drop)?;
+        let caught_up = !master.is_cold() && peer.state.lock().marks == master.index.read()?.counters.heads;
+        if caught_up {
+            session.source.ask(Query::Reclaim).answer()?;
+        }
+        self.settled_at = (caught_up && doubts == 0).then_some(activity);
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! One subordinate as its master sees it, and the loop that keeps a session with it open.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use crossbeam::channel::{Sender, bounded, unbounded};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::watch;
+
+use super::feeder::{Feeder, Input};
+use super::{Master, doubts};
+use crate::config::Address;
+use crate::engine::source::{Source, Totals};
+use crate::engine::{Crew, keep_streams, window_for};
+use crate::io::blocking;
+use crate::link::{Dialer, GREETING_PATIENCE, Keys};
+use crate::session::Finished;
+use crate::telemetry::Rate;
+use crate::wire::control::{Action, Lane};
+use crate::wire::hello::{Hello, Node, Reply, Resume};
+use crate::wire::{RelPath, printable};
+
+const FIRST_REDIAL: Duration = Duration::from_millis(100);
+const SLOWEST_REDIAL: Duration = Duration::from_secs(2);
+/// More files may be failing than are listed. All are retried.
+const MOST_LISTED_FAILURES: usize = 1000;
+
+pub struct Session {
+    pub source: Source,
+    pub feeders: [Sender<Input>; 2],
+    wakes: [Sender<()>; 2],
+}
+
+/// Why a subordinate is not receiving.
+#[derive(Clone, PartialEq)]
+pub struct Problem {
+    pub cause: String,
+    /// The file at which it halted.
+    pub path: Option<RelPath>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub session: Option<Arc<Session>>,
+    pub name: Option<String>,
+    pub problem: Option<Problem>,
+    /// How far each lane is durable.
+    pub marks: [u64; 2],
+    /// What the journal's byte counter would read if nothing were owed.
+    pub paid_bytes: u64,
+    pub failing: BTreeMap<u64, (RelPath, String)>,
+    /// Counts finished operations, so that others can tell whether anything happened.
+    pub activity: u64,
+    pub raw_rate: Rate,
+    pub wire_rate: Rate,
+}
+
+pub struct Peer {
+    pub address: Address,
+    pub totals: Arc<Totals>,
+    pub state: Mutex<State>,
+    pub changed: Condvar,
+}
+
+/// What a session needs from the daemon.
+#[derive(Clone)]
+pub struct Dialling {
+    pub node: watch::Receiver<Node>,
+    pub keys: watch::Receiver<Arc<Keys>>,
+    pub crews: watch::Receiver<Arc<Crew>>,
+}
+
+/// Withdraws the session even if its task is cancelled.
+struct Open(Arc<Peer>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        if let Some(session) = self.0.state.lock().session.take() {
+            session.feeders.iter().for_each(|feeder| drop(feeder.send(Input::Stop)));
+        }
+        self.0.changed.notify_all();
+    }
+}
+
+impl Peer {
+    pub fn new(address: Address, totals: Arc<Totals>) -> Self {
+        Self { address, totals, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub fn wake(&self) {
+        if let Some(session) = &self.state.lock().session {
+            for wake in &session.wakes {
+                let _ = wake.try_send(());
+            }
+        }
+    }
+
+    pub fn note_finished(&self, lane: Lane, finished: &[Finished], bytes: u64) {
+        let mut state = self.state.lock();
+        for Finished { op, fault, .. } in finished {
+            state.marks[lane] = state.marks[lane].max(op.mark);
+            match fault {
+                Some(cause)
+                    if state.failing.len() < MOST_LISTED_FAILURES || state.failing.contains_key(&op.lineage) =>
+                {
+                    let earlier = state.failing.insert(op.lineage, (op.path.clone(), cause.clone()));
+                    if earlier.is_none() {
+                        tracing::warn!("passing over a file for {}, and will try again: {cause}", self.address);
+                    }
+                }
+                None if !matches!(op.action, Action::Nothing | Action::Expect | Action::Rename { .. }) => {
+                    drop(state.failing.remove(&op.lineage))
+                }
+                _ => {}
+            }
+        }
+        state.paid_bytes = state.paid_bytes.wrapping_add(bytes);
+        state.activity += 1;
+        state.problem = None;
+        self.changed.notify_all();
+    }
+
+    async fn start_from(self: &Arc<Self>, master: &Arc<Master>, marks: [u64; 2]) -> Result<()> {
+        // Set first, so that the journal is not trimmed past them from now on.
+        self.state.lock().marks = marks;
+        let master = master.clone();
+        let paid = blocking(move || {
+            master.index.read().and_then(|now| Ok(now.counters.bytes.wrapping_sub(now.bytes_after(marks)?)))
+        });
+        let paid_bytes = paid.await?;
+        self.state.lock().paid_bytes = paid_bytes;
+        Ok(())
+    }
+
+    pub async fn keep_connected(self: Arc<Self>, master: Arc<Master>, dialling: Dialling) {
+        if let Ok(marks) = master.index.saved_marks(&self.address.to_string()) {
+            let _ = self.start_from(&master, marks).await;
+        }
+        let mut pause = FIRST_REDIAL;
+        loop {
+            let began = Instant::now();
+            let problem = self
+                .run_session(&master, dialling.clone())
+                .await
+                .unwrap_or_else(|error| Problem { cause: format!("{error:#}"), path: None });
+            if self.state.lock().problem.replace(problem.clone()).as_ref() != Some(&problem) {
+                tracing::warn!("subordinate {}: {}", self.address, problem.cause);
+            }
+            pause = if began.elapsed() > SLOWEST_REDIAL { FIRST_REDIAL } else { (pause * 3 / 2).min(SLOWEST_REDIAL) };
+            tokio::time::sleep(if problem.path.is_some() { SLOWEST_REDIAL } else { pause }).await;
+        }
+    }
+
+    async fn run_session(
+        self: &Arc<Self>,
+        master: &Arc<Master>,
+        Dialling { node, mut keys, crews }: Dialling,
+    ) -> Result<Problem> {
+        let dialer = Dialer { address: self.address.clone(), keys: keys.clone() };
+        let hello = Hello::Replicate { master: node.borrow().clone(), via: self.address.to_string() };
+        let (link, reply) = dialer.call(self.address.port, &hello, GREETING_PATIENCE).await?;
+        let Reply::Welcome(welcome) = reply else { bail!("the reply is not a welcome") };
+        let valid_through = master.index.valid_through(welcome.run)?;
+        link.send_message(&Resume { run: master.index.run, valid_through }).await?;
+        let marks = welcome.marks.map(|mark| mark.min(valid_through));
+        self.start_from(master, marks).await?;
+
+        let (source, driver) = Source::new(crews.clone(), self.totals.clone());
+        let window = window_for(master.peers().len()).min(welcome.window.max(1) as usize);
+        let (failed, mut failure) = tokio::sync::mpsc::unbounded_channel();
+        let (inputs, wakes) = (Lane::ALL.map(|_| unbounded()), Lane::ALL.map(|_| bounded(1)));
+        let session = Arc::new(Session {
+            source: source.clone(),
+            feeders: inputs.clone().map(|pair| pair.0),
+            wakes: wakes.clone().map(|pair| pair.0),
+        });
+        let _open = self.open(session.clone(), &welcome.node.name, master.index.read()?.counters.heads == marks);
+        for ((lane, (_, inputs)), (_, wakes)) in Lane::ALL.into_iter().zip(inputs).zip(wakes) {
+            let window = if lane == Lane::Urgent { window.div_ceil(4) } else { window };
+            let (feeder, failed) =
+                (Feeder::new(master.clone(), self.clone(), source.clone(), lane, window, marks[lane]), failed.clone());
+            std::thread::Builder::new()
+                .name("pts-feed".into())
+                .spawn(move || feeder.run(&inputs, &wakes).map_err(|error| failed.send(error)))?;
+        }
+        let checked = (master.clone(), self.clone(), session.clone());
+        std::thread::Builder::new()
+            .name("pts-check".into())
+            .spawn(move || doubts::keep_resolving(&checked.0, &checked.1, &checked.2))?;
+
+        let peer_key = link.peer_key();
+        let (address, streams) = (self.address.to_string(), source.clone());
+        let serve = async move |number, id, link| streams.serve_stream(number, id, link).await;
+        tokio::select! {
+            ended = driver.run(link, &address, &master.log, |lane, finished| drop(session.feeders[lane].send(Input::Finished(finished)))) => {
+                Ok(Problem { cause: ended.cause, path: ended.halted_at })
+            }
+            never = keep_streams(dialer, welcome.session, crews, serve) => match never {},
+            Some(error) = failure.recv() => Err(error),
+            Ok(_) = keys.wait_for(|keys| peer_key.as_ref().is_none_or(|key| !keys.accepts(key))) => Err(anyhow!("its key was withdrawn")),
+        }
+    }
+
+    fn open(self: &Arc<Self>, session: Arc<Session>, name: &str, caught_up: bool) -> Open {
+        let mut state = self.state.lock();
+        // A halt stays on show until something gets through.
+        let halted = state.problem.take().filter(|problem| problem.path.is_some() && !caught_up);
+        if halted.is_none() {
+            tracing::info!("connected to subordinate {} at {}", printable(name), self.address);
+        }
+        (state.session, state.name, state.problem) = (Some(session), Some(printable(name)), halted);
+        state.failing.clear();
+        self.changed.notify_all();
+        Open(self.clone())
+    }
+}

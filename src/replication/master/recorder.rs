@@ -1,0 +1,326 @@
+//! Compares a path with what the index says of it, and journals the difference.
+//!
+//! This is where a lineage begins and ends. It continues only across changes that the master was
+//! running to see, because a subordinate will overwrite bytes for it.
+
+use anyhow::Result;
+
+use super::events::{Events, Whereabouts};
+use super::index::{Change, Gone, MOST_TAIL_BYTES, Node, Nodes, Writer};
+use super::{Master, Rules};
+use crate::store::{self, Dir};
+use crate::wire::control::Lane;
+use crate::wire::{Kind, RelPath, Stat};
+
+/// Growth beyond this, and beyond the old size, is sent as a whole file: that skips holes in one
+/// step, and writes each byte once.
+const LARGE_GROWTH_BYTES: u64 = 4 * MOST_TAIL_BYTES;
+const PAGE: usize = 1024;
+
+pub struct Sight {
+    pub stat: Stat,
+    pub identity: Option<u64>,
+    link_target: Vec<u8>,
+}
+
+impl Sight {
+    fn of(dir: &Dir, path: &RelPath) -> store::Result<Option<Self>> {
+        let Some(stat) = dir.stat(path)? else { return Ok(None) };
+        let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
+        Ok(Some(Self { stat, identity: dir.identity(path), link_target }))
+    }
+
+    pub fn is_of(&self, node: &Node) -> bool {
+        (self.stat.kind, self.stat.inode, self.identity) == (node.stat.kind, node.stat.inode, node.identity)
+    }
+}
+
+pub enum Seen<T> {
+    There {
+        what: T,
+        replaced: bool,
+    },
+    /// Nothing is there, and no event says why.
+    Missing,
+    /// A queued event will deal with it.
+    Deleted,
+    Superseded,
+    Unreadable(store::Error),
+}
+
+/// Why a path is being looked at.
+#[derive(Clone, Copy, Default)]
+pub struct Reason {
+    /// The position of an event that reported a write.
+    pub wrote: Option<u64>,
+    /// An event said that another file was renamed over it.
+    pub replaced: bool,
+    /// It may wait for a later event of the same file.
+    pub may_defer: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Looked {
+    /// A directory that is new at this path, so that its entries are unknown.
+    NewDir,
+    Present,
+    Missing,
+    Deleted,
+    Skipped,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Farewell {
+    /// It was deleted while we watched.
+    Deleted,
+    /// It lives on under another name.
+    Superseded,
+    /// Its replicas stay whatever `PROPAGATE_DELETES` says.
+    Forgotten,
+}
+
+pub struct Recorder<'a, 'w> {
+    pub master: &'a Master,
+    pub rules: &'a Rules,
+    pub index: &'a mut Writer<'w>,
+    pub events: &'a mut Events,
+}
+
+/// Runs `probe` on the file that the index has at `path`, wherever it is by now.
+pub fn probe<T>(
+    master: &Master,
+    events: &mut Events,
+    path: &RelPath,
+    probe: impl Fn(&Dir, &RelPath) -> store::Result<Option<T>>,
+) -> Result<Seen<T>> {
+    loop {
+        let before = events.whereabouts(path);
+        let (place, replaced) = match &before {
+            Whereabouts::At { path, replaced } => (path, *replaced),
+            Whereabouts::Deleted => return Ok(Seen::Deleted),
+            Whereabouts::Superseded => return Ok(Seen::Superseded),
+        };
+        let found = master.tree.dir(&place.parent()).and_then(|dir| probe(&dir, place));
+        // It counts only if nothing was renamed while we looked.
+        events.pump()?;
+        if events.whereabouts(path) == before {
+            return Ok(match found {
+                Ok(Some(what)) => Seen::There { what, replaced },
+                Err(error) if !error.is_absence() => Seen::Unreadable(error),
+                _ => Seen::Missing,
+            });
+        }
+    }
+}
+
+impl Recorder<'_, '_> {
+    pub fn see(&mut self, path: &RelPath) -> Result<Seen<Sight>> {
+        probe(self.master, self.events, path, Sight::of)
+    }
+
+    fn lane_for(&self, path: &RelPath, kind: Kind) -> Lane {
+        if kind != Kind::Dir && self.rules.priority.matches(path.as_path(), false) {
+            Lane::Urgent
+        } else {
+            Lane::Ordered
+        }
+    }
+
+    pub fn look(&mut self, path: &RelPath, reason: Reason) -> Result<Looked> {
+        let seen = self.see(path)?;
+        let is_dir = matches!(&seen, Seen::There { what, .. } if what.stat.kind == Kind::Dir);
+        if reason.may_defer && !is_dir && self.events.defer(path, reason.wrote.is_some()) {
+            return Ok(Looked::Skipped);
+        }
+        self.events.end_deferral(path);
+        let (sight, replaced) = match seen {
+            Seen::There { what, replaced } => (what, replaced || reason.replaced),
+            Seen::Missing => return Ok(Looked::Missing),
+            Seen::Deleted => return Ok(Looked::Deleted),
+            Seen::Superseded => return Ok(Looked::Skipped),
+            Seen::Unreadable(error) => {
+                self.master.note_fault(&error);
+                return Ok(Looked::Skipped);
+            }
+        };
+        if sight.stat.kind == Kind::Special || self.events.is_excluded(path, is_dir) {
+            if sight.stat.kind == Kind::Special {
+                self.master.note_special(path);
+            }
+            self.remove(path, Farewell::Forgotten)?;
+            return Ok(Looked::Skipped);
+        }
+        if let Some(node) = self.index.node_at(path)? {
+            let continues = sight.is_of(&node) || (replaced && !is_dir && node.stat.kind != Kind::Dir);
+            if continues && self.update(node, &sight, reason.wrote)? {
+                return Ok(Looked::Present);
+            }
+            self.remove(path, Farewell::Forgotten)?;
+        }
+        if let Some(moved) = self.moved_here(path, &sight)? {
+            self.rename(moved, path, false)?;
+            self.look(path, Reason::default())?;
+        } else {
+            self.create(path, sight)?;
+        }
+        Ok(if is_dir { Looked::NewDir } else { Looked::Present })
+    }
+
+    /// The node that this file was, if it has left its old path without an event that says so.
+    pub fn moved_here(&mut self, path: &RelPath, sight: &Sight) -> Result<Option<Node>> {
+        let known = sight.identity.map(|identity| self.index.node_with_identity(identity)).transpose()?.flatten();
+        let Some(node) =
+            known.filter(|node| sight.is_of(node) && !path.is_within(&node.path) && !node.path.is_within(path))
+        else {
+            return Ok(None);
+        };
+        Ok(match self.see(&node.path)? {
+            Seen::Missing | Seen::Deleted => Some(node),
+            Seen::There { what, .. } if !what.is_of(&node) => Some(node),
+            _ => None,
+        })
+    }
+
+    fn create(&mut self, path: &RelPath, Sight { stat, identity, link_target }: Sight) -> Result<()> {
+        let (id, heard) = (self.index.counters.last + 1, self.events.heard());
+        let mut node = Node {
+            id,
+            path: path.clone(),
+            stat,
+            identity,
+            link_target,
+            latest: None,
+            touched: [0; 2],
+            rewritten: 0,
+            seen: id,
+            heard,
+            gone: None,
+        };
+        self.index.journal(&mut node, self.lane_for(path, stat.kind), Change::Whole { size: data_size(&stat) })?;
+        self.index.link(&node)?;
+        self.index.save(&node)
+    }
+
+    /// Returns false if the change ends the node's lineage.
+    fn update(&mut self, mut node: Node, sight: &Sight, wrote: Option<u64>) -> Result<bool> {
+        let (old, new) = (node.stat, sight.stat);
+        let seen_in_this_run = node.seen > self.master.index.run_start;
+        // One long write stamps the file when it starts, and is reported when it ends.
+        let written_since =
+            new.kind == Kind::File && wrote.is_some_and(|position| !seen_in_this_run || position >= node.heard);
+        if old.matches(&new) && !written_since {
+            return Ok(true);
+        }
+        if new.kind != Kind::Dir && !seen_in_this_run && self.master.is_cold() && !old.matches(&new) {
+            return Ok(false);
+        }
+        let lane = self.lane_for(&node.path, new.kind);
+        let same_file = sight.is_of(&node) && new.kind == Kind::File;
+        let growth = new.size.checked_sub(old.size).filter(|&growth| growth > 0 || new.meta.mtime == old.meta.mtime);
+        match growth {
+            _ if new.kind == Kind::Dir => drop(self.index.journal(&mut node, lane, Change::Touch)?),
+            Some(growth) if same_file && growth <= LARGE_GROWTH_BYTES.max(old.size).min(1024 * MOST_TAIL_BYTES) => {
+                for step in 0..growth.div_ceil(MOST_TAIL_BYTES).max(1) {
+                    let from = old.size + step * MOST_TAIL_BYTES;
+                    self.index.journal(
+                        &mut node,
+                        lane,
+                        Change::Tail { from, size: new.size.min(from + MOST_TAIL_BYTES) },
+                    )?;
+                }
+            }
+            _ => drop(self.index.journal(&mut node, lane, Change::Whole { size: data_size(&new) })?),
+        }
+        if node.identity != sight.identity {
+            self.index.unlink(&node)?;
+            node.identity = sight.identity;
+            self.index.link(&node)?;
+        }
+        (node.stat, node.seen, node.heard) = (new, self.index.counters.last, self.events.heard());
+        node.link_target.clone_from(&sight.link_target);
+        self.index.save(&node).map(|()| true)
+    }
+
+    /// Ends the node at `path` and all under it, deepest first.
+    pub fn remove(&mut self, path: &RelPath, farewell: Farewell) -> Result<()> {
+        let mut dirs = Vec::new();
+        let mut after = None;
+        while let nodes = self.index.nodes_under(path, after.as_ref(), PAGE)?
+            && let Some(last) = nodes.last()
+        {
+            after = Some(last.path.clone());
+            for node in nodes {
+                if node.stat.kind == Kind::Dir { dirs.push(node) } else { self.end(node, farewell)? }
+            }
+        }
+        dirs.into_iter().rev().try_for_each(|node| self.end(node, farewell))
+    }
+
+    fn end(&mut self, node: Node, farewell: Farewell) -> Result<()> {
+        self.index.unlink(&node)?;
+        self.bury(node, farewell)
+    }
+
+    fn bury(&mut self, mut node: Node, farewell: Farewell) -> Result<()> {
+        let propagate =
+            farewell == Farewell::Superseded || (farewell == Farewell::Deleted && self.rules.propagate_deletes);
+        let lane = node.lane();
+        let at = self.index.journal(&mut node, lane, Change::Delete { propagate })?;
+        node.gone = Some(Gone { at, vanished: farewell == Farewell::Deleted });
+        self.index.save(&node)
+    }
+
+    /// `overwrote` says that we saw the rename replace what was at `to`.
+    pub fn rename(&mut self, mut node: Node, to: &RelPath, overwrote: bool) -> Result<()> {
+        let (from, lane, is_dir) = (node.path.clone(), node.lane(), node.stat.kind == Kind::Dir);
+        if lane == Lane::Ordered && self.lane_for(to, node.stat.kind) == Lane::Urgent {
+            // The urgent name cannot wait for the old one to arrive. The caller's look sends it.
+            return self.end(node, Farewell::Superseded);
+        }
+        let victim = self.index.node_at(to)?.filter(|victim| overwrote && !is_dir && victim.stat.kind != Kind::Dir);
+        match &victim {
+            Some(victim) => self.index.unlink(victim)?,
+            None => self.remove(to, Farewell::Forgotten)?,
+        }
+        self.index.unlink(&node)?;
+        node.path = to.clone();
+        let replaces = victim.as_ref().map_or(0, |victim| victim.id);
+        self.index.journal(&mut node, lane, Change::Rename { from: from.clone(), is_dir, replaces })?;
+        victim.map(|victim| self.bury(victim, Farewell::Forgotten)).transpose()?;
+        self.settle_moved(node)?;
+        while is_dir
+            && let nodes = self.index.nodes_under(&from, None, PAGE)?
+            && !nodes.is_empty()
+        {
+            for mut below in nodes {
+                self.index.unlink(&below)?;
+                match below.path.rebased(&from, to) {
+                    Some(path) => {
+                        below.path = path;
+                        self.settle_moved(below)?;
+                    }
+                    None => self.bury(below, Farewell::Forgotten)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each moved node gets an entry under its new path. That outlives the rename in the journal,
+    /// and mends a replica on which the rename did nothing.
+    fn settle_moved(&mut self, mut node: Node) -> Result<()> {
+        let (lane, size) = (node.lane(), data_size(&node.stat));
+        // An urgent entry can overtake its directory's rename, so it must be able to stand alone.
+        self.index.journal(
+            &mut node,
+            lane,
+            if lane == Lane::Urgent { Change::Whole { size } } else { Change::Moved { size } },
+        )?;
+        self.index.link(&node)?;
+        self.index.save(&node)
+    }
+}
+
+fn data_size(stat: &Stat) -> u64 {
+    if stat.kind == Kind::File { stat.size } else { 0 }
+}

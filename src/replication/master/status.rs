@@ -1,0 +1,100 @@
+//! The master's part of `pts status`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Master;
+use super::index::{Entry, Snapshot};
+use super::peer::Peer;
+use crate::wire::control::Lane;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileError {
+    pub path: String,
+    pub cause: String,
+    pub subordinate: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SubordinateStatus {
+    pub address: String,
+    pub name: Option<String>,
+    pub connected: bool,
+    /// Why it is not receiving.
+    pub problem: Option<String>,
+    pub streams: usize,
+    pub bytes_behind: u64,
+    pub seconds_behind: f64,
+    /// The file that the others wait behind.
+    pub waiting_on: Option<String>,
+    pub raw_bytes: u64,
+    pub wire_bytes: u64,
+    pub raw_bytes_per_second: u64,
+    pub wire_bytes_per_second: u64,
+}
+
+fn oldest_undelivered(index: &Snapshot, marks: [u64; 2]) -> Result<Option<Entry>> {
+    let mut firsts = Vec::new();
+    for lane in Lane::ALL {
+        firsts.extend(index.entries_after(lane, marks[lane])?.next().transpose()?);
+    }
+    Ok(firsts.into_iter().min_by_key(|(position, _)| *position).map(|(_, entry)| entry))
+}
+
+impl Peer {
+    fn status(&self, index: &Snapshot, errors: &mut Vec<FileError>) -> Result<SubordinateStatus> {
+        let (state, now) = (self.state.lock(), Instant::now());
+        let halt = state.problem.iter().filter_map(|problem| Some((problem.path.as_ref()?, &problem.cause)));
+        for (path, cause) in halt.chain(state.failing.values().map(|(path, cause)| (path, cause))) {
+            errors.push(FileError {
+                path: path.to_string(),
+                cause: cause.clone(),
+                subordinate: Some(self.address.to_string()),
+            });
+        }
+        let oldest = oldest_undelivered(index, state.marks)?;
+        let owed = index.counters.bytes.wrapping_sub(state.paid_bytes).cast_signed().max(0).cast_unsigned();
+        // Never 0 while data is still to be made durable.
+        let bytes_behind = owed.saturating_sub(self.totals.settled_bytes.load(Relaxed)).max(owed.min(1));
+        let (raw_bytes, wire_bytes) = (self.totals.raw_bytes.load(Relaxed), self.totals.wire.bytes());
+        Ok(SubordinateStatus {
+            address: self.address.to_string(),
+            name: state.name.clone(),
+            connected: state.session.is_some(),
+            problem: state.problem.as_ref().map(|problem| problem.cause.clone()),
+            streams: if state.session.is_some() { self.totals.streams.load(Relaxed) } else { 0 },
+            bytes_behind: if oldest.is_some() { bytes_behind } else { 0 },
+            seconds_behind: oldest.as_ref().map_or(0.0, |entry| entry.seen_at.age().as_secs_f64()),
+            waiting_on: oldest.map(|entry| entry.path.to_string()),
+            raw_bytes,
+            wire_bytes,
+            raw_bytes_per_second: state.raw_rate.per_second(now, raw_bytes),
+            wire_bytes_per_second: state.wire_rate.per_second(now, wire_bytes),
+        })
+    }
+}
+
+impl Master {
+    pub fn status(&self) -> Result<(Vec<SubordinateStatus>, Vec<FileError>)> {
+        let unscanned = |(path, cause): (crate::wire::RelPath, String)| FileError {
+            path: path.to_string(),
+            cause,
+            subordinate: None,
+        };
+        let (index, mut errors) = (self.index.read()?, self.faults().into_iter().map(unscanned).collect());
+        let subordinates = self.peers().iter().map(|peer| peer.status(&index, &mut errors)).collect::<Result<_>>()?;
+        Ok((subordinates, errors))
+    }
+
+    /// Call once a second.
+    pub fn sample_rates(&self) {
+        for peer in self.peers() {
+            let (mut state, now) = (peer.state.lock(), Instant::now());
+            state.raw_rate.sample(now, peer.totals.raw_bytes.load(Relaxed));
+            state.wire_rate.sample(now, peer.totals.wire.bytes());
+        }
+    }
+}

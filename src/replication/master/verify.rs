@@ -1,0 +1,147 @@
+//! `pts verify` and the background scrub: reread both sides and compare by hash.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Result, bail};
+
+use super::compare::{Pace, Subject, Verdict, compare};
+use super::doubts::repair;
+use super::index::{Node, Nodes};
+use super::peer::{Peer, Session};
+use super::{Client, Finding, Master};
+use crate::telemetry::human_bytes;
+use crate::wire::query::{Answer, Query};
+use crate::wire::{Kind, RelPath};
+
+static NEXT_LISTING: AtomicU64 = AtomicU64::new(0);
+
+pub type Reached = Vec<(Arc<Peer>, Arc<Session>)>;
+
+/// What is wrong with a replica, given that the master had delivered `node`.
+fn difference(node: &Node, verdict: &Verdict) -> Option<String> {
+    match verdict {
+        // Its size and attributes have moved on, and only its bytes can be judged.
+        Verdict::Equal { ours, .. } if !ours.matches(&node.stat) => None,
+        Verdict::Equal { ours, theirs } if ours.kind == Kind::File && ours.size != theirs.size => {
+            Some("the replica is longer".into())
+        }
+        Verdict::Equal { ours, theirs } if ours.meta.permissions() != theirs.meta.permissions() => {
+            Some("the permissions differ".into())
+        }
+        Verdict::Equal { ours, theirs } if ours.meta.mtime != theirs.meta.mtime => Some("the mtime differs".into()),
+        Verdict::Equal { .. } => None,
+        Verdict::Differs => Some("the contents differ".into()),
+        Verdict::Missing => Some("it is missing".into()),
+        Verdict::Unreadable(cause) => Some(cause.clone()),
+    }
+}
+
+impl Master {
+    /// Delivers what is pending under these paths to every subordinate, all of which must be up.
+    pub(super) fn deliver(&self, tops: &[RelPath], cancelled: &dyn Fn() -> bool) -> Result<Reached> {
+        let marks = self.target(tops)?.marks;
+        let reach = |peer: Arc<Peer>| {
+            self.reach(&peer, marks, false, cancelled).map(|session| Some((peer, session?))).transpose()
+        };
+        let reached: Reached = self.peers().into_iter().filter_map(reach).collect::<Result<_>>()?;
+        if reached.is_empty() {
+            bail!("this node has no subordinates");
+        }
+        Ok(reached)
+    }
+
+    pub(super) fn compare_all(&self, reached: &Reached, nodes: &[Node], pace: &Pace<'_>) -> Result<Vec<Vec<Verdict>>> {
+        let sources: Vec<_> = reached.iter().map(|(_, session)| &session.source).collect();
+        compare(&self.tree, &sources, &nodes.iter().map(Subject::whole).collect::<Vec<_>>(), pace)
+    }
+
+    /// Compares some nodes, and reports or mends those that differ.
+    pub(super) fn verify_nodes(
+        &self,
+        reached: &Reached,
+        nodes: &[Node],
+        mend: bool,
+        pace: &Pace<'_>,
+        client: &dyn Client,
+    ) -> Result<()> {
+        let verdicts = self.compare_all(reached, nodes, pace)?;
+        let differs = |(node, verdicts): &(&Node, Vec<Verdict>)| {
+            verdicts.iter().any(|verdict| difference(node, verdict).is_some())
+        };
+        let suspects: Vec<_> = nodes.iter().zip(verdicts).filter(differs).map(|(node, _)| node.path.clone()).collect();
+        if suspects.is_empty() {
+            return Ok(());
+        }
+        // A change may simply have been on its way. Only what differs twice counts.
+        let reached = self.deliver(&suspects, pace.cancelled)?;
+        let nodes: Vec<_> = suspects
+            .iter()
+            .filter_map(|path| self.index.read().and_then(|index| index.node_at(path)).transpose())
+            .collect::<Result<_>>()?;
+        let verdicts = self.compare_all(&reached, &nodes, pace)?;
+        let index = self.index.read()?;
+        for (column, (peer, session)) in reached.iter().enumerate() {
+            let mut differing = Vec::new();
+            for (node, verdicts) in nodes.iter().zip(&verdicts) {
+                let steady = index.node(node.id)?.is_some_and(|now| {
+                    now.gone.is_none() && (now.rewritten, &now.path) == (node.rewritten, &node.path)
+                });
+                match verdicts.get(column).and_then(|verdict| difference(node, verdict)) {
+                    Some(what) if steady => differing.push((node, what)),
+                    Some(_) => client.report(Finding::note(
+                        &node.path,
+                        Some(peer),
+                        "not compared, because it keeps changing".into(),
+                    )),
+                    None => {}
+                }
+            }
+            // Nobody saw these bytes change, so either side may be the rotten one. The old ones are kept.
+            let failures =
+                if mend { repair(session, differing.iter().map(|(node, _)| *node), false)? } else { Vec::new() };
+            for (node, what) in differing {
+                client.report(match failures.iter().find(|(path, _)| *path == node.path) {
+                    Some((_, cause)) => {
+                        Finding::failed(&node.path, Some(peer), format!("{what}, and the repair failed: {cause}"))
+                    }
+                    None if mend => Finding::note(&node.path, Some(peer), format!("repaired: {what}")),
+                    None => Finding::failed(&node.path, Some(peer), what),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn verify(&self, tops: &[RelPath], mend: bool, client: &dyn Client) -> Result<String> {
+        let pace = Pace { rest: 0, sync: false, cancelled: &|| client.has_left() };
+        let reached = self.deliver(tops, pace.cancelled)?;
+        self.report_unscanned(tops, client)?;
+        let (mut files, mut bytes) = (0, 0);
+        for top in tops {
+            self.each_page(top, |nodes| {
+                for node in nodes.iter().filter(|node| node.stat.kind == Kind::File) {
+                    (files, bytes) = (files + 1, bytes + node.stat.size);
+                }
+                self.verify_nodes(&reached, &nodes, mend, &pace, client)
+            })?;
+            reached.iter().try_for_each(|(peer, session)| self.list_extras(peer, session, top, client))?;
+        }
+        Ok(format!("compared {files} file(s), {}, with {} subordinate(s)", human_bytes(bytes), reached.len()))
+    }
+
+    fn list_extras(&self, peer: &Peer, session: &Session, top: &RelPath, client: &dyn Client) -> Result<()> {
+        let (id, mut start) = (NEXT_LISTING.fetch_add(1, Relaxed), Some(top.clone()));
+        while let Answer::Names(names) = session.source.ask(Query::List { id, start: start.take() }).answer()?
+            && !names.is_empty()
+        {
+            let index = self.index.read()?;
+            for name in names {
+                if index.node_at(&name)?.is_none() {
+                    client.report(Finding::note(&name, Some(peer), "only on the replica".into()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

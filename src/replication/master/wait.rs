@@ -1,0 +1,170 @@
+//! `pts wait`: returns once paths, as they were at the call, are verified and durable everywhere.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::compare::Pace;
+use super::doubts::{Failure, resolve};
+use super::index::Nodes;
+use super::peer::{Peer, Session};
+use super::{Client, Finding, Master};
+use crate::wire::control::Lane;
+use crate::wire::query::Query;
+use crate::wire::{Kind, RelPath};
+
+/// How often a waiting command looks whether its client is still there.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// The journal positions that cover some paths.
+pub struct Target {
+    pub marks: [u64; 2],
+    /// The last position before the paths were scanned.
+    last_before: u64,
+}
+
+impl Master {
+    /// Scans the paths, and returns what a subordinate must reach to have them.
+    pub(super) fn target(&self, tops: &[RelPath]) -> Result<Target> {
+        let scanned = self.watcher.scan(tops)?;
+        if tops.iter().any(RelPath::is_root) {
+            return Ok(Target { marks: scanned.heads_after, last_before: scanned.last_before });
+        }
+        let mut marks = [0; 2];
+        for top in tops {
+            if self.index.read()?.node_at(top)?.is_none() {
+                // Its delete, if any, is somewhere in the journal.
+                marks = scanned.heads_after;
+            }
+            self.each_page(top, |nodes| {
+                for (node, lane) in nodes.iter().flat_map(|node| Lane::ALL.map(|lane| (node, lane))) {
+                    marks[lane] = marks[lane].max(node.touched[lane]);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(Target { marks, last_before: scanned.last_before })
+    }
+
+    /// Blocks until the peer is connected and has reached the marks. `None` if it was removed.
+    /// Without `patient`, a peer that has a problem is an error.
+    pub(super) fn reach(
+        &self,
+        peer: &Arc<Peer>,
+        marks: [u64; 2],
+        patient: bool,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Arc<Session>>> {
+        loop {
+            if cancelled() || self.has_stopped() {
+                bail!("this node stopped being the master of that DATA_DIR");
+            }
+            if !self.peers().iter().any(|listed| Arc::ptr_eq(listed, peer)) {
+                return Ok(None);
+            }
+            let mut state = peer.state.lock();
+            match (&state.session, &state.problem) {
+                (Some(session), _)
+                    if Lane::ALL.iter().all(|&lane| state.marks[lane] >= marks[lane])
+                        && !session.source.has_ended() =>
+                {
+                    return Ok(Some(session.clone()));
+                }
+                (None, Some(problem)) if !patient => bail!("subordinate {}: {}", peer.address, problem.cause),
+                _ => drop(peer.changed.wait_for(&mut state, PATIENCE)),
+            }
+        }
+    }
+
+    /// Reports each path that is not replicated at all, or could not be scanned.
+    pub(super) fn report_unscanned(&self, tops: &[RelPath], client: &dyn Client) -> Result<()> {
+        for top in tops.iter().filter(|top| !top.is_root()) {
+            if self.index.read()?.node_at(top)?.is_none() {
+                let cause = match self.tree.stat(top) {
+                    Ok(None) => "there is no such file in DATA_DIR".into(),
+                    Ok(Some(found)) if found.kind == Kind::Special => {
+                        "FIFOs, sockets and devices are not replicated".into()
+                    }
+                    Ok(Some(_)) => "it is excluded".into(),
+                    Err(error) => error.to_string(),
+                };
+                client.report(Finding::failed(top, None, cause));
+            }
+        }
+        for (path, cause) in self.faults().into_iter().filter(|(path, _)| tops.iter().any(|top| path.is_within(top))) {
+            client.report(Finding::failed(&path, None, cause));
+        }
+        Ok(())
+    }
+
+    pub fn wait(&self, tops: &[RelPath], client: &dyn Client) -> Result<String> {
+        let target = self.target(tops)?;
+        self.report_unscanned(tops, client)?;
+        let mut done: Vec<Arc<Peer>> = Vec::new();
+        // A reload may add subordinates meanwhile.
+        while let peers = self
+            .peers()
+            .into_iter()
+            .filter(|peer| !done.iter().any(|other| Arc::ptr_eq(peer, other)))
+            .collect::<Vec<_>>()
+            && !peers.is_empty()
+        {
+            std::thread::scope(|scope| {
+                let waits: Vec<_> =
+                    peers.iter().map(|peer| scope.spawn(|| self.wait_on(peer, tops, &target, client))).collect();
+                waits
+                    .into_iter()
+                    .try_for_each(|wait| wait.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            })?;
+            done.extend(peers);
+        }
+        if self.has_stopped() {
+            bail!("this node stopped being the master of that DATA_DIR");
+        }
+        for path in self.vanished_between(target.last_before, target.marks[0].max(target.marks[1]), tops) {
+            client.report(Finding::failed(&path, None, "it vanished before it could be sent".into()));
+        }
+        Ok(String::new())
+    }
+
+    fn wait_on(&self, peer: &Arc<Peer>, tops: &[RelPath], target: &Target, client: &dyn Client) -> Result<()> {
+        let cancelled = || client.has_left();
+        while let Some(session) = self.reach(peer, target.marks, true, &cancelled)? {
+            match self.confirm(peer, &session, tops, &cancelled) {
+                Ok(failures) => {
+                    failures
+                        .into_iter()
+                        .for_each(|(path, cause)| client.report(Finding::failed(&path, Some(peer), cause)));
+                    break;
+                }
+                // The next session starts over, perhaps from a replica that was wiped.
+                Err(_)
+                    if (Pace { rest: 0, sync: false, cancelled: &|| session.source.has_ended() })
+                        .sleep(PATIENCE * 4)
+                        .is_err() => {}
+                Err(error) => return Err(error.context(format!("subordinate {}", peer.address))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the subordinate look at its disk, then settles every doubt about these paths.
+    fn confirm(
+        &self,
+        peer: &Peer,
+        session: &Session,
+        tops: &[RelPath],
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<Failure>> {
+        let (rules, mut failures) = (self.rules(), Vec::new());
+        for top in tops {
+            session.source.ask(Query::Audit(top.clone())).answer()?;
+            let must_reread = |node: &super::index::Node| !rules.append_only.matches(node.path.as_path(), false);
+            resolve((self, peer, session), top, &Pace { rest: 0, sync: false, cancelled }, must_reread, |failure| {
+                failures.push(failure)
+            })?;
+        }
+        Ok(failures)
+    }
+}

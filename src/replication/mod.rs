@@ -1,0 +1,4 @@
+//! Keeping replicas of a live tree: what to send and when, and what a replica may give up.
+
+pub mod master;
+pub mod subordinate;

@@ -1,0 +1,145 @@
+//! The source's frames, from being planned until the sink has received them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use super::{Layout, Outbox, Piece};
+use crate::wire::control::{FrameId, Lane, StreamId};
+
+/// Twice the bandwidth-delay product of 10 Gbit/s over 25 ms, and the most that a broken stream
+/// can make the source send again.
+const MOST_UNRECEIVED_BYTES: u64 = 64 << 20;
+const MOST_UNRECEIVED_FRAMES: usize = 4096;
+/// A stream with frames on it that delivers nothing for this long is given up.
+const DARK_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// Lost, and to be read again.
+    Requeued,
+    Packing,
+    Sending(StreamId),
+    Sent(StreamId),
+}
+
+struct Flight<F> {
+    lane: Lane,
+    pieces: Vec<Piece<F>>,
+    bytes: u64,
+    state: State,
+}
+
+#[derive(Default)]
+struct Load {
+    frames: usize,
+    bytes: u64,
+    /// Frames that hold, or will soon hold, a buffer.
+    unsent: usize,
+    requeued: BTreeSet<FrameId>,
+}
+
+/// A frame to read, compress and send.
+pub struct Planned<F> {
+    pub id: FrameId,
+    pub pieces: Vec<Piece<F>>,
+}
+
+pub struct Flights<F> {
+    flights: BTreeMap<FrameId, Flight<F>>,
+    loads: [Load; 2],
+    next_id: FrameId,
+    /// What each busy stream had delivered when it last made progress, and when that was.
+    progress: BTreeMap<StreamId, (Option<u64>, Instant)>,
+}
+
+impl<F> Default for Flights<F> {
+    fn default() -> Self {
+        Self { flights: BTreeMap::new(), loads: Default::default(), next_id: 0, progress: BTreeMap::new() }
+    }
+}
+
+impl<F: Layout> Flights<F> {
+    /// The next frame, if fewer than `most_unsent` are waiting for the wire and the window is open.
+    pub fn next(&mut self, outbox: &mut Outbox<F>, lane: Lane, most_unsent: usize, now: Instant) -> Option<Planned<F>> {
+        let load = &mut self.loads[lane];
+        if load.unsent >= most_unsent {
+            return None;
+        }
+        let id = match load.requeued.first() {
+            Some(&id) => id,
+            None if load.bytes >= MOST_UNRECEIVED_BYTES || load.frames >= MOST_UNRECEIVED_FRAMES => return None,
+            None => {
+                let pieces = Some(outbox.next_pieces(lane, now)).filter(|pieces| !pieces.is_empty())?;
+                let bytes = pieces.iter().map(Piece::read_bytes).sum();
+                load.frames += 1;
+                load.bytes += bytes;
+                self.flights.insert(self.next_id, Flight { lane, pieces, bytes, state: State::Requeued });
+                self.next_id += 1;
+                self.next_id - 1
+            }
+        };
+        self.set_state(id, State::Packing);
+        let pieces = &mut self.flights.get_mut(&id)?.pieces;
+        pieces.retain(|piece| outbox.is_live(piece.transfer));
+        Some(Planned { id, pieces: pieces.clone() })
+    }
+
+    fn set_state(&mut self, id: FrameId, state: State) {
+        let Some(flight) = self.flights.get_mut(&id) else { return };
+        let load = &mut self.loads[flight.lane];
+        let holds_buffer = |state| usize::from(matches!(state, State::Packing | State::Sending(_)));
+        load.unsent = load.unsent + holds_buffer(state) - holds_buffer(flight.state);
+        if state == State::Requeued {
+            load.requeued.insert(id)
+        } else {
+            load.requeued.remove(&id)
+        };
+        flight.state = state;
+    }
+
+    pub fn taken(&mut self, id: FrameId, stream: StreamId) {
+        self.set_state(id, State::Sending(stream));
+    }
+
+    pub fn sent(&mut self, id: FrameId, stream: StreamId) {
+        self.set_state(id, State::Sent(stream));
+    }
+
+    /// The frame was thrown away before any stream took it.
+    pub fn dropped(&mut self, id: FrameId) {
+        self.set_state(id, State::Requeued);
+    }
+
+    pub fn received(&mut self, outbox: &mut Outbox<F>, id: FrameId) {
+        self.set_state(id, State::Sent(0));
+        if let Some(flight) = self.flights.remove(&id) {
+            self.loads[flight.lane].frames -= 1;
+            self.loads[flight.lane].bytes -= flight.bytes;
+            flight.pieces.iter().for_each(|piece| outbox.count_received(piece));
+        }
+    }
+
+    fn on_streams(&self) -> impl Iterator<Item = (FrameId, StreamId)> {
+        self.flights.iter().filter_map(|(&id, flight)| match flight.state {
+            State::Sending(stream) | State::Sent(stream) => Some((id, stream)),
+            State::Requeued | State::Packing => None,
+        })
+    }
+
+    /// A stream broke or was closed by a reload. Whatever it had not delivered goes again.
+    pub fn stream_ended(&mut self, ended: StreamId) {
+        let lost: Vec<_> = self.on_streams().filter(|&(_, stream)| stream == ended).collect();
+        lost.into_iter().for_each(|(id, _)| self.set_state(id, State::Requeued));
+    }
+
+    /// Takes the sink's report of what each stream has delivered, and returns those gone dark.
+    pub fn dark_streams(&mut self, report: &[(StreamId, u64)], now: Instant) -> Vec<StreamId> {
+        let update = |(_, stream): (FrameId, StreamId)| {
+            let delivered = report.iter().find(|(id, _)| *id == stream).map(|(_, bytes)| *bytes);
+            let unchanged = self.progress.get(&stream).filter(|(before, _)| *before == delivered);
+            (stream, unchanged.copied().unwrap_or((delivered, now)))
+        };
+        self.progress = self.on_streams().map(update).collect();
+        self.progress.iter().filter(|(_, (_, since))| now - *since >= DARK_AFTER).map(|(&stream, _)| stream).collect()
+    }
+}

@@ -1,0 +1,331 @@
+//! Drives both ends' state machines through seeded faults, then heals the world and demands that
+//! every operation ends durable, in order, with the bytes of exactly one attempt.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use rangemap::RangeSet;
+
+use super::{Flights, Inbox, Layout, Offered, Outbox, Piece, Planned};
+use crate::wire::control::{Action, FileOffer, FrameId, Lane, Offer, Op, Span, StreamId, ToSource, TransferId, Want};
+use crate::wire::{CHUNK_BYTES, Meta, RelPath};
+
+const WINDOW: usize = 12;
+const LANE: Lane = Lane::Ordered;
+const OPERATIONS: u64 = 60;
+
+/// A file whose data lies in every other stretch of this length, or everywhere.
+#[derive(Clone)]
+struct Striped(Option<u64>);
+
+impl Layout for Striped {
+    fn data_after(&self, offset: u64) -> Option<Range<u64>> {
+        let Some(stripe) = self.0 else { return Some(0..u64::MAX) };
+        let start = (offset / stripe).next_multiple_of(2) * stripe;
+        Some(start..start + stripe)
+    }
+}
+
+#[derive(Default)]
+struct Stream {
+    frames: VecDeque<(FrameId, Vec<Piece<Striped>>)>,
+    delivered: u64,
+    dark: bool,
+    /// The source has given it up. What it holds may still arrive.
+    ended: bool,
+}
+
+struct Attempt {
+    offer: Offer,
+    missing: Option<RangeSet<u64>>,
+}
+
+struct World {
+    random: Rng,
+    faulty: bool,
+    now: Instant,
+    // The source.
+    outbox: Outbox<Striped>,
+    flights: Flights<Striped>,
+    submitted: Vec<Op>,
+    finished: u64,
+    packing: Vec<Planned<Striped>>,
+    reexamining: Vec<(u64, Action)>,
+    // The network.
+    to_sink: VecDeque<Offer>,
+    to_source: VecDeque<ToSource>,
+    streams: BTreeMap<StreamId, Stream>,
+    // The sink.
+    inbox: Inbox,
+    attempts: HashMap<TransferId, Attempt>,
+    offered: TransferId,
+    claimed: HashSet<FrameId>,
+    preparing: VecDeque<TransferId>,
+    publishing: Vec<TransferId>,
+    published: u64,
+    syncing: bool,
+}
+
+fn whole(size: u64) -> Action {
+    Action::File(FileOffer { meta: Meta::default(), size, size_now: size, sparse: false, version: 0 })
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let (outbox, flights, submitted, packing, reexamining, to_sink, to_source) = Default::default();
+        let (streams, attempts, claimed, preparing, publishing) = Default::default();
+        let (random, now, inbox) = (Rng::with_seed(seed), Instant::now(), Inbox::new(WINDOW));
+        Self {
+            random,
+            faulty: true,
+            now,
+            outbox,
+            flights,
+            submitted,
+            finished: 0,
+            packing,
+            reexamining,
+            to_sink,
+            to_source,
+            streams,
+            inbox,
+            attempts,
+            offered: 0,
+            claimed,
+            preparing,
+            publishing,
+            published: 0,
+            syncing: false,
+        }
+    }
+
+    fn fault(&mut self, one_in: u32) -> bool {
+        self.faulty && self.random.u32(..one_in) == 0
+    }
+
+    fn path(&mut self) -> RelPath {
+        RelPath::new(["a", "b", "d", "d/a", "d/b"][self.random.usize(..5)]).unwrap()
+    }
+
+    fn submit(&mut self) {
+        if self.submitted.len() as u64 == OPERATIONS.min(self.finished + WINDOW as u64) {
+            return;
+        }
+        let most = [1, 5000, 40 * CHUNK_BYTES][self.random.usize(..3)];
+        let size = self.random.u64(..most);
+        let action = match self.random.u8(..6) {
+            0 => Action::Rename { from: self.path(), is_dir: self.random.bool(), replaces: 0 },
+            1 => Action::Delete,
+            2 | 3 => Action::Append { meta: Meta::default(), from: 77, size: 77 + size, sparse: false, guard: [0; 16] },
+            _ => whole(size),
+        };
+        let file = matches!(action, Action::File(_) | Action::Append { .. })
+            .then(|| Striped(self.random.bool().then_some(700_000)));
+        let op = Op {
+            path: self.path(),
+            lineage: 0,
+            may_replace: true,
+            mark: self.submitted.len() as u64,
+            as_of: 0,
+            action,
+        };
+        self.submitted.push(op.clone());
+        self.to_sink.extend(self.outbox.push(LANE, op, file, None));
+    }
+
+    fn suspend(&mut self, suspended: Option<super::Suspended<Striped>>) {
+        let size = self.random.u64(..3 * CHUNK_BYTES);
+        self.reexamining.extend(suspended.map(|suspended| (suspended.number, whole(size))));
+    }
+
+    fn send_frame(&mut self) {
+        let open: Vec<_> = self.streams.iter().filter(|(_, stream)| !stream.ended).map(|(&id, _)| id).collect();
+        if open.len() < 3 {
+            self.streams.insert(self.streams.len() as u64 + 1, Stream::default());
+        }
+        let (Some(stream), Some(index)) = (self.random.choice(open), self.random.choice(0..self.packing.len())) else {
+            return;
+        };
+        let Planned { id, mut pieces } = self.packing.swap_remove(index);
+        if self.fault(40) {
+            return self.flights.dropped(id);
+        }
+        assert!(pieces.iter().map(Piece::read_bytes).sum::<u64>() <= CHUNK_BYTES);
+        self.flights.taken(id, stream);
+        if self.fault(60)
+            && let Some(spoiled) = pieces.pop()
+        {
+            let suspended = self.outbox.suspend_transfer(spoiled.transfer);
+            self.suspend(suspended);
+        }
+        self.flights.sent(id, stream);
+        self.streams.get_mut(&stream).unwrap().frames.push_back((id, pieces));
+    }
+
+    fn end_stream(&mut self, id: StreamId) {
+        self.streams.get_mut(&id).unwrap().ended = true;
+        self.flights.stream_ended(id);
+    }
+
+    fn receive_frame(&mut self) {
+        let busy: Vec<_> = self
+            .streams
+            .iter()
+            .filter(|(_, stream)| !stream.dark && !stream.frames.is_empty())
+            .map(|(&id, _)| id)
+            .collect();
+        let Some(id) = self.random.choice(busy) else { return };
+        if self.fault(30) {
+            self.streams.get_mut(&id).unwrap().dark = self.random.bool();
+            return if self.random.bool() {
+                self.end_stream(id)
+            };
+        }
+        let (stream, offered) = (self.streams.get_mut(&id).unwrap(), self.offered);
+        stream.delivered += 1;
+        let Some((frame, pieces)) =
+            stream.frames.pop_front_if(|(_, pieces)| pieces.iter().all(|piece| piece.transfer <= offered))
+        else {
+            return;
+        };
+        if !self.claimed.insert(frame) {
+            return;
+        }
+        for piece in pieces {
+            if let Some(attempt) = self.attempts.get_mut(&piece.transfer) {
+                self.inbox.arrived(attempt.offer.number, piece.transfer, piece.range.clone(), self.now).unwrap();
+                attempt.missing.as_mut().unwrap().remove(piece.range);
+            }
+        }
+        self.to_source.push_back(ToSource::Received(frame));
+    }
+
+    fn sink_hears(&mut self) {
+        let Some(offer) = self.to_sink.pop_front() else { return };
+        self.offered = offer.transfer;
+        if let Offered::Accepted { replaces } = self.inbox.offer(&offer, self.now).unwrap() {
+            replaces.map(|earlier| self.attempts.remove(&earlier));
+            let missing = match offer.op.action {
+                Action::File(_) => None,
+                Action::Append { from, size, .. } if from < size => Some(std::iter::once(from..size).collect()),
+                _ => Some(RangeSet::new()),
+            };
+            self.attempts.insert(offer.transfer, Attempt { offer, missing });
+        }
+    }
+
+    fn prepare(&mut self) {
+        self.preparing.extend(self.inbox.next_to_prepare(3));
+        let Some(attempt) = self.preparing.pop_front().and_then(|transfer| self.attempts.get_mut(&transfer)) else {
+            return;
+        };
+        let Offer { number, transfer, op: Op { ref path, action: Action::File(FileOffer { size, .. }), .. }, .. } =
+            attempt.offer
+        else {
+            panic!()
+        };
+        for earlier in &self.submitted[self.published as usize..number as usize] {
+            let conflict = match &earlier.action {
+                Action::Rename { from, .. } => path.is_within(from) || path.is_within(&earlier.path),
+                Action::Delete => path.is_within(&earlier.path),
+                _ => *path == earlier.path,
+            };
+            assert!(!conflict, "{path} was prepared ahead of {earlier:?}");
+        }
+        let from = self.random.u64(0..=size) / 2;
+        attempt.missing = Some(std::iter::once(from..size).filter(|range| !range.is_empty()).collect());
+        self.inbox.prepared(number, transfer, from..size, self.now);
+        let spans = vec![Span { length: 1000, hash: Some([1; 16]) }; ((size - from) / 1000).min(3) as usize];
+        self.to_source.extend(
+            [(spans, false), (vec![], true)]
+                .map(|(spans, last)| ToSource::Want(Want { transfer, from, size, spans, last })),
+        );
+    }
+
+    fn publish(&mut self) {
+        if self.publishing.is_empty() {
+            self.publishing = self.inbox.next_to_publish().into_iter().map(|(transfer, _)| transfer).collect();
+            return;
+        }
+        let (mut count, mut redo) = (0, false);
+        for transfer in std::mem::take(&mut self.publishing) {
+            let attempt = self.attempts.remove(&transfer).unwrap();
+            assert!(attempt.offer.number == self.published && attempt.missing.unwrap().is_empty());
+            redo = matches!(attempt.offer.op.action, Action::File(_) | Action::Append { .. }) && self.fault(8);
+            if redo {
+                break;
+            }
+            (count, self.published) = (count + 1, self.published + 1);
+        }
+        self.to_source.extend(self.inbox.published(count, redo).map(|number| ToSource::Redo { lane: LANE, number }));
+    }
+
+    fn sync(&mut self) {
+        if self.syncing {
+            self.to_source.push_back(ToSource::Durable { lane: LANE, below: self.inbox.synced() });
+        }
+        self.syncing = self.inbox.begin_sync();
+    }
+
+    fn source_hears(&mut self) {
+        match self.to_source.pop_front() {
+            Some(ToSource::Want(want)) => self.outbox.want(want).unwrap(),
+            Some(ToSource::Received(frame)) => self.flights.received(&mut self.outbox, frame),
+            Some(ToSource::Redo { lane, number }) => {
+                let suspended = self.outbox.suspend(lane, number);
+                self.suspend(suspended);
+            }
+            Some(ToSource::Durable { lane, below }) => {
+                for done in self.outbox.durable(lane, below, self.now).unwrap() {
+                    assert!(done.op.mark == self.finished && self.finished < self.published);
+                    self.finished += 1;
+                }
+            }
+            Some(ToSource::Heartbeat(report)) => {
+                self.flights.dark_streams(&report, self.now).into_iter().for_each(|id| self.end_stream(id))
+            }
+            _ => {}
+        }
+    }
+
+    fn step(&mut self) {
+        self.now += Duration::from_millis(5);
+        match self.random.u8(..15) {
+            0 => self.submit(),
+            1 | 2 => self.packing.extend(self.flights.next(&mut self.outbox, LANE, 4, self.now)),
+            3 | 4 => self.send_frame(),
+            5 | 6 => self.receive_frame(),
+            7 => self.sink_hears(),
+            8 => self.prepare(),
+            9 => self.publish(),
+            10 => self.sync(),
+            11 if self.random.u8(..10) == 0 => {
+                self.to_source.push_back(ToSource::Heartbeat(
+                    self.streams.iter().map(|(&id, stream)| (id, stream.delivered)).collect(),
+                ));
+            }
+            11 => {
+                if let Some((number, action)) = self.reexamining.pop() {
+                    self.to_sink.extend(self.outbox.offer(LANE, number, action, None, None));
+                }
+            }
+            _ => self.source_hears(),
+        }
+    }
+}
+
+#[test]
+fn every_schedule_converges_once_the_faults_stop() {
+    for seed in 0..600 {
+        let mut world = World::new(seed);
+        (0..6000).for_each(|_| world.step());
+        world.faulty = false;
+        let converged = (0..200_000).any(|_| {
+            world.step();
+            world.finished == OPERATIONS
+        });
+        assert!(converged, "seed {seed} is stuck after {} operations", world.finished);
+    }
+}

@@ -1,0 +1,156 @@
+//! Blocking work on a file's bytes: finding holes, hashing, comparing and copying. Time follows
+//! the data, not the holes.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, copy_file_range, seek};
+use rustix::io::Errno;
+
+use crate::io::Buffer;
+use crate::wire::{CHUNK_BYTES, Hash, hash};
+
+/// How much of each end of a file its guard covers.
+const GUARD_BYTES: u64 = 64 << 10;
+
+/// The end of the chunk that `offset` lies in.
+pub fn chunk_end(offset: u64) -> u64 {
+    (offset / CHUNK_BYTES + 1) * CHUNK_BYTES
+}
+
+/// The first offset from `offset` on that is not in a hole, or `u64::MAX`.
+pub fn next_data(file: &File, offset: u64) -> io::Result<u64> {
+    match seek(file, SeekFrom::Data(offset)) {
+        Err(Errno::NXIO) => Ok(u64::MAX),
+        Err(Errno::INVAL) => Ok(offset),
+        other => Ok(other?),
+    }
+}
+
+/// The parts of `range` that are not holes.
+pub fn data_ranges(file: &File, range: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let mut offset = range.start;
+    let mut next = move || {
+        let start = if offset < range.end { next_data(file, offset)? } else { offset };
+        if start >= range.end {
+            return Ok(None);
+        }
+        offset = seek(file, SeekFrom::Hole(start)).unwrap_or(range.end).clamp(start + 1, range.end);
+        Ok(Some(start..offset))
+    };
+    std::iter::from_fn(move || next().transpose())
+}
+
+/// Reads a range of at most one chunk.
+pub fn read<'a>(file: &File, range: Range<u64>, buffer: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    let bytes = &mut buffer[..(range.end - range.start) as usize];
+    file.read_exact_at(bytes, range.start)?;
+    Ok(bytes)
+}
+
+pub fn is_zero(bytes: &[u8]) -> bool {
+    bytes.chunks(256).all(|block| block.iter().fold(0, |any, byte| any | byte) == 0)
+}
+
+/// A hash of the first and last blocks of a file's first `size` bytes: a cheap sign that a file
+/// which grew is still the same one.
+pub fn guard(file: &File, size: u64) -> io::Result<Hash> {
+    let head = size.min(GUARD_BYTES);
+    let tail = (size - head).min(GUARD_BYTES);
+    let mut bytes = vec![0; (head + tail) as usize];
+    let (first, last) = bytes.split_at_mut(head as usize);
+    file.read_exact_at(first, 0)?;
+    file.read_exact_at(last, size - tail)?;
+    Ok(hash(&bytes))
+}
+
+/// Visits each piece of `range` on the chunk grid where one of `files` has data, while `visit`
+/// returns true. Returns whether it always did.
+fn each_chunk(
+    files: &[&File],
+    range: Range<u64>,
+    mut visit: impl FnMut(Range<u64>) -> io::Result<bool>,
+) -> io::Result<bool> {
+    let mut offset = range.start;
+    while offset < range.end {
+        let data =
+            files.iter().try_fold(u64::MAX, |first, file| next_data(file, offset).map(|data| data.min(first)))?;
+        if data >= range.end {
+            break;
+        }
+        let piece = offset.max(data - data % CHUNK_BYTES)..chunk_end(data).min(range.end);
+        offset = piece.end;
+        if !visit(piece)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// A hash of a range that is the same whether its zeros are written or are holes.
+pub fn digest(file: &File, range: Range<u64>) -> io::Result<Hash> {
+    let mut buffer = Buffer::take();
+    let mut sum = twox_hash::XxHash3_128::new();
+    each_chunk(&[file], range, |piece| {
+        let bytes = read(file, piece.clone(), &mut buffer)?;
+        if !is_zero(bytes) {
+            sum.write(&piece.start.to_le_bytes());
+            sum.write(&hash(bytes));
+        }
+        Ok(true)
+    })?;
+    Ok(sum.finish_128().to_le_bytes())
+}
+
+pub fn equal(one: &File, other: &File, range: Range<u64>) -> io::Result<bool> {
+    let (mut first, mut second) = (Buffer::take(), Buffer::take());
+    each_chunk(&[one, other], range, |piece| {
+        Ok(read(one, piece.clone(), &mut first)? == read(other, piece, &mut second)?)
+    })
+}
+
+/// Copies the data in `range` to the same offsets, in ascending order. The kernel clones it where
+/// the file system can.
+pub fn copy(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
+    for data in data_ranges(from, range) {
+        let Range { start: mut offset, end } = data?;
+        while offset < end {
+            let (mut read_at, mut write_at) = (offset, offset);
+            offset += match copy_file_range(from, Some(&mut read_at), to, Some(&mut write_at), (end - offset) as usize)
+            {
+                Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL) => {
+                    let piece = offset..chunk_end(offset).min(end);
+                    to.write_all_at(read(from, piece.clone(), &mut Buffer::take())?, offset)?;
+                    piece.end - offset
+                }
+                copied => copied? as u64,
+            };
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_and_written_zeros_are_the_same_bytes() {
+        let size = 3 * CHUNK_BYTES + 5;
+        let [dense, sparse, copied] = [(); 3].map(|()| tempfile::tempfile().unwrap());
+        dense.write_all_at(&vec![0; size as usize], 0).unwrap();
+        for file in [&dense, &sparse] {
+            file.set_len(size).unwrap();
+            file.write_all_at(b"x", CHUNK_BYTES + 9000).unwrap();
+        }
+        copied.set_len(size).unwrap();
+        copy(&sparse, &copied, 0..size).unwrap();
+        assert_eq!(digest(&dense, 7..size).unwrap(), digest(&sparse, 7..size).unwrap());
+        assert!(equal(&dense, &copied, 0..size).unwrap());
+        dense.write_all_at(b"y", size - 1).unwrap();
+        assert_ne!(digest(&dense, 0..size).unwrap(), digest(&sparse, 0..size).unwrap());
+        assert!(!equal(&sparse, &dense, 0..size).unwrap());
+    }
+}

@@ -1,0 +1,252 @@
+//! `.nzptstmp`, where files are put together before anyone can see them.
+//!
+//! A partial file is named after its destination and outlives the process, so that a transfer can
+//! resume. Its lock says that a transfer is using it. Everything else here is temporary.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{self, AtFlags, FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::{Dir, Doing, Error, Result, Tree, stat_of};
+use crate::io::PAGE_BYTES;
+use crate::wire::{self, Hash, RelPath, Timestamp};
+
+const STAGING_DIR: &str = ".nzptstmp";
+/// The 1 is the format version of a partial file and its checkpoint.
+const PARTIAL: &str = "partial1-";
+const CHECKPOINT: &str = ".checkpoint";
+/// The writes of a transfer that just ended may still be in flight.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
+static TEMPORARY: LazyLock<String> =
+    LazyLock::new(|| format!("temporary-{:x}-", wire::fingerprint(&(std::process::id(), Timestamp::now()))));
+static NEXT_TEMPORARY: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone)]
+pub struct Staging {
+    dir: Dir,
+}
+
+impl Staging {
+    pub fn open(tree: &Tree) -> Result<Self> {
+        let path = RelPath::new(STAGING_DIR).doing("name", &RelPath::ROOT)?;
+        match fs::mkdirat(tree.root(), STAGING_DIR, Mode::RWXU) {
+            Err(Errno::EXIST) => {}
+            made => made.doing("create", &path)?,
+        }
+        Ok(Self { dir: tree.root().enter(STAGING_DIR.as_bytes(), OFlags::RDONLY).doing("enter", &path)? })
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        fs::fstat(&self.dir).is_ok_and(|stat| stat.st_nlink > 0)
+    }
+
+    fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        Ok(fs::openat(&self.dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    fn remove(&self, name: &str) {
+        let _ = fs::unlinkat(&self.dir, name, AtFlags::empty());
+    }
+
+    fn entry(&self, name: String, resumable: bool) -> Entry {
+        Entry { staging: self.clone(), name, resumable, keep: AtomicBool::new(resumable) }
+    }
+
+    fn temporary_name() -> String {
+        format!("{}{}", *TEMPORARY, NEXT_TEMPORARY.fetch_add(1, Relaxed))
+    }
+
+    /// An empty file that is removed unless it is published.
+    pub fn temporary(&self, destination: &RelPath) -> Result<Staged> {
+        let name = Self::temporary_name();
+        let file = self.open_entry(&name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL).doing("stage", destination)?;
+        Ok(Staged { entry: self.entry(name, false), file: Arc::new(file), direct: None, resumed: false })
+    }
+
+    pub fn symlink(&self, destination: &RelPath, target: &[u8]) -> Result<Entry> {
+        let name = Self::temporary_name();
+        fs::symlinkat(target, &self.dir, &name).doing("stage the link", destination)?;
+        Ok(self.entry(name, false))
+    }
+
+    /// The partial file for `destination`, with whatever an earlier transfer left in it.
+    pub fn partial(&self, destination: &RelPath, size: u64) -> Result<Staged> {
+        let name = format!("{PARTIAL}{}", hex::encode(wire::hash(destination.as_bytes())));
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        let file = loop {
+            match self.lock(&name, OFlags::CREATE) {
+                Ok(Some(file)) => break file,
+                // It was given a read-only mode just before a crash.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && Instant::now() < deadline => {
+                    fs::chmodat(&self.dir, &name, Mode::RUSR | Mode::WUSR, AtFlags::empty())
+                        .map_err(|_| Error::new("stage", destination, error))?;
+                }
+                Err(error) => return Err(Error::new("stage", destination, error)),
+                Ok(None) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+                Ok(None) => {
+                    return Err(Error::new("stage", destination, io::Error::other("another transfer is writing it")));
+                }
+            }
+        };
+        let resumed = stat_of(&file).doing("stage", destination)?.size > 0;
+        let direct = self.open_entry(&name, OFlags::WRONLY | OFlags::DIRECT).ok().map(Arc::new);
+        let staged = Staged { entry: self.entry(name, true), file: Arc::new(file), direct, resumed };
+        if resumed {
+            // Pages read ahead over reserved space would make it look like data.
+            let _ = fs::fadvise(&staged.file, 0, None, fs::Advice::Random);
+        } else {
+            staged.entry.drop_checkpoint();
+        }
+        staged.file.set_len(size).doing("stage", destination)?;
+        Ok(staged)
+    }
+
+    /// `None` if the file is in use, or was published while we reached for it.
+    fn lock(&self, name: &str, create: OFlags) -> io::Result<Option<File>> {
+        let file = self.open_entry(name, OFlags::RDWR | create)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        let inode = stat_of(&file)?.inode;
+        Ok(fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|named| named.st_ino == inode)
+            .then_some(file))
+    }
+
+    /// Removes what earlier processes left, and partial files that nobody has written for `idle`.
+    pub fn reclaim(&self, idle: Duration) {
+        for entry in fs::Dir::read_from(&self.dir).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy();
+            if let Some(partial) = name.strip_suffix(CHECKPOINT) {
+                if fs::statat(&self.dir, partial, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+                    self.remove(&name);
+                }
+            } else if name.starts_with(PARTIAL) {
+                match self.lock(&name, OFlags::empty()) {
+                    Ok(Some(file)) if stat_of(&file).is_ok_and(|stat| stat.ctime.age() >= idle) => {
+                        self.entry(name.into(), true).discard()
+                    }
+                    Err(_) => self.remove(&name),
+                    Ok(_) => {}
+                }
+            } else if !name.starts_with(&*TEMPORARY) {
+                self.remove(&name);
+            }
+        }
+    }
+}
+
+/// A name in the staging directory.
+pub struct Entry {
+    staging: Staging,
+    name: String,
+    resumable: bool,
+    /// Whether dropping this leaves the name alone.
+    keep: AtomicBool,
+}
+
+impl Entry {
+    pub(super) fn location(&self) -> (&Dir, &[u8]) {
+        (&self.staging.dir, self.name.as_bytes())
+    }
+
+    /// Call once the name has been renamed away.
+    pub(super) fn published(&self) {
+        self.keep.store(true, Relaxed);
+        self.drop_checkpoint();
+    }
+
+    fn checkpoint_name(&self) -> String {
+        format!("{}{CHECKPOINT}", self.name)
+    }
+
+    fn drop_checkpoint(&self) {
+        if self.resumable {
+            self.staging.remove(&self.checkpoint_name());
+        }
+    }
+
+    /// Has the name removed when this is dropped.
+    pub fn discard(&self) {
+        self.keep.store(false, Relaxed);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if !self.keep.load(Relaxed) {
+            self.drop_checkpoint();
+            self.staging.remove(&self.name);
+        }
+    }
+}
+
+/// A file being put together. Its bytes lie at their final offsets.
+pub struct Staged {
+    // First, so that the name goes before the lock does.
+    pub entry: Entry,
+    pub file: Arc<File>,
+    direct: Option<Arc<File>>,
+    /// Whether it may hold bytes from an earlier transfer.
+    pub resumed: bool,
+}
+
+impl Staged {
+    pub fn is_resumable(&self) -> bool {
+        self.entry.resumable
+    }
+
+    /// The same file opened with `O_DIRECT`, if this write is aligned for it.
+    pub fn direct_for(&self, offset: u64, range: &Range<usize>) -> Option<&Arc<File>> {
+        let aligned = (offset as usize | range.start | range.end).is_multiple_of(PAGE_BYTES);
+        self.direct.as_ref().filter(|_| aligned)
+    }
+
+    /// Claims disk space now, so that files later in the order cannot take it.
+    pub fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        match fs::fallocate(&self.file, FallocateFlags::empty(), range.start, range.end - range.start) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            other => Ok(other?),
+        }
+    }
+
+    /// Makes a range read as zeros.
+    pub fn clear(&self, range: Range<u64>) -> io::Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(fs::fallocate(&self.file, punch, range.start, range.end - range.start)?)
+    }
+
+    /// Records that the first `length` bytes are those of `version`, so that neither end has to
+    /// read them again after a break.
+    pub fn checkpoint(&self, version: u64, length: u64) -> io::Result<()> {
+        // A write error is reported once to each open file, and the sync before publication must see it.
+        self.entry.staging.open_entry(&self.entry.name, OFlags::RDONLY)?.sync_data()?;
+        let mut bytes = wire::encode(&(version, length));
+        bytes.extend(wire::hash(&bytes));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+        self.entry.staging.open_entry(&self.entry.checkpoint_name(), flags)?.write_all_at(&bytes, 0)
+    }
+
+    /// How many leading bytes are known to be those of `version`. Any other version's checkpoint
+    /// is destroyed for good, because the bytes under it are about to change.
+    pub fn resume_point(&self, version: u64) -> io::Result<u64> {
+        let Ok(file) = self.entry.staging.open_entry(&self.entry.checkpoint_name(), OFlags::RDWR) else { return Ok(0) };
+        let mut bytes = [0; 64];
+        let length = file.read_at(&mut bytes, 0)?;
+        let intact =
+            bytes[..length].split_last_chunk::<{ size_of::<Hash>() }>().filter(|(body, sum)| wire::hash(body) == **sum);
+        match intact.and_then(|(body, _)| wire::decode::<(u64, u64)>(body).ok()) {
+            Some((stated, length)) if stated == version => Ok(length),
+            _ => file.set_len(0).and_then(|()| file.sync_all()).map(|()| 0),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A directory tree that is entered one name at a time and never through a symlink.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+
+use super::error::if_present;
+use super::{Doing, Error, Result};
+use crate::io::sys;
+use crate::wire::{self, Kind, Meta, RelPath, Stat, Timestamp};
+
+pub(super) fn kind_of(file_type: FileType) -> Kind {
+    match file_type {
+        FileType::RegularFile => Kind::File,
+        FileType::Directory => Kind::Dir,
+        FileType::Symlink => Kind::Symlink,
+        _ => Kind::Special,
+    }
+}
+
+fn convert(raw: fs::Stat) -> Stat {
+    let mtime = Timestamp { seconds: raw.st_mtime, nanos: raw.st_mtime_nsec as u32 };
+    Stat {
+        kind: kind_of(FileType::from_raw_mode(raw.st_mode)),
+        inode: raw.st_ino,
+        size: raw.st_size as u64,
+        meta: Meta { mode: raw.st_mode & 0o7777, uid: raw.st_uid, gid: raw.st_gid, mtime },
+        ctime: Timestamp { seconds: raw.st_ctime, nanos: raw.st_ctime_nsec as u32 },
+    }
+}
+
+pub fn stat_of(fd: impl AsFd) -> io::Result<Stat> {
+    Ok(convert(fs::fstat(fd)?))
+}
+
+/// An open directory. Its methods take whole paths, for their errors, and act on the last name.
+#[derive(Clone)]
+pub struct Dir(Arc<OwnedFd>);
+
+impl AsFd for Dir {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Dir {
+    pub(super) fn enter(&self, name: &[u8], access: OFlags) -> rustix::io::Result<Self> {
+        let flags = access | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        fs::openat(self, name, flags, Mode::empty()).map(|fd| Self(Arc::new(fd)))
+    }
+
+    pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+        if_present(fs::statat(self, path.name(), flags).map(convert).doing("look at", path))
+    }
+
+    /// Names the file for its whole life, whatever it is called. `None` where the file system
+    /// offers no handles.
+    pub fn identity(&self, path: &RelPath) -> Option<u64> {
+        sys::file_handle(self.as_fd(), path.name()).ok().map(|handle| wire::fingerprint(&handle))
+    }
+
+    pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(self, path.name(), Vec::new()).doing("read the link", path)?.into_bytes())
+    }
+
+    /// Opens a regular file, and does not hang if a FIFO has taken its place.
+    pub fn open(&self, path: &RelPath, access: OFlags) -> Result<(File, Stat)> {
+        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let fd = fs::openat(self, path.name(), flags, Mode::empty()).doing("open", path)?;
+        let stat = stat_of(&fd).doing("look at", path)?;
+        if stat.kind != Kind::File {
+            return Err(Error::new("open", path, io::Error::other("it is not a regular file")));
+        }
+        fs::fcntl_setfl(&fd, OFlags::empty()).doing("open", path)?;
+        Ok((fd.into(), stat))
+    }
+
+    /// A short path to this very directory, for calls that take no descriptor.
+    pub fn proc_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+}
+
+#[derive(Clone)]
+pub struct Tree {
+    location: PathBuf,
+    root: Dir,
+}
+
+impl Tree {
+    /// `location` itself may be a symlink: the operator chose it.
+    pub fn open(location: &Path) -> io::Result<Self> {
+        let fd = fs::open(location, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { location: location.into(), root: Dir(Arc::new(fd)) })
+    }
+
+    pub fn location(&self) -> &Path {
+        &self.location
+    }
+
+    pub fn root(&self) -> &Dir {
+        &self.root
+    }
+
+    /// False once the directory was removed, swapped or mounted over.
+    pub fn is_in_place(&self) -> bool {
+        match (fs::stat(&self.location), fs::fstat(&self.root)) {
+            (Ok(now), Ok(ours)) => (now.st_dev, now.st_ino) == (ours.st_dev, ours.st_ino),
+            _ => false,
+        }
+    }
+
+    /// A directory, good for looking up names in it.
+    pub fn dir(&self, path: &RelPath) -> Result<Dir> {
+        path.names().try_fold(self.root.clone(), |dir, name| dir.enter(name, OFlags::PATH)).doing("enter", path)
+    }
+
+    pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {
+        if_present(self.dir(&path.parent()))?.map_or(Ok(None), |dir| dir.stat(path))
+    }
+
+    pub fn open_file(&self, path: &RelPath) -> Result<(File, Stat)> {
+        self.dir(&path.parent())?.open(path, OFlags::RDONLY)
+    }
+
+    /// Syncs the directory that holds `path`.
+    pub fn sync_name(&self, path: &RelPath) -> Result<()> {
+        self.dir(&path.parent())?.enter(b".", OFlags::RDONLY).and_then(fs::fsync).doing("sync the name of", path)
+    }
+
+    /// Whether other hosts may change it without this kernel's knowledge.
+    pub fn is_remote(&self) -> bool {
+        // NFS, SMB (three magic numbers), FUSE, Ceph, GPFS, Lustre, GFS2, OCFS2 and 9p.
+        const MAGIC: [u32; 11] = [
+            0x6969,
+            0x517b,
+            0xff53_4d42,
+            0xfe53_4d42,
+            0x6573_5546,
+            0x00c3_6400,
+            0x4750_4653,
+            0x0bd0_0bd0,
+            0x0116_1970,
+            0x7461_636f,
+            0x0102_1997,
+        ];
+        fs::fstatfs(&self.root).is_ok_and(|found| MAGIC.contains(&(found.f_type as u32)))
+    }
+
+    pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
+        self.dir(&path.parent())?.read_link(path)
+    }
+}

@@ -1,0 +1,83 @@
+//! Lists a tree a name at a time, holding one open directory and the paths of those still to do.
+
+use rustix::fs::{self, FileType, OFlags};
+
+use super::error::if_present;
+use super::tree::kind_of;
+use super::{Doing, Result, Tree};
+use crate::wire::{Kind, RelPath};
+
+pub struct Found {
+    pub path: RelPath,
+    pub kind: Kind,
+}
+
+/// Yields the entries of the directories that it is told to `descend` into, without reserved names.
+pub struct Walk {
+    tree: Tree,
+    waiting: Vec<RelPath>,
+    current: Option<(RelPath, fs::Dir)>,
+}
+
+impl Walk {
+    pub fn new(tree: &Tree) -> Self {
+        Self { tree: tree.clone(), waiting: Vec::new(), current: None }
+    }
+
+    pub fn descend(&mut self, dir: RelPath) {
+        self.waiting.push(dir);
+    }
+
+    /// Everything under `top`, at any depth.
+    pub fn everything(tree: &Tree, top: RelPath) -> impl Iterator<Item = Result<Found>> + use<> {
+        let mut walk = Self::new(tree);
+        walk.descend(top);
+        std::iter::from_fn(move || {
+            let found = walk.next()?;
+            if let Ok(Found { path, kind: Kind::Dir }) = &found {
+                walk.descend(path.clone());
+            }
+            Some(found)
+        })
+    }
+
+    fn open(&self, path: &RelPath) -> Result<fs::Dir> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        fs::openat(self.tree.dir(path)?, ".", flags, fs::Mode::empty()).and_then(fs::Dir::new).doing("list", path)
+    }
+
+    fn advance(&mut self) -> Result<Option<Found>> {
+        loop {
+            let Some((dir, entries)) = &mut self.current else {
+                let Some(path) = self.waiting.pop() else { return Ok(None) };
+                self.current = if_present(self.open(&path))?.map(|entries| (path, entries));
+                continue;
+            };
+            // After an error the listing reports its end.
+            let Some(entry) = entries.next().transpose().doing("list", dir)? else {
+                self.current = None;
+                continue;
+            };
+            let name = entry.file_name().to_bytes();
+            if name == b"." || name == b".." {
+                continue;
+            }
+            let path = dir.join(name).doing("name an entry of", dir)?;
+            let kind = match entry.file_type() {
+                FileType::Unknown => self.tree.stat(&path)?.map(|stat| stat.kind),
+                known => Some(kind_of(known)),
+            };
+            if let Some(kind) = kind.filter(|_| !path.is_reserved() || dir.is_reserved()) {
+                return Ok(Some(Found { path, kind }));
+            }
+        }
+    }
+}
+
+impl Iterator for Walk {
+    type Item = Result<Found>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.advance().transpose()
+    }
+}

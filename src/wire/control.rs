@@ -1,0 +1,167 @@
+//! The control connection: numbered operations one way, acknowledgements the other.
+
+use serde::{Deserialize, Serialize};
+
+use super::query::{Answer, Query};
+use super::{Hash, Meta, RelPath};
+
+/// Operations become visible in order within a lane. Lanes do not wait for each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lane {
+    Ordered,
+    Urgent,
+}
+
+impl Lane {
+    pub const ALL: [Self; 2] = [Self::Ordered, Self::Urgent];
+}
+
+impl<T> std::ops::Index<Lane> for [T; 2] {
+    type Output = T;
+
+    fn index(&self, lane: Lane) -> &T {
+        &self[lane as usize]
+    }
+}
+
+impl<T> std::ops::IndexMut<Lane> for [T; 2] {
+    fn index_mut(&mut self, lane: Lane) -> &mut T {
+        &mut self[lane as usize]
+    }
+}
+
+/// One attempt at one operation. Offering the operation again starts a new transfer, so that
+/// bytes of two attempts never mix.
+pub type TransferId = u64;
+pub type FrameId = u64;
+pub type StreamId = u64;
+
+/// What should become of one path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Op {
+    pub path: RelPath,
+    /// Names one file for as long as the master watches it without a break.
+    pub lineage: u64,
+    /// Whether the sink may overwrite bytes that it holds of this lineage.
+    pub may_replace: bool,
+    /// The journal position that is durable once this operation is; 0 for none.
+    pub mark: u64,
+    /// The journal position whose loss would leave the master ignorant of these bytes.
+    pub as_of: u64,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Action {
+    /// Make the file equal to the source's. The sink answers with [`Want`].
+    File(FileOffer),
+    /// Add `from..size`, which follows unasked, if the bytes before `from` give this guard.
+    Append {
+        meta: Meta,
+        from: u64,
+        size: u64,
+        sparse: bool,
+        guard: Hash,
+    },
+    Dir {
+        meta: Meta,
+    },
+    Symlink {
+        meta: Meta,
+        target: Vec<u8>,
+    },
+    /// `replaces` is the lineage that the rename overwrote on the master, or 0.
+    Rename {
+        from: RelPath,
+        is_dir: bool,
+        replaces: u64,
+    },
+    Delete,
+    /// The master no longer has this file. The sink leaves it be and stops vouching for it.
+    Forget,
+    /// This lineage should be here already. If it is not, the sink records a doubt.
+    Expect,
+    /// The source could not read the file. The sink records a doubt.
+    Unreadable,
+    /// Only advances the mark.
+    Nothing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileOffer {
+    pub meta: Meta,
+    pub size: u64,
+    /// The file may have grown past `size`. A sink that already holds more keeps up to this much.
+    pub size_now: u64,
+    pub sparse: bool,
+    /// Equal versions have equal bytes. 0 if the source cannot promise that.
+    pub version: u64,
+}
+
+/// A stretch of a file as the sink has it: at most one chunk with its hash, or any length of nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub length: u64,
+    pub hash: Option<Hash>,
+}
+
+/// The sink needs `from..size`. The spans of successive messages run on from `from`; after the
+/// last message, it has nothing of the rest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Want {
+    pub transfer: TransferId,
+    pub from: u64,
+    pub size: u64,
+    pub spans: Vec<Span>,
+    pub last: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub lane: Lane,
+    /// Counts from 0 in each lane. A number offered again replaces the earlier attempt.
+    pub number: u64,
+    pub transfer: TransferId,
+    pub op: Op,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToSink {
+    Offer(Offer),
+    Ask { id: u64, query: Query },
+    Heartbeat,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToSource {
+    Want(Want),
+    /// The frame passed its hashes and is written, though not yet synced.
+    Received(FrameId),
+    /// The file at the sink is not what the operation assumed. Offer it again, whole.
+    Redo {
+        lane: Lane,
+        number: u64,
+    },
+    /// The operation failed for a reason of its own, and is passed over.
+    Failed {
+        lane: Lane,
+        number: u64,
+        cause: String,
+    },
+    /// All operations below this number are published and would survive a power cut.
+    Durable {
+        lane: Lane,
+        below: u64,
+    },
+    Answer {
+        id: u64,
+        answer: Result<Answer, String>,
+    },
+    /// The bytes that each stream has delivered so far.
+    Heartbeat(Vec<(StreamId, u64)>),
+    /// The sink cannot go on. The session ends.
+    Halted {
+        path: RelPath,
+        cause: String,
+    },
+}

@@ -1,0 +1,138 @@
+//! Data frames: a header that lists extents, then their bytes, compressed together.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::control::{FrameId, TransferId};
+use super::{CHUNK_BYTES, Hash, MAX_FILE_BYTES, Violation, decode, delimit, encode, hash};
+use crate::codec::Codec;
+
+pub const MAX_EXTENTS: usize = 256;
+/// An extent takes at most 47 bytes.
+pub const MAX_HEADER_BYTES: usize = 64 * MAX_EXTENTS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    /// The bytes are in the payload, after those of earlier extents.
+    Data(Hash),
+    /// The bytes match the hash that the sink offered.
+    Same,
+    Hole,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Extent {
+    pub transfer: TransferId,
+    pub range: Range<u64>,
+    pub content: Content,
+}
+
+impl Extent {
+    /// Its share of the decompressed payload.
+    pub fn data_bytes(&self) -> u64 {
+        match self.content {
+            Content::Data(_) => self.range.end - self.range.start,
+            Content::Same | Content::Hole => 0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    /// A frame that is sent again keeps its id, and the sink takes whichever copy comes first.
+    pub id: FrameId,
+    pub codec: Codec,
+    pub payload_bytes: u32,
+    pub extents: Vec<Extent>,
+}
+
+impl Header {
+    pub fn raw_bytes(&self) -> usize {
+        self.extents.iter().map(Extent::data_bytes).sum::<u64>() as usize
+    }
+
+    /// Each extent with its share of the payload as it travelled.
+    pub fn shares(&self) -> impl Iterator<Item = (&Extent, u64)> {
+        let (raw, payload) = (self.raw_bytes().max(1) as u64, u64::from(self.payload_bytes));
+        self.extents.iter().map(move |extent| (extent, (extent.data_bytes() * payload).div_ceil(raw)))
+    }
+
+    /// Delimited, and with a hash of its own, because a clear stream has no other protection.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut body = encode(self);
+        body.extend(hash(&body));
+        let mut bytes = Vec::with_capacity(body.len() + 4);
+        delimit(&body, &mut bytes);
+        bytes
+    }
+
+    /// Reads a header without its length prefix. All sizes in the result fit a chunk buffer.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Violation> {
+        let body = match bytes.split_last_chunk() {
+            Some((body, stated)) if hash(body) == *stated => body,
+            _ => return Err(Violation("a frame header does not match its hash")),
+        };
+        let header: Self = decode(body)?;
+        let sound = |extent: &Extent| {
+            extent.range.start < extent.range.end
+                && extent.range.end <= MAX_FILE_BYTES
+                && extent.data_bytes() <= CHUNK_BYTES
+        };
+        if header.id == FrameId::MAX || header.extents.len() > MAX_EXTENTS || !header.extents.iter().all(sound) {
+            return Err(Violation("a frame lists too many extents, or an impossible one"));
+        }
+        let (raw, payload) = (header.raw_bytes(), header.payload_bytes as usize);
+        if raw > CHUNK_BYTES as usize || payload > raw || (header.codec == Codec::Stored && payload != raw) {
+            return Err(Violation("a frame's sizes are too large or disagree"));
+        }
+        Ok(header)
+    }
+
+    /// Checks the decompressed payload against every extent's hash.
+    pub fn verify(&self, mut raw: &[u8]) -> Result<(), Violation> {
+        for extent in &self.extents {
+            if let Content::Data(stated) = extent.content {
+                match raw.split_at_checked(extent.data_bytes() as usize) {
+                    Some((data, rest)) if hash(data) == stated => raw = rest,
+                    _ => return Err(Violation("a chunk does not match its hash")),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn header(range: Range<u64>, payload_bytes: u32) -> Header {
+        let extent = Extent { transfer: 1, range, content: Content::Data(hash(b"abc")) };
+        Header { id: 7, codec: Codec::Stored, payload_bytes, extents: vec![extent] }
+    }
+
+    #[test]
+    fn every_flipped_bit_is_caught() {
+        let header = header(10..13, 3);
+        let bytes = header.to_bytes().split_off(4);
+        assert_eq!(Header::parse(&bytes).unwrap(), header);
+        for bit in 0..bytes.len() * 8 {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(Header::parse(&damaged).is_err());
+        }
+        assert!(header.verify(b"abc").is_ok());
+        assert!(header.verify(b"abd").is_err() && header.verify(b"ab").is_err());
+    }
+
+    #[test]
+    fn impossible_sizes_are_refused() {
+        let backwards = Range { start: 5, end: 2 };
+        for (range, payload) in
+            [(backwards, 3), (0..3, 4), (0..3, 2), (0..CHUNK_BYTES + 1, 9), (u64::MAX - 3..u64::MAX, 3)]
+        {
+            assert!(Header::parse(&header(range, payload).to_bytes()[4..]).is_err());
+        }
+    }
+}

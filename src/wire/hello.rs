@@ -1,0 +1,105 @@
+//! The first words on a connection, spoken inside TLS.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::control::StreamId;
+
+/// The protocol versions that this release speaks.
+pub const VERSIONS: RangeInclusive<u32> = 1..=1;
+/// The largest message before a session has begun.
+pub const MAX_GREETING_BYTES: usize = 16 << 10;
+/// Data streams are numbered from 1 to this. Stream 0 carries the urgent lane.
+pub const MAX_STREAMS: u8 = 64;
+
+/// Each end sends this first. Its layout is the same in every release.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Versions {
+    pub oldest: u32,
+    pub newest: u32,
+    pub release: String,
+}
+
+impl Versions {
+    pub fn ours() -> Self {
+        Self { oldest: *VERSIONS.start(), newest: *VERSIONS.end(), release: env!("CARGO_PKG_VERSION").into() }
+    }
+
+    /// The newest version that both speak.
+    pub fn agree(&self, theirs: &Self) -> Result<u32, String> {
+        let version = self.newest.min(theirs.newest);
+        if version >= self.oldest.max(theirs.oldest) {
+            return Ok(version);
+        }
+        Err(format!("no common protocol: this node {self}, the peer {theirs}; upgrade the older one"))
+    }
+}
+
+impl std::fmt::Display for Versions {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "runs pts {} (protocol {} to {})", super::printable(&self.release), self.oldest, self.newest)
+    }
+}
+
+pub type Token = [u8; 16];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: String,
+    pub name: String,
+}
+
+/// What the dialling end wants.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Hello {
+    /// A master opens its control connection. [`Resume`] follows the welcome. `via` is the address
+    /// that it dialled, so that one subordinate listed under two addresses is noticed.
+    Replicate { master: Node, via: String },
+    /// Listen on `PORT`+1 to `PORT`+`count` for this session's streams.
+    Ports { session: Token, count: u8 },
+    /// Make this connection a data stream. It drops TLS if both ends ask for `clear`.
+    Stream { session: Token, number: u8, id: StreamId, clear: bool },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Refused(String),
+    Welcome(Welcome),
+    /// The stream numbers whose own ports are open.
+    Ports(Vec<u8>),
+    Stream {
+        clear: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub node: Node,
+    pub session: Token,
+    /// How many operations a lane may have outstanding.
+    pub window: u32,
+    /// The run of the master that the replica last heard from, and how far it got in each lane.
+    pub run: u64,
+    pub marks: [u64; 2],
+}
+
+/// Tells the replica how much of what it heard the master still knows.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub run: u64,
+    pub valid_through: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_agree_on_the_newest_shared_version_or_name_both() {
+        let speaking = |oldest, newest, release: &str| Versions { oldest, newest, release: release.into() };
+        assert_eq!(speaking(1, 3, "a").agree(&speaking(2, 5, "b")), Ok(3));
+        let refusal = speaking(1, 1, "0.1.0").agree(&speaking(2, 3, "9.0.0")).unwrap_err();
+        assert!(refusal.contains("0.1.0 (protocol 1 to 1)") && refusal.contains("9.0.0 (protocol 2 to 3)"));
+    }
+}

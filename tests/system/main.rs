@@ -1,0 +1,14 @@
+//! Tests of the real programs, as separate processes on real sockets and file systems.
+
+mod commands;
+mod configuration;
+mod disks;
+mod files;
+mod hostile;
+mod keeping;
+mod links;
+mod live;
+mod pipeline;
+mod random;
+mod restarts;
+mod rig;

@@ -1,0 +1,179 @@
+//! Disks, namespaces and tracing. Most of it needs root.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::eventually;
+
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Written past the harness's capture, so that it shows in a passing run.
+fn or_skip(available: bool, need: &str) -> bool {
+    if !available {
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED {}: it needs {need}",
+            std::thread::current().name().unwrap_or_default()
+        );
+    }
+    available
+}
+
+pub fn has_root() -> bool {
+    or_skip(is_root(), "root")
+}
+
+pub fn has_io_uring() -> bool {
+    or_skip(pts::io::probe_ring().is_ok(), "io_uring")
+}
+
+/// Runs `work`, and any process that it starts, with `io_uring_setup` denied.
+pub fn without_io_uring(work: impl FnOnce() + Send) {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    let (rules, denial) = ([(libc::SYS_io_uring_setup, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, denial, std::env::consts::ARCH.try_into().unwrap());
+    let program: BpfProgram = filter.unwrap().try_into().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| seccompiler::apply_filter(&program).map(|()| work()).unwrap());
+    });
+}
+
+/// A journalled ext4 file system on a loop device.
+pub struct Disk {
+    dir: TempDir,
+}
+
+impl Disk {
+    pub fn new(mebibytes: usize) -> Self {
+        let disk = Self { dir: tempfile::Builder::new().prefix("pts-disk-").tempdir_in("/var/tmp").unwrap() };
+        std::fs::set_permissions(disk.dir.path(), std::fs::Permissions::from_mode(0o755)).unwrap();
+        disk.run(&format!("mkdir mount; truncate -s {mebibytes}M image; mkfs.ext4 -q -m 0 -b 4096 image"));
+        disk.mount();
+        disk.run("rmdir mount/lost+found; sync -f mount");
+        disk
+    }
+
+    fn run(&self, script: &str) {
+        sh(&format!("cd '{}'; {script}", self.dir.path().display()));
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.dir.path().join("mount")
+    }
+
+    /// The journal is committed only when asked, so that nothing is durable by luck.
+    pub fn mount(&self) {
+        self.run("mount -o loop,commit=3600,noauto_da_alloc image mount");
+    }
+
+    pub fn unmount(&self) {
+        // The kernel closes a dead process's rings, and their files, in the background.
+        eventually("the disk is free", || Command::new("umount").arg(self.path()).output().unwrap().status.success());
+    }
+
+    /// Stops the file system without writing anything more. Then `unmount` and `mount` it.
+    pub fn cut_power(&self) {
+        self.run("xfs_io -x -c shutdown mount");
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.run("umount -l mount || true");
+    }
+}
+
+/// Two network namespaces joined by a veth pair.
+pub struct Network {
+    pub names: [String; 2],
+}
+
+impl Network {
+    pub const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
+
+    pub fn new() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let network =
+            Self { names: [(); 2].map(|()| format!("pts-test-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed))) };
+        let [near, far] = &network.names;
+        sh(&format!(
+            "ip netns add {near}; ip netns add {far}; ip -n {near} link add wire type veth peer name wire netns {far}"
+        ));
+        for (name, address) in network.names.iter().zip(Self::ADDRESSES) {
+            sh(&format!(
+                "ip -n {name} addr add {address}/24 dev wire; ip -n {name} link set wire up; ip -n {name} link set lo up"
+            ));
+        }
+        network
+    }
+
+    pub fn launcher(&self, side: usize) -> Vec<String> {
+        vec!["nsenter".into(), format!("--net=/run/netns/{}", self.names[side])]
+    }
+
+    /// Silently drops the packets that reach the far side and match.
+    pub fn drop_packets(&self, matching: &str) {
+        let rules =
+            format!("table inet dark {{ chain in {{ type filter hook input priority 0; {matching} drop; }}; }}");
+        sh(&format!("ip netns exec {} nft '{rules}'", self.names[1]));
+    }
+
+    pub fn heal(&self) {
+        sh(&format!("ip netns exec {} nft flush ruleset", self.names[1]));
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.names.iter().for_each(|name| drop(sh(&format!("ip netns delete {name} || true"))));
+    }
+}
+
+/// strace, attached to a running daemon.
+pub struct Trace {
+    strace: Child,
+    output: PathBuf,
+}
+
+impl Trace {
+    pub fn attach(pid: u32, scratch: &Path, options: &[&str]) -> Self {
+        let (output, notices) = (scratch.join("trace"), scratch.join("trace-notices"));
+        let mut command = Command::new("strace");
+        command
+            .args(["-f", "-y", "-p", &pid.to_string(), "-o"])
+            .arg(&output)
+            .args(options)
+            .stderr(std::fs::File::create(&notices).unwrap());
+        let trace = Self { strace: command.spawn().unwrap(), output };
+        eventually("strace attached", || std::fs::read_to_string(&notices).unwrap().contains("attached"));
+        trace
+    }
+
+    pub fn finish(self) -> String {
+        let output = self.output.clone();
+        drop(self);
+        String::from_utf8_lossy(&std::fs::read(output).unwrap()).into()
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.strace), Signal::INT);
+        let _ = self.strace.wait();
+    }
+}

@@ -1,0 +1,45 @@
+//! What the tests are built from.
+
+pub mod data;
+pub mod host;
+mod node;
+pub mod proxy;
+pub mod trees;
+
+use std::time::{Duration, Instant};
+
+pub use node::{Node, Pair};
+
+pub const BACKENDS: [&str; 2] = ["io_uring", "epoll"];
+pub const MIB: usize = 1 << 20;
+/// Only ever reached by a failing test.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened that {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Makes one test for each back end from a function that takes its name.
+macro_rules! on_both_backends {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn io_uring() {
+                if $crate::rig::host::has_io_uring() {
+                    super::$name("io_uring");
+                }
+            }
+
+            #[test]
+            fn epoll() {
+                super::$name("epoll");
+            }
+        }
+    )*};
+}
+pub(crate) use on_both_backends;

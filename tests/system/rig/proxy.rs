@@ -1,0 +1,63 @@
+//! A relay in front of a node, which can watch, damage and cut what passes.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{Node, node::fresh_address};
+
+/// Sees each block on its way to the node, with the port's offset from `PORT` and how many bytes
+/// the connection carried before. Returning false cuts the connection.
+pub type Meddler = dyn Fn(u16, usize, &mut [u8]) -> bool + Send + Sync;
+
+pub struct Proxy {
+    ip: Ipv4Addr,
+    ports: std::ops::RangeInclusive<u16>,
+    closed: Arc<AtomicBool>,
+}
+
+fn relay(mut from: TcpStream, mut to: TcpStream, mut meddle: impl FnMut(&mut [u8]) -> bool + Send + 'static) {
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = from.read(&mut buffer)
+            && meddle(&mut buffer[..length])
+            && to.write_all(&buffer[..length]).is_ok()
+        {}
+        let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
+    });
+}
+
+impl Proxy {
+    /// Relays `PORT` and the `senders` ports after it.
+    pub fn new(node: &Node, senders: u16, meddler: Arc<Meddler>) -> Self {
+        let proxy = Self { ip: fresh_address(), ports: node.port..=node.port + senders, closed: Arc::default() };
+        for (offset, port) in (0..).zip(proxy.ports.clone()) {
+            let (listener, target) = (TcpListener::bind((proxy.ip, port)).unwrap(), (node.ip, port));
+            let (meddler, closed) = (meddler.clone(), proxy.closed.clone());
+            std::thread::spawn(move || {
+                for near in listener.incoming().flatten().take_while(|_| !closed.load(Relaxed)) {
+                    let Ok(far) = TcpStream::connect(target) else { continue };
+                    let (meddler, mut carried) = (meddler.clone(), 0);
+                    relay(far.try_clone().unwrap(), near.try_clone().unwrap(), |_| true);
+                    relay(near, far, move |block| {
+                        carried += block.len();
+                        meddler(offset, carried - block.len(), block)
+                    });
+                }
+            });
+        }
+        proxy
+    }
+
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.ip, self.ports.start())
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.closed.store(true, Relaxed);
+        self.ports.clone().for_each(|port| drop(TcpStream::connect((self.ip, port))));
+    }
+}
