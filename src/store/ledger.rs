@@ -55,7 +55,7 @@ impl Record {
 
 pub enum Change {
     Set(RelPath, Option<Record>),
-    /// A directory was renamed. Records already at the destination win.
+    /// A directory was renamed.
     MoveTree {
         from: RelPath,
         to: RelPath,
@@ -115,12 +115,7 @@ impl<'a> Tables<'a> {
     fn move_tree(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
         self.each(from, |tables, path, record| {
             tables.set(path, None)?;
-            match path.rebased(from, to) {
-                Some(moved) if path == from || get(&tables.records, &moved)?.is_none() => {
-                    tables.set(&moved, Some(&record))
-                }
-                _ => Ok(()),
-            }
+            path.rebased(from, to).map_or(Ok(()), |moved| tables.set(&moved, Some(&record)))
         })
     }
 }

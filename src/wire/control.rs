@@ -14,6 +14,10 @@ pub enum Lane {
 
 impl Lane {
     pub const ALL: [Self; 2] = [Self::Ordered, Self::Urgent];
+
+    pub fn other(self) -> Self {
+        Self::ALL[1 - self as usize]
+    }
 }
 
 impl<T> std::ops::Index<Lane> for [T; 2] {

@@ -103,11 +103,12 @@ fn ibms_three_lines_apply_in_mid_file(backend: &str) {
         eventually("data flows", || master.sent() > before);
         assert!(replica.read("lineitem").is_none());
     }
+    eventually("the long file has a line", || replica.log("receiver.log").contains(" receiving "));
     master.set("BANDWIDTH_LIMIT=");
     master.wait();
     assert!(replica.read("lineitem").unwrap() == table);
     assert!(master.sent() < table.len() + 12 * MIB);
-    assert!(replica.log("receiver.log").contains(" receiving "));
+
     assert!(ratio_in(&replica.log("receiver.log"), "lineitem") > 1.0);
 }
 

@@ -323,15 +323,9 @@ impl Publisher<'_> {
         entries.descend(from.clone());
         for entry in entries.collect::<Result<Vec<_>>>()? {
             let place = to.join(entry.path.name()).doing("rename", &entry.path)?;
-            let lineage = self.destination.record(&entry.path)?.map_or(0, |record| record.lineage);
-            let holds = |path| self.may_overwrite(path, lineage, tree.stat(path)?);
-            if entry.kind == Kind::Dir {
-                self.move_dir(&entry.path, &place)?;
-            } else if holds(&place)? && holds(&entry.path)? {
-                // The urgent lane was here first, with a later state of the same file.
-                self.editor.remove(&entry.path, entry.kind)?;
-            } else {
-                self.move_over(&entry.path, entry.kind, &place, 0)?;
+            match entry.kind {
+                Kind::Dir => self.move_dir(&entry.path, &place)?,
+                kind => self.move_over(&entry.path, kind, &place, 0)?,
             }
         }
         self.editor.remove(from, Kind::Dir).map(drop)

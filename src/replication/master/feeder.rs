@@ -164,14 +164,18 @@ impl Feeder {
             };
             let mut ticket = Ticket { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at), repairs: Vec::new() };
             while let Some(Ok((later, next))) = entries.peek()
-                && let Some(both) =
-                    entry.change.then(&next.change).filter(|_| (next.node, &next.path) == (entry.node, &entry.path))
+                && let Some(both) = entry
+                    .change
+                    .then(&next.change)
+                    .filter(|_| (next.node, &next.path, next.after) == (entry.node, &entry.path, entry.after))
             {
                 ticket.bytes = ticket.bytes.wrapping_add(next.change.bytes());
                 (position, entry.change) = (*later, both);
                 entries.next();
             }
-            if self.must_wait(&entry, position, entries.peek().is_none()) {
+            if self.must_wait(&entry, position, entries.peek().is_none())
+                || self.other_lane_owes(snapshot, entry.after)?
+            {
                 break;
             }
             if !matches!(entry.change, Change::Rename { .. }) {
@@ -186,6 +190,13 @@ impl Feeder {
     fn submit_at(&mut self, position: u64, mut submission: Submission, ticket: Ticket) {
         (self.cursor, submission.op.mark) = (position, position);
         self.push(submission, ticket);
+    }
+
+    fn other_lane_owes(&self, snapshot: &Snapshot, position: u64) -> Result<bool> {
+        let lane = self.lane.other();
+        let mark = self.peer.state.lock().marks[lane];
+        Ok(mark < position
+            && snapshot.entries_after(lane, mark)?.next().transpose()?.is_some_and(|(first, _)| first <= position))
     }
 
     /// The sink takes one rewrite of a file at a time. Waiting here instead lets one operation
@@ -222,12 +233,10 @@ impl Feeder {
             (Change::Delete { propagate }, _) => {
                 return Ok(plain(path, id, if *propagate { Action::Delete } else { Action::Forget }));
             }
-            (_, Some(node)) if node.gone.is_none() => node,
+            // The index has all of a directory or a link, so these can be sent even when they are gone.
+            (_, Some(node)) if node.gone.is_none() || node.stat.kind != Kind::File => node,
             (_, gone) => {
-                let gone = gone
-                    .filter(|node| node.stat.kind != Kind::Dir)
-                    .and_then(|node| node.gone)
-                    .filter(|gone| gone.vanished);
+                let gone = gone.and_then(|node| node.gone).filter(|gone| gone.vanished);
                 if let Some(gone) =
                     gone.filter(|_| entry.change.bytes() > 0 || matches!(entry.change, Change::Whole { .. }))
                 {
@@ -374,6 +383,7 @@ impl Feeder {
         });
         self.master.log.write(sent);
         self.peer.note_finished(self.lane, &finished, bytes);
+        self.peer.wake();
         replies.into_iter().for_each(|(reply, outcome)| drop(reply.send(outcome)));
     }
 }

@@ -25,6 +25,8 @@ const JOURNAL: TableDefinition<'_, (u8, u64), &[u8]> = TableDefinition::new("jou
 const COUNTERS: TableDefinition<'_, (), &[u8]> = TableDefinition::new("counters");
 /// The last position that each earlier run is known to have reached.
 const RUNS: TableDefinition<'_, u64, u64> = TableDefinition::new("runs");
+/// For each path, the last untrimmed entry of the ordered lane that renamed or deleted it.
+const RESHAPED: TableDefinition<'_, &[u8], u64> = TableDefinition::new("reshaped");
 /// What scans have found, sorted by scan, mtime and name.
 const FOUND: TableDefinition<'_, FoundKey, ()> = TableDefinition::new("found");
 type FoundKey = (u64, i64, u32, &'static [u8]);
@@ -130,8 +132,23 @@ pub struct Entry {
     pub path: RelPath,
     pub change: Change,
     pub seen_at: Timestamp,
+    /// The other lane must have delivered its entries up to here first. An urgent entry overtakes
+    /// everything but the history of its own path.
+    pub after: u64,
     /// The entry that this one makes needless.
     supersedes: Option<(Lane, u64)>,
+}
+
+impl Entry {
+    /// The paths that it renames or deletes.
+    fn reshapes(&self) -> impl Iterator<Item = &RelPath> {
+        match &self.change {
+            Change::Rename { from, .. } => vec![from, &self.path],
+            Change::Delete { .. } => vec![&self.path],
+            _ => vec![],
+        }
+        .into_iter()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -296,6 +313,7 @@ pub struct Writer<'a> {
     names: Table<'a, &'static [u8], u64>,
     identities: Table<'a, u64, u64>,
     journal: Table<'a, (u8, u64), &'static [u8]>,
+    reshaped: Table<'a, &'static [u8], u64>,
     found: Table<'a, FoundKey, ()>,
     saved_counters: Table<'a, (), &'static [u8]>,
 }
@@ -317,6 +335,7 @@ impl<'a> Writer<'a> {
             names: transaction.open_table(NAMES)?,
             identities: transaction.open_table(IDENTITIES)?,
             journal: transaction.open_table(JOURNAL)?,
+            reshaped: transaction.open_table(RESHAPED)?,
             found: transaction.open_table(FOUND)?,
             saved_counters,
         })
@@ -360,9 +379,19 @@ impl<'a> Writer<'a> {
 
     /// Adds an entry for `node` at its present path. The caller saves the node.
     pub fn journal(&mut self, node: &mut Node, lane: Lane, change: Change) -> Result<u64> {
-        let mut entry =
-            Entry { node: node.id, path: node.path.clone(), change, seen_at: Timestamp::now(), supersedes: None };
         let (head, position) = (self.counters.heads[lane], self.counters.last + 1);
+        let mut entry = Entry {
+            node: node.id,
+            path: node.path.clone(),
+            change,
+            seen_at: Timestamp::now(),
+            after: 0,
+            supersedes: None,
+        };
+        entry.after = self.prerequisite(node, lane, &entry)?;
+        for path in entry.reshapes().filter(|_| lane == Lane::Ordered) {
+            self.reshaped.insert(path.as_bytes(), position)?;
+        }
         if entry.change.size().is_some() || matches!(entry.change, Change::Delete { .. }) {
             entry.supersedes = node.latest.replace((lane, position));
         }
@@ -374,7 +403,7 @@ impl<'a> Writer<'a> {
         {
             self.journal.remove((lane as u8, head))?;
             self.counters.bytes = self.counters.bytes.wrapping_sub(last.change.bytes());
-            entry = Entry { change, ..last };
+            entry = Entry { change, after: entry.after.max(last.after), ..last };
         }
         if matches!(entry.change, Change::Whole { .. }) {
             node.rewritten = position;
@@ -383,6 +412,21 @@ impl<'a> Writer<'a> {
         (self.counters.last, self.counters.heads[lane], node.touched[lane]) = (position, position, position);
         self.journal.insert((lane as u8, position), &*encode(&entry))?;
         Ok(position)
+    }
+
+    fn prerequisite(&self, node: &Node, lane: Lane, entry: &Entry) -> Result<u64> {
+        let mut after = match (lane, &entry.change) {
+            (Lane::Ordered, Change::Tail { .. } | Change::Touch) => return Ok(node.touched[Lane::Urgent]),
+            (Lane::Ordered, _) => return Ok(self.counters.heads[Lane::Urgent]),
+            (Lane::Urgent, Change::Rename { replaces, .. }) => {
+                self.node(*replaces)?.map_or(0, |victim| victim.touched[Lane::Ordered])
+            }
+            (Lane::Urgent, _) => 0,
+        };
+        for path in entry.reshapes().chain([&entry.path]).flat_map(RelPath::ancestry) {
+            after = after.max(self.reshaped.get(path.as_bytes())?.map_or(0, |position| position.value()));
+        }
+        Ok(after.max(node.touched[Lane::Ordered]))
     }
 
     /// Drops history that every subordinate has passed. Returns how many entries it went through.
@@ -397,6 +441,11 @@ impl<'a> Writer<'a> {
             for (position, entry) in entries.into_iter().take_while(is_passed) {
                 if let Some((lane, old)) = entry.supersedes {
                     self.journal.remove((lane as u8, old))?;
+                }
+                for path in entry.reshapes() {
+                    if self.reshaped.get(path.as_bytes())?.is_some_and(|last| last.value() == position) {
+                        self.reshaped.remove(path.as_bytes())?;
+                    }
                 }
                 if entry.change.size().is_none() {
                     self.journal.remove((lane as u8, position))?;

@@ -310,12 +310,7 @@ impl Recorder<'_, '_> {
     /// and mends a replica on which the rename did nothing.
     fn settle_moved(&mut self, mut node: Node) -> Result<()> {
         let (lane, size) = (node.lane(), data_size(&node.stat));
-        // An urgent entry can overtake its directory's rename, so it must be able to stand alone.
-        self.index.journal(
-            &mut node,
-            lane,
-            if lane == Lane::Urgent { Change::Whole { size } } else { Change::Moved { size } },
-        )?;
+        self.index.journal(&mut node, lane, Change::Moved { size })?;
         self.index.link(&node)?;
         self.index.save(&node)
     }

@@ -1,0 +1,83 @@
+"""ptsd on a host, set up with the real commands."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .hosts import HERE, Host, Link, quote, until
+
+PORT = 24573
+
+
+@dataclass
+class Daemon:
+    host: Host
+    home: Path
+    data: Path
+    pid: int = 0
+
+    def pts(self, arguments: str) -> str:
+        return self.host.run(f"pts --home {quote(self.home)} {arguments}")
+
+    def configure(self, params: str) -> None:
+        self.host.run(f"ptsconfigure --home {quote(self.home)} -param {quote(params)} {'-reload' * bool(self.pid)}")
+
+    def status(self) -> Any:  # noqa: ANN401
+        return json.loads(self.pts("status --json"))
+
+    @contextmanager
+    def running(self, launcher: str = "") -> Iterator["Daemon"]:
+        try:
+            with self.host.serving(f"{launcher} ptsd --home {quote(self.home)}") as self.pid:
+                until(lambda: self.host.succeeds(f"pts --home {quote(self.home)} status"))
+                yield self
+        finally:
+            self.pid = 0
+
+    def peak_resident_mib(self) -> float:
+        return int(self.host.run(f"grep VmHWM /proc/{self.pid}/status").split()[1]) / 1024
+
+    def cpu_seconds(self) -> float:
+        ticks = self.host.run(f"cat /proc/{self.pid}/stat").rpartition(")")[2].split()[11:13]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def home(host: Host, key: str, params: str, data: Path | None = None) -> Iterator[Daemon]:
+    """A home that is set up and not yet running."""
+    place = Path(host.run(f"mktemp -d -p {quote(host.scratch)}").strip())
+    daemon = Daemon(host, place, data or place / "data")
+    try:
+        host.run(f"echo {key} | ptsconfigure --home {quote(place)} -init -key /dev/stdin; mkdir -p {quote(daemon.data)}")
+        daemon.configure(f"PORT={PORT},DATA_DIR={daemon.data},{params}")
+        yield daemon
+    finally:
+        host.run(f"rm -rf {quote(place)} {quote(daemon.data)}")
+
+
+def new_key() -> str:
+    return HERE.run("pts keygen").strip()
+
+
+@contextmanager
+def pair(link: Link, params: str = "", both: str = "", data: Path | None = None) -> Iterator[tuple[Daemon, Daemon]]:
+    """A master with `params` and its subordinate, not yet running."""
+    key = new_key()
+    with (
+        home(link.near, key, f"SUBORDINATES={link.far.address}:{PORT},{params},{both}") as master,
+        home(link.far, key, both, data) as replica,
+    ):
+        yield master, replica
+
+
+@contextmanager
+def running_pair(
+    link: Link, params: str = "", both: str = "", data: Path | None = None
+) -> Iterator[tuple[Daemon, Daemon]]:
+    with pair(link, params, both, data) as (master, replica), replica.running(), master.running():
+        master.pts("wait")
+        yield master, replica

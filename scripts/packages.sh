@@ -1,0 +1,20 @@
+# shellcheck shell=bash
+# Sourced by the other scripts.
+
+PATH=$PATH:/usr/sbin:/sbin
+
+# Takes COMMAND:PACKAGE pairs, and installs the Debian package of each command that is missing.
+need() {
+    local pair missing=() elevate=()
+    for pair in "$@"; do
+        command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    ((${#missing[@]})) || return 0
+    if ! command -v apt-get >/dev/null; then
+        echo "Install the equivalent of these Debian packages, then run this again: ${missing[*]}" >&2
+        return 1
+    fi
+    ((EUID == 0)) || elevate=(sudo)
+    "${elevate[@]}" apt-get update -qq
+    "${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
