@@ -5,6 +5,7 @@
 pub mod cli;
 pub mod codec;
 pub mod config;
+pub mod copy;
 pub mod daemon;
 pub mod engine;
 pub mod io;

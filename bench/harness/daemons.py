@@ -47,13 +47,15 @@ class Daemon:
 
 
 @contextmanager
-def home(host: Host, key: str, params: str, data: Path | None = None) -> Iterator[Daemon]:
+def home(host: Host, key: str, params: str, data: Path | None = None, port: int = PORT) -> Iterator[Daemon]:
     """A home that is set up and not yet running."""
     place = Path(host.run(f"mktemp -d -p {quote(host.scratch)}").strip())
     daemon = Daemon(host, place, data or place / "data")
     try:
-        host.run(f"echo {key} | ptsconfigure --home {quote(place)} -init -key /dev/stdin; mkdir -p {quote(daemon.data)}")
-        daemon.configure(f"PORT={PORT},DATA_DIR={daemon.data},{params}")
+        host.run(
+            f"echo {key} | ptsconfigure --home {quote(place)} -init -key /dev/stdin; mkdir -p {quote(daemon.data)}"
+        )
+        daemon.configure(f"PORT={port},DATA_DIR={daemon.data},{params}")
         yield daemon
     finally:
         host.run(f"rm -rf {quote(place)} {quote(daemon.data)}")

@@ -40,7 +40,8 @@ class Host:
     programs: Path = PROGRAMS
 
     def words(self, script: str) -> list[str]:
-        return [*self.shell, f"set -e; PATH={quote(self.programs)}:$PATH:/usr/sbin:/sbin; {script}"]
+        script = f"set -e; PATH={quote(self.programs)}:$PATH:/usr/sbin:/sbin; {script}"
+        return [*self.shell, f"exec bash -o pipefail -c {quote(script)}"]
 
     def run(self, script: str) -> str:
         done = subprocess.run(self.words(script), capture_output=True, text=True, stdin=subprocess.DEVNULL)
@@ -66,8 +67,24 @@ class Host:
                 if process.poll() is None:
                     self.succeeds(f"kill {pid}")
 
+    @contextmanager
+    def listening(self, script: str, port: int) -> Iterator[Callable[[], None]]:
+        """Starts a script that serves one connection, and gives a function that waits for its end."""
+        with subprocess.Popen(self.words(script), stdin=subprocess.DEVNULL, start_new_session=True) as process:
 
-HERE = Host(("bash", "-o", "pipefail", "-c"), "127.0.0.1", Path("/var/tmp"))
+            def finish() -> None:
+                if process.wait():
+                    raise RuntimeError(f"`{script}` failed")
+
+            try:
+                until(lambda: self.run(f"ss -Hltn sport = :{port}"))
+                yield finish
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGTERM)
+
+
+HERE = Host(("sh", "-c"), "127.0.0.1", Path("/var/tmp"))
 
 
 @dataclass(frozen=True)
@@ -77,18 +94,13 @@ class Shape:
     mbit: int | None = None
     round_trip_ms: int = 0
 
-    def __str__(self) -> str:
-        if self.mbit is None:
-            return "unshaped"
-        rate = f"{self.mbit // 1000} Gbit/s" if self.mbit >= 1000 else f"{self.mbit} Mbit/s"
-        return f"{rate}, {self.round_trip_ms} ms" if self.round_trip_ms else rate
-
 
 @dataclass(frozen=True)
 class Link:
     near: Host
     far: Host
-    shape: Shape
+    # Whether the ends are two machines.
+    is_real: bool = False
 
     def set_rate(self, mbit: int) -> None:
         # A burst of 4 ms keeps the rate exact, and a short queue keeps the delay honest.
@@ -145,10 +157,27 @@ def namespaces(shape: Shape, parent: Path) -> Iterator[Link]:
             near.run(f"ip link add wire type veth peer name wire netns {name}")
         for host in hosts:
             host.run(f"ip addr add {host.address}/24 dev wire; ip link set wire up")
-        link = Link(near, far, shape)
+        link = Link(near, far)
         if shape.mbit:
             link.set_rate(shape.mbit)
         yield link
+
+
+@contextmanager
+def over_ssh(ssh: list[str], destination: str, parent: Path) -> Iterator[Link]:
+    """This machine and another of the same kind, to which the programs are copied."""
+    with scratch_folder(TARGET) as here:
+        # One connection is shared, so that a command costs a round trip and not a login.
+        shell = (*ssh, "-o", "ControlMaster=auto", "-o", "ControlPersist=10", "-S", "/tmp/pts-bench-%C", destination)
+        address, there = Host(shell, "", parent).run(f"echo $SSH_CONNECTION; mktemp -d -p {quote(parent)}").splitlines()
+        far = Host(shell, address.split()[2], Path(there), Path(there))
+        try:
+            HERE.run(
+                f"tar -C {quote(PROGRAMS)} -c pts ptsd ptsconfigure | {shlex.join(far.words(f'tar -C {there} -x'))}"
+            )
+            yield Link(Host(HERE.shell, address.split()[0], here), far, is_real=True)
+        finally:
+            far.run(f"rm -rf {quote(there)}")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 //! Arguments, output and exit codes of the three programs.
 
+mod copy;
 mod paths;
 pub mod pts;
 pub mod ptsconfigure;
@@ -44,6 +45,23 @@ fn say(line: impl std::fmt::Display) -> Result<()> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),
         _ => Ok(()),
     }
+}
+
+fn log_to_stderr(level: tracing::Level) {
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    // A worker that died alone would stall its transfers in silence. A restart resumes them.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if !crate::store::database::is_opening() {
+            std::process::abort();
+        }
+    }));
 }
 
 fn warn(program: &str, line: impl std::fmt::Display) {

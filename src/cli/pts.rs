@@ -17,7 +17,7 @@ use crate::wire::RelPath;
 
 const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Watches and steers ptsd.
+/// Copies files, and watches and steers ptsd.
 #[derive(Parser)]
 #[command(
     name = "pts",
@@ -33,6 +33,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Copy files to or from another host, once
+    Copy(super::copy::Arguments),
     /// Print a new key line for set.key
     Keygen,
     /// Show the role, each subordinate's rate and lag, failing files and latencies
@@ -78,6 +80,7 @@ pub fn main() -> ExitCode {
 
 fn run(home: &Home, command: Command) -> Result<Exit> {
     match command {
+        Command::Copy(arguments) => return super::copy::run(home, &arguments),
         Command::Keygen => say(SetKey::generate()?.to_line().trim_end())?,
         Command::Status { json: true } => say(serde_json::to_string_pretty(&fetch_status(home, STATUS_PATIENCE)?)?)?,
         Command::Status { json: false } => say(status::render(&fetch_status(home, STATUS_PATIENCE)?))?,

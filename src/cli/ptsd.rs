@@ -17,14 +17,6 @@ struct Arguments {
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
-    // A worker that died alone would stall its transfers in silence. A restart resumes them.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        if !crate::store::database::is_opening() {
-            std::process::abort();
-        }
-    }));
+    super::log_to_stderr(tracing::Level::INFO);
     finish("ptsd", arguments.home.open().and_then(|home| crate::daemon::run(&home)).map(|()| Exit::Done))
 }

@@ -13,7 +13,7 @@ pub enum Codec {
     Lz4,
 }
 
-/// A codec and a level from 1 (cheapest) to 9 (strongest).
+/// A codec and a level, from 1 (cheapest) to 9. `AUTO` takes zstd further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Method {
     pub codec: Codec,
@@ -33,6 +33,20 @@ impl std::fmt::Display for Method {
             Codec::Lz4 => write!(out, "lz4 {}", self.level),
         }
     }
+}
+
+/// A guess, from a small sample, that no codec would shrink these bytes.
+pub fn looks_like_noise(raw: &[u8]) -> bool {
+    const WINDOWS: usize = 32;
+    const WINDOW_BYTES: usize = 128;
+    if raw.len() < WINDOWS * WINDOW_BYTES {
+        return false;
+    }
+    let mut counts = [0u32; 256];
+    let sample = raw.chunks_exact(raw.len() / WINDOWS).take(WINDOWS).flat_map(|part| &part[..WINDOW_BYTES]);
+    sample.for_each(|&byte| counts[usize::from(byte)] += 1);
+    // The squares of an even spread sum to 256 × (16² + 16), give or take 360.
+    counts.iter().map(|count| count * count).sum::<u32>() < 72_000
 }
 
 /// One thread's compression contexts, made when first needed.
@@ -118,6 +132,7 @@ mod tests {
     fn data_that_does_not_shrink_is_left_alone() {
         let mut noise = vec![0; 70_000];
         fastrand::Rng::with_seed(1).fill(&mut noise);
+        assert!(looks_like_noise(&noise) && !looks_like_noise(hex::encode(&noise).as_bytes()));
         for codec in CODECS {
             for length in [0, 1, 100, noise.len()] {
                 let packed =

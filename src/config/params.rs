@@ -8,6 +8,21 @@ use super::Invalid;
 use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, number, switch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Fixed(u8),
+    Auto,
+}
+
+impl std::fmt::Display for Level {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Fixed(level) => level.fmt(out),
+            Self::Auto => out.write_str("AUTO"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CodecChoice {
     Deflate,
     Zstd,
@@ -30,7 +45,7 @@ pub enum Affinity {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
-    pub compression_level: u8,
+    pub compression_level: Level,
     pub compression_threads: u8,
     pub sender_threads: u8,
     pub compression_codec: CodecChoice,
@@ -57,7 +72,7 @@ const MAX_SUBORDINATES: usize = 32;
 impl Default for Config {
     fn default() -> Self {
         Self {
-            compression_level: 0,
+            compression_level: Level::Fixed(0),
             compression_threads: DEFAULT_COMPRESSION_THREADS,
             sender_threads: 1,
             compression_codec: CodecChoice::Deflate,
@@ -82,7 +97,7 @@ impl Default for Config {
 impl Config {
     /// IBM's single-threaded mode: one thread reads and sends, on `PORT` alone.
     pub fn single_threaded(&self) -> bool {
-        self.compression_level == 0 && self.sender_threads == 1
+        self.compression_level == Level::Fixed(0) && self.sender_threads == 1
     }
 }
 
@@ -109,7 +124,7 @@ macro_rules! param {
 }
 
 pub const PARAMS: &[Param] = &[
-    param!("COMPRESSION_LEVEL", "0", "0-9", compression_level, |text| number(text, 0..=9)),
+    param!("COMPRESSION_LEVEL", "0", "0-9, AUTO", compression_level, level),
     param!("COMPRESSION_THREADS", "4", "1-64", compression_threads, compression_threads),
     param!("SENDER_THREADS", "1", "1-64", sender_threads, |text| number(text, 1..=64)),
     param!("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4", compression_codec, codec),
@@ -134,6 +149,14 @@ pub const PARAMS: &[Param] = &[
 
 fn unless_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
     if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
+}
+
+fn level(text: &str) -> Result<Level, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        Ok(Level::Auto)
+    } else {
+        number(text, 0..=9).map(Level::Fixed).map_err(|cure| cure + ", or AUTO")
+    }
 }
 
 fn compression_threads(text: &str) -> Result<u8, String> {

@@ -94,7 +94,7 @@ struct Supervisor {
 /// Runs until SIGTERM or SIGINT.
 pub fn run(home: &Home) -> Result<()> {
     crate::io::cores::allowed();
-    crate::io::sys::raise_open_file_limit();
+    crate::io::sys::reserve_descriptors();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = tokio::task::LocalSet::new().block_on(&runtime, serve(home));
     runtime.shutdown_background();
@@ -122,7 +122,7 @@ async fn serve(home: &Home) -> Result<()> {
         master: RefCell::default(),
         problem: RefCell::default(),
         reloads: watch::Sender::new(Ok(())),
-        server: server::Server::default(),
+        server: server::Server::new(),
     });
     let mut supervisor = Supervisor { daemon: daemon.clone(), listener: None, crews: None, totals: HashMap::new() };
     supervisor.apply(settings).await?;

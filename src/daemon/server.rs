@@ -9,21 +9,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::Daemon;
-use crate::engine::sink::Sink;
-use crate::link::{self, GREETING_PATIENCE, Link};
-use crate::wire::control::StreamId;
-use crate::wire::hello::{Hello, MAX_STREAMS, Node, Reply, Token};
+use super::{Daemon, open_data_dir};
+use crate::copy::{self, Host, Space};
+use crate::engine::{End, Switchboard};
+use crate::link::{self, GREETING_PATIENCE, Link, PublicKey};
+use crate::wire::copy::Request;
+use crate::wire::hello::{Hello, MAX_STREAMS, Node, Reply, StreamHello, Token};
 use crate::wire::printable;
 
 /// Beyond this many callers who have not yet shown a key, the one who has waited longest is cut
 /// off. An honest handshake takes two round trips, so a flood of idle ones cannot keep it out.
 const MOST_STRANGERS: usize = 256;
-/// Room for a full set of streams while the set before it is still closing.
-const MOST_STREAMS_PER_SESSION: usize = 2 * (MAX_STREAMS as usize + 1);
+const MOST_COPIES: usize = 64;
 /// Strangers must not be able to fill the log.
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 
@@ -84,16 +84,11 @@ impl Listener {
     }
 }
 
-struct Session {
-    sink: Sink,
-    /// The sender ports that stay open for it.
-    ports: RefCell<Vec<Rc<Listener>>>,
-    streams: Cell<usize>,
-}
-
-#[derive(Default)]
 pub struct Server {
-    sessions: RefCell<HashMap<Token, Rc<Session>>>,
+    switchboard: Switchboard,
+    copies: Semaphore,
+    /// The master's session, and the sender ports that stay open for it.
+    replication: RefCell<Option<(Token, Vec<Rc<Listener>>)>>,
     ports: RefCell<HashMap<u16, Weak<Listener>>>,
     /// Dropping a sender cuts that caller off.
     strangers: RefCell<BTreeMap<u64, oneshot::Sender<()>>>,
@@ -102,15 +97,15 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn new() -> Self {
+        let (switchboard, replication, ports, strangers, calls, last_complaint) = Default::default();
+        Self { switchboard, copies: Semaphore::new(MOST_COPIES), replication, ports, strangers, calls, last_complaint }
+    }
     fn complain(&self, caller: SocketAddr, why: impl std::fmt::Display) {
         if self.last_complaint.get().is_none_or(|last| last.elapsed() >= COMPLAIN_EVERY) {
             self.last_complaint.set(Some(Instant::now()));
             tracing::warn!("refused a call from {}: {why}", caller.ip().to_canonical());
         }
-    }
-
-    fn session(&self, token: &Token) -> Result<Rc<Session>> {
-        self.sessions.borrow().get(token).cloned().ok_or_else(|| anyhow!("the session is not known here"))
     }
 }
 
@@ -151,7 +146,13 @@ async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
     let served = match hello {
         Hello::Replicate { master, via } => replicate(&daemon, &mut link, master, via).await,
         Hello::Ports { session, count } => open_ports(&daemon, &mut link, &session, count).await,
-        Hello::Stream { session, number, id, clear } => attach(&daemon, &mut link, &session, number, id, clear).await,
+        Hello::Copy { session, request } => serve_copy(&daemon, &mut link, session, request, caller).await,
+        Hello::Stream(hello) => {
+            if let Some(link) = link {
+                attach(&daemon, link, hello).await;
+            }
+            return;
+        }
     };
     if let (Err(error), Some(link)) = (served, link) {
         daemon.server.complain(caller, format_args!("{error:#}"));
@@ -171,19 +172,21 @@ async fn replicate(daemon: &Rc<Daemon>, link: &mut Option<Link>, master: Node, v
     let (token, data_dir) = (crate::config::random()?, daemon.home.data_dir(&daemon.config.borrow()));
     let admitted = daemon.subordinate.admit(&master, via, &data_dir).await?;
     let Some(link) = link.take() else { return Ok(()) };
-    let (mut keys, key) = (daemon.keys.subscribe(), link.peer_key());
-    let key_withdrawn = async { drop(keys.wait_for(|keys| key.as_ref().is_none_or(|key| !keys.accepts(key))).await) };
-    let session = Session { sink: admitted.sink.clone(), ports: RefCell::default(), streams: Cell::new(0) };
-    daemon.server.sessions.borrow_mut().insert(token, Rc::new(session));
+    let key_withdrawn = key_withdrawn(daemon, link.peer_key());
+    let _listed =
+        daemon.server.switchboard.list(token, End::Sink(admitted.sink.clone(), daemon.receivers.borrow().clone()));
+    daemon.server.replication.replace(Some((token, Vec::new())));
     tracing::info!("master {name} connected");
     let ended = admitted.serve(link, node, token, key_withdrawn).await;
     tracing::info!("the session with master {name} ended: {ended:#}");
-    daemon.server.sessions.borrow_mut().remove(&token);
+    daemon.server.replication.borrow_mut().take_if(|(session, _)| *session == token);
     Ok(())
 }
 
 async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token, count: u8) -> Result<()> {
-    let session = daemon.server.session(token)?;
+    if daemon.server.replication.borrow().as_ref().is_none_or(|(session, _)| session != token) {
+        bail!("the session is not known here");
+    }
     let (address, base) = (daemon.config.borrow().listen, daemon.config.borrow().port);
     let open = |number: u8| {
         let port = base.checked_add(number.into())?;
@@ -196,38 +199,53 @@ async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token,
         Some((number, listener))
     };
     let (numbers, listeners) = (1..=count.min(MAX_STREAMS)).filter_map(open).unzip();
-    session.ports.replace(listeners);
+    daemon.server.replication.replace(Some((*token, listeners)));
     if let Some(link) = link.take() {
         link.send_message(&Reply::Ports(numbers)).await?;
     }
     Ok(())
 }
 
-async fn attach(
+async fn serve_copy(
     daemon: &Daemon,
     link: &mut Option<Link>,
-    token: &Token,
-    number: u8,
-    id: StreamId,
-    clear: bool,
+    session: Token,
+    request: Request,
+    caller: SocketAddr,
 ) -> Result<()> {
-    let session = daemon.server.session(token)?;
-    if session.streams.get() >= MOST_STREAMS_PER_SESSION {
-        bail!("the session has too many streams");
-    }
-    let Some(mut link) = link.take() else { return Ok(()) };
-    let (clear, receivers) = (clear && !daemon.config.borrow().encryption, daemon.receivers.borrow().clone());
-    session.streams.update(|streams| streams + 1);
-    let serving = async {
-        link.send_message(&Reply::Stream { clear }).await?;
-        if clear {
-            tokio::time::timeout(GREETING_PATIENCE, link.go_clear(false)).await??;
-        }
-        Err::<(), _>(session.sink.serve_stream(&receivers, number, id, link.park()).await)
+    let _turn = daemon
+        .server
+        .copies
+        .try_acquire()
+        .map_err(|_| anyhow!("it is serving {MOST_COPIES} copies already; try again later"))?;
+    let config = daemon.config.borrow().clone();
+    let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&config))?;
+    let is_guarded = matches!(request, Request::Push { .. }) && !daemon.is_master();
+    let protected = if is_guarded { Some(daemon.subordinate.ledger().await?) } else { None };
+    let (receivers, log) = (daemon.receivers.borrow().clone(), daemon.subordinate.log.clone());
+    let host = Host {
+        space: Space::Confined(tree),
+        switchboard: &daemon.server.switchboard,
+        receivers,
+        protected,
+        log,
+        own: Some(config),
     };
-    if let Some(error) = serving.await.err().filter(|error| error.kind() == ErrorKind::InvalidData) {
+    let key_withdrawn = key_withdrawn(daemon, link.as_ref().and_then(Link::peer_key));
+    tokio::select! {
+        served = copy::serve(host, link, session, request, caller.ip().to_canonical().to_string()) => served,
+        () = key_withdrawn => bail!("its key was withdrawn"),
+    }
+}
+
+async fn key_withdrawn(daemon: &Daemon, key: Option<PublicKey>) {
+    let _ = daemon.keys.subscribe().wait_for(|keys| key.as_ref().is_none_or(|key| !keys.accepts(key))).await;
+}
+
+async fn attach(daemon: &Daemon, link: Link, hello: StreamHello) {
+    let (number, may_be_clear) = (hello.number, !daemon.config.borrow().encryption);
+    let ended = daemon.server.switchboard.connect(link, hello, may_be_clear).await;
+    if let Some(error) = ended.err().filter(|error| error.kind() == ErrorKind::InvalidData) {
         tracing::warn!("dropped stream {number}, whose frames will be sent again: {error}");
     }
-    session.streams.update(|streams| streams - 1);
-    Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Daemon;
-use crate::io::blocking;
+use crate::io::{PATHS, Paths, blocking};
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{Tree, kept_bytes};
@@ -31,6 +31,7 @@ pub struct Status {
     pub kept_bytes: u64,
     pub vanished_files: u64,
     pub latency: BTreeMap<Stage, Summary>,
+    pub zero_copy: Paths<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,6 +69,7 @@ impl Daemon {
                 kept_bytes: Tree::open(&data_dir).map_or(0, |tree| kept_bytes(&tree)),
                 vanished_files: master.map_or(0, |master| master.vanished_count()),
                 latency: latency::summaries(),
+                zero_copy: PATHS.snapshot(),
             })
         })
         .await

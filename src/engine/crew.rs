@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::source::{Job, SharedFrames, compress};
 use crate::codec::{Codec, Method};
-use crate::config::{Affinity, BackendChoice, CodecChoice, Config};
+use crate::config::{Affinity, BackendChoice, CodecChoice, Config, Level};
 use crate::io::{self, Backend, Queue, Worker, cores};
 
 /// More than all sessions together may have waiting for a compressor.
@@ -92,7 +92,8 @@ pub struct StreamPlan {
 
 /// The sending side's threads and settings. A reload makes a new one.
 pub struct Crew {
-    pub(super) method: Method,
+    /// `None` for `AUTO`.
+    pub(super) method: Option<Method>,
     pub(super) streams: StreamPlan,
     pub(super) bandwidth_limit: Option<u64>,
     pub(super) workers: Arc<Workers>,
@@ -110,9 +111,10 @@ impl Crew {
         };
         let workers = match previous.filter(fits) {
             Some(old) => old.workers.clone(),
-            None => {
-                Arc::new(Workers::start(placement, compressors, senders).context("cannot start the worker threads")?)
-            }
+            None => Arc::new(
+                Workers::start(placement, compressors, senders)
+                    .context("cannot start the worker threads; use fewer, or raise the limit on open files")?,
+            ),
         };
         let codec = match config.compression_codec {
             CodecChoice::Deflate => Codec::Deflate,
@@ -120,10 +122,10 @@ impl Crew {
             CodecChoice::Lz4 => Codec::Lz4,
         };
         Ok(Self {
-            method: if config.compression_level == 0 {
-                Method::STORED
-            } else {
-                Method { codec, level: config.compression_level }
+            method: match config.compression_level {
+                Level::Fixed(0) => Some(Method::STORED),
+                Level::Fixed(level) => Some(Method { codec, level }),
+                Level::Auto => None,
             },
             streams: StreamPlan {
                 count: config.sender_threads,
@@ -144,6 +146,11 @@ impl Crew {
     /// Enough for every task to have a frame in hand, and one ready for each sender.
     pub(super) fn most_unsent_frames(&self) -> usize {
         (TASKS_PER_COMPRESSOR * self.workers.compressors.len() + 2 * self.workers.senders.len()).min(MOST_UNSENT_FRAMES)
+    }
+
+    /// The most of those that can be waiting while every sender is busy.
+    pub(super) fn most_queued_frames(&self) -> usize {
+        self.most_unsent_frames() - self.workers.senders.len()
     }
 
     /// Sender n serves stream n of every peer, and the first also serves stream 0.

@@ -7,9 +7,11 @@ mod crew;
 pub mod sink;
 pub mod source;
 mod streams;
+mod switchboard;
 
-pub use crew::{Crew, Placement, Receivers};
-pub use streams::keep_streams;
+pub use crew::{Crew, Placement, Receivers, StreamPlan};
+pub use streams::{hold_streams, keep_streams};
+pub use switchboard::{End, Switchboard};
 
 use std::time::Duration;
 

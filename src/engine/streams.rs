@@ -7,59 +7,64 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
+use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
-use super::Crew;
+use super::{Crew, End, StreamPlan};
 use crate::link::{Dialer, GREETING_PATIENCE, Parked};
 use crate::wire::Violation;
 use crate::wire::control::StreamId;
-use crate::wire::hello::{Hello, Reply, Token};
+use crate::wire::hello::{Hello, Reply, StreamHello, Token};
 
 /// A firewall that drops packets gives no other sign than this much silence.
 const OWN_PORT_PATIENCE: Duration = Duration::from_secs(3);
 const REDIAL_GAP: Duration = Duration::from_millis(500);
 
-struct Keeper<S> {
+struct Keeper {
     dialer: Dialer,
     session: Token,
     last_id: Cell<StreamId>,
-    serve: S,
+    end: Rc<SetOnce<End>>,
 }
 
 /// Dials the streams that the crew calls for, and dials again when one ends or the crew changes.
-/// `serve` runs one stream, and returns why it ended.
-pub async fn keep_streams<S>(
+pub async fn keep_streams(
     dialer: Dialer,
     session: Token,
     mut crews: watch::Receiver<Arc<Crew>>,
-    serve: S,
-) -> Infallible
-where
-    S: AsyncFn(u8, StreamId, Parked) -> io::Error + 'static,
-{
-    let keeper = Rc::new(Keeper { dialer, session, last_id: Cell::new(0), serve });
+    end: End,
+) -> Infallible {
+    let keeper = Rc::new(Keeper { dialer, session, last_id: Cell::new(0), end: Rc::new(SetOnce::new_with(Some(end))) });
     loop {
         let crew = crews.borrow_and_update().clone();
-        let plan = crew.streams;
-        let mut streams = JoinSet::new();
-        let open_ports = if plan.own_ports { keeper.ask_for_ports(plan.count).await } else { Vec::new() };
-        for number in u8::from(!plan.express)..=plan.count {
-            let own_port =
-                keeper.dialer.address.port.checked_add(number.into()).filter(|_| open_ports.contains(&number));
-            if plan.own_ports && number > 0 && own_port.is_none() {
-                keeper.log_fallback(number, "the peer cannot listen on its port");
-            }
-            streams.spawn_local(keeper.clone().keep(number, own_port, plan.clear));
-        }
-        let differs = |new: &Arc<Crew>| new.streams != plan || !Arc::ptr_eq(&new.workers, &crew.workers);
+        let _streams = keeper.open(crew.streams).await;
+        let differs = |new: &Arc<Crew>| new.streams != crew.streams || !Arc::ptr_eq(&new.workers, &crew.workers);
         if crews.wait_for(differs).await.is_err() {
             return std::future::pending().await;
         }
     }
 }
 
-impl<S: AsyncFn(u8, StreamId, Parked) -> io::Error> Keeper<S> {
+/// The same for one plan, and for a session whose end may not exist yet.
+pub async fn hold_streams(dialer: Dialer, session: Token, plan: StreamPlan, end: Rc<SetOnce<End>>) -> Infallible {
+    let _streams = Rc::new(Keeper { dialer, session, last_id: Cell::new(0), end }).open(plan).await;
+    std::future::pending().await
+}
+
+impl Keeper {
+    /// The streams last as long as the result.
+    async fn open(self: &Rc<Self>, plan: StreamPlan) -> JoinSet<()> {
+        let mut streams = JoinSet::new();
+        let open_ports = if plan.own_ports { self.ask_for_ports(plan.count).await } else { Vec::new() };
+        for number in u8::from(!plan.express)..=plan.count {
+            let own_port = self.dialer.address.port.checked_add(number.into()).filter(|_| open_ports.contains(&number));
+            if plan.own_ports && number > 0 && own_port.is_none() {
+                self.log_fallback(number, "the peer cannot listen on its port");
+            }
+            streams.spawn_local(self.clone().keep(number, own_port, plan.clear));
+        }
+        streams
+    }
     async fn ask_for_ports(&self, count: u8) -> Vec<u8> {
         match self
             .dialer
@@ -82,8 +87,10 @@ impl<S: AsyncFn(u8, StreamId, Parked) -> io::Error> Keeper<S> {
         self.last_id.set(id);
         let (port, patience) =
             own_port.map_or((self.dialer.address.port, GREETING_PATIENCE), |port| (port, OWN_PORT_PATIENCE));
-        let (mut link, reply) =
-            self.dialer.call(port, &Hello::Stream { session: self.session, number, id, clear }, patience).await?;
+        let (mut link, reply) = self
+            .dialer
+            .call(port, &Hello::Stream(StreamHello { session: self.session, number, id, clear }), patience)
+            .await?;
         match reply {
             Reply::Stream { clear: true } if clear => link.go_clear(true).await?,
             Reply::Stream { clear: false } => {}
@@ -98,7 +105,7 @@ impl<S: AsyncFn(u8, StreamId, Parked) -> io::Error> Keeper<S> {
             let began = Instant::now();
             let (error, blocked) = match self.dial(number, own_port, clear).await {
                 Ok((id, link)) => {
-                    let error = (self.serve)(number, id, link).await;
+                    let error = self.end.wait().await.serve_stream(number, id, link).await;
                     let went_dark = error.kind() == io::ErrorKind::TimedOut;
                     (error, went_dark)
                 }

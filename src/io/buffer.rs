@@ -7,6 +7,7 @@ use std::alloc::{Layout, handle_alloc_error};
 use std::ops::{Deref, DerefMut};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossbeam::queue::ArrayQueue;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -14,12 +15,16 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 pub const BUFFER_BYTES: usize = 1 << 20;
 /// The alignment that `O_DIRECT` needs on any common device.
 pub const PAGE_BYTES: usize = 4096;
-/// Buffers freed beyond this many go back to the kernel.
-const SPARE_BUFFERS: usize = 48;
+/// The first so many buffers form the arena. They are never unmapped, so rings can register them.
+/// Any further ones are the kernel's again once spare.
+pub(super) const ARENA_SLOTS: usize = 64;
+const MOST_SPARE: usize = 3 * ARENA_SLOTS;
 
-static SPARE: LazyLock<ArrayQueue<Mapping>> = LazyLock::new(|| ArrayQueue::new(SPARE_BUFFERS));
+static SPARE: LazyLock<ArrayQueue<Mapping>> = LazyLock::new(|| ArrayQueue::new(MOST_SPARE));
+static MAPPINGS_MADE: AtomicUsize = AtomicUsize::new(0);
 
-struct Mapping(NonNull<u8>);
+/// The memory, and its slot in the arena.
+struct Mapping(NonNull<u8>, Option<u16>);
 
 // SAFETY: a mapping is plain memory with one owner, like a `Box<[u8]>`.
 unsafe impl Send for Mapping {}
@@ -32,7 +37,10 @@ impl Mapping {
         // SAFETY: the kernel picks the address, so no existing memory is touched.
         let mapped = unsafe { mmap_anonymous(null_mut(), BUFFER_BYTES, access, MapFlags::PRIVATE) };
         match mapped.ok().and_then(|start| NonNull::new(start.cast())) {
-            Some(start) => Self(start),
+            Some(start) => Self(
+                start,
+                Some(MAPPINGS_MADE.fetch_add(1, Relaxed)).filter(|&slot| slot < ARENA_SLOTS).map(|slot| slot as u16),
+            ),
             None => handle_alloc_error(Layout::new::<[u8; BUFFER_BYTES]>()),
         }
     }
@@ -40,8 +48,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and its only owner is going away.
-        let _ = unsafe { munmap(self.0.as_ptr().cast(), BUFFER_BYTES) };
+        if self.1.is_none() {
+            // SAFETY: this is the whole mapping, and its only owner is going away.
+            let _ = unsafe { munmap(self.0.as_ptr().cast(), BUFFER_BYTES) };
+        }
     }
 }
 
@@ -60,6 +70,10 @@ impl Buffer {
     pub fn take() -> Self {
         let mapping = SPARE.pop().unwrap_or_else(Mapping::new);
         Self { start: mapping.0, mapping: Some(mapping) }
+    }
+
+    pub(super) fn slot(&self) -> Option<u16> {
+        self.mapping.as_ref()?.1
     }
 
     /// The address for the kernel, obtained without making a reference to the bytes.
@@ -87,7 +101,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(mapping) = self.mapping.take() {
+        if let Some(mapping) = self.mapping.take().filter(|mapping| mapping.1.is_some() || SPARE.len() < ARENA_SLOTS) {
             let _ = SPARE.push(mapping);
         }
     }

@@ -7,10 +7,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use io_uring::{opcode, types::Fd};
 
-use super::{BUFFER_BYTES, Buffer, blocking, ring};
+use super::zero_copy::second_ring;
+use super::{BUFFER_BYTES, Buffer, PATHS, blocking, ring};
 
 /// A part of a buffer and its place in a file.
 #[derive(Clone)]
@@ -47,6 +49,29 @@ pub async fn read_at(mut buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec
         .await;
     }
     transfer(Direction::Read, buffer, segments).await
+}
+
+/// Like `read_at`, for one aligned segment of a file opened with `O_DIRECT`. On io_uring the disk
+/// writes straight into a registered buffer.
+pub async fn read_direct(mut buffer: Buffer, part: Segment) -> (Buffer, io::Result<()>) {
+    if let Some(ring) = second_ring()
+        && let Some(index) = ring.index_of(&buffer)
+    {
+        let (address, length) = (buffer[part.range.clone()].as_mut_ptr(), part.range.len());
+        let entry =
+            opcode::ReadFixed::new(Fd(part.file.as_raw_fd()), address, length as u32, index).offset(part.offset);
+        let shared = Rc::new(buffer);
+        // SAFETY: the range lies inside the buffer, the operation holds both it and the file, and
+        // no reference to the bytes is made until it has given its share back.
+        let read = unsafe { ring.submit(entry.build(), (shared.clone(), part.file.clone()), None) }.await;
+        buffer = Rc::into_inner(shared).expect("the operation has completed");
+        if read.is_ok_and(|bytes| bytes == length) {
+            PATHS.registered_read_bytes.fetch_add(length as u64, Relaxed);
+            return (buffer, Ok(()));
+        }
+    }
+    let (buffer, results) = read_at(buffer, vec![part]).await;
+    (buffer, results.into_iter().collect())
 }
 
 /// Writes each segment whole.

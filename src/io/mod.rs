@@ -10,9 +10,11 @@ mod ring;
 mod socket;
 pub mod sys;
 mod worker;
+mod zero_copy;
 
 pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 pub use queue::Queue;
 pub use ring::submit_queued;
-pub use socket::{Shared, Socket, Stable};
+pub use socket::{Backlog, Socket, Stable, backlog};
 pub use worker::{Backend, Worker, blocking, probe_ring};
+pub use zero_copy::{PATHS, Paths};

@@ -22,6 +22,10 @@ impl<T> Queue<T> {
         Ok(())
     }
 
+    pub fn waiting(&self) -> usize {
+        self.items.len()
+    }
+
     pub fn try_pop(&self) -> Option<T> {
         self.items.pop()
     }

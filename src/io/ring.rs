@@ -19,22 +19,26 @@ const RING_ENTRIES: u32 = 32;
 const COMPLETION_ENTRIES: u32 = 2048;
 
 pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
-    let build = |cooperative: bool| {
+    let tried = |cooperative: bool| {
         let mut options = tokio_uring::uring_builder();
         options.setup_cqsize(COMPLETION_ENTRIES);
         if cooperative {
             options.setup_coop_taskrun();
         }
-        tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES).uring_builder(&options))
+        options.build(RING_ENTRIES).map(|_| options)
     };
-    // Kernels before 5.19 refuse the flag.
-    build(true).or_else(|_| build(false))
+    // Kernels before 5.19 refuse the flag. A bare ring finds out, because tokio-uring leaks
+    // descriptors when its own attempt fails.
+    let options = tried(true).or_else(|_| tried(false))?;
+    tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES).uring_builder(&options))
 }
 
 /// Runs `work` with this thread's I/O going through the ring.
 pub(super) fn run(runtime: &tokio_uring::Runtime, work: impl Future<Output = ()>) {
     ACTIVE.set(true);
     runtime.block_on(async {
+        // Made now, because it also lets the kernel's helper threads leave this thread's core.
+        super::zero_copy::second_ring();
         work.await;
         // Dropping the runtime would free buffers that the kernel still uses.
         while IN_FLIGHT.get() > 0 {

@@ -4,12 +4,17 @@ use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::{opcode, types::Fd};
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use tokio::io::{Interest, unix::AsyncFd};
 
+use super::zero_copy::second_ring;
 use super::{Buffer, ring};
+
+/// Below this, pinning pages and waiting for word that they are free costs more than a copy.
+const SMALLEST_ZERO_COPY_BYTES: usize = 64 << 10;
 
 /// Owned bytes that stay where they are when their owner moves.
 pub trait Stable: Deref<Target = [u8]> + Unpin + sealed::Sealed + 'static {}
@@ -23,7 +28,7 @@ mod sealed {
 }
 
 /// A buffer that several sockets may be sending at once.
-pub struct Shared(pub Arc<Buffer>);
+pub struct Shared(Arc<Buffer>);
 
 impl Deref for Shared {
     type Target = [u8];
@@ -49,6 +54,8 @@ pub struct Socket {
     /// Present under epoll.
     readiness: Option<AsyncFd<Arc<OwnedFd>>>,
     connection: Connection,
+    /// `SEND_ZC` was refused or only copied, as it always does over loopback.
+    copies: Arc<AtomicBool>,
 }
 
 impl Socket {
@@ -57,7 +64,7 @@ impl Socket {
         rustix::io::ioctl_fionbio(&fd, !ring::active())?;
         // SAFETY: the `Arc` keeps this one descriptor open for as long as the registration lives.
         let readiness = if ring::active() { None } else { Some(unsafe { AsyncFd::register(fd.clone()) }?) };
-        Ok(Self { readiness, connection: Connection(Some(fd.clone())), fd })
+        Ok(Self { readiness, connection: Connection(Some(fd.clone())), fd, copies: Arc::default() })
     }
 
     /// Takes the connection off this thread, still open, so that another can adopt it.
@@ -88,6 +95,21 @@ impl Socket {
         Ok(bytes)
     }
 
+    /// Like `send`, but without copying the bytes where the kernel can do that.
+    pub async fn send_shared(&self, buffer: &Arc<Buffer>, mut range: Range<usize>) -> io::Result<()> {
+        while range.len() >= SMALLEST_ZERO_COPY_BYTES
+            && !self.copies.load(Relaxed)
+            && let Some(ring) = second_ring()
+        {
+            match ring.send(&self.fd, buffer, range.clone(), &self.copies).await {
+                Ok(sent @ 1..) => range.start += sent,
+                // If the connection is at fault, the plain send says so.
+                _ => self.copies.store(true, Relaxed),
+            }
+        }
+        self.send(Shared(buffer.clone()), range).await.map(drop)
+    }
+
     /// Receives at least one byte into `bytes[range]`. The end of the stream is an error.
     pub async fn recv<B: Stable + DerefMut>(&self, mut bytes: B, range: Range<usize>) -> io::Result<(B, usize)> {
         let room = &mut bytes[range];
@@ -108,5 +130,34 @@ impl Socket {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"));
         }
         Ok((bytes, received))
+    }
+}
+
+/// What holds back the bytes that a socket has been given.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backlog {
+    None,
+    Link,
+    /// The peer is not reading fast enough.
+    Receiver,
+}
+
+pub fn backlog(socket: &OwnedFd) -> Backlog {
+    // Words of `struct tcp_info`, whose newer fields libc lacks.
+    const SEGMENT_BYTES: usize = 4;
+    const UNSENT_BYTES: usize = 36;
+    const PEER_WINDOW_BYTES: usize = 57;
+    let mut info = [0u32; PEER_WINDOW_BYTES + 1];
+    // A kernel before 5.4 leaves this as it is.
+    info[PEER_WINDOW_BYTES] = u32::MAX;
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut length)
+    };
+    match info[UNSENT_BYTES] {
+        0 => Backlog::None,
+        _ if info[PEER_WINDOW_BYTES] / 2 < info[SEGMENT_BYTES] => Backlog::Receiver,
+        _ => Backlog::Link,
     }
 }

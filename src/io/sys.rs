@@ -46,6 +46,21 @@ pub fn start_write_back(file: &File, offset: u64, length: u64) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), offset as i64, length as i64, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
+/// Waits for the file's writes that are under way, and reports any that failed.
+pub fn finish_write_back(file: &File) -> io::Result<()> {
+    // SAFETY: the call takes only numbers and an open descriptor.
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) }).map(drop)
+}
+
+/// How many pages of a range are in the page cache. Needs Linux 6.5, and may need write permission.
+pub fn cached_pages(file: &File, offset: u64, length: u64) -> io::Result<u64> {
+    const SYS_CACHESTAT: libc::c_long = 451;
+    let (range, mut counts) = ([offset, length], [0u64; 5]);
+    // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
+    let result = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0) };
+    check(result as libc::c_int).map(|_| counts[0])
+}
+
 fn fcntl(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Result<libc::c_int> {
     // SAFETY: the commands used here take an integer and touch no memory.
     check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
@@ -63,6 +78,13 @@ pub fn take_read_lease(file: &File) -> io::Result<()> {
 /// False once someone has begun to open the leased file for writing.
 pub fn holds_read_lease(file: &File) -> bool {
     fcntl(file, libc::F_GETLEASE, 0).is_ok_and(|lease| lease == libc::F_RDLCK)
+}
+
+/// Grows the table of descriptors while the process has one thread. With more, each doubling waits
+/// for every core to pass through the scheduler, which can take tens of milliseconds.
+pub fn reserve_descriptors() {
+    let highest = raise_open_file_limit().min(1 << 15) - 1;
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32);
 }
 
 /// Raises the limit on open files as far as allowed, and returns it.

@@ -50,22 +50,23 @@ impl Worker {
     pub fn start(name: String, core: Option<usize>, backend: Backend) -> io::Result<Self> {
         cores::allowed();
         let (tasks, inbox) = mpsc::unbounded_channel();
+        let (report, outcome) = std::sync::mpsc::channel();
         std::thread::Builder::new().name(name.clone()).spawn(move || {
             if let Some(core) = core.filter(|&core| !cores::pin(core)) {
                 tracing::warn!("{name} runs unpinned: the kernel refused core {core}");
             }
             if backend == Backend::IoUring {
                 match ring::runtime() {
-                    Ok(runtime) => return ring::run(&runtime, serve(inbox)),
+                    Ok(runtime) => return report.send(Ok(())).map_or((), |()| ring::run(&runtime, serve(inbox))),
                     Err(error) => tracing::warn!("{name} uses epoll: it cannot set up a ring: {error}"),
                 }
             }
             match Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => LocalSet::new().block_on(&runtime, serve(inbox)),
-                Err(error) => tracing::error!("{name} cannot start: {error}"),
+                Ok(runtime) => report.send(Ok(())).map_or((), |()| LocalSet::new().block_on(&runtime, serve(inbox))),
+                Err(error) => drop(report.send(Err(error))),
             }
         })?;
-        Ok(Self { tasks })
+        outcome.recv().map_err(io::Error::other)?.map(|()| Self { tasks })
     }
 
     /// Builds a future on the worker's thread and runs it there.

@@ -49,6 +49,10 @@ pub struct Parked {
 }
 
 impl Parked {
+    pub fn socket(&self) -> Arc<OwnedFd> {
+        self.fd.clone()
+    }
+
     /// Makes it a data stream on this thread, paced by `meter`.
     pub fn resume(mut self, meter: Arc<Meter>) -> io::Result<Link> {
         if self.tls.is_some() {
@@ -113,18 +117,19 @@ impl Link {
         Parked { fd: self.socket.detach(), tls: self.tls, inbound: self.inbound.into_inner() }
     }
 
-    async fn transmit<B: Stable>(&self, mut bytes: B, length: usize) -> io::Result<B> {
+    /// Sends `length` bytes through `send`, in the slices and at the times that the meter allows.
+    async fn paced(&self, length: usize, mut send: impl AsyncFnMut(Range<usize>) -> io::Result<()>) -> io::Result<()> {
         let mut sent = 0;
         while sent < length {
             let slice = self.meter.slice_bytes().min(length - sent);
             if let Some(due) = self.meter.book(slice, Instant::now()).filter(|_| self.paced) {
                 tokio::time::sleep_until(due.into()).await;
             }
-            bytes = self.socket.send(bytes, sent..sent + slice).await?;
+            send(sent..sent + slice).await?;
             self.meter.count(slice);
             sent += slice;
         }
-        Ok(bytes)
+        Ok(())
     }
 
     /// Sends what `fill` writes.
@@ -133,8 +138,11 @@ impl Link {
         out.clear();
         fill(&mut out)?;
         let length = out.len();
-        self.outbound.set(self.transmit(out, length).await?);
-        Ok(())
+        self.outbound.set(out);
+        self.paced(length, async |range| {
+            self.socket.send(self.outbound.take(), range).await.map(|out| self.outbound.set(out))
+        })
+        .await
     }
 
     async fn flush(&self, tls: &RefCell<Box<Connection>>) -> io::Result<()> {
@@ -158,7 +166,7 @@ impl Link {
     pub async fn send_frame(&self, header: &[u8], payload: &Arc<Buffer>, length: usize) -> io::Result<()> {
         if self.tls.is_none() && length > FIRST_INBOUND_BYTES {
             self.send(&[header]).await?;
-            return self.transmit(crate::io::Shared(payload.clone()), length).await.map(drop);
+            return self.paced(length, async |range| self.socket.send_shared(payload, range).await).await;
         }
         let mut pieces = payload[..length].chunks(BULK_BYTES);
         self.send(&[header, pieces.next().unwrap_or_default()]).await?;

@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{Keys, Link};
 use crate::config::Address;
+use crate::wire::MAX_MESSAGE_BYTES;
 use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Reply, Versions};
 
 /// How long a peer has for everything up to its hello.
@@ -47,17 +48,21 @@ fn prepare(stream: TcpStream) -> io::Result<OwnedFd> {
     Ok(stream.into_std()?.into())
 }
 
-async fn agree(link: &Link) -> io::Result<()> {
+/// Returns whether the version agreed is the newest that the peer speaks.
+async fn agree(link: &Link) -> io::Result<bool> {
     let theirs: Versions = link.recv_message(MAX_GREETING_BYTES).await?;
-    Versions::ours().agree(&theirs).map(drop).map_err(io::Error::other)
+    Versions::ours().agree(&theirs).map(|version| version == theirs.newest).map_err(io::Error::other)
 }
 
 /// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
 pub async fn answer(stream: TcpStream, keys: &Keys) -> io::Result<(Link, Hello)> {
     let link = Link::handshake(prepare(stream)?, keys.answering()?).await?;
     link.send_message(&Versions::ours()).await?;
-    agree(&link).await?;
-    let hello = link.recv_message(MAX_GREETING_BYTES).await?;
+    // To save a round trip, a caller says hello in its newest version at once, and again if it must.
+    if !agree(&link).await? {
+        link.recv_delimited(MAX_MESSAGE_BYTES).await?;
+    }
+    let hello = link.recv_message(MAX_MESSAGE_BYTES).await?;
     Ok((link, hello))
 }
 
@@ -81,12 +86,12 @@ impl Dialer {
             let tls = self.keys.borrow().dialling()?;
             let link = Link::handshake(prepare(stream)?, tls).await?;
             link.send_message(&Versions::ours()).await?;
-            agree(&link).await.map(|()| link)
+            link.send_message(hello).await?;
+            agree(&link).await.map(|_| link)
         };
         let silent =
             |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
         let link = tokio::time::timeout(patience, introduction).await.map_err(silent)??;
-        link.send_message(hello).await?;
         match tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await.map_err(silent)?? {
             Reply::Refused(why) => Err(io::Error::other(format!("refused: {}", crate::wire::one_line(&why)))),
             reply => Ok((link, reply)),

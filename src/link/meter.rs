@@ -31,6 +31,11 @@ impl Meter {
         }
     }
 
+    /// Whether senders are being held back at this moment, allowing for a late timer.
+    pub fn is_limiting(&self, now: Instant) -> bool {
+        self.free_at.lock().is_some_and(|free_at| free_at + CATCH_UP / 2 > now)
+    }
+
     /// The most to send at once.
     pub(super) fn slice_bytes(&self) -> usize {
         match self.bytes_per_second.load(Relaxed) {

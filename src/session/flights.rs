@@ -84,6 +84,11 @@ impl<F: Layout> Flights<F> {
         Some(Planned { id, pieces: pieces.clone() })
     }
 
+    /// Whether the ordered lane has frames that the sink has not received.
+    pub fn is_busy(&self) -> bool {
+        self.loads[Lane::Ordered].frames > 0
+    }
+
     fn set_state(&mut self, id: FrameId, state: State) {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         let load = &mut self.loads[flight.lane];

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use rangemap::RangeSet;
 
-use crate::wire::control::{Action, Offer, TransferId};
+use crate::wire::control::{Action, Offer, Op, TransferId};
 use crate::wire::{MAX_FILE_BYTES, RelPath, Violation};
 
 const MOST_PER_BATCH: usize = 2048;
@@ -55,6 +55,16 @@ pub struct Inbox {
     unprepared: BTreeSet<(u64, u64)>,
 }
 
+/// The paths that an operation touches, and whether it is a barrier.
+fn reach(op: &Op) -> (Vec<RelPath>, bool) {
+    let paths = match &op.action {
+        Action::Nothing => vec![],
+        Action::Rename { from, .. } => vec![op.path.clone(), from.clone()],
+        _ => vec![op.path.clone()],
+    };
+    (paths, matches!(op.action, Action::Rename { is_dir: true, .. }))
+}
+
 impl Inbox {
     pub fn new(window: usize) -> Self {
         Self { window, ..Self::default() }
@@ -83,6 +93,10 @@ impl Inbox {
             self.add(offer)?;
         }
         let slot = self.slot(number).ok_or(Violation("an operation is out of sequence"))?;
+        let (paths, barrier) = reach(op);
+        if (&paths, barrier) != (&slot.paths, slot.barrier) {
+            return Err(Violation("an operation is offered again for another path"));
+        }
         let (replaces, after) = (slot.transfer.replace(transfer), slot.after);
         (slot.missing, slot.complete_at) = (None, None);
         self.unprepared.remove(&(after, number));
@@ -97,11 +111,7 @@ impl Inbox {
         if number - self.durable >= self.window as u64 {
             return Err(Violation("more operations are outstanding than the window allows"));
         }
-        let paths = match &op.action {
-            Action::Nothing => vec![],
-            Action::Rename { from, .. } => vec![op.path.clone(), from.clone()],
-            _ => vec![op.path.clone()],
-        };
+        let (paths, barrier) = reach(op);
         if paths.iter().any(|path| path.is_root() || path.is_reserved()) {
             return Err(Violation("an operation names the root or a reserved path"));
         }
@@ -114,7 +124,7 @@ impl Inbox {
                 last.1 = number + 1;
             }
         }
-        let barrier = matches!(op.action, Action::Rename { is_dir: true, .. });
+
         self.slots.push_back(Slot { transfer: None, missing: None, complete_at: None, after, barrier, paths });
         Ok(())
     }

@@ -26,6 +26,7 @@ struct Slot<F> {
     fault: Option<String>,
     moved: Moved,
     started: Option<Instant>,
+    unchanged: bool,
     /// The part of the file that the sink is known to hold.
     settled_bytes: u64,
 }
@@ -50,7 +51,8 @@ pub struct Finished {
     pub op: Op,
     pub fault: Option<String>,
     pub moved: Moved,
-    pub settled_bytes: u64,
+    /// The sink had the same bytes there already.
+    pub unchanged: bool,
 }
 
 /// An operation whose attempt was given up. It holds up its lane until it is offered again.
@@ -66,17 +68,18 @@ pub struct Outbox<F> {
     lanes: [Queue<F>; 2],
     transfers: HashMap<TransferId, (Lane, u64)>,
     last_transfer: TransferId,
+    settled_bytes: u64,
 }
 
 impl<F> Default for Outbox<F> {
     fn default() -> Self {
         let queue = |_| Queue { slots: VecDeque::new(), first: 0, ready: BTreeSet::new(), volatile_total: 0 };
-        Self { lanes: Lane::ALL.map(queue), transfers: HashMap::new(), last_transfer: 0 }
+        Self { lanes: Lane::ALL.map(queue), transfers: HashMap::new(), last_transfer: 0, settled_bytes: 0 }
     }
 }
 
 impl<F: Layout> Outbox<F> {
-    /// Adds an operation to the end of a lane. `fault` says why it is `Unreadable`.
+    /// Adds an operation to the end of a lane. `fault` says why it was `Missed`.
     pub fn push(&mut self, lane: Lane, op: Op, file: Option<F>, fault: Option<String>) -> Option<Offer> {
         let queue = &mut self.lanes[lane];
         let (action, volatile_before) = (op.action.clone(), queue.volatile_total);
@@ -97,6 +100,7 @@ impl<F: Layout> Outbox<F> {
             moved,
             started,
             settled_bytes: 0,
+            unchanged: false,
         };
         queue.slots.push_back(slot);
         let number = queue.first + queue.slots.len() as u64 - 1;
@@ -148,6 +152,7 @@ impl<F: Layout> Outbox<F> {
         }
         if slot.plan.is_none() {
             slot.settled_bytes = want.from;
+            self.settled_bytes = self.settled_bytes.wrapping_add(want.from);
         }
         slot.plan.get_or_insert_with(|| Plan::new(want.from..want.size)).learn(want)?;
         self.lanes[lane].ready.insert(number);
@@ -192,12 +197,13 @@ impl<F: Layout> Outbox<F> {
     pub fn count_received(&mut self, piece: &Piece<F>) {
         if let Some(slot) = self.by_transfer(piece.transfer) {
             slot.settled_bytes += piece.range.end - piece.range.start;
+            self.settled_bytes = self.settled_bytes.wrapping_add(piece.range.end - piece.range.start);
         }
     }
 
     /// Bytes of unfinished operations that the sink already holds.
     pub fn settled_bytes(&self) -> u64 {
-        self.lanes.iter().flat_map(|queue| &queue.slots).map(|slot| slot.settled_bytes).sum()
+        self.settled_bytes
     }
 
     /// The first operation of each lane, if it is on its way, with the bytes it has left to send.
@@ -218,6 +224,7 @@ impl<F: Layout> Outbox<F> {
         let slot = self.lanes[lane].slot(number)?;
         let file = slot.file.clone()?;
         self.transfers.remove(&slot.transfer.take()?);
+        self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
         (slot.plan, slot.settled_bytes) = (None, 0);
         slot.attempts += 1;
         Some(Suspended { lane, number, op: slot.op.clone(), file, attempts: slot.attempts })
@@ -230,6 +237,10 @@ impl<F: Layout> Outbox<F> {
         }
     }
 
+    pub fn unchanged(&mut self, lane: Lane, number: u64) {
+        self.lanes[lane].slot(number).into_iter().for_each(|slot| slot.unchanged = true);
+    }
+
     pub fn durable(&mut self, lane: Lane, below: u64, now: Instant) -> Result<Vec<Finished>, Violation> {
         let queue = &mut self.lanes[lane];
         let count = below.checked_sub(queue.first).filter(|&count| count <= queue.slots.len() as u64);
@@ -239,7 +250,8 @@ impl<F: Layout> Outbox<F> {
         let finish = |slot: Slot<F>| {
             slot.transfer.map(|transfer| self.transfers.remove(&transfer));
             let moved = Moved { took: now - slot.started.unwrap_or(now), ..slot.moved };
-            Finished { op: slot.op, fault: slot.fault, moved, settled_bytes: slot.settled_bytes }
+            self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
+            Finished { op: slot.op, fault: slot.fault, moved, unchanged: slot.unchanged }
         };
         Ok(queue.slots.drain(..count as usize).map(finish).collect())
     }

@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, copy_file_range, seek};
 use rustix::io::Errno;
 
+use super::cache;
 use crate::io::Buffer;
 use crate::wire::{CHUNK_BYTES, Hash, hash};
 
@@ -46,8 +47,17 @@ pub fn data_ranges(file: &File, range: Range<u64>) -> impl Iterator<Item = io::R
 /// Reads a range of at most one chunk.
 pub fn read<'a>(file: &File, range: Range<u64>, buffer: &'a mut Buffer) -> io::Result<&'a [u8]> {
     let bytes = &mut buffer[..(range.end - range.start) as usize];
-    file.read_exact_at(bytes, range.start)?;
+    read_into(file, range.start, bytes)?;
     Ok(bytes)
+}
+
+fn read_into(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    let range = offset..offset + bytes.len() as u64;
+    if !cache::is_cold(file, &range) {
+        return file.read_exact_at(bytes, offset);
+    }
+    cache::stop_readahead(file);
+    file.read_exact_at(bytes, offset).map(|()| cache::evict(file, &range))
 }
 
 pub fn is_zero(bytes: &[u8]) -> bool {
@@ -61,8 +71,8 @@ pub fn guard(file: &File, size: u64) -> io::Result<Hash> {
     let tail = (size - head).min(GUARD_BYTES);
     let mut bytes = vec![0; (head + tail) as usize];
     let (first, last) = bytes.split_at_mut(head as usize);
-    file.read_exact_at(first, 0)?;
-    file.read_exact_at(last, size - tail)?;
+    read_into(file, 0, first)?;
+    read_into(file, size - tail, last)?;
     Ok(hash(&bytes))
 }
 

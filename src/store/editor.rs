@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::staging::Entry;
 use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of};
+use crate::io::sys;
 use crate::wire::{Kind, Meta, RelPath, Stat};
 
 pub const KEPT_DIR: &str = ".nzptskept";
@@ -44,39 +45,42 @@ pub fn apply_meta(fd: impl AsFd, meta: &Meta) -> io::Result<()> {
 /// Files and directories whose changes a power cut could still undo.
 #[derive(Default)]
 pub struct Unsynced {
-    items: Vec<(RelPath, Box<dyn AsFd + Send>)>,
-    too_many: bool,
+    files: Vec<(RelPath, Arc<File>)>,
+    /// Only as many as would be synced one by one.
+    dirs: Vec<(RelPath, Dir)>,
 }
 
 impl Unsynced {
-    pub fn add(&mut self, path: &RelPath, fd: impl AsFd + Send + 'static) {
-        self.push(path.clone(), Box::new(fd));
+    pub fn add_file(&mut self, path: &RelPath, file: Arc<File>) {
+        self.files.push((path.clone(), file));
     }
 
-    fn push(&mut self, path: RelPath, fd: Box<dyn AsFd + Send>) {
-        self.too_many |= self.items.len() == MOST_SINGLE_SYNCS;
-        if !self.too_many {
-            self.items.push((path, fd));
+    fn add_dir(&mut self, path: &RelPath, dir: Dir) {
+        if self.dirs.len() <= MOST_SINGLE_SYNCS {
+            self.dirs.push((path.clone(), dir));
         }
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.too_many |= other.too_many;
-        other.items.into_iter().for_each(|(path, fd)| self.push(path, fd));
+        self.files.extend(other.files);
+        other.dirs.into_iter().for_each(|(path, dir)| self.add_dir(&path, dir));
     }
 
     pub fn is_empty(&self) -> bool {
-        self.items.is_empty()
+        self.files.is_empty() && self.dirs.is_empty()
     }
 
     pub fn sync(self, tree: &Tree) -> Result<()> {
-        if self.too_many {
+        if self.files.len() + self.dirs.len() > MOST_SINGLE_SYNCS {
             fs::syncfs(tree.root()).doing("sync", &RelPath::ROOT)?;
+            // syncfs tells only one of its callers of a failed write, and before Linux 5.8 none.
+            self.files.iter().try_for_each(|(path, file)| sys::finish_write_back(file).doing("sync", path))?;
             // Without a journal, ext4's syncfs may leave the last blocks in the drive's cache.
             return fs::fsync(tree.root()).doing("sync", &RelPath::ROOT);
         }
+        let files = self.files.iter().map(|(path, file)| (path, file.as_fd()));
         let mut done = Vec::new();
-        for (path, fd) in &self.items {
+        for (path, fd) in files.chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd()))) {
             let inode = stat_of(fd).doing("sync", path)?.inode;
             if !done.contains(&inode) {
                 fs::fsync(fd).doing("sync", path)?;
@@ -95,13 +99,20 @@ struct Entered {
 
 pub struct Editor<'a> {
     tree: &'a Tree,
+    /// The mode of directories that are made on the way to a path.
+    implied_mode: Mode,
     entered: HashMap<RelPath, Entered>,
     unsynced: Unsynced,
 }
 
 impl<'a> Editor<'a> {
-    pub fn new(tree: &'a Tree) -> Self {
-        Self { tree, entered: HashMap::new(), unsynced: Unsynced::default() }
+    pub fn new(tree: &'a Tree, implied_mode: u32) -> Self {
+        Self {
+            tree,
+            implied_mode: Mode::from_raw_mode(implied_mode),
+            entered: HashMap::new(),
+            unsynced: Unsynced::default(),
+        }
     }
 
     /// The directory that holds `path`, made if missing, and writable for now.
@@ -129,11 +140,10 @@ impl<'a> Editor<'a> {
         Ok(dir)
     }
 
-    /// Directories made on the way are private until their own attributes arrive.
     fn make_dirs(&mut self, path: &RelPath) -> Result<Dir> {
         let missing: Vec<_> = path.ancestry().take_while(|level| self.tree.dir(level).is_err()).collect();
         for level in missing.iter().rev() {
-            match fs::mkdirat(self.parent(level)?, level.name(), Mode::RWXU) {
+            match fs::mkdirat(self.parent(level)?, level.name(), self.implied_mode) {
                 Err(Errno::EXIST) => {}
                 made => made.doing("create", level)?,
             }
@@ -150,7 +160,7 @@ impl<'a> Editor<'a> {
                     let _ = fs::fchmod(&dir, Mode::from_raw_mode(before.mode));
                 }
             }
-            self.unsynced.add(&path, dir);
+            self.unsynced.add_dir(&path, dir);
         }
     }
 
@@ -159,8 +169,8 @@ impl<'a> Editor<'a> {
         self.unsynced
     }
 
-    pub fn will_sync(&mut self, path: &RelPath, file: impl AsFd + Send + 'static) {
-        self.unsynced.add(path, file);
+    pub fn will_sync(&mut self, path: &RelPath, file: Arc<File>) {
+        self.unsynced.add_file(path, file);
     }
 
     /// Opens one of our files for writing, even if its mode forbids that.
@@ -175,11 +185,14 @@ impl<'a> Editor<'a> {
 
     /// Makes the directory if it is missing, and gives it these attributes.
     pub fn set_dir(&mut self, path: &RelPath, meta: &Meta) -> Result<Stat> {
-        self.parent(path)?;
+        match fs::mkdirat(self.parent(path)?, path.name(), Mode::RWXU) {
+            Err(Errno::EXIST) => {}
+            made => made.doing("create", path)?,
+        }
         let dir = self.enter(path)?;
         self.entered.remove(path);
         apply_meta(&dir, meta).doing("set the attributes of", path)?;
-        self.unsynced.add(path, dir.clone());
+        self.unsynced.add_dir(path, dir.clone());
         stat_of(&dir).doing("look at", path)
     }
 

@@ -1,5 +1,6 @@
 //! Files on disk: a tree that cannot be left, staging, syncs, and the record of what is ours.
 
+pub mod cache;
 pub mod content;
 pub mod database;
 mod digest;
@@ -14,6 +15,6 @@ pub use digest::digest;
 pub use editor::{Editor, KEPT_DIR, Unsynced, apply_meta, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use ledger::{Change, Ledger, Record, Trust};
-pub use staging::{Staged, Staging};
+pub use staging::{Owner, Staged, Staging};
 pub use tree::{Dir, Tree, stat_of};
 pub use walk::{Found, Walk};

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{self, AtFlags, FallocateFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Dir, Doing, Error, Result, Tree, stat_of};
@@ -20,28 +20,64 @@ use crate::wire::{self, Hash, RelPath, Timestamp};
 
 const STAGING_DIR: &str = ".nzptstmp";
 /// The 1 is the format version of a partial file and its checkpoint.
-const PARTIAL: &str = "partial1-";
+const PARTIALS: [&str; 2] = ["partial1-", "copy1-"];
+const TEMPORARY: &str = "temporary-";
 const CHECKPOINT: &str = ".checkpoint";
 /// The writes of a transfer that just ended may still be in flight.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
-static TEMPORARY: LazyLock<String> =
-    LazyLock::new(|| format!("temporary-{:x}-", wire::fingerprint(&(std::process::id(), Timestamp::now()))));
+static PROCESS: LazyLock<u64> = LazyLock::new(|| wire::fingerprint(&(std::process::id(), Timestamp::now())));
 static NEXT_TEMPORARY: AtomicU64 = AtomicU64::new(0);
 
+/// Each reclaims only its own partial files.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Replication,
+    Copy,
+}
+
+/// Every user of the directory holds a shared lock on it.
 #[derive(Clone)]
 pub struct Staging {
     dir: Dir,
+    owner: Owner,
 }
 
 impl Staging {
-    pub fn open(tree: &Tree) -> Result<Self> {
+    pub fn open(tree: &Tree, owner: Owner) -> Result<Self> {
         let path = RelPath::new(STAGING_DIR).doing("name", &RelPath::ROOT)?;
         match fs::mkdirat(tree.root(), STAGING_DIR, Mode::RWXU) {
             Err(Errno::EXIST) => {}
             made => made.doing("create", &path)?,
         }
-        Ok(Self { dir: tree.root().enter(STAGING_DIR.as_bytes(), OFlags::RDONLY).doing("enter", &path)? })
+        let staging =
+            Self { dir: tree.root().enter(STAGING_DIR.as_bytes(), OFlags::RDONLY).doing("enter", &path)?, owner };
+        if staging.take_alone() {
+            staging.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| staging.remove(&name));
+        }
+        let _ = fs::flock(&staging.dir, FlockOperation::LockShared);
+        // Its last user may have removed it while we were coming in.
+        if staging.is_in_place() { Ok(staging) } else { Self::open(tree, owner) }
+    }
+
+    fn take_alone(&self) -> bool {
+        fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive).is_ok()
+    }
+
+    fn names(&self) -> impl Iterator<Item = String> + use<> {
+        fs::Dir::read_from(&self.dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name().to_string_lossy().into())
+    }
+
+    /// For the end of a copy into a directory that is not a `DATA_DIR`.
+    pub fn remove_if_empty(&self, tree: &Tree) {
+        if self.take_alone() {
+            self.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| self.remove(&name));
+            let _ = fs::unlinkat(tree.root(), STAGING_DIR, AtFlags::REMOVEDIR);
+        }
     }
 
     pub fn is_in_place(&self) -> bool {
@@ -57,11 +93,11 @@ impl Staging {
     }
 
     fn entry(&self, name: String, resumable: bool) -> Entry {
-        Entry { staging: self.clone(), name, resumable, keep: AtomicBool::new(resumable) }
+        Entry { staging: self.clone(), name, resumable, gone: AtomicBool::new(false) }
     }
 
     fn temporary_name() -> String {
-        format!("{}{}", *TEMPORARY, NEXT_TEMPORARY.fetch_add(1, Relaxed))
+        format!("{TEMPORARY}{:x}-{}", *PROCESS, NEXT_TEMPORARY.fetch_add(1, Relaxed))
     }
 
     /// An empty file that is removed unless it is published.
@@ -79,7 +115,7 @@ impl Staging {
 
     /// The partial file for `destination`, with whatever an earlier transfer left in it.
     pub fn partial(&self, destination: &RelPath, size: u64) -> Result<Staged> {
-        let name = format!("{PARTIAL}{}", hex::encode(wire::hash(destination.as_bytes())));
+        let name = format!("{}{}", PARTIALS[self.owner as usize], hex::encode(wire::hash(destination.as_bytes())));
         let deadline = Instant::now() + LOCK_PATIENCE;
         let file = loop {
             match self.lock(&name, OFlags::CREATE) {
@@ -96,14 +132,18 @@ impl Staging {
                 }
             }
         };
-        let resumed = stat_of(&file).doing("stage", destination)?.size > 0;
+        let earlier_size = stat_of(&file).doing("stage", destination)?.size;
+        let resumed = earlier_size > 0;
         let direct = self.open_entry(&name, OFlags::WRONLY | OFlags::DIRECT).ok().map(Arc::new);
         let staged = Staged { entry: self.entry(name, true), file: Arc::new(file), direct, resumed };
         if resumed {
             // Pages read ahead over reserved space would make it look like data.
-            let _ = fs::fadvise(&staged.file, 0, None, fs::Advice::Random);
+            super::cache::stop_readahead(&staged.file);
         } else {
             staged.entry.drop_checkpoint();
+        }
+        if size < earlier_size {
+            staged.resume_point(0).doing("stage", destination)?;
         }
         staged.file.set_len(size).doing("stage", destination)?;
         Ok(staged)
@@ -122,24 +162,21 @@ impl Staging {
             .then_some(file))
     }
 
-    /// Removes what earlier processes left, and partial files that nobody has written for `idle`.
+    /// Removes partial files that nobody has touched for `idle`.
     pub fn reclaim(&self, idle: Duration) {
-        for entry in fs::Dir::read_from(&self.dir).into_iter().flatten().flatten() {
-            let name = entry.file_name().to_string_lossy();
+        for name in self.names().filter(|name| name.starts_with(PARTIALS[self.owner as usize])) {
             if let Some(partial) = name.strip_suffix(CHECKPOINT) {
                 if fs::statat(&self.dir, partial, AtFlags::SYMLINK_NOFOLLOW).is_err() {
                     self.remove(&name);
                 }
-            } else if name.starts_with(PARTIAL) {
-                match self.lock(&name, OFlags::empty()) {
-                    Ok(Some(file)) if stat_of(&file).is_ok_and(|stat| stat.ctime.age() >= idle) => {
-                        self.entry(name.into(), true).discard()
-                    }
-                    Err(_) => self.remove(&name),
-                    Ok(_) => {}
+                continue;
+            }
+            match self.lock(&name, OFlags::empty()) {
+                Ok(Some(file)) if stat_of(&file).is_ok_and(|stat| stat.ctime.age() >= idle) => {
+                    self.entry(name, true).discard()
                 }
-            } else if !name.starts_with(&*TEMPORARY) {
-                self.remove(&name);
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => self.remove(&name),
+                _ => {}
             }
         }
     }
@@ -150,8 +187,8 @@ pub struct Entry {
     staging: Staging,
     name: String,
     resumable: bool,
-    /// Whether dropping this leaves the name alone.
-    keep: AtomicBool,
+    /// The name was published or removed, and may be somebody else's by now.
+    gone: AtomicBool,
 }
 
 impl Entry {
@@ -161,7 +198,7 @@ impl Entry {
 
     /// Call once the name has been renamed away.
     pub(super) fn published(&self) {
-        self.keep.store(true, Relaxed);
+        self.gone.store(true, Relaxed);
         self.drop_checkpoint();
     }
 
@@ -175,24 +212,25 @@ impl Entry {
         }
     }
 
-    /// Has the name removed when this is dropped.
+    /// Removes the name, unless it was published. Call it only while holding the file's lock.
     pub fn discard(&self) {
-        self.keep.store(false, Relaxed);
-    }
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        if !self.keep.load(Relaxed) {
+        if !self.gone.swap(true, Relaxed) {
             self.drop_checkpoint();
             self.staging.remove(&self.name);
         }
     }
 }
 
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if !self.resumable {
+            self.discard();
+        }
+    }
+}
+
 /// A file being put together. Its bytes lie at their final offsets.
 pub struct Staged {
-    // First, so that the name goes before the lock does.
     pub entry: Entry,
     pub file: Arc<File>,
     direct: Option<Arc<File>>,

@@ -64,6 +64,13 @@ impl Dir {
         sys::file_handle(self.as_fd(), path.name()).ok().map(|handle| wire::fingerprint(&handle))
     }
 
+    /// Names the file system mounted on the directory `path`, if one is.
+    pub fn mounted_at(&self, path: &RelPath) -> Option<u64> {
+        let inner = self.enter(path.name(), OFlags::PATH).ok()?;
+        let crosses = fs::fstat(&inner).ok()?.st_dev != fs::fstat(self).ok()?.st_dev;
+        crosses.then(|| fs::fstatvfs(&inner).ok().map(|found| wire::fingerprint(&found.f_fsid)))?
+    }
+
     pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
         Ok(fs::readlinkat(self, path.name(), Vec::new()).doing("read the link", path)?.into_bytes())
     }

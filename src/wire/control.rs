@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::copy::Note;
 use super::query::{Answer, Query};
-use super::{Hash, Meta, RelPath};
+use super::{Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Violation, decode, encode};
+use crate::codec::{Codec, Decoder, Encoder, Method};
 
 /// Operations become visible in order within a lane. Lanes do not wait for each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,8 +87,8 @@ pub enum Action {
     Forget,
     /// This lineage should be here already. If it is not, the sink records a doubt.
     Expect,
-    /// The source could not read the file. The sink records a doubt.
-    Unreadable,
+    /// The source could not send this change. The sink records a doubt.
+    Missed,
     /// Only advances the mark.
     Nothing,
 }
@@ -132,8 +134,42 @@ pub struct Offer {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToSink {
     Offer(Offer),
-    Ask { id: u64, query: Query },
+    Ask {
+        id: u64,
+        query: Query,
+    },
     Heartbeat,
+    /// A list of offers of this encoded length, under zstd.
+    Offers {
+        length: u32,
+        packed: Vec<u8>,
+    },
+    Note(Note),
+}
+
+impl ToSink {
+    /// With small files, offers would be a tenth of what the link carries, and they shrink well.
+    pub fn batch(offers: Vec<Offer>) -> Vec<Self> {
+        const FEWEST: usize = 8;
+        let encoded = encode(&offers);
+        let mut packed = vec![0; encoded.len()];
+        let worthwhile = offers.len() >= FEWEST && encoded.len() < MAX_MESSAGE_BYTES / 2;
+        match worthwhile
+            .then(|| Encoder::default().encode(Method { codec: Codec::Zstd, level: 1 }, &encoded, &mut packed))
+            .flatten()
+        {
+            Some(length) => vec![Self::Offers { length: encoded.len() as u32, packed: packed[..length].into() }],
+            None => offers.into_iter().map(Self::Offer).collect(),
+        }
+    }
+
+    pub fn unbatch(length: u32, packed: &[u8]) -> Result<Vec<Offer>, Violation> {
+        let mut encoded = vec![0; (length as usize).min(MAX_MESSAGE_BYTES)];
+        Decoder::default()
+            .decode(Codec::Zstd, packed, &mut encoded)
+            .map_err(|_| Violation("a list of offers does not decompress"))?;
+        decode(&encoded)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,5 +203,10 @@ pub enum ToSource {
     Halted {
         path: RelPath,
         cause: String,
+    },
+    /// In a copy: the file was there already.
+    Unchanged {
+        lane: Lane,
+        number: u64,
     },
 }

@@ -5,10 +5,11 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::control::StreamId;
+use super::copy::{Landing, Request};
 
 /// The protocol versions that this release speaks.
 pub const VERSIONS: RangeInclusive<u32> = 1..=1;
-/// The largest message before a session has begun.
+/// The largest message before a session has begun, but for a hello, which may list many paths.
 pub const MAX_GREETING_BYTES: usize = 16 << 10;
 /// Data streams are numbered from 1 to this. Stream 0 carries the urgent lane.
 pub const MAX_STREAMS: u8 = 64;
@@ -55,11 +56,31 @@ pub struct Node {
 pub enum Hello {
     /// A master opens its control connection. [`Resume`] follows the welcome. `via` is the address
     /// that it dialled, so that one subordinate listed under two addresses is noticed.
-    Replicate { master: Node, via: String },
+    Replicate {
+        master: Node,
+        via: String,
+    },
     /// Listen on `PORT`+1 to `PORT`+`count` for this session's streams.
-    Ports { session: Token, count: u8 },
-    /// Make this connection a data stream. It drops TLS if both ends ask for `clear`.
-    Stream { session: Token, number: u8, id: StreamId, clear: bool },
+    Ports {
+        session: Token,
+        count: u8,
+    },
+    Stream(StreamHello),
+    /// The caller chooses the token, so that it can dial its streams at the same time.
+    Copy {
+        session: Token,
+        request: Request,
+    },
+}
+
+/// Makes the connection a data stream. It drops TLS if both ends ask for `clear`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StreamHello {
+    pub session: Token,
+    pub number: u8,
+    /// Higher than that of any earlier stream of the session.
+    pub id: StreamId,
+    pub clear: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,6 +91,10 @@ pub enum Reply {
     Ports(Vec<u8>),
     Stream {
         clear: bool,
+    },
+    Landing(Landing),
+    Sources {
+        single_file: bool,
     },
 }
 

@@ -2,6 +2,7 @@
 //! in this module is the format.
 
 pub mod control;
+pub mod copy;
 pub mod frame;
 pub mod hello;
 mod path;

@@ -8,6 +8,8 @@ use super::{Hash, RelPath, Stat};
 
 /// The most paths in one question or answer. With the longest paths it still fits a message.
 pub const PAGE_ENTRIES: usize = 256;
+/// The most that may be unanswered.
+pub const MOST_QUESTIONS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Query {
@@ -21,8 +23,9 @@ pub enum Query {
     Digest { ranges: Vec<(RelPath, Range<u64>)>, sync: bool },
     /// The next page of names. A path starts a new listing, with the given id.
     List { id: u64, start: Option<RelPath> },
-    /// The master has nothing left to send, so partial files are abandoned.
-    Reclaim,
+    /// The master has nothing left to send, so partial files that were not touched for this long
+    /// are abandoned.
+    Reclaim { idle: std::time::Duration },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

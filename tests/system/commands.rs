@@ -78,3 +78,25 @@ fn the_scrub_finds_rot_that_left_no_trace() {
     pair.converge();
     assert_eq!(pair.replica.kept(), [b"a noodle to find on the raw disk"]);
 }
+
+#[test]
+fn many_waits_and_a_verify_pass_beside_a_busy_log() {
+    let pair = Pair::running("auto", "");
+    pair.master.write("log", "");
+    let stop = std::sync::atomic::AtomicBool::new(false);
+    let outcomes = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(std::sync::atomic::Ordering::Relaxed) {
+                pair.master.append("log", "a line\n");
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        });
+        let run = |command| pair.master.command("pts", &[command]).stdout(std::process::Stdio::null()).spawn().unwrap();
+        let running: Vec<_> = ["wait"; 90].into_iter().chain(["verify"; 5]).map(run).collect();
+        let outcomes: Vec<_> = running.into_iter().map(|mut command| command.wait().unwrap().code()).collect();
+        stop.store(true, std::sync::atomic::Ordering::Relaxed);
+        outcomes
+    });
+    assert_eq!(outcomes, [Some(0); 95]);
+    pair.cost_of(|| ());
+}

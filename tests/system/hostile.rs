@@ -22,6 +22,7 @@ struct Rogue {
     control: Link,
     session: Token,
     offered: u64,
+    streams: std::cell::Cell<u64>,
 }
 
 impl Rogue {
@@ -34,7 +35,7 @@ impl Rogue {
             panic!()
         };
         control.send_message(&Resume { run: 1, valid_through: 0 }).await.unwrap();
-        Self { dialer, control, session: welcome.session, offered: 0 }
+        Self { dialer, control, session: welcome.session, offered: 0, streams: 1.into() }
     }
 
     fn next_offer(&mut self, path: &str, action: Action) -> ToSink {
@@ -59,7 +60,12 @@ impl Rogue {
     }
 
     async fn stream(&self) -> Link {
-        let hello = Hello::Stream { session: self.session, number: 1, id: 1, clear: false };
+        let hello = Hello::Stream(hello::StreamHello {
+            session: self.session,
+            number: 1,
+            id: self.streams.replace(self.streams.get() + 1),
+            clear: false,
+        });
         self.dialer.call(self.dialer.address.port, &hello, PATIENCE).await.unwrap().0
     }
 }

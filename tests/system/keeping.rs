@@ -161,3 +161,23 @@ fn a_subordinate_follows_its_first_master() {
     pair.master.await_problem("follows the master rival");
     assert_eq!((pair.replica.read("file").unwrap(), pair.replica.kept()), (b"rival's".into(), vec![b"first's".into()]));
 }
+
+#[test]
+fn a_mount_that_is_covered_or_taken_away_deletes_nothing() {
+    if !crate::rig::host::has_root() {
+        return;
+    }
+    let disks = [(); 2].map(|()| crate::rig::host::Disk::new(16));
+    let pair = Pair::running("auto", "PROPAGATE_DELETES=on");
+    let run = |script: String| drop(crate::rig::host::sh(&format!("cd '{}'; {script}", pair.master.data.display())));
+    run(format!("mkdir sub; mount --bind '{}' sub; echo precious > sub/file", disks[0].path().display()));
+    pair.master.wait();
+    let mut survived = Vec::new();
+    for change in
+        [format!("mount --bind '{}' sub", disks[1].path().display()), "umount -l sub".into(), "umount -l sub".into()]
+    {
+        run(change);
+        survived.push(pair.master.try_wait().code == 0 && pair.replica.path("sub/file").exists());
+    }
+    assert_eq!(survived, [true; 3]);
+}

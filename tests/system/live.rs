@@ -305,3 +305,57 @@ fn a_file_rewritten_in_flight_is_never_published_mixed() {
     pair.master.set("BANDWIDTH_LIMIT=");
     eventually("it arrives", || pair.replica.read("table").inspect(|seen| assert!(*seen == new)).is_some());
 }
+
+#[test]
+fn a_redo_leaves_the_rest_of_its_batch_intact() {
+    let pair = Pair::running("auto", "BANDWIDTH_LIMIT=3MB/s");
+    pair.cost_of(|| pair.master.write("log", "one"));
+    let table = data::noise(1, 2 * MIB);
+    pair.replica.write("already-there", &table);
+    pair.replica.remove("log");
+    // The slow file holds the other two back, so that all three are published together.
+    pair.cost_of(|| {
+        pair.master.frozen(|| {
+            pair.master.write("slow", data::noise(2, 3 * MIB));
+            pair.master.append("log", "two");
+            pair.master.write("already-there", &table);
+        });
+    });
+}
+
+#[test]
+fn a_wait_for_a_version_that_was_replaced_waits_for_its_successor() {
+    let changes: [&dyn Fn(&crate::rig::Node); 2] =
+        [&|master| master.rename("other", "file"), &|master| master.write("file", master.read("other").unwrap())];
+    for replace in changes {
+        let mut pair = Pair::running("auto", "BANDWIDTH_LIMIT=10MB/s");
+        pair.replica.stop();
+        pair.master.write("file", data::noise(1, 7 * MIB));
+        let mut wait = pair
+            .master
+            .command("pts", &["wait", "file", "absent"])
+            .stderr(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        std::io::Read::read_exact(wait.stderr.as_mut().unwrap(), &mut [0]).unwrap();
+        pair.master.write("other", data::noise(2, 6 * MIB));
+        pair.master.pts(&["wait", "other", "--timeout", "0.2"]).expect(4, &[]);
+        pair.master.frozen(|| replace(&pair.master));
+        pair.replica.start();
+        wait.wait().unwrap();
+        assert!(pair.replica.read("file") == pair.master.read("file"));
+    }
+}
+
+#[test]
+fn a_rewrite_keeps_its_place_behind_a_backlog() {
+    let mut pair = Pair::running("auto", "BANDWIDTH_LIMIT=10MB/s");
+    pair.replica.stop();
+    for (name, bytes) in [("manifest", b"1".into()), ("load", data::noise(1, 8 * MIB)), ("manifest", b"2".into())] {
+        pair.master.put(name, bytes);
+        pair.master.pts(&["wait", "--timeout", "0.2"]).expect(4, &[]);
+    }
+    pair.replica.start();
+    eventually("the manifest arrives", || pair.replica.read("manifest").is_some_and(|bytes| bytes == b"2"));
+    assert!(pair.replica.path("load").exists());
+}

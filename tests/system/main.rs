@@ -2,6 +2,7 @@
 
 mod commands;
 mod configuration;
+mod copy;
 mod disks;
 mod files;
 mod hostile;

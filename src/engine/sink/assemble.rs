@@ -36,7 +36,8 @@ pub(super) fn assemble(
             Err(error) if !error.is_absence() => return Err(error),
             _ => return Ok(Assembly::Redo),
         };
-        let reused = std::mem::take(&mut incoming.progress.lock().reused);
+        // A batch that stops short is assembled again, so nothing here may be used up.
+        let reused = incoming.progress.lock().reused.clone();
         if old.size == size && reused.gaps(&(0..size)).next().is_none() {
             return Ok(Assembly::Adopt(old_file));
         }
@@ -44,12 +45,12 @@ pub(super) fn assemble(
         staged.file.set_len(size).doing("stage", path)?;
         old_is_prefix = old.size <= size;
         for gap in reused.gaps(&(0..old.size)) {
-            old_is_prefix = old_is_prefix && content::equal(&old_file, &staged.file, gap).doing("compare", path)?;
+            old_is_prefix = old_is_prefix && content::equal(&old_file, &staged.file, gap).unwrap_or(false);
         }
         if old_is_prefix && old.size == size {
             return Ok(Assembly::Adopt(old_file));
         }
-        if old_is_prefix && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
+        if old_is_prefix && destination.ledger().is_some() && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
             return Ok(Assembly::Extend);
         }
         for range in reused {

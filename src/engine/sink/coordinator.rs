@@ -20,9 +20,11 @@ use crate::telemetry::Moved;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::Violation;
 use crate::wire::control::{Action, Lane, Offer, ToSink, ToSource, TransferId};
+use crate::wire::copy::Note;
+use crate::wire::query::MOST_QUESTIONS;
 
 const PREPARED_AT_ONCE: usize = 512;
-const MOST_QUESTIONS: usize = 64;
+
 /// The most that both ends have to hash again when a large new file resumes.
 const CHECKPOINT_BYTES: u64 = 256 << 20;
 /// How long a source has to hear why the sink halted.
@@ -62,7 +64,7 @@ struct Coordinator<'a> {
 impl Driver {
     /// Runs the session until it fails or `stop` resolves, and returns why it ended. Whatever was
     /// published is synced and recorded first.
-    pub async fn run(self, control: Link, stop: impl Future<Output = ()>) -> io::Error {
+    pub async fn run(self, control: Link, stop: impl Future<Output = ()>, on_note: impl Fn(Note)) -> io::Error {
         let Self { shared, mut inbox, window, answerer } = self;
         let outgoing = Outgoing::default();
         let lane = |_| LaneState {
@@ -86,7 +88,7 @@ impl Driver {
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
             heard.notify_one();
-            Ok(coordinator.borrow_mut().hear(message)?)
+            Ok(coordinator.borrow_mut().hear(message, &on_note)?)
         });
         let work = async {
             let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
@@ -146,13 +148,15 @@ impl Coordinator<'_> {
         }
     }
 
-    fn hear(&mut self, message: ToSink) -> Result<(), Violation> {
+    fn hear(&mut self, message: ToSink, on_note: &impl Fn(Note)) -> Result<(), Violation> {
         match message {
             _ if self.closing => {}
             ToSink::Offer(offer) => self.accept(offer)?,
-            ToSink::Ask { id, .. } if self.questions == MOST_QUESTIONS => {
-                self.outgoing
-                    .push(&ToSource::Answer { id, answer: Err("the subordinate is busy with other questions".into()) });
+            ToSink::Offers { length, packed } => {
+                ToSink::unbatch(length, &packed)?.into_iter().try_for_each(|offer| self.accept(offer))?
+            }
+            ToSink::Ask { .. } if self.questions == MOST_QUESTIONS => {
+                return Err(Violation("too many questions are unanswered"));
             }
             ToSink::Ask { id, query } => {
                 self.questions += 1;
@@ -160,6 +164,7 @@ impl Coordinator<'_> {
                 self.spawn(move |_| Event::Answered(id, answerer(query)));
             }
             ToSink::Heartbeat => {}
+            ToSink::Note(note) => on_note(note),
         }
         Ok(())
     }
@@ -168,6 +173,9 @@ impl Coordinator<'_> {
         let transfer = offer.transfer;
         if transfer <= *self.shared.offered.borrow() {
             return Err(Violation("a transfer is out of sequence"));
+        }
+        if !self.shared.destination.allows(&offer.op.action) {
+            return Err(Violation("a copy can only create files"));
         }
         if let Offered::Accepted { replaces } = self.lanes[offer.lane].inbox.offer(&offer, Instant::now())? {
             replaces.into_iter().for_each(|earlier| self.abandon(earlier));
@@ -217,7 +225,10 @@ impl Coordinator<'_> {
         Ok(())
     }
 
-    fn published(&mut self, lane: Lane, Published { count, stop, failures, unacknowledged }: Published) {
+    fn published(&mut self, lane: Lane, Published { count, stop, failures, mut unacknowledged }: Published) {
+        for number in unacknowledged.adopted.drain(..).filter(|_| self.shared.destination.ledger().is_none()) {
+            self.outgoing.push(&ToSource::Unchanged { lane, number });
+        }
         let state = &mut self.lanes[lane];
         let mut batch = std::mem::take(&mut state.batch);
         state.unacknowledged.merge(unacknowledged);
@@ -242,12 +253,18 @@ impl Coordinator<'_> {
     }
 
     /// Files later in the order must not hold the space that an earlier one needs.
-    fn free_space_after(&self, halted: &Incoming) {
+    fn free_space_after(&self, halted: &Arc<Incoming>) {
         let is_later =
             |other: &&Arc<Incoming>| other.offer.lane == halted.offer.lane && other.offer.number > halted.offer.number;
-        self.shared.transfers.lock().values().filter(is_later).for_each(|later| later.discard());
+        let later: Vec<_> = self.shared.transfers.lock().values().filter(is_later).cloned().collect();
         let staging = self.shared.destination.staging.clone();
-        drop(blocking(move || staging.reclaim(Duration::ZERO)));
+        // The halted file stays locked meanwhile, and so keeps what it has.
+        let halted = halted.clone();
+        drop(blocking(move || {
+            later.iter().for_each(|later| later.discard());
+            staging.reclaim(Duration::ZERO);
+            drop(halted);
+        }));
     }
 
     fn lookup(&self, transfers: impl IntoIterator<Item = TransferId>) -> Vec<Arc<Incoming>> {
@@ -293,7 +310,7 @@ impl Coordinator<'_> {
             .streams
             .lock()
             .iter()
-            .map(|(&id, stream)| (id, stream.received.fetch_add(stream.busy.load(Relaxed).into(), Relaxed)))
+            .map(|(&id, stream)| (id, stream.received.fetch_add(stream.busy.load(Relaxed), Relaxed)))
             .collect();
         self.outgoing.push(&ToSource::Heartbeat(report));
         if self.last_progress_line.elapsed() < PROGRESS_EVERY {

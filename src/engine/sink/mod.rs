@@ -2,6 +2,7 @@
 
 mod assemble;
 mod coordinator;
+mod destination;
 mod incoming;
 mod prepare;
 mod publish;
@@ -19,51 +20,17 @@ use rangemap::RangeSet;
 use tokio::sync::{Semaphore, mpsc, watch};
 
 pub use coordinator::Driver;
+pub use destination::{Destination, Policy};
 use incoming::Incoming;
 
 use super::Receivers;
 use crate::link::Parked;
-use crate::store::{self, Doing, Ledger, Record, Staging, Tree};
-use crate::telemetry::TransferLog;
+use crate::store;
 use crate::wire::control::{FrameId, Lane, StreamId, TransferId, Want};
 use crate::wire::query::{Answer, Query};
-use crate::wire::{RelPath, Stat, hello::MAX_STREAMS};
 
 /// Each holds a chunk buffer. A disk needs several to stay busy.
 const MOST_WRITES_IN_FLIGHT: usize = 16;
-
-/// Where a session's files go.
-pub struct Destination {
-    pub tree: Tree,
-    pub staging: Staging,
-    pub ledger: Arc<Ledger>,
-    pub log: Arc<TransferLog>,
-    /// The source's name, for the log.
-    pub peer: String,
-}
-
-impl Destination {
-    fn record(&self, path: &RelPath) -> store::Result<Option<Record>> {
-        self.ledger
-            .get(path)
-            .map_err(io::Error::other)
-            .doing("read the ledger for", path)
-            .map_err(store::Error::generalised)
-    }
-
-    /// The record of what was `found`, if we wrote it for this lineage and nobody has touched it.
-    fn owned(&self, path: &RelPath, lineage: u64, found: &Stat) -> store::Result<Option<Record>> {
-        Ok(self.record(path)?.filter(|record| record.lineage == lineage && record.describes(found)))
-    }
-
-    pub fn check_in_place(&self) -> store::Result<()> {
-        if self.tree.is_in_place() && self.staging.is_in_place() {
-            return Ok(());
-        }
-        Err(store::Error::new("write in", &RelPath::ROOT, io::Error::other("the directory was wiped or replaced"))
-            .generalised())
-    }
-}
 
 /// Answers the source's questions, on the blocking pool.
 pub type Answerer = Arc<dyn Fn(Query) -> Result<Answer, String> + Send + Sync>;
@@ -118,9 +85,6 @@ impl Sink {
     /// Takes frames from `link` until it fails or the session ends, and returns why.
     pub async fn serve_stream(&self, receivers: &Receivers, number: u8, id: StreamId, link: Parked) -> io::Error {
         let receiving = async {
-            if number > MAX_STREAMS {
-                return Err(crate::wire::Violation("a stream's number is too high").into());
-            }
             let (worker, shared) = (receivers.serving(number)?, self.0.clone());
             let own = worker.clone();
             worker.run(async move || receive::receive_frames(link.resume(Arc::default())?, id, shared, own).await).await

@@ -9,7 +9,7 @@ use super::incoming::{Basis, Incoming};
 use super::{Event, Shared};
 use crate::io::Buffer;
 use crate::store::content::{chunk_end, next_data, read};
-use crate::store::{Doing, Result, Staged, Trust};
+use crate::store::{Doing, Result, Staged};
 use crate::wire::control::{Action, FileOffer, Span, Want};
 use crate::wire::{CHUNK_BYTES, Kind, hash};
 
@@ -29,6 +29,7 @@ pub(super) fn prepare(shared: &Shared, incoming: &Arc<Incoming>) {
 fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer) -> Result<()> {
     let (destination, op) = (&shared.destination, &incoming.offer.op);
     let path = &op.path;
+    destination.check_unprotected(path)?;
     let (old_file, old) = match destination.tree.stat(path)? {
         Some(found) if found.kind == Kind::File => {
             destination.tree.open_file(path).map(|(file, stat)| (Some(file), Some(stat)))?
@@ -44,11 +45,8 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer) -> Result
         let _ = shared.events.send(Event::Wanted(incoming.clone(), want));
     };
 
-    // An offer without the right to replace is a repair, which takes nothing on trust.
-    if let Some(old) = old.filter(|_| old_file.is_some() && old_size == size && offer.version != 0 && op.may_replace)
-        && destination
-            .owned(path, op.lineage, &old)?
-            .is_some_and(|record| (record.version, record.trust) == (offer.version, Trust::Sound))
+    if let Some(old) = old.filter(|_| old_file.is_some() && old_size == size)
+        && destination.holds_already(op, &offer, &old)?
     {
         incoming.progress.lock().reused.extend((size > 0).then_some(0..size));
         want(size, Vec::new(), true);
@@ -61,13 +59,13 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer) -> Result
         if partial.resumed {
             from = partial.resume_point(if old.is_none() { offer.version } else { 0 }).doing("resume", path)?.min(size);
         }
+        let partial = incoming.staged.get_or_init(|| Ok(partial)).as_ref().map_err(Clone::clone)?;
         if !offer.sparse && old_size < size {
             partial
                 .reserve(old_size..size)
-                .inspect_err(|_| discard_if_new(&partial))
+                .inspect_err(|_| discard_if_new(partial))
                 .doing("reserve space for", path)?;
         }
-        let _ = incoming.staged.set(Ok(partial));
     } else if old.is_none() {
         incoming.stage(&destination.staging)?;
     }
@@ -125,7 +123,8 @@ impl Survey<'_> {
         let end = chunk_end(start).min(limit);
         let use_old = in_old < in_partial;
         let (end, hash) = match if use_old { self.old } else { self.partial } {
-            Some(file) if data < end => (end, Some(hash(read(file, start..end, &mut Buffer::take())?))),
+            // What cannot be read is as good as not there.
+            Some(file) if data < end => (end, read(file, start..end, &mut Buffer::take()).ok().map(hash)),
             _ => ((data - data % CHUNK_BYTES).clamp(end, limit), None),
         };
         self.offset = end;

@@ -40,13 +40,18 @@ pub(super) fn publish(shared: &Shared, batch: &[Arc<Incoming>]) -> Published {
         Ok(assemblies) => assemblies,
         Err(error) => return halted(error),
     };
-    let _publishing = destination.ledger.publishing.read();
+    let _publishing = destination.ledger().map(|ledger| ledger.publishing.read());
     let mut published = Published::default();
     if shared.sync_failed.load(Relaxed) {
         return published;
     }
-    let mut publisher =
-        Publisher { destination, editor: Editor::new(&destination.tree), out: &mut published.unacknowledged };
+    // On a replica a directory is private until its own attributes arrive. In a copy none will.
+    let implied_mode = if destination.ledger().is_some() { 0o700 } else { 0o777 };
+    let mut publisher = Publisher {
+        destination,
+        editor: Editor::new(&destination.tree, implied_mode),
+        out: &mut published.unacknowledged,
+    };
     for (incoming, assembly) in batch.iter().zip(assemblies) {
         let op = &incoming.offer.op;
         match assembly.and_then(|assembly| publisher.apply(incoming, assembly)) {
@@ -78,7 +83,7 @@ fn assemble_and_sync(destination: &Destination, batch: &[Arc<Incoming>]) -> Resu
             _ => return Ok(None),
         };
         if let (Assembly::Replace { .. }, Some(staged)) = (&assembly, incoming.staged()) {
-            unsynced.add(&incoming.offer.op.path, staged.file.clone());
+            unsynced.add_file(&incoming.offer.op.path, staged.file.clone());
         }
         Ok(Some(assembly))
     };
@@ -101,6 +106,14 @@ struct Publisher<'a> {
 impl Publisher<'_> {
     fn apply(&mut self, incoming: &Incoming, assembly: Option<Assembly>) -> Applied {
         let op = &incoming.offer.op;
+        if let Err(error) = self.destination.check_unprotected(&op.path) {
+            // A copy may put files into a master's directory, whose attributes stay the master's.
+            return if matches!(op.action, Action::Dir { .. }) && self.destination.tree.dir(&op.path).is_ok() {
+                Ok(true)
+            } else {
+                Err(error)
+            };
+        }
         match (&op.action, assembly) {
             (Action::File(offer), Some(assembly)) => return self.file(incoming, offer, assembly),
             (Action::File(_), None) => return Ok(false),
@@ -112,15 +125,17 @@ impl Publisher<'_> {
             (Action::Rename { from, is_dir, replaces }, _) => self.rename(op, from, *is_dir, *replaces)?,
             (Action::Delete | Action::Forget, _) => self.remove(op)?,
             (Action::Expect, _) if self.record_of(&op.path, op.lineage)?.is_some() => {}
-            (Action::Expect | Action::Unreadable, _) => self.doubt(op)?,
+            (Action::Expect | Action::Missed, _) => self.doubt(op)?,
             (Action::Nothing, _) => {}
         }
         Ok(true)
     }
 
     fn set(&mut self, path: &RelPath, record: Option<Record>) {
-        self.destination.ledger.note(path, record);
-        self.out.changes.push(Change::Set(path.clone(), record));
+        if let Some(ledger) = self.destination.ledger() {
+            ledger.note(path, record);
+            self.out.changes.push(Change::Set(path.clone(), record));
+        }
     }
 
     fn vouch(&mut self, op: &Op, stat: Option<Stat>, version: u64, trust: Trust) {
@@ -145,6 +160,14 @@ impl Publisher<'_> {
             None => {}
             Some(found) if found.kind != Kind::Dir && expendable => return Ok(true),
             Some(found) if found.kind == Kind::Dir && self.editor.remove(path, Kind::Dir)? => {}
+            Some(found) if self.destination.ledger().is_none() => {
+                let obstacle = if found.kind == Kind::Dir {
+                    "a directory that is not empty is in the way"
+                } else {
+                    "a file is in the way"
+                };
+                return Err(Error::new("create", path, io::Error::other(obstacle)));
+            }
             Some(found) => {
                 let place = self.editor.keep(path, found.kind)?;
                 tracing::warn!("{path} was in the way of the master's, and is kept as {place}");
@@ -155,7 +178,9 @@ impl Publisher<'_> {
     }
 
     fn may_overwrite(&self, path: &RelPath, lineage: u64, found: Option<Stat>) -> Result<bool> {
-        found.map_or(Ok(false), |found| Ok(self.destination.owned(path, lineage, &found)?.is_some()))
+        found.map_or(Ok(false), |found| {
+            Ok(self.destination.ledger().is_none() || self.destination.owned(path, lineage, &found)?.is_some())
+        })
     }
 
     fn file(&mut self, incoming: &Incoming, offer: &FileOffer, assembly: Assembly) -> Applied {
@@ -167,6 +192,7 @@ impl Publisher<'_> {
         }
         let stat = match (assembly, found) {
             (Assembly::Adopt(file), Some(_)) => {
+                self.out.adopted.push(incoming.offer.number);
                 incoming.discard();
                 // Its name may be no more durable than its bytes.
                 self.editor.parent(path)?;
@@ -207,8 +233,10 @@ impl Publisher<'_> {
         self.out.extended.push((file.clone(), found.size));
         let staged = incoming.stage(&self.destination.staging)?;
         let copied = content::copy(&staged.file, &file, found.size..size);
-        let has_holes = incoming.bounds().is_some_and(|(_, sparse)| sparse);
-        copied.and_then(|()| if has_holes { file.set_len(size) } else { Ok(()) }).doing("append to", path)?;
+        // The copy leaves out a hole at the end.
+        copied
+            .and_then(|()| if stat_of(&file)?.size < size { file.set_len(size) } else { Ok(()) })
+            .doing("append to", path)?;
         self.finish_in_place(path, file, meta)
     }
 
@@ -217,8 +245,7 @@ impl Publisher<'_> {
         let Ok((file, found)) = self.destination.tree.open_file(&op.path) else { return Ok(false) };
         let current =
             self.destination.owned(&op.path, op.lineage, &found)?.is_some_and(|record| record.trust != Trust::Stale);
-        if !current || found.size < range.start || content::guard(&file, range.start).doing("read", &op.path)? != guard
-        {
+        if !current || found.size < range.start || content::guard(&file, range.start).ok() != Some(guard) {
             return Ok(false);
         }
         let overlap = range.start..range.end.min(found.size);

@@ -4,13 +4,13 @@ use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::{Event, Incoming, Shared};
 use crate::codec::{Codec, Decoder};
 use crate::io::file::{Segment, write_at};
-use crate::io::{Buffer, PAGE_BYTES, Worker, blocking, submit_queued, sys};
+use crate::io::{Buffer, PAGE_BYTES, PATHS, Worker, blocking, submit_queued, sys};
 use crate::link::Link;
 use crate::store::{Doing, content};
 use crate::telemetry::latency::{Stage, record};
@@ -25,8 +25,8 @@ const MOST_CLAIM_GAPS: usize = 1 << 14;
 #[derive(Default)]
 pub(super) struct Activity {
     pub received: Arc<AtomicU64>,
-    /// It is not reading because it waits for the disk, which is no fault of the link.
-    pub busy: AtomicBool,
+    /// Frames that have arrived and wait for the disk, which is no fault of the link.
+    pub busy: AtomicU64,
 }
 
 struct Listed(Arc<Shared>, StreamId);
@@ -49,10 +49,9 @@ pub(super) async fn receive_frames(
     let _listed = Listed(shared.clone(), stream);
     let (mut decoder, mut offered) = (Decoder::default(), shared.offered.subscribe());
     loop {
-        activity.busy.store(false, Relaxed);
         let header = Header::parse(&link.recv_delimited(MAX_HEADER_BYTES).await?)?;
         let payload = link.recv_payload(header.payload_bytes as usize).await?;
-        activity.busy.store(true, Relaxed);
+        activity.busy.fetch_add(1, Relaxed);
         let raw = unpack(&mut decoder, &header, payload).await?;
 
         let waiting_since = Instant::now();
@@ -62,11 +61,14 @@ pub(super) async fn receive_frames(
         record(Stage::WriteQueue, waiting_since.elapsed());
         if let Some(targets) = claim(&shared, &header)? {
             // A claimed frame is never sent again, so its write must outlive the stream.
-            let (shared, worker) = (shared.clone(), worker.clone());
+            let (shared, worker, activity) = (shared.clone(), worker.clone(), activity.clone());
             tokio::task::spawn_local(async move {
                 write(&shared, &header, targets, raw).await;
+                activity.busy.fetch_sub(1, Relaxed);
                 drop((turn, worker));
             });
+        } else {
+            activity.busy.fetch_sub(1, Relaxed);
         }
     }
 }
@@ -188,7 +190,9 @@ async fn write(shared: &Shared, header: &Header, targets: Vec<Option<Arc<Incomin
             (raw, again) = write_at(raw, vec![segment.clone()]).await;
             (result, buffered) = (again.pop().unwrap_or(result), true);
         }
-        if buffered && staged.is_resumable() {
+        if !buffered {
+            PATHS.direct_write_bytes.fetch_add(segment.range.len() as u64, Relaxed);
+        } else if staged.is_resumable() {
             blocking(move || sys::start_write_back(&segment.file, segment.offset, segment.range.len() as u64)).await;
         }
         result.doing("write", &incoming.offer.op.path).unwrap_or_else(|error| incoming.fail(error));

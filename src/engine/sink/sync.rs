@@ -29,6 +29,8 @@ pub(super) struct Unacknowledged {
     pub mark: u64,
     /// Files that were appended to, with the length each had before.
     pub extended: Vec<(Arc<File>, u64)>,
+    /// The operations whose file was there already.
+    pub adopted: Vec<u64>,
     arrivals: Vec<Arrival>,
 }
 
@@ -77,12 +79,15 @@ pub(super) fn sync(shared: &Shared, lane: Lane, mut batch: Unacknowledged) -> Re
     let destination = &shared.destination;
     let started = Instant::now();
     if let Err(error) = std::mem::take(&mut batch.unsynced).sync(&destination.tree) {
-        let _at_rest = destination.ledger.publishing.write();
+        let _at_rest = destination.ledger().map(|ledger| ledger.publishing.write());
         shared.sync_failed.store(true, Relaxed);
         batch.roll_back();
         return Err(error.generalised());
     }
-    let committed = destination.ledger.commit(lane, batch.mark, &batch.changes).map_err(io::Error::other);
+    let committed = destination
+        .ledger()
+        .map_or(Ok(()), |ledger| ledger.commit(lane, batch.mark, &batch.changes))
+        .map_err(io::Error::other);
     committed.doing("write the ledger for", &RelPath::ROOT).map_err(Error::generalised)?;
     record(Stage::Sync, started.elapsed());
     destination.log.write(batch.arrivals.iter().map(|Arrival { verb, path, size, moved, started }| {

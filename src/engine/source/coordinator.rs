@@ -1,22 +1,25 @@
 //! Connects the source's state machines to the control connection and the workers.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use super::pack::Spoil;
+use super::pack::{Choice, Spoil};
 use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
 use crate::engine::PROGRESS_EVERY;
-use crate::io::blocking;
+use crate::io::{Backlog, backlog, blocking};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
-use crate::session::{Finished, Flights, Outbox, Suspended};
+use crate::session::{Auto, Finished, Flights, Outbox, Suspended};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Action, Lane, Offer, StreamId, ToSink, ToSource};
+use crate::wire::query::{MOST_QUESTIONS, Query};
 use crate::wire::{RelPath, one_line};
 
 /// A file that spoils this many attempts is passed over for now.
@@ -24,6 +27,7 @@ const MOST_ATTEMPTS: u32 = 6;
 /// The pause before a third attempt. It doubles from there.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const MOST_UNSENT_URGENT_FRAMES: usize = 2;
+const SAMPLE_EVERY: Duration = Duration::from_millis(3);
 
 /// Why a session ended.
 pub struct Ended {
@@ -40,6 +44,7 @@ pub struct Driver {
 
 struct Stream {
     express: bool,
+    socket: Arc<OwnedFd>,
     _keep_open: oneshot::Sender<()>,
 }
 
@@ -51,7 +56,10 @@ struct Coordinator<'a> {
     flights: Flights<Arc<SourceFile>>,
     streams: HashMap<StreamId, Stream>,
     questions: HashMap<u64, Reply>,
+    unasked: VecDeque<(Query, Reply)>,
     last_question: u64,
+    auto: Arc<Mutex<Auto>>,
+    last_sample: Instant,
     halted_at: Option<RelPath>,
     last_progress_line: Instant,
 }
@@ -75,7 +83,10 @@ impl Driver {
             flights: Flights::default(),
             streams: HashMap::new(),
             questions: HashMap::new(),
+            unasked: VecDeque::new(),
             last_question: 0,
+            auto: Arc::default(),
+            last_sample: Instant::now(),
             halted_at: None,
             last_progress_line: Instant::now(),
         });
@@ -89,13 +100,16 @@ impl Driver {
             let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
             loop {
                 totals.wire.set_limit(crews.borrow_and_update().bandwidth_limit);
+                let next_sample = coordinator.borrow().next_sample();
                 tokio::select! {
+                    () = tokio::time::sleep_until(next_sample.unwrap_or_else(Instant::now).into()), if next_sample.is_some() => coordinator.borrow_mut().sample(),
                     _ = inbox.recv_many(&mut events, 256) => events.drain(..).for_each(|event| coordinator.borrow_mut().handle(event)),
                     _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
                     Ok(()) = crews.changed() => {}
                     () = heard.notified() => {}
                 }
                 coordinator.borrow_mut().plan();
+                totals.settled_bytes.store(coordinator.borrow().outbox.settled_bytes(), Relaxed);
             }
         };
         let error = tokio::select! {
@@ -125,14 +139,10 @@ impl Coordinator<'_> {
                 self.retry(suspended, Spoil::Changed);
             }
             ToSource::Failed { lane, number, cause } => self.outbox.failed(lane, number, one_line(&cause)),
+            ToSource::Unchanged { lane, number } => self.outbox.unchanged(lane, number),
             ToSource::Durable { lane, below } => {
                 let finished = self.outbox.durable(lane, below, Instant::now())?;
-                let settled: u64 = finished.iter().map(|done| done.settled_bytes).sum();
-                let _ = self
-                    .source
-                    .totals
-                    .settled_bytes
-                    .fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_sub(settled)));
+                self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
                 (self.on_finished)(lane, finished);
             }
             ToSource::Answer { id, answer } => {
@@ -154,18 +164,14 @@ impl Coordinator<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Submit(lane, submissions) => {
-                for Submission { op, file, fault } in submissions {
-                    let offer = self.outbox.push(lane, op, file.map(Arc::new), fault);
-                    self.announce(offer);
-                }
+                let push = |Submission { op, file, fault }| self.outbox.push(lane, op, file.map(Arc::new), fault);
+                let offers: Vec<_> = submissions.into_iter().filter_map(push).collect();
+                ToSink::batch(offers).iter().for_each(|message| self.outgoing.push(message));
             }
-            Event::Ask(query, reply) => {
-                self.last_question += 1;
-                self.questions.insert(self.last_question, reply);
-                self.outgoing.push(&ToSink::Ask { id: self.last_question, query });
-            }
-            Event::StreamUp { id, express, keep_open } => {
-                self.streams.insert(id, Stream { express, _keep_open: keep_open });
+            Event::Tell(note) => self.outgoing.push(&ToSink::Note(note)),
+            Event::Ask(query, reply) => self.unasked.push_back((query, reply)),
+            Event::StreamUp { id, express, socket, keep_open } => {
+                self.streams.insert(id, Stream { express, socket, _keep_open: keep_open });
                 self.count_streams();
             }
             Event::StreamDown(id) => {
@@ -189,7 +195,7 @@ impl Coordinator<'_> {
             Event::Reexamined { lane, number, outcome } => {
                 let offer = match outcome {
                     Ok((file, action)) => self.outbox.offer(lane, number, action, file.map(Arc::new), None),
-                    Err(fault) => self.outbox.offer(lane, number, Action::Unreadable, None, Some(fault)),
+                    Err(fault) => self.outbox.offer(lane, number, Action::Missed, None, Some(fault)),
                 };
                 self.announce(offer);
             }
@@ -224,9 +230,17 @@ impl Coordinator<'_> {
         }));
     }
 
-    /// Hands out as many frames as the budgets allow.
+    /// Asks as many questions, and hands out as many frames, as the budgets allow.
     fn plan(&mut self) {
+        while self.questions.len() < MOST_QUESTIONS
+            && let Some((query, reply)) = self.unasked.pop_front()
+        {
+            self.last_question += 1;
+            self.questions.insert(self.last_question, reply);
+            self.outgoing.push(&ToSink::Ask { id: self.last_question, query });
+        }
         let (crew, now) = (self.source.crews.borrow().clone(), Instant::now());
+        let choice = crew.method.map_or_else(|| Choice::Auto(self.auto.clone()), Choice::Fixed);
         if !crew.streams.express {
             // PRIORITY was cleared, and its stream closed, with frames still waiting for it.
             while self.source.frames[Lane::Urgent].try_pop().is_some() {}
@@ -241,7 +255,7 @@ impl Coordinator<'_> {
                 let job = Job {
                     ticket: Ticket { frame: planned.id, events: self.source.events.clone(), used: false },
                     pieces: planned.pieces,
-                    method: crew.method,
+                    choice: choice.clone(),
                     shared: crew.shared.clone(),
                     packed: None,
                     onward: Arc::downgrade(frames),
@@ -254,9 +268,30 @@ impl Coordinator<'_> {
         }
     }
 
+    /// When `AUTO` next needs to know what holds the frames back.
+    fn next_sample(&self) -> Option<Instant> {
+        let wanted = self.source.crews.borrow().method.is_none() && self.flights.is_busy() && !self.streams.is_empty();
+        wanted.then_some(self.last_sample + SAMPLE_EVERY)
+    }
+
+    fn sample(&mut self) {
+        let now = Instant::now();
+        let worst = self.streams.values().filter(|stream| !stream.express).map(|stream| backlog(&stream.socket)).max();
+        let link_is_busy = worst == Some(Backlog::Link) || self.source.totals.wire.is_limiting(now);
+        let fullness =
+            self.source.frames[Lane::Ordered].waiting() as f32 / self.source.crews.borrow().most_queued_frames() as f32;
+        let mut auto = self.auto.lock();
+        if now - std::mem::replace(&mut self.last_sample, now) > HEARTBEAT {
+            auto.resume()
+        } else {
+            auto.observe(link_is_busy, fullness)
+        }
+    }
+
     fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
         self.outgoing.push(&ToSink::Heartbeat);
-        self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
+        *self.source.totals.method.lock() =
+            Some(self.source.crews.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice()));
         let now = Instant::now();
         if now - self.last_progress_line >= PROGRESS_EVERY {
             let long = self.outbox.in_progress(now).filter(|(_, moved, _)| moved.took >= PROGRESS_EVERY);

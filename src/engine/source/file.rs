@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::io::PAGE_BYTES;
 use crate::session::Layout;
-use crate::store::{content, stat_of};
+use crate::store::{cache, content, stat_of};
 use crate::wire::control::{Action, FileOffer};
 use crate::wire::{CHUNK_BYTES, Hash, Stat, fingerprint};
 
@@ -22,6 +22,7 @@ const MOST_DATA_RANGES: usize = 1 << 16;
 
 pub struct SourceFile {
     pub(super) file: Arc<File>,
+    direct: OnceLock<Option<Arc<File>>>,
     stat: Stat,
     /// `None` if there are no holes.
     data: Option<Vec<Range<u64>>>,
@@ -65,20 +66,26 @@ fn map_data(file: &File, range: Range<u64>) -> io::Result<Option<Vec<Range<u64>>
 }
 
 impl SourceFile {
-    /// Offers the whole file, or only its first `size` bytes if it has more.
-    pub fn whole(file: Arc<File>, stat: Stat, size: Option<u64>) -> io::Result<(Self, Action)> {
+    /// Offers the whole file, or only its first `size` bytes if it has more. A file that is not
+    /// `at_rest` may be in the middle of a write, which stamps it only when it starts.
+    pub fn whole(file: Arc<File>, stat: Stat, size: Option<u64>, at_rest: bool) -> io::Result<(Self, Action)> {
         let large = stat.size > CHUNK_BYTES;
         if large {
+            cache::stop_readahead(&file);
             // Cheaper than reading it all a second time.
             std::thread::sleep(CLOCK_TICK.saturating_sub(stat.ctime.age()));
         }
         let settled = stat.ctime.age() >= if stat.ctime.nanos == 0 { COARSE_TICK } else { CLOCK_TICK };
-        let version = if settled { fingerprint(&stat) } else { 0 };
+        let version = if settled && at_rest { fingerprint(&stat) } else { 0 };
         let data = map_data(&file, 0..stat.size)?;
-        let guard = large.then(|| content::guard(&file, stat.size)).transpose()?.map(|guard| (stat.size, guard));
+        let guard =
+            (large || !at_rest).then(|| content::guard(&file, stat.size)).transpose()?.map(|guard| (stat.size, guard));
         let size = size.unwrap_or(stat.size).min(stat.size);
         let offer = FileOffer { meta: stat.meta, size, size_now: stat.size, sparse: data.is_some(), version };
-        Ok((Self { file, stat, data, guard, is_tail: false, sharing: version }, Action::File(offer)))
+        Ok((
+            Self { file, direct: OnceLock::new(), stat, data, guard, is_tail: false, sharing: version },
+            Action::File(offer),
+        ))
     }
 
     /// Offers bytes that were appended. `sharing` names the file between two rewrites.
@@ -86,7 +93,10 @@ impl SourceFile {
         let Range { start: from, end: size } = range;
         let (guard, data) = (content::guard(&file, from)?, map_data(&file, range)?);
         let action = Action::Append { meta: stat.meta, from, size, sparse: data.is_some(), guard };
-        Ok((Self { file, stat, data, guard: Some((from, guard)), is_tail: true, sharing }, action))
+        Ok((
+            Self { file, direct: OnceLock::new(), stat, data, guard: Some((from, guard)), is_tail: true, sharing },
+            action,
+        ))
     }
 
     /// Offers the file anew after `failed` came to nothing.
@@ -94,11 +104,18 @@ impl SourceFile {
         let stat = stat_of(&self.file)?;
         let size = match *failed {
             // It was cut short. That has its own place in the order, perhaps after a copy was made.
-            Action::Append { size, .. } if stat.size < size => return Ok((None, Action::Nothing)),
+            Action::Append { size, .. } if stat.size < size => return Ok((None, Action::Missed)),
             Action::Append { size, .. } => Some(size),
+            // What was appended meanwhile has its own place too.
+            Action::File(offer) if stat.size > self.stat.size => Some(offer.size),
             _ => None,
         };
-        Self::whole(self.file.clone(), stat, size).map(|(file, action)| (Some(file), action))
+        Self::whole(self.file.clone(), stat, size, false).map(|(file, action)| (Some(file), action))
+    }
+
+    /// The same file opened with `O_DIRECT`, if the file system allows.
+    pub(super) fn direct(&self) -> Option<Arc<File>> {
+        self.direct.get_or_init(|| cache::reopen_direct(&self.file).map(Arc::new)).clone()
     }
 
     /// Call after a read: whether those bytes belong with the others read under this offer.
@@ -107,10 +124,11 @@ impl SourceFile {
         if now == self.stat {
             return Ok(true);
         }
-        let written_in_place = !self.is_tail && now.size == self.stat.size && now.meta.mtime != self.stat.meta.mtime;
-        if now.size < self.stat.size || written_in_place {
+        // A chmod or a chown explains a new ctime. Otherwise it may be a write whose mtime was put back.
+        let only_attributes = now.meta != self.stat.meta && now.meta.mtime == self.stat.meta.mtime;
+        if now.size < self.stat.size || (now.size == self.stat.size && !self.is_tail && !only_attributes) {
             return Ok(false);
         }
-        self.guard.map_or(Ok(true), |(size, guard)| Ok(content::guard(&self.file, size)? == guard))
+        self.guard.map_or(Ok(only_attributes), |(size, guard)| Ok(content::guard(&self.file, size)? == guard))
     }
 }

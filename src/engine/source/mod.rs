@@ -19,6 +19,7 @@ use super::Crew;
 use crate::io::Queue;
 use crate::link::{Meter, Parked};
 use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId};
+use crate::wire::copy::Note;
 use crate::wire::frame::Header;
 use crate::wire::query::{Answer, Query};
 
@@ -34,12 +35,14 @@ pub struct Totals {
     /// Bytes of unfinished operations that the sink already holds.
     pub settled_bytes: AtomicU64,
     pub streams: AtomicUsize,
+    /// How the latest frame was compressed.
+    pub method: parking_lot::Mutex<Option<crate::codec::Method>>,
 }
 
 pub struct Submission {
     pub op: Op,
     pub file: Option<SourceFile>,
-    /// Why the operation is `Unreadable`.
+    /// Why the operation was `Missed`.
     pub fault: Option<String>,
 }
 
@@ -48,10 +51,12 @@ type Reply = oneshot::Sender<Result<Answer, String>>;
 enum Event {
     Submit(Lane, Vec<Submission>),
     Ask(Query, Reply),
+    Tell(Note),
     /// Dropping the sender closes the stream.
     StreamUp {
         id: StreamId,
         express: bool,
+        socket: Arc<std::os::fd::OwnedFd>,
         keep_open: oneshot::Sender<()>,
     },
     StreamDown(StreamId),
@@ -146,22 +151,29 @@ impl Source {
         Asked(answer)
     }
 
+    pub fn tell(&self, note: Note) {
+        let _ = self.events.send(Event::Tell(note));
+    }
+
     pub fn has_ended(&self) -> bool {
         self.events.is_closed()
     }
 
     /// Sends frames over `link` until it fails, and returns why.
     pub async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
-        let worker = self.crews.borrow().sender(number);
+        let (worker, reads_too) = {
+            let crew = self.crews.borrow();
+            (crew.sender(number), !crew.has_compressors())
+        };
         let (keep_open, closed) = oneshot::channel();
         let express = number == 0;
-        let _ = self.events.send(Event::StreamUp { id, express, keep_open });
+        let _ = self.events.send(Event::StreamUp { id, express, socket: link.socket(), keep_open });
         let guard = StreamGuard(id, self.events.clone());
         let (frames, meter) =
             (self.frames[if express { Lane::Urgent } else { Lane::Ordered }].clone(), self.totals.wire.clone());
         let sending = worker.run(async move || {
             let _guard = guard;
-            Ok(send::send_frames(link.resume(meter)?, id, frames).await)
+            Ok(send::send_frames(link.resume(meter)?, id, frames, reads_too).await)
         });
         tokio::select! {
             ended = sending => ended.unwrap_or_else(|error| error),

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -11,16 +12,19 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::{SourceFile, Ticket};
-use crate::codec::{Codec, Encoder, Method};
-use crate::io::file::{Segment, read_at};
-use crate::io::{Buffer, Queue, submit_queued};
-use crate::session::{Piece, Treatment};
+use crate::codec::{Codec, Encoder, Method, looks_like_noise};
+use crate::io::file::{Segment, read_at, read_direct};
+use crate::io::{Buffer, PAGE_BYTES, PATHS, Queue, submit_queued};
+use crate::session::{Auto, Piece, Treatment};
+use crate::store::cache;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::frame::Content;
 use crate::wire::hash;
 
 /// How far apart, in frames, two subordinates may be and still share the work.
 const SHARED_FRAMES: usize = 32;
+/// A smaller read is not worth opening the file a second time.
+const SMALLEST_DIRECT_BYTES: u64 = 256 << 10;
 
 thread_local! {
     static ENCODER: RefCell<Encoder> = RefCell::default();
@@ -47,11 +51,18 @@ pub struct Packed {
     pub contents: Vec<Result<Content, Spoil>>,
 }
 
+/// How a frame is compressed. `AUTO` decides at the last moment, when it knows most.
+#[derive(Clone)]
+pub enum Choice {
+    Fixed(Method),
+    Auto(Arc<Mutex<Auto>>),
+}
+
 /// A frame on its way through the rings.
 pub struct Job {
     pub ticket: Ticket,
     pub pieces: Vec<Piece<Arc<SourceFile>>>,
-    pub method: Method,
+    pub choice: Choice,
     pub shared: Option<Arc<SharedFrames>>,
     /// A sender that finds this empty does the work itself.
     pub packed: Option<Arc<Packed>>,
@@ -60,7 +71,7 @@ pub struct Job {
     pub queued_at: Instant,
 }
 
-type FrameKey = (Method, Vec<(u64, Range<u64>, Treatment)>);
+type FrameKey = (Option<Method>, Vec<(u64, Range<u64>, Treatment)>);
 type FrameCell = Arc<OnceCell<Arc<Packed>>>;
 
 /// The latest frames, so that subordinates in step cost one read and one compression.
@@ -82,11 +93,12 @@ impl SharedFrames {
 
 impl Job {
     pub async fn pack(&self) -> Arc<Packed> {
-        let work = async || Arc::new(pack(&self.pieces, self.method).await);
+        let work = async || Arc::new(pack(&self.pieces, &self.choice).await);
         match &self.shared {
             Some(shared) if self.pieces.iter().all(|piece| piece.file.sharing != 0) => {
                 let pieces = self.pieces.iter().map(|piece| (piece.file.sharing, piece.range.clone(), piece.treatment));
-                let packed = shared.cell((self.method, pieces.collect())).get_or_init(work).await.clone();
+                let method = if let Choice::Fixed(method) = self.choice { Some(method) } else { None };
+                let packed = shared.cell((method, pieces.collect())).get_or_init(work).await.clone();
                 // A failure is not shared: the next attempt may succeed.
                 if packed.contents.iter().all(Result::is_ok) { packed } else { work().await }
             }
@@ -108,17 +120,46 @@ pub async fn compress(jobs: Arc<Queue<Job>>) {
     }
 }
 
-async fn pack(pieces: &[Piece<Arc<SourceFile>>], method: Method) -> Packed {
+/// Reads the pieces one after another into a buffer, and leaves the page cache as it was.
+async fn read(pieces: &[Piece<Arc<SourceFile>>], ranges: &[Range<usize>]) -> (Buffer, Vec<std::io::Result<()>>) {
+    let segment = |file, piece: &Piece<_>, range: &Range<usize>| Segment {
+        file,
+        offset: piece.range.start,
+        range: range.clone(),
+    };
+    let is_cold =
+        |piece: &&Piece<Arc<SourceFile>>| piece.read_bytes() > 0 && cache::is_cold(&piece.file.file, &piece.range);
+    let (cold, mut buffer): (Vec<_>, _) = (pieces.iter().filter(is_cold).collect(), Buffer::take());
+    let bytes = ranges.last().map_or(0, |last| last.end as u64);
+    if let ([piece], [range]) = (&cold[..], ranges)
+        && bytes >= SMALLEST_DIRECT_BYTES
+        && (piece.range.start | bytes).is_multiple_of(PAGE_BYTES as u64)
+        && let Some(direct) = piece.file.direct()
+    {
+        let outcome;
+        (buffer, outcome) = read_direct(buffer, segment(direct, piece, range)).await;
+        if outcome.is_ok() {
+            PATHS.direct_read_bytes.fetch_add(bytes, Relaxed);
+            return (buffer, vec![outcome]);
+        }
+    }
+    let segments = pieces.iter().zip(ranges).map(|(piece, range)| segment(piece.file.file.clone(), piece, range));
+    let read = read_at(buffer, segments.collect()).await;
+    cold.iter().for_each(|piece| cache::evict(&piece.file.file, &piece.range));
+    PATHS.cached_read_bytes.fetch_add(bytes, Relaxed);
+    read
+}
+
+async fn pack(pieces: &[Piece<Arc<SourceFile>>], choice: &Choice) -> Packed {
     let started = Instant::now();
     let mut filled = 0;
-    let mut place = |piece: &Piece<Arc<SourceFile>>| {
-        let range = filled..filled + piece.read_bytes() as usize;
-        filled = range.end;
-        Segment { file: piece.file.file.clone(), offset: piece.range.start, range }
+    let place = |piece: &Piece<_>| {
+        let start = filled;
+        filled += piece.read_bytes() as usize;
+        start..filled
     };
-    let segments: Vec<_> = pieces.iter().map(&mut place).collect();
-    let ranges: Vec<_> = segments.iter().map(|segment| segment.range.clone()).collect();
-    let (mut raw, reads) = read_at(Buffer::take(), segments).await;
+    let ranges: Vec<_> = pieces.iter().map(place).collect();
+    let (mut raw, reads) = read(pieces, &ranges).await;
     record(Stage::Read, started.elapsed());
 
     let mut raw_bytes = 0;
@@ -143,14 +184,30 @@ async fn pack(pieces: &[Piece<Arc<SourceFile>>], method: Method) -> Packed {
     let contents =
         outcomes.map(|((piece, range), read)| read.map_err(Spoil::from).and_then(|()| examine(piece, range))).collect();
 
-    if method.codec != Codec::Stored && raw_bytes > 0 {
-        submit_queued().await;
-        let (started, mut compressed) = (Instant::now(), Buffer::take());
-        let length = ENCODER.with_borrow_mut(|encoder| encoder.encode(method, &raw[..raw_bytes], &mut compressed));
-        record(Stage::Compress, started.elapsed());
-        if let Some(payload_bytes) = length {
-            return Packed { codec: method.codec, payload: Arc::new(compressed), payload_bytes, contents };
-        }
+    match compress_chunk(&raw[..raw_bytes], choice).await {
+        Some((codec, payload, payload_bytes)) => Packed { codec, payload: Arc::new(payload), payload_bytes, contents },
+        None => Packed { codec: Codec::Stored, payload: Arc::new(raw), payload_bytes: raw_bytes, contents },
     }
-    Packed { codec: Codec::Stored, payload: Arc::new(raw), payload_bytes: raw_bytes, contents }
+}
+
+/// `None` if the bytes should go as they are.
+async fn compress_chunk(raw: &[u8], choice: &Choice) -> Option<(Codec, Buffer, usize)> {
+    let method = match choice {
+        Choice::Fixed(method) => *method,
+        Choice::Auto(auto) => {
+            let is_noise = looks_like_noise(raw);
+            auto.lock().choose(raw.len(), is_noise)
+        }
+    };
+    if method.codec == Codec::Stored || raw.is_empty() {
+        return None;
+    }
+    submit_queued().await;
+    let (started, mut compressed) = (Instant::now(), Buffer::take());
+    let encoded = ENCODER.with_borrow_mut(|encoder| encoder.encode(method, raw, &mut compressed));
+    record(Stage::Compress, started.elapsed());
+    if let Choice::Auto(auto) = choice {
+        auto.lock().learn(encoded.is_some());
+    }
+    encoded.map(|length| (method.codec, compressed, length))
 }

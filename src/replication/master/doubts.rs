@@ -18,6 +18,7 @@ use crate::wire::control::Lane;
 use crate::wire::query::{Answer, Doubt, Query};
 
 const ROUND_EVERY: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 const AUDIT_EVERY: Duration = Duration::from_secs(600);
 /// A file is not checked again, nor the replica audited, for this many times as long as it took.
 const REST_MULTIPLE: u32 = 200;
@@ -36,6 +37,7 @@ pub fn repair<'a>(
     let ask = |node: &Node| {
         drop(session.feeders[node.lane()].send(Input::Repair(Repair {
             node: node.id,
+            path: node.path.clone(),
             may_replace,
             reply: reply.clone(),
         })))
@@ -49,13 +51,13 @@ pub fn repair<'a>(
     Ok(outcomes.into_iter().flatten().collect())
 }
 
-/// Goes through the doubts under `top`. `wanted` picks the unchecked files to reread now.
-/// Returns how many doubts there were.
+/// Goes through the doubts under `top`. `wanted` picks the files to deal with now, and is told whether
+/// each is broken or only unchecked. Returns how many doubts there were.
 pub fn resolve(
     (master, peer, session): (&Master, &Peer, &Session),
     top: &RelPath,
     pace: &Pace<'_>,
-    mut wanted: impl FnMut(&Node) -> bool,
+    mut wanted: impl FnMut(&Node, bool) -> bool,
     mut failed: impl FnMut(Failure),
 ) -> Result<usize> {
     let (mut after, mut count) = (None, 0);
@@ -72,9 +74,9 @@ pub fn resolve(
         for doubt in &doubts {
             match (identify(master, peer, session, doubt)?, doubt.unchecked) {
                 (Some(node), Some(stat)) if node.id == doubt.lineage => {
-                    unchecked.extend(wanted(&node).then_some((node, &doubt.path, stat)))
+                    unchecked.extend(wanted(&node, false).then_some((node, &doubt.path, stat)))
                 }
-                (node, _) => broken.extend(node),
+                (node, _) => broken.extend(node.filter(|node| wanted(node, true))),
             }
         }
         let subjects: Vec<_> = unchecked
@@ -101,10 +103,13 @@ fn identify(master: &Master, peer: &Peer, session: &Session, doubt: &Doubt) -> R
     let marks = peer.state.lock().marks;
     let index = master.index.read()?;
     let own = index.node(doubt.lineage)?;
-    if own.as_ref().is_none_or(|node| node.is_delivered(marks) && (node.gone.is_some() || node.path != doubt.path)) {
+    let settled = own.as_ref().is_none_or(|node| node.is_delivered(marks));
+    let node =
+        own.filter(|node| node.gone.is_none()).map_or_else(|| index.node_at(&doubt.path), |node| Ok(Some(node)))?;
+    if settled && node.as_ref().is_none_or(|node| node.path != doubt.path) {
         let _ = session.feeders[Lane::Ordered].send(Input::Forget(doubt.path.clone(), doubt.lineage));
     }
-    own.filter(|node| node.gone.is_none()).map_or_else(|| index.node_at(&doubt.path), |node| Ok(Some(node)))
+    Ok(node)
 }
 
 /// Runs beside a session, and ends with it.
@@ -125,8 +130,8 @@ pub fn keep_resolving(master: &Master, peer: &Peer, session: &Session) {
 
 struct Background {
     next_audit: Instant,
-    /// Files that were checked lately, and when each may be checked again.
-    resting: HashMap<u64, Instant>,
+    /// Files that were checked or repaired lately, and when that may be done again.
+    resting: HashMap<(u64, bool), Instant>,
     /// The peer's activity count when it last had no doubts and nothing to receive.
     settled_at: Option<u64>,
 }
@@ -144,20 +149,27 @@ impl Background {
             return Ok(());
         }
         self.resting.retain(|_, until| *until > now);
-        let due = |node: &Node| {
+        let mut any_broken = false;
+        let due = |node: &Node, is_broken: bool| {
+            any_broken |= is_broken;
             let rest = Duration::from_secs_f64(node.stat.size as f64 / ASSUMED_BYTES_PER_SECOND)
                 .saturating_mul(REST_MULTIPLE)
                 .min(AUDIT_EVERY * 144);
-            let due = !self.resting.contains_key(&node.id);
+            let rest = if is_broken { rest.clamp(RETRY_AFTER, AUDIT_EVERY) } else { rest };
+            let due = !self.resting.contains_key(&(node.id, is_broken));
             if due && rest > ROUND_EVERY {
-                self.resting.insert(node.id, now + rest);
+                self.resting.insert((node.id, is_broken), now + rest);
             }
             due
         };
         let doubts = resolve(scope, &RelPath::ROOT, pace, due, drop)?;
         let caught_up = !master.is_cold() && peer.state.lock().marks == master.index.read()?.counters.heads;
         if caught_up {
-            session.source.ask(Query::Reclaim).answer()?;
+            // A file that keeps failing touches its partial file at each attempt.
+            session
+                .source
+                .ask(Query::Reclaim { idle: if any_broken { AUDIT_EVERY * 6 } else { Duration::ZERO } })
+                .answer()?;
         }
         self.settled_at = (caught_up && doubts == 0).then_some(activity);
         Ok(())

@@ -107,6 +107,10 @@ impl Events {
         self.taken + self.queue.len() as u64
     }
 
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
     /// Whether the first `heard` events have all taken effect.
     pub fn has_applied(&self, heard: u64) -> bool {
         self.taken >= heard && self.deferred.values().all(|deferral| deferral.position > heard)
@@ -183,7 +187,7 @@ impl Events {
     /// The next event and its position.
     pub fn take(&mut self) -> Option<(u64, Event)> {
         self.due_in().filter(Duration::is_zero)?;
-        let (position, mut event) = (self.taken, self.queue.pop_front()?);
+        let (mut position, mut event) = (self.taken, self.queue.pop_front()?);
         self.taken += 1;
         if let Some((cookie, _)) = self.awaiting_pair.remove(&position) {
             self.unpaired.remove(&cookie);
@@ -199,6 +203,12 @@ impl Events {
             }
         }
         if let Event::Changed { path, wrote } = &mut event {
+            // A run of changes to one file needs one look.
+            while let Some(Event::Changed { wrote: too, .. }) =
+                self.queue.pop_front_if(|next| matches!(next, Event::Changed { path: other, .. } if other == path))
+            {
+                (*wrote, position, self.taken) = (*wrote || too, self.taken, self.taken + 1);
+            }
             *wrote |= self.deferred.get(path).is_some_and(|deferral| deferral.wrote);
             if self.last_change.get(path) == Some(&position) {
                 self.last_change.remove(path);

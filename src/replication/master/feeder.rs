@@ -1,6 +1,6 @@
 //! Reads one lane of the journal for one subordinate, and turns its entries into operations.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,6 +26,7 @@ const MOST_APPENDS_IN_FLIGHT: u32 = 16;
 /// Sends a file outside the journal's order.
 pub struct Repair {
     pub node: u64,
+    pub path: RelPath,
     pub may_replace: bool,
     /// Gets the path and the cause if it fails.
     pub reply: Sender<Option<(RelPath, String)>>,
@@ -44,7 +45,27 @@ struct Ticket {
     /// The bytes that its entries counted for.
     bytes: u64,
     seen_at: Option<Timestamp>,
-    repairs: Vec<Repair>,
+    /// The node whose bytes it carries.
+    carries: Option<u64>,
+    repair: Option<Repair>,
+}
+
+#[derive(Clone, Copy)]
+enum Shortcut {
+    /// Those before this rewrite. It is sent even if there is another by then, so that a file that
+    /// is rewritten all the time still gets through.
+    Before(u64),
+    /// Those up to here, because the file was sent as it was at this position.
+    Through(u64),
+}
+
+impl Shortcut {
+    fn skips(self, position: u64) -> bool {
+        match self {
+            Self::Before(end) => position < end,
+            Self::Through(end) => position <= end,
+        }
+    }
 }
 
 pub struct Feeder {
@@ -60,10 +81,10 @@ pub struct Feeder {
     waiting: VecDeque<Input>,
     /// For each node, how many of its operations are under way.
     in_flight: HashMap<u64, u32>,
-    /// Nodes that were sent as they are now, so that their entries up to a position are needless.
-    covered: HashMap<u64, u64>,
-    /// Repairs that ride on their node's next entry.
-    riding: HashMap<u64, Vec<Repair>>,
+    /// For nodes that were rewritten after the entry being read: which entries to leave out.
+    shortcuts: HashMap<u64, Shortcut>,
+    /// Repairs that wait for the cursor to reach the position at which their path is right.
+    parked: BTreeMap<u64, Vec<Repair>>,
     /// Read before each snapshot: whether the first scan was still running.
     cold: bool,
 }
@@ -82,7 +103,7 @@ fn nothing(lineage: u64) -> Submission {
 
 impl Feeder {
     pub fn new(master: Arc<Master>, peer: Arc<Peer>, source: Source, lane: Lane, window: usize, cursor: u64) -> Self {
-        let (tickets, batch, waiting, in_flight, covered, riding) = Default::default();
+        let (tickets, batch, waiting, in_flight, shortcuts, parked) = Default::default();
         Self {
             master,
             peer,
@@ -94,8 +115,8 @@ impl Feeder {
             batch,
             waiting,
             in_flight,
-            covered,
-            riding,
+            shortcuts,
+            parked,
             cold: true,
         }
     }
@@ -122,8 +143,9 @@ impl Feeder {
         self.tickets.len() < self.window
     }
 
-    fn push(&mut self, submission: Submission, ticket: Ticket) {
-        *self.in_flight.entry(submission.op.lineage).or_default() += 1;
+    fn push(&mut self, submission: Submission, mut ticket: Ticket) {
+        ticket.carries = submission.file.as_ref().map(|_| submission.op.lineage);
+        ticket.carries.into_iter().for_each(|node| *self.in_flight.entry(node).or_default() += 1);
         self.tickets.push_back(ticket);
         self.batch.push(submission);
     }
@@ -137,7 +159,7 @@ impl Feeder {
             && let Some(request) = self.waiting.pop_front()
         {
             match request {
-                Input::Repair(repair) => self.repair(&snapshot, repair)?,
+                Input::Repair(repair) => self.park(&snapshot, repair)?,
                 Input::Forget(path, lineage) => self.push(plain(&path, lineage, Action::Forget), Ticket::default()),
                 Input::Finished(_) | Input::Stop => {}
             }
@@ -154,6 +176,17 @@ impl Feeder {
     fn follow_journal(&mut self, snapshot: &Snapshot) -> Result<()> {
         let mut entries = snapshot.entries_after(self.lane, self.cursor)?.peekable();
         while self.has_room() && self.batch.len() < ENTRIES_PER_READ {
+            let next_position = entries
+                .peek()
+                .and_then(|next| next.as_ref().ok())
+                .map_or(snapshot.counters.last + 1, |(position, _)| *position);
+            if let Some(mut due) = self.parked.first_entry().filter(|due| *due.key() < next_position) {
+                match due.get_mut().pop() {
+                    Some(repair) => self.repair(snapshot, repair)?,
+                    None => drop(due.remove()),
+                }
+                continue;
+            }
             let Some((mut position, mut entry)) = entries.next().transpose()? else {
                 // The last entries were trimmed away.
                 let head = snapshot.counters.heads[self.lane];
@@ -162,7 +195,7 @@ impl Feeder {
                 }
                 break;
             };
-            let mut ticket = Ticket { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at), repairs: Vec::new() };
+            let mut ticket = Ticket { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at), ..Ticket::default() };
             while let Some(Ok((later, next))) = entries.peek()
                 && let Some(both) = entry
                     .change
@@ -178,10 +211,8 @@ impl Feeder {
             {
                 break;
             }
-            if !matches!(entry.change, Change::Rename { .. }) {
-                ticket.repairs = self.riding.remove(&entry.node).unwrap_or_default();
-            }
-            let submission = self.translate(snapshot, position, &entry, &ticket.repairs)?;
+
+            let submission = self.translate(snapshot, position, &entry)?;
             self.submit_at(position, submission, ticket);
         }
         Ok(())
@@ -205,25 +236,15 @@ impl Feeder {
         let in_flight = self.in_flight.get(&entry.node).copied().unwrap_or(0);
         match entry.change {
             Change::Whole { .. } => {
-                in_flight > 0 && self.covered.get(&entry.node).is_none_or(|&until| until < position)
+                in_flight > 0 && self.shortcuts.get(&entry.node).is_none_or(|shortcut| !shortcut.skips(position))
             }
             Change::Tail { .. } => is_newest && in_flight >= MOST_APPENDS_IN_FLIGHT,
             _ => false,
         }
     }
 
-    fn translate(
-        &mut self,
-        snapshot: &Snapshot,
-        position: u64,
-        entry: &Entry,
-        repairs: &[Repair],
-    ) -> Result<Submission> {
+    fn translate(&mut self, snapshot: &Snapshot, position: u64, entry: &Entry) -> Result<Submission> {
         let (id, path) = (entry.node, &entry.path);
-        let covered = self.covered.get(&id).copied();
-        if covered.is_some_and(|until| until <= position) {
-            self.covered.remove(&id);
-        }
         let node = match (&entry.change, snapshot.node(id)?) {
             (&Change::Rename { ref from, is_dir, replaces }, _) => {
                 let mut rename = plain(path, id, Action::Rename { from: from.clone(), is_dir, replaces });
@@ -231,50 +252,67 @@ impl Feeder {
                 return Ok(rename);
             }
             (Change::Delete { propagate }, _) => {
+                self.shortcuts.remove(&id);
                 return Ok(plain(path, id, if *propagate { Action::Delete } else { Action::Forget }));
             }
+            (_, None) => return Ok(nothing(id)),
             // The index has all of a directory or a link, so these can be sent even when they are gone.
-            (_, Some(node)) if node.gone.is_none() || node.stat.kind != Kind::File => node,
-            (_, gone) => {
-                let gone = gone.and_then(|node| node.gone).filter(|gone| gone.vanished);
-                if let Some(gone) =
-                    gone.filter(|_| entry.change.bytes() > 0 || matches!(entry.change, Change::Whole { .. }))
-                {
-                    self.master.note_vanished(path, Some((id, position, gone.at)));
-                }
-                return Ok(nothing(id));
+            (_, Some(node)) if node.stat.kind != Kind::File => {
+                return self.describe(&node, path, entry.since, None, None);
             }
+            (Change::Moved { .. }, _) => return Ok(plain(path, id, Action::Expect)),
+            (_, Some(node)) => node,
         };
-        let stale = node.rewritten > position;
-        let tail = match entry.change {
-            _ if !repairs.is_empty() || node.stat.kind != Kind::File => None,
-            Change::Moved { .. } => return Ok(plain(path, id, Action::Expect)),
-            _ if covered.is_some_and(|until| position <= until) => return Ok(nothing(id)),
-            // Those bytes are gone, and the rewrite has its own place in the order.
-            Change::Tail { .. } if stale => return Ok(nothing(id)),
-            Change::Tail { from, size } => Some(from..size),
-            _ => None,
-        };
-        if stale && node.stat.kind == Kind::File && node.touched[self.lane] > position {
-            self.covered.insert(id, node.touched[self.lane]);
+        let shortcut = self.shortcuts.remove(&id);
+        if let Some(shortcut) = shortcut.filter(|shortcut| shortcut.skips(position)) {
+            if !matches!(shortcut, Shortcut::Through(end) if end == position) {
+                self.shortcuts.insert(id, shortcut);
+            }
+            return Ok(nothing(id));
         }
-        let mut submission = self.describe(&node, path, position, entry.change.size().filter(|_| !stale), tail)?;
-        submission.op.may_replace &= repairs.iter().all(|repair| repair.may_replace);
-        Ok(submission)
+        // A change that cannot be sent leaves a doubt, so that `pts wait` waits for what replaced it.
+        match (node.gone, &entry.change) {
+            (Some(gone), _) if gone.vanished => {
+                if entry.change.bytes() > 0 || matches!(entry.change, Change::Whole { .. }) {
+                    self.master.note_vanished(path, Some((&node, entry.since, gone.at)));
+                }
+                Ok(nothing(id))
+            }
+            (Some(_), _) => Ok(plain(path, id, Action::Missed)),
+            _ if node.rewritten > position && matches!(shortcut, Some(Shortcut::Before(_))) => {
+                self.shortcuts.insert(id, Shortcut::Through(node.touched[self.lane]));
+                self.describe(&node, path, entry.since, None, None)
+            }
+            // Those bytes are gone, and the rewrite has its own place in the order.
+            _ if node.rewritten > position => {
+                self.shortcuts.insert(id, Shortcut::Before(node.rewritten));
+                Ok(plain(path, id, Action::Missed))
+            }
+            (None, &Change::Tail { from, size }) => self.describe(&node, path, entry.since, None, Some(from..size)),
+            (None, change) => self.describe(&node, path, entry.since, change.size(), None),
+        }
+    }
+
+    /// Puts a repair in line behind its node's last entry, since only then is the path right.
+    fn park(&mut self, snapshot: &Snapshot, mut repair: Repair) -> Result<()> {
+        let own = snapshot.node(repair.node)?.filter(|node| node.gone.is_none());
+        match own.map_or_else(|| snapshot.node_at(&repair.path), |node| Ok(Some(node)))? {
+            Some(node) => {
+                (repair.node, repair.path) = (node.id, node.path);
+                self.parked.entry(node.touched[self.lane]).or_default().push(repair);
+            }
+            None => drop(repair.reply.send(None)),
+        }
+        Ok(())
     }
 
     fn repair(&mut self, snapshot: &Snapshot, repair: Repair) -> Result<()> {
-        match snapshot.node(repair.node)?.filter(|node| node.gone.is_none()) {
-            None => drop(repair.reply.send(None)),
-            // The subordinate has not caught up with the name that the node has now.
-            Some(node) if node.touched[self.lane] > self.cursor => self.riding.entry(node.id).or_default().push(repair),
-            Some(node) => {
-                let mut submission =
-                    self.describe(&node, &node.path, node.touched[self.lane], Some(node.stat.size), None)?;
-                submission.op.may_replace &= repair.may_replace;
-                self.push(submission, Ticket { repairs: vec![repair], ..Ticket::default() });
-            }
-        }
+        let Some(node) = snapshot.node(repair.node)?.filter(|node| node.gone.is_none()) else {
+            return self.park(snapshot, repair);
+        };
+        let mut submission = self.describe(&node, &repair.path, node.id, Some(node.stat.size), None)?;
+        submission.op.may_replace &= repair.may_replace;
+        self.push(submission, Ticket { repair: Some(repair), ..Ticket::default() });
         Ok(())
     }
 
@@ -285,7 +323,9 @@ impl Feeder {
             same.then_some(Opened::File(file, stat))
         });
         match in_place.map_or_else(|| self.master.watcher.open(node.id), Ok)? {
-            Opened::Lost => self.master.watcher.scan(&[RelPath::ROOT]).and_then(|_| self.master.watcher.open(node.id)),
+            Opened::Lost { look_at } => {
+                self.master.watcher.scan(&[look_at]).and_then(|_| self.master.watcher.open(node.id))
+            }
             opened => Ok(opened),
         }
     }
@@ -295,14 +335,14 @@ impl Feeder {
         &self,
         node: &Node,
         path: &RelPath,
-        position: u64,
+        since: u64,
         size: Option<u64>,
         tail: Option<std::ops::Range<u64>>,
     ) -> Result<Submission> {
         let meta = node.stat.meta;
         let as_of = node.touched[0].max(node.touched[1]);
         let op = |action| Op { path: path.clone(), lineage: node.id, may_replace: true, mark: 0, as_of, action };
-        let unreadable = |cause| Ok(Submission { op: op(Action::Unreadable), file: None, fault: Some(cause) });
+        let unreadable = |cause| Ok(Submission { op: op(Action::Missed), file: None, fault: Some(cause) });
         let (file, stat) = match node.stat.kind {
             Kind::Dir => return Ok(Submission { op: op(Action::Dir { meta }), file: None, fault: None }),
             Kind::Symlink => {
@@ -315,7 +355,7 @@ impl Feeder {
             Kind::File | Kind::Special => match self.open(node)? {
                 Opened::File(file, stat) => (Arc::new(file), stat),
                 Opened::Unreadable(cause) => return unreadable(cause),
-                Opened::Lost => return unreadable(format!("{path} keeps being replaced")),
+                Opened::Lost { .. } => return unreadable(format!("{path} keeps being replaced")),
                 Opened::Gone { vanished } => {
                     if vanished && tail.is_none_or(|tail| !tail.is_empty()) {
                         let index = self.master.index.read()?;
@@ -323,19 +363,19 @@ impl Feeder {
                             .node(node.id)?
                             .and_then(|now| now.gone)
                             .map_or(index.counters.last + 1, |gone| gone.at);
-                        self.master.note_vanished(path, Some((node.id, position, deleted)));
+                        self.master.note_vanished(path, Some((node, since, deleted)));
                     }
-                    return Ok(nothing(node.id));
+                    return Ok(if vanished { nothing(node.id) } else { plain(path, node.id, Action::Missed) });
                 }
             },
         };
         let same_inode = stat.inode == node.stat.inode;
         let offered = match tail {
-            Some(tail) if stat.size < tail.end || !same_inode => return Ok(nothing(node.id)),
+            Some(tail) if stat.size < tail.end || !same_inode => return Ok(plain(path, node.id, Action::Missed)),
             Some(tail) => {
                 SourceFile::tail(file, stat, tail, fingerprint(&(self.master.index.run, node.id, node.rewritten)))
             }
-            None => SourceFile::whole(file, stat, size.filter(|_| same_inode)),
+            None => SourceFile::whole(file, stat, size.filter(|_| same_inode), stat == node.stat),
         };
         let (file, action) = match offered {
             Ok(offered) => offered,
@@ -356,7 +396,9 @@ impl Feeder {
     fn finish(&mut self, finished: Vec<Finished>) {
         let (mut bytes, mut replies) = (0u64, Vec::new());
         for (done, ticket) in finished.iter().zip(self.tickets.drain(..finished.len().min(self.tickets.len()))) {
-            if let std::collections::hash_map::Entry::Occupied(mut count) = self.in_flight.entry(done.op.lineage) {
+            if let Some(std::collections::hash_map::Entry::Occupied(mut count)) =
+                ticket.carries.map(|node| self.in_flight.entry(node))
+            {
                 *count.get_mut() -= 1;
                 if *count.get() == 0 {
                     count.remove();
@@ -366,12 +408,16 @@ impl Feeder {
                 record(Stage::EndToEnd, seen_at.age());
             }
             bytes = bytes.wrapping_add(ticket.bytes);
-            replies.extend(
-                ticket
-                    .repairs
-                    .into_iter()
-                    .map(|repair| (repair.reply, done.fault.clone().map(|cause| (done.op.path.clone(), cause)))),
-            );
+            match ticket.repair {
+                // It was replaced under our hands. Its successor is as good.
+                Some(repair) if done.op.action == Action::Missed && done.fault.is_none() => {
+                    self.waiting.push_back(Input::Repair(repair))
+                }
+                Some(repair) => {
+                    replies.push((repair.reply, done.fault.clone().map(|cause| (done.op.path.clone(), cause))))
+                }
+                None => {}
+            }
         }
         let sent = finished.iter().filter(|done| done.fault.is_none()).filter_map(|done| {
             let verb = match done.op.action {

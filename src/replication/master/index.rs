@@ -132,6 +132,8 @@ pub struct Entry {
     pub path: RelPath,
     pub change: Change,
     pub seen_at: Timestamp,
+    /// Its own position, or that of the first entry merged into it.
+    pub since: u64,
     /// The other lane must have delivered its entries up to here first. An urgent entry overtakes
     /// everything but the history of its own path.
     pub after: u64,
@@ -385,6 +387,7 @@ impl<'a> Writer<'a> {
             path: node.path.clone(),
             change,
             seen_at: Timestamp::now(),
+            since: position,
             after: 0,
             supersedes: None,
         };

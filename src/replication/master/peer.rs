@@ -13,7 +13,7 @@ use super::feeder::{Feeder, Input};
 use super::{Master, doubts};
 use crate::config::Address;
 use crate::engine::source::{Source, Totals};
-use crate::engine::{Crew, keep_streams, window_for};
+use crate::engine::{Crew, End, keep_streams, window_for};
 use crate::io::blocking;
 use crate::link::{Dialer, GREETING_PATIENCE, Keys};
 use crate::session::Finished;
@@ -165,7 +165,9 @@ impl Peer {
         let valid_through = master.index.valid_through(welcome.run)?;
         link.send_message(&Resume { run: master.index.run, valid_through }).await?;
         let marks = welcome.marks.map(|mark| mark.min(valid_through));
-        self.start_from(master, marks).await?;
+        if self.state.lock().marks != marks {
+            self.start_from(master, marks).await?;
+        }
 
         let (source, driver) = Source::new(crews.clone(), self.totals.clone());
         let window = window_for(master.peers().len()).min(welcome.window.max(1) as usize);
@@ -191,13 +193,12 @@ impl Peer {
             .spawn(move || doubts::keep_resolving(&checked.0, &checked.1, &checked.2))?;
 
         let peer_key = link.peer_key();
-        let (address, streams) = (self.address.to_string(), source.clone());
-        let serve = async move |number, id, link| streams.serve_stream(number, id, link).await;
+        let address = self.address.to_string();
         tokio::select! {
             ended = driver.run(link, &address, &master.log, |lane, finished| drop(session.feeders[lane].send(Input::Finished(finished)))) => {
                 Ok(Problem { cause: ended.cause, path: ended.halted_at })
             }
-            never = keep_streams(dialer, welcome.session, crews, serve) => match never {},
+            never = keep_streams(dialer, welcome.session, crews, End::Source(source)) => match never {},
             Some(error) = failure.recv() => Err(error),
             Ok(_) = keys.wait_for(|keys| peer_key.as_ref().is_none_or(|key| !keys.accepts(key))) => Err(anyhow!("its key was withdrawn")),
         }

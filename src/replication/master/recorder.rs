@@ -27,7 +27,10 @@ impl Sight {
     fn of(dir: &Dir, path: &RelPath) -> store::Result<Option<Self>> {
         let Some(stat) = dir.stat(path)? else { return Ok(None) };
         let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
-        Ok(Some(Self { stat, identity: dir.identity(path), link_target }))
+        // The roots of two file systems can have the same inode number and handle.
+        let mount = if stat.kind == Kind::Dir { dir.mounted_at(path) } else { None };
+        let identity = mount.map_or_else(|| dir.identity(path), Some);
+        Ok(Some(Self { stat, identity, link_target }))
     }
 
     pub fn is_of(&self, node: &Node) -> bool {
@@ -66,6 +69,7 @@ pub enum Looked {
     Present,
     Missing,
     Deleted,
+    Unreadable,
     Skipped,
 }
 
@@ -140,7 +144,7 @@ impl Recorder<'_, '_> {
             Seen::Superseded => return Ok(Looked::Skipped),
             Seen::Unreadable(error) => {
                 self.master.note_fault(&error);
-                return Ok(Looked::Skipped);
+                return Ok(Looked::Unreadable);
             }
         };
         if sight.stat.kind == Kind::Special || self.events.is_excluded(path, is_dir) {

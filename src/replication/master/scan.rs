@@ -89,12 +89,8 @@ impl Scan {
 
     fn start(&mut self, recorder: &mut Recorder<'_, '_>) -> Result<()> {
         self.started = Instant::now();
-        // A directory above that was swapped or unmounted must be noticed before anything is missed.
-        for above in self.top.parent().ancestry().collect::<Vec<_>>().into_iter().rev() {
-            if recorder.look(&above, Reason::default())? == Looked::NewDir {
-                self.top = above;
-                break;
-            }
+        if let Some(above) = look_above(recorder, &self.top)? {
+            self.top = above;
         }
         self.phase = Phase::Walking(Walk::new(&recorder.master.tree));
         let kind = match recorder.see(&self.top)? {
@@ -176,9 +172,25 @@ impl Scan {
 }
 
 fn journal(recorder: &mut Recorder<'_, '_>, path: &RelPath) -> Result<()> {
-    if recorder.look(path, Reason { may_defer: true, ..Reason::default() })? == Looked::Missing {
-        // What went while the master was down may only have been unmounted, or lost in a crash.
-        recorder.remove(path, if recorder.master.is_cold() { Farewell::Forgotten } else { Farewell::Deleted })?;
+    let cold = recorder.master.is_cold();
+    match recorder.look(path, Reason { may_defer: !cold, ..Reason::default() })? {
+        // What became of it while the master was down is unknown, so its replicas are left alone.
+        Looked::Missing | Looked::Unreadable if cold => recorder.remove(path, Farewell::Forgotten),
+        Looked::Missing => {
+            // If it was only unmounted, this forgets it, and there is nothing left to delete.
+            look_above(recorder, path)?;
+            recorder.remove(path, Farewell::Deleted)
+        }
+        _ => Ok(()),
     }
-    Ok(())
+}
+
+/// Returns the first directory above `path` that is new, or was swapped or unmounted.
+fn look_above(recorder: &mut Recorder<'_, '_>, path: &RelPath) -> Result<Option<RelPath>> {
+    for above in path.parent().ancestry().collect::<Vec<_>>().into_iter().rev() {
+        if recorder.look(&above, Reason::default())? == Looked::NewDir {
+            return Ok(Some(above));
+        }
+    }
+    Ok(None)
 }

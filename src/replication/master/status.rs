@@ -26,6 +26,8 @@ pub struct SubordinateStatus {
     /// Why it is not receiving.
     pub problem: Option<String>,
     pub streams: usize,
+    /// The codec and level in use, which `AUTO` keeps changing.
+    pub compression: Option<String>,
     pub bytes_behind: u64,
     pub seconds_behind: f64,
     /// The file that the others wait behind.
@@ -66,6 +68,7 @@ impl Peer {
             connected: state.session.is_some(),
             problem: state.problem.as_ref().map(|problem| problem.cause.clone()),
             streams: if state.session.is_some() { self.totals.streams.load(Relaxed) } else { 0 },
+            compression: self.totals.method.lock().map(|method| method.to_string()),
             bytes_behind: if oldest.is_some() { bytes_behind } else { 0 },
             seconds_behind: oldest.as_ref().map_or(0.0, |entry| entry.seen_at.age().as_secs_f64()),
             waiting_on: oldest.map(|entry| entry.path.to_string()),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Instant;
 
 use super::Master;
+use super::index::Node;
 use crate::store;
 use crate::wire::{RelPath, fingerprint};
 
@@ -11,6 +12,7 @@ const MOST_REMEMBERED: usize = 10_000;
 
 struct Vanished {
     path: RelPath,
+    last_path: RelPath,
     /// The position of the entry that could not be sent, and of the delete.
     unsent: u64,
     deleted: u64,
@@ -57,17 +59,22 @@ impl Master {
 
     /// `entry` is the node, the position that went unsent and that of the delete. It is `None` for
     /// a file that was gone before the master could look at it.
-    pub(super) fn note_vanished(&self, path: &RelPath, entry: Option<(u64, u64, u64)>) {
+    pub(super) fn note_vanished(&self, path: &RelPath, entry: Option<(&Node, u64, u64)>) {
         let mut troubles = self.troubles.lock();
         if let Some((node, unsent, deleted)) = entry {
             if troubles.vanished_nodes.len() == MOST_REMEMBERED {
                 troubles.vanished_nodes.clear();
             }
-            if !troubles.vanished_nodes.insert(node) {
+            if !troubles.vanished_nodes.insert(node.id) {
                 return;
             }
             troubles.vanished.truncate(MOST_REMEMBERED - 1);
-            troubles.vanished.push_front(Vanished { path: path.clone(), unsent, deleted });
+            troubles.vanished.push_front(Vanished {
+                path: path.clone(),
+                last_path: node.path.clone(),
+                unsent,
+                deleted,
+            });
         }
         troubles.vanished_count += 1;
         tracing::warn!("{path} vanished before it could be sent");
@@ -81,8 +88,10 @@ impl Master {
     /// Files under `tops` that were there after position `start`, were due by `end`, and never went.
     pub(super) fn vanished_between(&self, start: u64, end: u64, tops: &[RelPath]) -> Vec<RelPath> {
         let covered = |file: &&Vanished| {
-            file.deleted > start && file.unsent <= end && tops.iter().any(|top| file.path.is_within(top))
+            file.deleted > start
+                && file.unsent <= end
+                && tops.iter().any(|top| file.path.is_within(top) || file.last_path.is_within(top))
         };
-        self.troubles.lock().vanished.iter().filter(covered).map(|file| file.path.clone()).collect()
+        self.troubles.lock().vanished.iter().filter(covered).map(|file| file.last_path.clone()).collect()
     }
 }

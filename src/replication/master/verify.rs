@@ -11,6 +11,7 @@ use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use super::{Client, Finding, Master};
 use crate::telemetry::human_bytes;
+use crate::wire::control::Lane;
 use crate::wire::query::{Answer, Query};
 use crate::wire::{Kind, RelPath};
 
@@ -79,6 +80,14 @@ impl Master {
             .iter()
             .filter_map(|path| self.index.read().and_then(|index| index.node_at(path)).transpose())
             .collect::<Result<_>>()?;
+        for (peer, _) in &reached {
+            self.reach(
+                peer,
+                Lane::ALL.map(|lane| nodes.iter().map(|node| node.touched[lane]).max().unwrap_or(0)),
+                false,
+                pace.cancelled,
+            )?;
+        }
         let verdicts = self.compare_all(&reached, &nodes, pace)?;
         let index = self.index.read()?;
         for (column, (peer, session)) in reached.iter().enumerate() {

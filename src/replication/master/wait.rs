@@ -92,7 +92,11 @@ impl Master {
                 client.report(Finding::failed(top, None, cause));
             }
         }
-        for (path, cause) in self.faults().into_iter().filter(|(path, _)| tops.iter().any(|top| path.is_within(top))) {
+        for (path, cause) in self
+            .faults()
+            .into_iter()
+            .filter(|(path, _)| tops.iter().any(|top| path.is_within(top) || top.is_within(path)))
+        {
             client.report(Finding::failed(&path, None, cause));
         }
         Ok(())
@@ -160,7 +164,9 @@ impl Master {
         let (rules, mut failures) = (self.rules(), Vec::new());
         for top in tops {
             session.source.ask(Query::Audit(top.clone())).answer()?;
-            let must_reread = |node: &super::index::Node| !rules.append_only.matches(node.path.as_path(), false);
+            let must_reread = |node: &super::index::Node, is_broken: bool| {
+                is_broken || !rules.append_only.matches(node.path.as_path(), false)
+            };
             resolve((self, peer, session), top, &Pace { rest: 0, sync: false, cancelled }, must_reread, |failure| {
                 failures.push(failure)
             })?;

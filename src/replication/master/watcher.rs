@@ -46,7 +46,9 @@ pub enum Opened {
         vanished: bool,
     },
     /// It is not where the index has it, and no event says why.
-    Lost,
+    Lost {
+        look_at: RelPath,
+    },
     Unreadable(String),
 }
 
@@ -114,8 +116,9 @@ impl Handle {
 enum Purpose {
     Startup,
     Routine,
-    /// Events brought a directory that was too large to scan at once, or were lost.
-    NewDir,
+    /// Events brought a directory that was too large to scan at once, or were lost. This many
+    /// had been taken by then.
+    Event(u64),
     Request(u64),
 }
 
@@ -136,6 +139,8 @@ struct Watcher<'a> {
     scans: VecDeque<(Purpose, Scan)>,
     requests: Vec<Request>,
     last_request: u64,
+    /// The first scan has ended. It is complete once this many events have taken effect.
+    warm_after: Option<u64>,
     next_rescan: Instant,
     /// When the index is next written to disk, if it has changed.
     next_flush: Option<Instant>,
@@ -152,6 +157,7 @@ pub fn run(master: &Master, mailbox: Mailbox) -> Result<()> {
         scans: [(Purpose::Startup, Scan::new(RelPath::ROOT))].into(),
         requests: Vec::new(),
         last_request: 0,
+        warm_after: None,
         next_rescan: Instant::now() + RESCAN.0,
         next_flush: None,
         trimming: false,
@@ -229,7 +235,7 @@ impl Watcher<'_> {
             return Ok(());
         }
         if purpose == Purpose::Startup {
-            self.master.cold.store(false, Relaxed);
+            self.warm_after = Some(self.events.heard());
         }
         if matches!(purpose, Purpose::Startup | Purpose::Routine) {
             let (least, multiple) =
@@ -291,19 +297,34 @@ impl Watcher<'_> {
             {
                 Opened::File(file, stat)
             }
-            Seen::There { .. } | Seen::Missing => Opened::Lost,
+            Seen::There { .. } | Seen::Missing => {
+                // After a start or an overflow, only a scan of everything can tell where it went.
+                let widely = self.scans.iter().any(|(purpose, scan)| {
+                    scan.top.is_root() && matches!(purpose, Purpose::Startup | Purpose::Event(_))
+                });
+                Opened::Lost { look_at: if widely { RelPath::ROOT } else { node.path } }
+            }
             Seen::Deleted => Opened::Gone { vanished: true },
             Seen::Superseded => Opened::Gone { vanished: false },
             Seen::Unreadable(error) => Opened::Unreadable(error.to_string()),
         })
     }
 
+    /// Whether the first `heard` events, and the scans that they led to under `tops`, have taken effect.
+    fn has_applied(&self, heard: u64, tops: &[RelPath]) -> bool {
+        let is_pending = |(purpose, scan): &(Purpose, Scan)| {
+            matches!(purpose, Purpose::Event(at) if *at <= heard) && tops.iter().any(|top| overlap(top, &scan.top))
+        };
+        self.events.has_applied(heard) && !self.scans.iter().any(is_pending)
+    }
+
     fn serve_requests(&mut self) -> Result<()> {
+        if self.warm_after.is_some_and(|heard| self.has_applied(heard, &[RelPath::ROOT])) {
+            self.warm_after = None;
+            self.master.cold.store(false, Relaxed);
+        }
         for mut request in std::mem::take(&mut self.requests) {
-            let holds_it_up = |(purpose, scan): &(Purpose, Scan)| {
-                *purpose == Purpose::Request(request.id)
-                    || (*purpose == Purpose::NewDir && request.tops.iter().any(|top| overlap(top, &scan.top)))
-            };
+            let is_scanning = self.scans.iter().any(|(purpose, _)| *purpose == Purpose::Request(request.id));
             if self.events.has_applied(request.heard) {
                 let counters = self.master.index.read()?.counters;
                 match request.last_before {
@@ -313,7 +334,7 @@ impl Watcher<'_> {
                             request.tops.iter().map(|top| (Purpose::Request(request.id), Scan::new(top.clone()))),
                         );
                     }
-                    Some(last_before) if !self.scans.iter().any(holds_it_up) => {
+                    Some(last_before) if !is_scanning && self.has_applied(request.heard, &request.tops) => {
                         // A crash after this must not make the master forget what it was told is safe.
                         self.flush()?;
                         let _ = request.reply.send(Scanned { last_before, heads_after: counters.heads });
@@ -399,7 +420,7 @@ fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, 
             Event::Incomplete => {
                 tracing::info!("the kernel dropped events; scanning for what was missed");
                 if !scans.iter().any(|(_, scan)| scan.top.is_root() && !scan.has_begun()) {
-                    scans.push_back((Purpose::NewDir, Scan::new(RelPath::ROOT)));
+                    scans.push_back((Purpose::Event(recorder.events.taken()), Scan::new(RelPath::ROOT)));
                 }
                 continue;
             }
@@ -407,13 +428,13 @@ fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, 
         if looked == Looked::NewDir || unknown_below {
             let mut scan = Scan::new(path);
             if !scan.advance(recorder, SCANNED_AT_ONCE)? {
-                scans.push_back((Purpose::NewDir, scan));
+                scans.push_back((Purpose::Event(recorder.events.taken()), scan));
             }
         }
     }
     for dir in changed_dirs {
         if recorder.look(&dir, Reason::default())? == Looked::NewDir {
-            scans.push_back((Purpose::NewDir, Scan::new(dir)));
+            scans.push_back((Purpose::Event(recorder.events.taken()), Scan::new(dir)));
         }
     }
     Ok(())

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::engine::sink::Destination;
-use crate::store::{Found, Record, Trust, Walk, digest};
+use crate::store::{Found, Ledger, Record, Trust, Walk, digest};
 use crate::wire::RelPath;
 use crate::wire::query::{Answer, Doubt, PAGE_ENTRIES, Query};
 
@@ -21,6 +20,7 @@ type Listing = Box<dyn Iterator<Item = crate::store::Result<Found>> + Send>;
 
 pub(super) struct Answers {
     destination: Arc<Destination>,
+    ledger: Arc<Ledger>,
     listings: Mutex<BTreeMap<u64, Listing>>,
     pub session_ended: AtomicBool,
     /// Raised when the replica turns out to have been wiped or replaced under the session.
@@ -28,9 +28,10 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    pub fn new(destination: Arc<Destination>) -> Self {
+    pub fn new(destination: Arc<Destination>, ledger: Arc<Ledger>) -> Self {
         Self {
             destination,
+            ledger,
             listings: Mutex::default(),
             session_ended: AtomicBool::new(false),
             displaced: Notify::new(),
@@ -38,7 +39,7 @@ impl Answers {
     }
 
     pub fn answer(&self, query: Query) -> Result<Answer> {
-        let Destination { tree, ledger, staging, .. } = &*self.destination;
+        let (Destination { tree, staging, .. }, ledger) = (&*self.destination, &self.ledger);
         self.destination.check_in_place().inspect_err(|_| self.displaced.notify_one())?;
         match query {
             Query::Audit(top) => self.audit(&top)?,
@@ -71,14 +72,14 @@ impl Answers {
                 return Ok(Answer::Digests(ranges.into_iter().map(read).collect()));
             }
             Query::List { id, start } => return self.list(id, start),
-            Query::Reclaim => staging.reclaim(Duration::ZERO),
+            Query::Reclaim { idle } => staging.reclaim(idle),
         }
         Ok(Answer::Done)
     }
 
     /// Doubts every file under `top` that is no longer as we wrote it.
     fn audit(&self, top: &RelPath) -> Result<()> {
-        let Destination { tree, ledger, .. } = &*self.destination;
+        let (tree, ledger) = (&self.destination.tree, &self.ledger);
         let is_damaged = |path: &RelPath, record: &Record| {
             record.trust != Trust::Stale
                 && !tree.stat(path).is_ok_and(|found| found.is_some_and(|found| record.describes(&found)))

@@ -7,7 +7,6 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::{Mutex, MutexGuard, watch};
@@ -16,20 +15,22 @@ use answers::Answers;
 pub use following::Following;
 
 use crate::config::Home;
-use crate::engine::sink::{Destination, Driver, Sink};
+use crate::engine::sink::{Destination, Driver, Policy, Sink};
 use crate::engine::window_for;
 use crate::io::blocking;
 use crate::link::{GREETING_PATIENCE, Link};
-use crate::store::{Ledger, Staging, Tree};
+use crate::store::{Ledger, Owner, Staging, Tree};
 use crate::telemetry::TransferLog;
 use crate::wire::hello::{MAX_GREETING_BYTES, Node, Reply, Resume, Token, Welcome};
 use crate::wire::printable;
 
 pub struct Subordinate {
     home: Home,
-    log: Arc<TransferLog>,
-    /// Whoever holds this has the session. The ledger is opened for the first one.
-    turn: Mutex<Option<Arc<Ledger>>>,
+    pub log: Arc<TransferLog>,
+    /// Opened when first needed.
+    ledger: Mutex<Option<Arc<Ledger>>>,
+    /// Whoever holds this has the session.
+    turn: Mutex<()>,
     /// Changes whenever the present session must end.
     dismissals: watch::Sender<()>,
     /// The address by which the connected master dialled.
@@ -39,9 +40,9 @@ pub struct Subordinate {
 /// A master that was let in, and has not been welcomed yet.
 pub struct Admitted<'a> {
     subordinate: &'a Subordinate,
-    turn: MutexGuard<'a, Option<Arc<Ledger>>>,
+    _turn: MutexGuard<'a, ()>,
     dismissed: watch::Receiver<()>,
-    destination: Arc<Destination>,
+    ledger: Arc<Ledger>,
     via: String,
     answers: Arc<Answers>,
     window: usize,
@@ -55,7 +56,8 @@ impl Subordinate {
         Self {
             home: home.clone(),
             log,
-            turn: Mutex::new(None),
+            ledger: Mutex::default(),
+            turn: Mutex::default(),
             dismissals: watch::Sender::new(()),
             connected_via: RefCell::new(None),
         }
@@ -68,7 +70,17 @@ impl Subordinate {
     /// Ends the session, and returns once all that it published is durable.
     pub async fn dismiss(&self) {
         self.dismissals.send_replace(());
-        self.turn.lock().await.take();
+        let _turn = self.turn.lock().await;
+        self.ledger.lock().await.take_if(|ledger| Arc::strong_count(ledger) == 1);
+    }
+
+    pub async fn ledger(&self) -> Result<Arc<Ledger>> {
+        let (mut open, path) = (self.ledger.lock().await, self.home.state("ledger.redb"));
+        let ledger = match open.take() {
+            Some(ledger) => ledger,
+            None => Arc::new(blocking(move || Ledger::open(&path)).await?),
+        };
+        Ok(open.insert(ledger).clone())
     }
 
     /// Errors are worded for the master's operator, who is told them.
@@ -85,36 +97,34 @@ impl Subordinate {
         // The master has given up on any session that is still open here.
         self.dismissals.send_replace(());
         let dismissed = self.dismissals.subscribe();
-        let mut turn = self.turn.lock().await;
-        let (data_dir, ledger_path, ledger) = (data_dir.to_owned(), self.home.state("ledger.redb"), turn.clone());
+        let (_turn, ledger) = (self.turn.lock().await, self.ledger().await?);
+        let (data_dir, policy) = (data_dir.to_owned(), Policy::Replica(ledger.clone()));
         let (log, peer) = (self.log.clone(), printable(&caller.name));
         let destination = blocking(move || {
             let tree = Tree::open(&data_dir).map_err(|error| {
                 anyhow!("its DATA_DIR {} cannot be opened: {error}; create or mount it", data_dir.display())
             })?;
-            let staging = Staging::open(&tree)?;
-            staging.reclaim(Duration::MAX);
-            let ledger = ledger.map_or_else(|| Ledger::open(&ledger_path).map(Arc::new), Ok)?;
-            anyhow::Ok(Arc::new(Destination { tree, staging, ledger, log, peer }))
+            let staging = Staging::open(&tree, Owner::Replication)?;
+            anyhow::Ok(Arc::new(Destination { tree, staging, policy, log, peer }))
         })
         .await?;
-        *turn = Some(destination.ledger.clone());
-        let (answers, window) = (Arc::new(Answers::new(destination.clone())), window_for(1));
+
+        let (answers, window) = (Arc::new(Answers::new(destination.clone(), ledger.clone())), window_for(1));
         let answering = answers.clone();
         let (sink, driver) = Sink::new(
             destination.clone(),
             window,
             Arc::new(move |query| answering.answer(query).map_err(|error| format!("{error:#}"))),
         );
-        Ok(Admitted { subordinate: self, turn, dismissed, destination, via, answers, window, driver, sink })
+        Ok(Admitted { subordinate: self, _turn, dismissed, ledger, via, answers, window, driver, sink })
     }
 }
 
 impl Admitted<'_> {
     /// Runs the session, and returns why it ended.
     pub async fn serve(self, link: Link, node: Node, session: Token, stop: impl Future<Output = ()>) -> anyhow::Error {
-        let Self { subordinate, mut turn, mut dismissed, destination, via, answers, window, driver, .. } = self;
-        let ledger = destination.ledger.clone();
+        let Self { subordinate, _turn, mut dismissed, ledger, via, answers, window, driver, .. } = self;
+
         let begin = async {
             let (run, marks) = ledger.position()?;
             link.send_message(&Reply::Welcome(Welcome { node, session, window: window as u32, run, marks })).await?;
@@ -134,14 +144,14 @@ impl Admitted<'_> {
                         () = stop => {}
                     }
                 };
-                driver.run(link, stop).await.into()
+                driver.run(link, stop, drop).await.into()
             }
         };
         subordinate.connected_via.take();
         answers.session_ended.store(true, Relaxed);
         // After an I/O error redb refuses everything until it is opened again.
         if !blocking(move || ledger.is_usable()).await {
-            turn.take();
+            subordinate.ledger.lock().await.take();
         }
         ended
     }

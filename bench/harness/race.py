@@ -1,0 +1,146 @@
+"""Runs contenders against each other on one link and one kind of data."""
+
+import itertools
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import data
+from .contenders import Contender, Course, Outcome
+from .hosts import Host, Link, Shape, quote
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Race:
+    name: str
+    shape: Shape
+    source: Callable[[], Path]
+    # These always run the full distance.
+    finalists: list[Contender]
+    # These run once, on `heat`. The best peers and the best fixed level join the finalists.
+    hopefuls: list[Contender] = field(default_factory=list)
+    heat: Callable[[], Path] | None = None
+    # The link takes each (Mbit/s, seconds) in turn while a copy runs.
+    schedule: tuple[tuple[int, float], ...] = ()
+    to_tmpfs: bool = False
+
+
+@dataclass
+class Run:
+    seconds: float
+    cpu_seconds: float
+    outcome: Outcome
+
+
+def checksum(host: Host, path: Path) -> str:
+    """Of every file's name and bytes."""
+    listing = f"find {quote(path.name)} -type f -print0 | LC_ALL=C sort -z | xargs -0 cksum"
+    return host.run(f"cd {quote(path.parent)}; {listing} | cksum")
+
+
+def busy_seconds(link: Link) -> float:
+    """All CPU time on both machines, so that the kernel's work for a transfer counts too."""
+    total = 0.0
+    for host in (link.near, link.far) if link.is_real else (link.near,):
+        user, nice, system, _idle, _waiting, irq, softirq = map(int, host.run("head -1 /proc/stat").split()[1:8])
+        total += (user + nice + system + irq + softirq) / 100
+    return total
+
+
+@contextmanager
+def following(link: Link, schedule: tuple[tuple[int, float], ...]) -> Iterator[None]:
+    done = threading.Event()
+
+    def change() -> None:
+        for mbit, seconds in itertools.cycle(schedule):
+            link.set_rate(mbit)
+            if done.wait(seconds):
+                return
+
+    changer = threading.Thread(target=change)
+    changer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        changer.join()
+
+
+def lap(course: Course, race: Race, contender: Contender, source: Path, expected: str) -> Run:
+    link, folder = course.link, course.landing / f"run-{time.monotonic_ns()}"
+    link.far.run(f"mkdir {quote(folder)}")
+    with contender.prepare(course, source, folder) as ready:
+        for host in (link.near, link.far):
+            host.run("sync")
+        busy = busy_seconds(link)
+        with following(link, race.schedule):
+            began = time.monotonic()
+            outcome = ready.go()
+            seconds = time.monotonic() - began
+        run = Run(seconds, busy_seconds(link) - busy, outcome)
+        if checksum(link.far, ready.copy) != expected:
+            raise RuntimeError(f"{contender.name} made a wrong copy")
+    # Many small files stay until the race is over: ext4 is slow to reuse freshly freed inodes.
+    if source.is_file():
+        link.far.run(f"rm -rf {quote(folder)}")
+    print(f"  {contender.name:40}{seconds:8.2f} s", file=sys.stderr)
+    return run
+
+
+def measure(course: Course, race: Race, contenders: list[Contender], source: Path, rounds: int) -> list[Result]:
+    """Interleaved, so that a drift in the machine's speed touches all alike."""
+    size, expected = data.size_of(source), checksum(course.link.near, source)
+    runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
+    for _, contender in itertools.product(range(rounds), contenders):
+        runs[contender.name].append(lap(course, race, contender, source, expected))
+
+    def summarise(contender: Contender) -> Result:
+        own = runs[contender.name]
+        seconds, middle = statistics.median(run.seconds for run in own), sorted(own, key=lambda run: run.seconds)
+        return {
+            "name": contender.name,
+            "kind": contender.kind,
+            "bytes": size,
+            "all_seconds": [round(run.seconds, 3) for run in own],
+            "mb_per_second": round(size / 1e6 / seconds, 1),
+            "cpu_seconds_per_gb": round(statistics.median(run.cpu_seconds for run in own) / (size / 1e9), 2),
+            **asdict(middle[len(own) // 2].outcome),
+        }
+
+    return sorted(map(summarise, contenders), key=lambda result: -result["mb_per_second"])
+
+
+def dd_rate(host: Host, folder: Path) -> float:
+    """The faster of buffered and direct writing, each with an fsync, in MB/s."""
+    rates = []
+    for flags in ("", "oflag=direct") * 2:
+        began = time.monotonic()
+        if host.succeeds(f"dd if=/dev/zero of={quote(folder / 'dd')} bs=1M count=724 conv=fsync {flags}"):
+            rates.append(724 * 2**20 / 1e6 / (time.monotonic() - began))
+        host.run(f"rm -f {quote(folder / 'dd')}; sync")
+    return max(statistics.mean(rates[0::2]), statistics.mean(rates[1::2]))
+
+
+def run_race(course: Course, race: Race, rounds: int, peers_in_final: int) -> Result:
+    print(f"{race.name}", file=sys.stderr)
+    source = race.source()
+    heats = measure(course, race, race.hopefuls, race.heat() if race.heat else source, 1)
+    best = [
+        result["name"]
+        for kind, places in (("peer", peers_in_final), ("fixed", 1))
+        for result in [result for result in heats if result["kind"] == kind][:places]
+    ]
+    promoted = [hopeful for hopeful in race.hopefuls if hopeful.name in best and hopeful not in race.finalists]
+    final = measure(course, race, race.finalists + promoted, source, rounds)
+    limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)}
+    if not race.schedule:
+        limits["iperf3"] = round(course.link.iperf() / 1e6, 1)
+    return {"name": race.name, "limits_mb_per_second": limits, "final": final, "heats": heats}

@@ -1,0 +1,83 @@
+"""Turns results into a page of tables and charts."""
+
+from pathlib import Path
+from typing import Any
+
+COLOURS = {"default": "#0b5cad", "variant": "#6fa8dc", "fixed": "#b7d3ee", "peer": "#9a9a9a"}
+Results = dict[str, Any]
+
+
+def best(race: Results, kind: str) -> Results | None:
+    return next((result for result in race["final"] if result["kind"] == kind), None)
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    return ["| " + " | ".join(row) + " |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]] + [""]
+
+
+def summary(races: list[Results]) -> list[str]:
+    rows = [["Race", "`pts copy`, MB/s", "Best peer", "× best peer", "× best fixed level", "iperf3", "dd"]]
+    for race in races:
+        ours, peer, fixed = (best(race, kind) for kind in ("default", "peer", "fixed"))
+        if ours:
+            rate, limits = ours["mb_per_second"], race["limits_mb_per_second"]
+            over = [f"{rate / other['mb_per_second']:.2f}" if other else "" for other in (peer, fixed)]
+            named = f"{peer['name']}: {peer['mb_per_second']}" if peer else ""
+            rows.append([race["name"], str(rate), named, *over, str(limits.get("iperf3", "")), str(limits["dd"])])
+    return table(rows)
+
+
+def details(results: list[Results]) -> list[str]:
+    rows = [["Contender", "MB/s", "CPU s/GB", "Ratio on the wire", "Seconds"]]
+    for result in results:
+        ratio = f"{result['bytes'] / result['wire_bytes']:.2f}" if result["wire_bytes"] else ""
+        figures = [str(result[key]) for key in ("name", "mb_per_second", "cpu_seconds_per_gb")]
+        rows.append([*figures, ratio, " ".join(f"{seconds:.2f}" for seconds in result["all_seconds"])])
+    return table(rows)
+
+
+def charts(races: list[Results], folder: Path) -> list[str]:
+    from matplotlib.figure import Figure
+
+    def panels(count: int) -> tuple[Figure, list[Any]]:
+        rows = (count + 1) // 2
+        figure = Figure(figsize=(12, 2.1 * rows + 0.3), layout="constrained")
+        axes = [figure.add_subplot(rows, min(count, 2), place + 1) for place in range(count)]
+        for panel in axes:
+            panel.spines[["top", "right"]].set_visible(False)
+            panel.invert_yaxis()
+        return figure, axes
+
+    figures = {}
+    for name, key, unit in (("throughput", "mb_per_second", "MB/s"), ("cpu", "cpu_seconds_per_gb", "CPU s/GB")):
+        figures[name], axes = panels(len(races))
+        for race, panel in zip(races, axes, strict=True):
+            names, values, kinds = ([result[field] for result in race["final"]] for field in ("name", key, "kind"))
+            panel.bar_label(panel.barh(names, values, color=[COLOURS[kind] for kind in kinds]), padding=3)
+            panel.set_title(f"{race['name']} ({unit})", fontsize=10, loc="left")
+            panel.margins(x=0.12)
+    timed = [(race["name"], result["latency"]) for race in races for result in race["final"] if result["latency"]]
+    if timed:
+        figures["latency"], axes = panels(len(timed))
+        figures["latency"].set_figheight(1.5 * figures["latency"].get_figheight())
+        for (name, stages), panel in zip(timed, axes, strict=True):
+            for key, marker in (("p50", "o"), ("p99", "s"), ("max", "|")):
+                times = [max(stage[f"{key}_us"], 1) / 1000 for stage in stages.values()]
+                panel.scatter(times, list(stages), marker=marker, label=key)
+            panel.set_xscale("log")
+            panel.set_title(f"ptsd, {name} (ms)", fontsize=10, loc="left")
+        axes[0].legend(loc="lower left")
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}.png", dpi=80)
+    return [f"![{name}]({name}.png)\n" for name in figures]
+
+
+def write(results: Results, folder: Path) -> None:
+    races = results["races"]
+    method = f"Written by `{results['command']}` on {results['hardware']}. Medians of {results['rounds']} run(s)."
+    lines = ["# Transfer benchmark", "", method, "", *summary(races), *charts(races, folder)]
+    for race in races:
+        lines += [f"## {race['name']}", "", *details(race["final"])]
+        if race["heats"]:
+            lines += [f"Heats, once each on {race['heats'][0]['bytes'] / 1e6:.0f} MB:", "", *details(race["heats"])]
+    (folder / "README.md").write_text("\n".join(lines))

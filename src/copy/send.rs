@@ -1,0 +1,211 @@
+//! The sending end of a copy: walks the sources, offers each file, and keeps the account.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use crossbeam::channel::{Sender, bounded};
+use tokio::sync::{Notify, watch};
+
+use super::places::Item;
+use crate::config::{Config, Patterns};
+use crate::engine::source::{Driver, Source, SourceFile, Submission, Totals};
+use crate::engine::{Crew, Placement, window_for};
+use crate::io::blocking;
+use crate::link::Link;
+use crate::session::Finished;
+use crate::store::{self, Doing, Found, Walk};
+use crate::wire::control::{Action, Lane, Op};
+use crate::wire::copy::{Failure, Landing, Note, Tally};
+use crate::wire::{Kind, Meta, RelPath};
+
+const OFFERS_AT_ONCE: usize = 256;
+const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+
+pub(super) struct Sending {
+    pub source: Source,
+    pub crews: watch::Sender<Arc<Crew>>,
+    driver: Driver,
+    totals: Arc<Totals>,
+    items: Vec<Item>,
+    exclude: Patterns,
+}
+
+/// The item and all under it that is not excluded, each directory before its entries.
+fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
+    let (mut walk, mut top) = (Walk::new(&item.tree), Some(Found { path: item.top.clone(), kind: item.kind }));
+    let base = if item.contents { item.top.clone() } else { item.top.parent() };
+    let wanted = move |found: &Found| {
+        found
+            .path
+            .rebased(&base, &RelPath::ROOT)
+            .is_none_or(|path| !exclude.matches(path.as_path(), found.kind == Kind::Dir))
+    };
+    std::iter::from_fn(move || {
+        let found =
+            top.take().filter(&wanted).map(Ok).or_else(|| walk.find(|found| found.as_ref().map_or(true, &wanted)))?;
+        if let Ok(Found { path, kind: Kind::Dir }) = &found {
+            walk.descend(path.clone());
+        }
+        Some(found)
+    })
+}
+
+fn describe(item: &Item, Found { path, kind }: &Found) -> store::Result<(Action, Option<SourceFile>)> {
+    if *kind == Kind::File {
+        let (file, stat) = item.tree.open_file(path)?;
+        return SourceFile::whole(Arc::new(file), stat, None, true)
+            .map(|(file, action)| (action, Some(file)))
+            .doing("read", path);
+    }
+    let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
+    Ok((
+        if *kind == Kind::Dir {
+            Action::Dir { meta }
+        } else {
+            Action::Symlink { meta, target: item.tree.read_link(path)? }
+        },
+        None,
+    ))
+}
+
+/// Offers everything, as fast as `places` has room. Returns how many operations that was, and the
+/// attributes for the sink's root.
+fn feed(
+    items: &[Item],
+    exclude: &Patterns,
+    landing: &Landing,
+    source: &Source,
+    places: &Sender<()>,
+) -> (u64, Option<Meta>) {
+    let (mut batch, mut count, mut root) = (Vec::new(), 0, None);
+    for item in items {
+        let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
+        let top = landing.path.join(name);
+        for found in entries(item, exclude) {
+            if let Ok(Found { path, kind: Kind::Special }) = &found {
+                tracing::warn!("skipping {path}: FIFOs, sockets and devices are not copied");
+                continue;
+            }
+            let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
+            let to = top.as_ref().ok().and_then(|top| from.rebased(&item.top, top));
+            let (action, file, fault) = match (&to, found.and_then(|found| describe(item, &found))) {
+                (_, Err(error)) => (Action::Nothing, None, Some(error.to_string())),
+                (Some(to), Ok((Action::Dir { meta }, _))) if to.is_root() => {
+                    root = Some(meta);
+                    continue;
+                }
+                (Some(to), Ok((action, file))) if !to.is_reserved() => (action, file, None),
+                _ => (
+                    Action::Nothing,
+                    None,
+                    Some(format!("{from} would get a path that is too long, or one of pts's own names")),
+                ),
+            };
+            if batch.len() == OFFERS_AT_ONCE || places.is_full() {
+                source.submit(Lane::Ordered, std::mem::take(&mut batch));
+            }
+            if places.send(()).is_err() {
+                return (count, root);
+            }
+            let op = Op { path: to.unwrap_or(from), lineage: 0, may_replace: true, mark: 0, as_of: 0, action };
+            batch.push(Submission { op, file, fault });
+            count += 1;
+        }
+    }
+    source.submit(Lane::Ordered, batch);
+    (count, root)
+}
+
+impl Sending {
+    pub fn new(config: &Config, items: Vec<Item>) -> Result<Self> {
+        let crews = watch::Sender::new(Arc::new(Crew::new(config, &Placement::new(config)?, None)?));
+        let totals = Arc::<Totals>::default();
+        let (source, driver) = Source::new(crews.subscribe(), totals.clone());
+        Ok(Self { source, crews, driver, totals, items, exclude: config.exclude.clone() })
+    }
+
+    /// Adds up the sizes beside the transfer, for the progress bar alone.
+    fn start_counting(&self) -> Arc<AtomicU64> {
+        let total = Arc::<AtomicU64>::default();
+        let (items, exclude, sum) = (self.items.clone(), self.exclude.clone(), Arc::downgrade(&total));
+        drop(blocking(move || {
+            let files = items.iter().flat_map(|item| {
+                entries(item, &exclude)
+                    .flatten()
+                    .filter(|found| found.kind == Kind::File)
+                    .map(move |found| item.tree.stat(&found.path))
+            });
+            files
+                .flatten()
+                .flatten()
+                .map_while(|stat| sum.upgrade().map(|sum| sum.fetch_add(stat.size, Relaxed)))
+                .count()
+        }));
+        total
+    }
+
+    /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
+    /// With `linger` it returns only when the sink has heard the last of them and hung up.
+    pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
+        let total = self.start_counting();
+        let Self { source, driver, totals, items, exclude, crews: _crews } = self;
+        let tell = |note| match user {
+            Some(user) => user(note),
+            None => source.tell(note),
+        };
+        let (places, taken) = bounded(window_for(2).min(landing.window.max(1) as usize));
+        let (tally, finished, done_bytes, progressed) =
+            (RefCell::new(Tally::default()), Cell::new(0), Cell::new(0u64), Notify::new());
+        let on_finished = |_, batch: Vec<Finished>| {
+            for Finished { op, fault, unchanged, .. } in batch {
+                let _ = taken.try_recv();
+                finished.update(|count| count + 1);
+                match (fault, op.action) {
+                    (Some(cause), _) => tell(Note::Failure(Failure { path: op.path.to_string(), cause })),
+                    (None, Action::File(file)) => {
+                        done_bytes.update(|bytes| bytes.saturating_add(file.size));
+                        let Tally { files_sent, files_unchanged, .. } = &mut *tally.borrow_mut();
+                        *if unchanged { files_unchanged } else { files_sent } += 1;
+                    }
+                    _ => {}
+                }
+            }
+            progressed.notify_one();
+        };
+        let feeding = source.clone();
+        let all_acknowledged = Cell::new(false);
+        let work = async {
+            let (count, root) = blocking(move || feed(&items, &exclude, &landing, &feeding, &places)).await;
+            while finished.get() < count {
+                progressed.notified().await;
+            }
+            let tally =
+                Tally { raw_bytes: totals.raw_bytes.load(Relaxed), wire_bytes: totals.wire.bytes(), ..*tally.borrow() };
+            user.inspect(|user| user(Note::Done { tally, root }));
+            source.tell(Note::Done { tally, root });
+            all_acknowledged.set(true);
+            if linger {
+                std::future::pending().await
+            }
+        };
+        let progress = async {
+            loop {
+                tokio::time::sleep(PROGRESS_EVERY).await;
+                tell(Note::Progress {
+                    done: done_bytes.get().saturating_add(totals.settled_bytes.load(Relaxed)),
+                    total: total.load(Relaxed),
+                });
+            }
+        };
+        let log = Arc::default();
+        let ended = tokio::select! {
+            ended = driver.run(control, "", &log, on_finished) => ended,
+            () = work => return Ok(()),
+            never = progress => never,
+        };
+        if all_acknowledged.get() { Ok(()) } else { Err(anyhow!(ended.cause)) }
+    }
+}

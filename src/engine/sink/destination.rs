@@ -1,0 +1,85 @@
+//! Where a session's files go, and what it may do to those that are there.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::store::{Doing, Error, Ledger, Record, Result, Staging, Tree, Trust};
+use crate::telemetry::TransferLog;
+use crate::wire::control::{Action, FileOffer, Op};
+use crate::wire::{RelPath, Stat};
+
+pub enum Policy {
+    /// Overwrites only what the ledger says is the master's, and keeps anything else.
+    Replica(Arc<Ledger>),
+    /// Replaces any file that `protected` does not list, always by a rename.
+    Copy { protected: Option<Arc<Ledger>>, trust_mtime: bool },
+}
+
+pub struct Destination {
+    pub tree: Tree,
+    pub staging: Staging,
+    pub policy: Policy,
+    pub log: Arc<TransferLog>,
+    /// The source's name, for the log.
+    pub peer: String,
+}
+
+fn look_up(ledger: Option<&Ledger>, path: &RelPath) -> Result<Option<Record>> {
+    let record = ledger.map_or(Ok(None), |ledger| ledger.get(path));
+    record.map_err(io::Error::other).doing("read the ledger for", path).map_err(Error::generalised)
+}
+
+impl Destination {
+    /// The ledger that this session writes.
+    pub(super) fn ledger(&self) -> Option<&Ledger> {
+        match &self.policy {
+            Policy::Replica(ledger) => Some(ledger),
+            Policy::Copy { .. } => None,
+        }
+    }
+
+    pub(super) fn allows(&self, action: &Action) -> bool {
+        self.ledger().is_some()
+            || !matches!(action, Action::Append { .. } | Action::Rename { .. } | Action::Delete | Action::Forget)
+    }
+
+    pub(super) fn record(&self, path: &RelPath) -> Result<Option<Record>> {
+        look_up(self.ledger(), path)
+    }
+
+    /// The record of what was `found`, if we wrote it for this lineage and nobody has touched it.
+    pub(super) fn owned(&self, path: &RelPath, lineage: u64, found: &Stat) -> Result<Option<Record>> {
+        Ok(self.record(path)?.filter(|record| record.lineage == lineage && record.describes(found)))
+    }
+
+    /// Whether a file of the right size is known to be the offered one without reading it.
+    pub(super) fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
+        Ok(match self.policy {
+            Policy::Copy { trust_mtime, .. } => trust_mtime && found.meta.mtime == offer.meta.mtime,
+            // An offer without the right to replace is a repair, which takes nothing on trust.
+            Policy::Replica(_) if offer.version == 0 || !op.may_replace => false,
+            Policy::Replica(_) => self
+                .owned(&op.path, op.lineage, found)?
+                .is_some_and(|record| (record.version, record.trust) == (offer.version, Trust::Sound)),
+        })
+    }
+
+    pub(super) fn check_unprotected(&self, path: &RelPath) -> Result<()> {
+        match &self.policy {
+            Policy::Copy { protected, .. } if look_up(protected.as_deref(), path)?.is_some() => Err(Error::new(
+                "replace",
+                path,
+                io::Error::other("this node's master owns it; copy it to the master instead"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_in_place(&self) -> Result<()> {
+        if self.tree.is_in_place() && self.staging.is_in_place() {
+            return Ok(());
+        }
+        Err(Error::new("write in", &RelPath::ROOT, io::Error::other("the directory was wiped or replaced"))
+            .generalised())
+    }
+}

@@ -1,0 +1,151 @@
+//! `COMPRESSION_LEVEL=AUTO`: spends on compression whatever time the link leaves the CPU.
+//!
+//! Most bytes arrive when the link is never idle and compression is as strong as that allows. So
+//! effort rises while compressed frames queue for a busy link, and falls fast while the link waits,
+//! whether for our CPU, our disk or the receiver. No rate has to be known or estimated. Between two
+//! rungs of the ladder, chunks alternate in proportion.
+
+use crate::codec::{Codec, Method};
+use crate::wire::CHUNK_BYTES;
+
+const fn zstd(level: u8) -> Method {
+    Method { codec: Codec::Zstd, level }
+}
+
+/// Each rung costs about twice the one below.
+const LADDER: [Method; 8] =
+    [Method::STORED, Method { codec: Codec::Lz4, level: 1 }, zstd(1), zstd(3), zstd(5), zstd(7), zstd(9), zstd(12)];
+/// Nearly right for any link up to 2 Gbit/s a core, and quickly left on a faster one.
+const FIRST_EFFORT: f32 = 2.0;
+
+/// Rungs for each chunk. Their ratio is how much idleness of the link is tolerated.
+const RISE: f32 = 0.08;
+const FALL_WHEN_IDLE: f32 = 0.8;
+const STEEPEST_FALL: f32 = 0.25;
+/// Leaning on the queue's present length damps the swing that its history alone would cause.
+const LEAN: f32 = 0.4;
+/// The weight of a new sample.
+const SMOOTHING: f32 = 0.25;
+/// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
+const TRY_NOISE_EVERY: u32 = 32;
+
+pub struct Auto {
+    /// A position on the ladder.
+    effort: f32,
+    /// From -1 when no frame waits for a sender, to 1 when the compressors have run out of room.
+    slack: f32,
+    /// The share of the time that the link has had nothing to carry.
+    idleness: f32,
+    /// The fraction of a rung that is owed to the next chunk.
+    carry: f32,
+    noise_to_skip: u32,
+    last: Method,
+}
+
+impl Default for Auto {
+    fn default() -> Self {
+        let last = LADDER[FIRST_EFFORT as usize];
+        Self { effort: FIRST_EFFORT, slack: 0.0, idleness: 0.0, carry: 0.0, noise_to_skip: 0, last }
+    }
+}
+
+impl Auto {
+    /// Call every few milliseconds while frames are on their way. `fullness` is the share of the
+    /// frame budget that waits for a sender.
+    pub fn observe(&mut self, link_is_busy: bool, fullness: f32) {
+        self.idleness += SMOOTHING * (f32::from(!link_is_busy) - self.idleness);
+        self.slack += SMOOTHING * (2.0 * fullness.min(1.0) - 1.0 - self.slack);
+    }
+
+    /// Work resumes after a pause, on a link that may have changed.
+    pub fn resume(&mut self) {
+        *self = Self { effort: self.effort.max(FIRST_EFFORT), ..Self::default() };
+    }
+
+    /// The method for the next chunk. Noise says nothing about what suits its neighbours.
+    pub fn choose(&mut self, bytes: usize, looks_like_noise: bool) -> Method {
+        if looks_like_noise {
+            let skipped = self.noise_to_skip.checked_sub(1).inspect(|&left| self.noise_to_skip = left);
+            return if skipped.is_some() || self.effort < 1.0 { Method::STORED } else { zstd(1) };
+        }
+        let top = (LADDER.len() - 1) as f32;
+        let step = (RISE * self.slack - FALL_WHEN_IDLE * self.idleness).max(-STEEPEST_FALL);
+        // It may sink below the ladder, so that one busy moment on a fast link starts no compression.
+        self.effort = (self.effort + step * bytes as f32 / CHUNK_BYTES as f32).clamp(-1.0, top);
+        let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
+        self.carry = wanted.fract();
+        self.last = LADDER[(wanted as usize).min(LADDER.len() - 1)];
+        self.last
+    }
+
+    /// Takes note of whether a chunk shrank.
+    pub fn learn(&mut self, shrank: bool) {
+        if !shrank {
+            self.noise_to_skip = TRY_NOISE_EVERY;
+        }
+    }
+
+    pub fn last_choice(&self) -> Method {
+        self.last
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ratio of each rung, and the chunks that it compresses in a millisecond.
+    const RUNGS: [(f32, f32); 8] =
+        [(1.0, 2.0), (1.9, 0.8), (3.0, 0.5), (3.3, 0.3), (3.6, 0.15), (3.9, 0.08), (4.1, 0.04), (4.2, 0.015)];
+    const BUDGET: usize = 6;
+
+    /// Chunks a millisecond through one compressor, a queue and a link.
+    fn deliver(link: f32, mut choose: impl FnMut(bool, f32, bool) -> usize) -> f32 {
+        let (mut queue, mut on_wire, mut work_left, mut ratio) = (std::collections::VecDeque::new(), 0.0, 0.0, None);
+        let mut delivered = 0;
+        for _ in 0..200_000 {
+            let starts = ratio.is_none() && queue.len() < BUDGET;
+            let rung = choose(on_wire > 0.0, queue.len() as f32 / BUDGET as f32, starts);
+            if starts {
+                (ratio, work_left) = (Some(RUNGS[rung].0), 1.0 / RUNGS[rung].1);
+            }
+            work_left -= 0.05;
+            queue.extend(ratio.take_if(|_| work_left <= 0.0));
+            on_wire = (on_wire - 0.05 * link).max(-0.05 * link);
+            if on_wire <= 0.0
+                && let Some(ratio) = queue.pop_front()
+            {
+                (on_wire, delivered) = (on_wire + 1.0 / ratio, delivered + 1);
+            }
+        }
+        delivered as f32 / 10_000.0
+    }
+
+    #[test]
+    fn one_controller_keeps_up_with_the_best_rung_as_the_link_changes() {
+        let (mut auto, mut ticks) = (Auto::default(), 0);
+        for link in [0.012, 1.2, 0.12, 3.0, 0.04] {
+            let best = (0..RUNGS.len()).map(|rung| deliver(link, |_, _, _| rung)).fold(0.0, f32::max);
+            let achieved = deliver(link, |busy, fullness, starts| {
+                ticks += 1;
+                if ticks % 60 == 0 {
+                    auto.observe(busy, fullness);
+                }
+                let method = if starts { auto.choose(CHUNK_BYTES as usize, false) } else { Method::STORED };
+                LADDER.iter().position(|rung| *rung == method).unwrap()
+            });
+            assert!(achieved > 0.92 * best, "{achieved} against {best} on a link of {link}");
+        }
+    }
+
+    #[test]
+    fn noise_is_seldom_tried_and_leaves_the_effort_alone() {
+        let mut auto = Auto::default();
+        auto.observe(false, 0.0);
+        let tries = (0..330).filter(|_| {
+            let tried = auto.choose(CHUNK_BYTES as usize, true) != Method::STORED;
+            tried.then(|| auto.learn(false)).is_some()
+        });
+        assert_eq!((tries.count(), auto.effort), (10, FIRST_EFFORT));
+    }
+}

@@ -1,0 +1,54 @@
+//! What the two ends of a one-shot copy say besides operations.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Meta, RelPath};
+
+/// Paths here are as the user typed them, trailing slash included.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The caller sends. The reply is a [`Landing`].
+    Push { destination: Vec<u8>, single_file: bool, trust_mtime: bool },
+    /// The caller receives. The reply says whether it is a single file, and the caller then sends
+    /// a [`Landing`].
+    Pull { sources: Vec<Vec<u8>>, params: String },
+}
+
+/// Where the sink wants the files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Landing {
+    pub path: RelPath,
+    /// Whether the sources go into `path`, or the single file becomes it.
+    pub is_dir: bool,
+    pub window: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub path: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub files_sent: u64,
+    pub files_unchanged: u64,
+    pub raw_bytes: u64,
+    pub wire_bytes: u64,
+}
+
+/// The source's account of the copy, for whichever end has the user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    /// Bytes that the sink has acknowledged, of all that there are.
+    Progress {
+        done: u64,
+        total: u64,
+    },
+    Failure(Failure),
+    /// `root` is for the top of the sink's tree, which no operation may name.
+    Done {
+        tally: Tally,
+        root: Option<Meta>,
+    },
+}

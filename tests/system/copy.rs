@@ -1,0 +1,220 @@
+//! `pts copy` to and from a daemon.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::rig::{MIB, Node, Pair, data, eventually, host, on_both_backends, trees};
+
+on_both_backends!(
+    a_tree_goes_there_and_back_and_then_costs_nothing,
+    an_interrupted_copy_resumes,
+    the_page_cache_is_left_as_it_was
+);
+
+fn server(backend: &str) -> Node {
+    let mut node = Node::new("west", backend, None);
+    node.start();
+    node
+}
+
+fn url(node: &Node, path: &str) -> String {
+    format!("pts://{}/{path}", node.address())
+}
+
+fn local(node: &Node, path: &str) -> String {
+    format!("{}/{path}", node.scratch().display())
+}
+
+#[track_caller]
+fn copy(node: &Node, arguments: &[&str]) -> Value {
+    serde_json::from_str(&node.pts(&[&["copy", "--json"], arguments].concat()).expect(0, &[]).stdout).unwrap()
+}
+
+pub fn sample_tree(top: &Path) {
+    fs::create_dir_all(top.join("deep/empty")).unwrap();
+    fs::write(top.join("lineitem"), data::lineitem(6 * MIB + 3)).unwrap();
+    (0..300).for_each(|number| {
+        fs::write(top.join(format!("deep/{number} $(x)\n")), data::noise(number, number as usize)).unwrap()
+    });
+    symlink("../nowhere", top.join("link")).unwrap();
+    File::create(top.join("sparse")).unwrap().set_len(50 * MIB as u64).unwrap();
+    data::set_mtime(top, data::days_ago(3));
+}
+
+fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
+    let (node, params) = (server(backend), format!("IO_BACKEND={backend}"));
+    let (source, back) = (local(&node, "source"), local(&node, "back"));
+    sample_tree(&Path::new(&source).join("tree"));
+    for (from, to, landed) in
+        [(format!("{source}/tree"), url(&node, ""), node.data.clone()), (url(&node, "tree"), back.clone(), back.into())]
+    {
+        let first = copy(&node, &["--param", &params, &from, &to]);
+        trees::assert_same(source.as_ref(), &landed);
+        assert_eq!([&first["files_sent"], &first["files_unchanged"]], [302, 0]);
+        assert!(
+            first["raw_bytes"].as_u64() > Some(6 * MIB as u64)
+                && first["wire_bytes"].as_u64() < first["raw_bytes"].as_u64()
+        );
+        assert!(first["seconds"].is_f64() && first["errors"] == serde_json::json!([]));
+        let second = copy(&node, &[&from, &to]);
+        assert_eq!([&second["files_sent"], &second["files_unchanged"], &second["raw_bytes"]], [0, 302, 0]);
+
+        data::flip_quietly(&landed.join("tree/lineitem"), 2 * MIB);
+        assert_eq!(copy(&node, &["--trust-mtime", &from, &to])["files_sent"], 0);
+        assert_eq!(copy(&node, &[&from, &to])["raw_bytes"], MIB);
+        trees::assert_same(source.as_ref(), &landed);
+    }
+    assert!(!node.scratch().join("back/.nzptstmp").exists());
+}
+
+#[test]
+fn paths_mean_what_they_do_to_rsync() {
+    let node = server("auto");
+    node.write("from/dir/inner", "x");
+    node.write("from/file", "x");
+    let cases: [(&[&str], &str, &[&str]); 7] = [
+        (&["dir"], "new", &["new/dir/inner"]),
+        (&["dir/"], "new", &["new/inner"]),
+        (&["dir/."], "existing", &["existing/inner"]),
+        (&["file"], "new", &["new"]),
+        (&["file"], "new/", &["new/file"]),
+        (&["file"], "existing", &["existing/file"]),
+        (&["file", "dir/"], "new", &["new/file", "new/inner"]),
+    ];
+    for (number, (sources, destination, expected)) in cases.into_iter().enumerate() {
+        for push in [true, false] {
+            let case = format!("case-{number}-{push}");
+            let top = node.path(&case);
+            fs::create_dir_all(top.join("existing")).unwrap();
+            let place = |remote: bool, path: String| {
+                if remote { url(&node, &path) } else { format!("{}/{path}", node.data.display()) }
+            };
+            let sources = sources.iter().map(|source| place(!push, format!("from/{source}")));
+            let arguments: Vec<_> = sources.chain([place(push, format!("{case}/{destination}"))]).collect();
+            copy(&node, &arguments.iter().map(String::as_str).collect::<Vec<_>>());
+            let mut found = trees::files_under(&top);
+            found.sort();
+            assert_eq!(found, expected.iter().map(|name| top.join(name)).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn mistakes_are_named_and_change_nothing() {
+    let (node, stranger) = (server("auto"), Node::new("north", "auto", None));
+    let (file, out) = (local(&node, "file"), local(&node, "out"));
+    fs::write(&file, "x").unwrap();
+    symlink(node.scratch(), node.path("link")).unwrap();
+    let wrong_key = stranger.home.join("set.key");
+    let cases: [(&[&str], i32, &str); 11] = [
+        (&[&file, &out], 2, "exactly one side"),
+        (&["--param", "PORT=1", &file, &url(&node, "")], 2, "does not apply to a copy"),
+        (&[&out, &url(&node, "")], 1, "no such file"),
+        (&[&file, &file, &url(&node, "")], 1, "two sources are named file"),
+        (&[&url(&node, "absent"), &out], 1, "no such file"),
+        (&[&url(&node, "../set.key"), &out], 1, "not a path under DATA_DIR"),
+        (&[&url(&node, "link/file"), &out], 1, "no such file"),
+        (&[&file, &url(&node, "link/out")], 3, "Not a directory"),
+        (&[&file, &url(&node, ".nzptskept/x")], 1, "own names"),
+        (&["--key", wrong_key.to_str().unwrap(), &file, &url(&node, "")], 1, "different set keys"),
+        (&[&file, &url(&stranger, "")], 1, "connection refused"),
+    ];
+    for (arguments, code, words) in cases {
+        node.pts(&[&["copy"], arguments].concat()).expect_one_line(code, &[words]);
+    }
+    node.pts(&["copy", "--home", &out, &file, &url(&node, "")]).expect_one_line(1, &["--key"]);
+    assert!(!Path::new(&out).exists() && trees::files_under(&node.data).is_empty());
+}
+
+#[test]
+fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
+    let pair = Pair::running("auto", "");
+    pair.cost_of(|| pair.master.write("dir/owned", "the master's"));
+    let source = PathBuf::from(local(&pair.master, "dir"));
+    fs::create_dir(&source).unwrap();
+    ["owned", "free"].iter().for_each(|name| fs::write(source.join(name), "copied").unwrap());
+    let push_to = |node: &Node| node.pts(&["copy", "--json", source.to_str().unwrap(), &url(node, "")]);
+    let refused = push_to(&pair.replica).expect(3, &["master owns it"]);
+    assert_eq!(serde_json::from_str::<Value>(&refused.stdout).unwrap()["errors"][0]["path"], "dir/owned");
+    assert_eq!(
+        [pair.replica.read("dir/owned").unwrap(), pair.replica.read("dir/free").unwrap()],
+        [&b"the master's"[..], b"copied"]
+    );
+    pair.cost_of(|| drop(push_to(&pair.master).expect(0, &[])));
+    assert_eq!(pair.replica.read("dir/owned").unwrap(), b"copied");
+}
+
+fn an_interrupted_copy_resumes(backend: &str) {
+    let node = server(backend);
+    let (source, bytes) = (local(&node, "source"), data::noise(1, 60 * MIB));
+    fs::write(&source, &bytes).unwrap();
+    for (from, to, top) in [
+        (source, url(&node, "file"), node.data.clone()),
+        (url(&node, "file"), local(&node, "file"), node.scratch().into()),
+    ] {
+        fs::write(top.join("file"), "the old one").unwrap();
+        let slow = node
+            .command("pts", &["copy", "--param", "BANDWIDTH_LIMIT=5MB/s", &from, &to])
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        eventually("some is staged", || {
+            let staged = trees::files_under(&top.join(".nzptstmp"));
+            staged
+                .first()
+                .and_then(|partial| fs::read(partial).ok())
+                .is_some_and(|partial| partial.starts_with(&bytes[..4 * MIB]))
+        });
+        kill_process(Pid::from_child(&slow), Signal::INT).unwrap();
+        assert!(String::from_utf8_lossy(&slow.wait_with_output().unwrap().stderr).contains("the same command resumes"));
+        assert_eq!(fs::read(top.join("file")).unwrap(), b"the old one");
+        assert!(copy(&node, &[&from, &to])["raw_bytes"].as_u64() <= Some(56 * MIB as u64));
+        assert!(fs::read(top.join("file")).unwrap() == bytes);
+    }
+}
+
+fn the_page_cache_is_left_as_it_was(backend: &str) {
+    let pair = Pair::running(backend, "ENCRYPTION=off");
+    pair.replica.set("ENCRYPTION=off");
+    let cached = |name: &str| {
+        host::sh(&format!("fincore -nbo RES '{}'", pair.master.path(name).display())).trim().parse::<usize>().unwrap()
+    };
+    for (name, size, cold) in [("cold", 16 * MIB + 5, true), ("small", 90_000, true), ("hot", 16 * MIB, false)] {
+        pair.master.write(".nzpts-new", data::noise(1, size));
+        let file = File::open(pair.master.path(".nzpts-new")).unwrap();
+        file.sync_all().unwrap();
+        if cold {
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        }
+        pair.master.rename(".nzpts-new", name);
+        pair.master.wait();
+        pair.master.pts(&["verify", name]).expect(0, &[]);
+        assert!(if cold { cached(name) < size / 10 } else { cached(name) == size }, "{name}: {}", cached(name));
+    }
+    let count = |node: &Node, path: &str| node.status()["zero_copy"][path].as_u64().unwrap() as usize;
+    assert_eq!(count(&pair.master, "direct_read_bytes"), 16 * MIB);
+    assert_eq!(count(&pair.replica, "direct_write_bytes"), 32 * MIB);
+    if host::is_root() {
+        assert_eq!(count(&pair.master, "registered_read_bytes"), if backend == "io_uring" { 16 * MIB } else { 0 });
+        // Over loopback the kernel always copies, and says so.
+        assert_eq!(count(&pair.master, "send_zc_copied_bytes") > 0, backend == "io_uring");
+        assert!(count(&pair.master, "send_zc_bytes") < 16 * MIB);
+    }
+}
+
+#[test]
+fn auto_compresses_on_a_slow_link_and_leaves_noise_alone() {
+    let pair = Pair::running("auto", "COMPRESSION_LEVEL=AUTO,BANDWIDTH_LIMIT=4MB/s");
+    let compressions = || pair.master.status()["latency"]["compress"]["count"].as_u64().unwrap();
+    pair.cost_of(|| pair.master.put("lineitem", data::lineitem(30 * MIB)));
+    assert!(pair.master.peer("wire_bytes").as_u64() < Some(24 * MIB as u64));
+    pair.master.set("BANDWIDTH_LIMIT=30MB/s");
+    let before = compressions();
+    pair.cost_of(|| pair.master.put("noise", data::noise(1, 30 * MIB)));
+    assert!(compressions() - before < 9);
+}
