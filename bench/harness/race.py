@@ -32,6 +32,10 @@ class Race:
     schedule: tuple[tuple[int, float], ...] = ()
     to_tmpfs: bool = False
 
+    @property
+    def meets_the_disk(self) -> bool:
+        return not self.to_tmpfs and (self.shape.mbit or 0) > 1000
+
 
 @dataclass
 class Run:
@@ -44,6 +48,11 @@ def checksum(host: Host, path: Path) -> str:
     """Of every file's name and bytes."""
     listing = f"find {quote(path.name)} -type f -print0 | LC_ALL=C sort -z | xargs -0 cksum"
     return host.run(f"cd {quote(path.parent)}; {listing} | cksum")
+
+
+def warm(host: Host, source: Path) -> None:
+    """Every contender starts from the page cache. pts would leave a cold file cold, and the peers would not."""
+    host.run(f"find {quote(source)} -type f -exec cat {{}} + >/dev/null")
 
 
 def busy_seconds(link: Link) -> float:
@@ -80,6 +89,7 @@ def lap(course: Course, race: Race, contender: Contender, source: Path, expected
     with contender.prepare(course, source, folder) as ready:
         for host in (link.near, link.far):
             host.run("sync")
+        warm(link.near, source)
         busy = busy_seconds(link)
         with following(link, race.schedule):
             began = time.monotonic()
@@ -119,14 +129,19 @@ def measure(course: Course, race: Race, contenders: list[Contender], source: Pat
 
 
 def dd_rate(host: Host, folder: Path) -> float:
-    """The faster of buffered and direct writing, each with an fsync, in MB/s."""
-    rates = []
-    for flags in ("", "oflag=direct") * 2:
-        began = time.monotonic()
-        if host.succeeds(f"dd if=/dev/zero of={quote(folder / 'dd')} bs=1M count=724 conv=fsync {flags}"):
-            rates.append(724 * 2**20 / 1e6 / (time.monotonic() - began))
-        host.run(f"rm -f {quote(folder / 'dd')}; sync")
-    return max(statistics.mean(rates[0::2]), statistics.mean(rates[1::2]))
+    """Random bytes from memory to disk with an fsync, in MB/s: the faster of buffered and direct."""
+    source = Path(host.run("mktemp -p /dev/shm").strip())
+    seconds: dict[str, list[float]] = {"": [], "oflag=direct": []}
+    try:
+        host.run(f"head -c 32M /dev/urandom >{source}.part; for _ in $(seq 22); do cat {source}.part; done >{source}")
+        for flags in [*seconds] * 3:
+            began = time.monotonic()
+            host.run(f"dd if={source} of={quote(folder / 'dd')} bs=1M conv=fsync {flags}")
+            seconds[flags].append(time.monotonic() - began)
+            host.run(f"rm {quote(folder / 'dd')}; sync")
+    finally:
+        host.run(f"rm -f {source} {source}.part")
+    return 22 * 32 * 2**20 / 1e6 / min(map(statistics.median, seconds.values()))
 
 
 def run_race(course: Course, race: Race, rounds: int, peers_in_final: int) -> Result:
@@ -140,7 +155,7 @@ def run_race(course: Course, race: Race, rounds: int, peers_in_final: int) -> Re
     ]
     promoted = [hopeful for hopeful in race.hopefuls if hopeful.name in best and hopeful not in race.finalists]
     final = measure(course, race, race.finalists + promoted, source, rounds)
-    limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)}
+    limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)} if race.meets_the_disk else {}
     if not race.schedule:
         limits["iperf3"] = round(course.link.iperf() / 1e6, 1)
     return {"name": race.name, "limits_mb_per_second": limits, "final": final, "heats": heats}

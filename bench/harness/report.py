@@ -23,7 +23,7 @@ def summary(races: list[Results]) -> list[str]:
             rate, limits = ours["mb_per_second"], race["limits_mb_per_second"]
             over = [f"{rate / other['mb_per_second']:.2f}" if other else "" for other in (peer, fixed)]
             named = f"{peer['name']}: {peer['mb_per_second']}" if peer else ""
-            rows.append([race["name"], str(rate), named, *over, str(limits.get("iperf3", "")), str(limits["dd"])])
+            rows.append([race["name"], str(rate), named, *over, *(str(limits.get(of, "")) for of in ("iperf3", "dd"))])
     return table(rows)
 
 

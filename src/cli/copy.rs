@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -68,7 +69,17 @@ fn plan(arguments: &Arguments) -> Result<(Remote, Job), Invalid> {
     let params = arguments.param.join(",");
     copy::config(&params)?;
     let sources = sources.into_iter().map(|source| source.path).collect();
-    Ok((remote, Job { sources, destination: destination.path, push, params, trust_mtime: arguments.trust_mtime }))
+    Ok((
+        remote,
+        Job {
+            sources,
+            destination: destination.path,
+            push,
+            params,
+            trust_mtime: arguments.trust_mtime,
+            shows_progress: std::io::stderr().is_terminal(),
+        },
+    ))
 }
 
 async fn transfer(home: &Home, arguments: &Arguments, remote: Remote, job: Job, user: &dyn Fn(Note)) -> Result<()> {

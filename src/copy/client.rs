@@ -23,6 +23,7 @@ pub struct Job {
     pub push: bool,
     pub params: String,
     pub trust_mtime: bool,
+    pub shows_progress: bool,
 }
 
 /// Runs the copy, telling `user` how it goes. `stop` ends it early and tidily.
@@ -68,7 +69,7 @@ async fn push(
         single_file: is_single_file(&items),
         trust_mtime: job.trust_mtime,
     };
-    let sending = Sending::new(config, items)?;
+    let sending = Sending::new(config, items, job.shows_progress)?;
     let _ = end.set(End::Source(sending.source.clone()));
     let (link, Reply::Landing(landing)) = call(dialer, session, request).await? else {
         bail!("the reply does not fit a copy")
@@ -88,7 +89,7 @@ async fn pull(
     let receivers = Rc::new(Receivers::new(&Placement::new(config)?));
     let mut stop = std::pin::pin!(stop);
     let called = tokio::select! {
-        called = call(dialer, session, Request::Pull { sources: job.sources, params: job.params }) => called?,
+        called = call(dialer, session, Request::Pull { sources: job.sources, params: job.params, shows_progress: job.shows_progress }) => called?,
         () = &mut stop => bail!("interrupted"),
     };
     let (link, Reply::Sources { single_file }) = called else { bail!("the reply does not fit a copy") };

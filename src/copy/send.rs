@@ -26,11 +26,12 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) struct Sending {
     pub source: Source,
-    pub crews: watch::Sender<Arc<Crew>>,
+    crews: watch::Sender<Arc<Crew>>,
     driver: Driver,
     totals: Arc<Totals>,
     items: Vec<Item>,
     exclude: Patterns,
+    shows_progress: bool,
 }
 
 /// The item and all under it that is not excluded, each directory before its entries.
@@ -119,39 +120,35 @@ fn feed(
     (count, root)
 }
 
+/// Adds up the sizes beside the transfer, for the progress bar alone.
+fn start_counting(items: Vec<Item>, exclude: Patterns) -> Arc<AtomicU64> {
+    let total = Arc::<AtomicU64>::default();
+    let sum = Arc::downgrade(&total);
+    drop(blocking(move || {
+        let files = items.iter().flat_map(|item| {
+            entries(item, &exclude)
+                .flatten()
+                .filter(|found| found.kind == Kind::File)
+                .map(move |found| item.tree.stat(&found.path))
+        });
+        files.flatten().flatten().map_while(|stat| sum.upgrade().map(|sum| sum.fetch_add(stat.size, Relaxed))).count()
+    }));
+    total
+}
+
 impl Sending {
-    pub fn new(config: &Config, items: Vec<Item>) -> Result<Self> {
+    pub fn new(config: &Config, items: Vec<Item>, shows_progress: bool) -> Result<Self> {
         let crews = watch::Sender::new(Arc::new(Crew::new(config, &Placement::new(config)?, None)?));
         let totals = Arc::<Totals>::default();
         let (source, driver) = Source::new(crews.subscribe(), totals.clone());
-        Ok(Self { source, crews, driver, totals, items, exclude: config.exclude.clone() })
-    }
-
-    /// Adds up the sizes beside the transfer, for the progress bar alone.
-    fn start_counting(&self) -> Arc<AtomicU64> {
-        let total = Arc::<AtomicU64>::default();
-        let (items, exclude, sum) = (self.items.clone(), self.exclude.clone(), Arc::downgrade(&total));
-        drop(blocking(move || {
-            let files = items.iter().flat_map(|item| {
-                entries(item, &exclude)
-                    .flatten()
-                    .filter(|found| found.kind == Kind::File)
-                    .map(move |found| item.tree.stat(&found.path))
-            });
-            files
-                .flatten()
-                .flatten()
-                .map_while(|stat| sum.upgrade().map(|sum| sum.fetch_add(stat.size, Relaxed)))
-                .count()
-        }));
-        total
+        Ok(Self { source, crews, driver, totals, items, exclude: config.exclude.clone(), shows_progress })
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
     /// With `linger` it returns only when the sink has heard the last of them and hung up.
     pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
-        let total = self.start_counting();
-        let Self { source, driver, totals, items, exclude, crews: _crews } = self;
+        let total = self.shows_progress.then(|| start_counting(self.items.clone(), self.exclude.clone()));
+        let Self { source, driver, totals, items, exclude, crews: _crews, .. } = self;
         let tell = |note| match user {
             Some(user) => user(note),
             None => source.tell(note),
@@ -192,8 +189,10 @@ impl Sending {
             }
         };
         let progress = async {
+            let Some(total) = total else { return std::future::pending().await };
             loop {
                 tokio::time::sleep(PROGRESS_EVERY).await;
+
                 tell(Note::Progress {
                     done: done_bytes.get().saturating_add(totals.settled_bytes.load(Relaxed)),
                     total: total.load(Relaxed),

@@ -49,14 +49,14 @@ pub async fn serve(
             link.send_message(&Reply::Landing(receiving.landing.clone())).await?;
             receiving.run(link, &drop, std::future::pending()).await
         }
-        Request::Pull { sources, params } => {
+        Request::Pull { sources, params, shows_progress } => {
             let mut config = super::config(&params)?;
             if let Some(own) = own {
                 (config.io_backend, config.cpu_affinity) = (own.io_backend, own.cpu_affinity);
             }
             let items = blocking(move || space.select(&sources)).await?;
             let single_file = is_single_file(&items);
-            let sending = Sending::new(&config, items)?;
+            let sending = Sending::new(&config, items, shows_progress)?;
             let _listed = switchboard.list(session, End::Source(sending.source.clone()));
             let link = link.take().context("the connection is gone")?;
             link.send_message(&Reply::Sources { single_file }).await?;

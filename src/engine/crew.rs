@@ -143,9 +143,10 @@ impl Crew {
         !self.workers.compressors.is_empty()
     }
 
-    /// Enough for every task to have a frame in hand, and one ready for each sender.
+    /// Enough for every task to have a frame in hand and another ready for it.
     pub(super) fn most_unsent_frames(&self) -> usize {
-        (TASKS_PER_COMPRESSOR * self.workers.compressors.len() + 2 * self.workers.senders.len()).min(MOST_UNSENT_FRAMES)
+        (2 * TASKS_PER_COMPRESSOR * self.workers.compressors.len() + 2 * self.workers.senders.len())
+            .min(MOST_UNSENT_FRAMES)
     }
 
     /// The most of those that can be waiting while every sender is busy.

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossbeam::queue::ArrayQueue;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 pub const BUFFER_BYTES: usize = 1 << 20;
 /// The alignment that `O_DIRECT` needs on any common device.
@@ -31,17 +31,29 @@ unsafe impl Send for Mapping {}
 // SAFETY: shared references only read it.
 unsafe impl Sync for Mapping {}
 
+fn map(bytes: usize) -> NonNull<u8> {
+    // SAFETY: the kernel picks the address, so no existing memory is touched.
+    let mapped = unsafe { mmap_anonymous(null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
+    mapped
+        .ok()
+        .and_then(|start| NonNull::new(start.cast()))
+        .unwrap_or_else(|| handle_alloc_error(Layout::new::<[u8; BUFFER_BYTES]>()))
+}
+
+static ARENA: LazyLock<Mapping> = LazyLock::new(|| {
+    let start = map(ARENA_SLOTS * BUFFER_BYTES);
+    // A chunk in one huge page is one request to a disk, and one page for the kernel to pin.
+    // SAFETY: the range is that of the mapping, and this advice leaves its contents alone.
+    let _ = unsafe { madvise(start.as_ptr().cast(), ARENA_SLOTS * BUFFER_BYTES, Advice::LinuxHugepage) };
+    Mapping(start, Some(0))
+});
+
 impl Mapping {
     fn new() -> Self {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing memory is touched.
-        let mapped = unsafe { mmap_anonymous(null_mut(), BUFFER_BYTES, access, MapFlags::PRIVATE) };
-        match mapped.ok().and_then(|start| NonNull::new(start.cast())) {
-            Some(start) => Self(
-                start,
-                Some(MAPPINGS_MADE.fetch_add(1, Relaxed)).filter(|&slot| slot < ARENA_SLOTS).map(|slot| slot as u16),
-            ),
-            None => handle_alloc_error(Layout::new::<[u8; BUFFER_BYTES]>()),
+        match MAPPINGS_MADE.fetch_add(1, Relaxed) {
+            // SAFETY: the slot lies inside the arena, and the counter gives each out once.
+            slot @ 0..ARENA_SLOTS => Self(unsafe { ARENA.0.add(slot * BUFFER_BYTES) }, Some(slot as u16)),
+            _ => Self(map(BUFFER_BYTES), None),
         }
     }
 }

@@ -18,14 +18,18 @@ const LADDER: [Method; 8] =
 /// Nearly right for any link up to 2 Gbit/s a core, and quickly left on a faster one.
 const FIRST_EFFORT: f32 = 2.0;
 
-/// Rungs for each chunk. Their ratio is how much idleness of the link is tolerated.
-const RISE: f32 = 0.08;
-const FALL_WHEN_IDLE: f32 = 0.8;
-const STEEPEST_FALL: f32 = 0.25;
-/// Leaning on the queue's present length damps the swing that its history alone would cause.
-const LEAN: f32 = 0.4;
-/// The weight of a new sample.
-const SMOOTHING: f32 = 0.25;
+/// The queue's length moves the choice by up to this many rungs either way. That alone holds a
+/// steady balance; effort only has to drift to within reach of it.
+const LEAN: f32 = 0.6;
+/// Rungs for each chunk, at a full or an empty queue.
+const DRIFT: f32 = 0.06;
+/// Rungs for each sample that finds the link waiting, and the most of that between two chunks.
+const FALL: f32 = 0.15;
+const STEEPEST_FALL: f32 = 0.3;
+/// Effort rises only after the link has been busy for this many samples in a row.
+const CALM_SAMPLES: u32 = 8;
+/// The weight of a new sample of the queue.
+const SMOOTHING: f32 = 0.4;
 /// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
 const TRY_NOISE_EVERY: u32 = 32;
 
@@ -34,8 +38,9 @@ pub struct Auto {
     effort: f32,
     /// From -1 when no frame waits for a sender, to 1 when the compressors have run out of room.
     slack: f32,
-    /// The share of the time that the link has had nothing to carry.
-    idleness: f32,
+    /// What the link's waiting has cost since the last chunk.
+    fall: f32,
+    busy_samples: u32,
     /// The fraction of a rung that is owed to the next chunk.
     carry: f32,
     noise_to_skip: u32,
@@ -45,7 +50,7 @@ pub struct Auto {
 impl Default for Auto {
     fn default() -> Self {
         let last = LADDER[FIRST_EFFORT as usize];
-        Self { effort: FIRST_EFFORT, slack: 0.0, idleness: 0.0, carry: 0.0, noise_to_skip: 0, last }
+        Self { effort: FIRST_EFFORT, slack: 0.0, fall: 0.0, busy_samples: 0, carry: 0.0, noise_to_skip: 0, last }
     }
 }
 
@@ -53,7 +58,11 @@ impl Auto {
     /// Call every few milliseconds while frames are on their way. `fullness` is the share of the
     /// frame budget that waits for a sender.
     pub fn observe(&mut self, link_is_busy: bool, fullness: f32) {
-        self.idleness += SMOOTHING * (f32::from(!link_is_busy) - self.idleness);
+        if link_is_busy {
+            self.busy_samples = self.busy_samples.saturating_add(1);
+        } else {
+            (self.busy_samples, self.fall) = (0, (self.fall + FALL).min(STEEPEST_FALL));
+        }
         self.slack += SMOOTHING * (2.0 * fullness.min(1.0) - 1.0 - self.slack);
     }
 
@@ -69,9 +78,12 @@ impl Auto {
             return if skipped.is_some() || self.effort < 1.0 { Method::STORED } else { zstd(1) };
         }
         let top = (LADDER.len() - 1) as f32;
-        let step = (RISE * self.slack - FALL_WHEN_IDLE * self.idleness).max(-STEEPEST_FALL);
+        // Cubed, so that it is slow near the balance and quick far from it.
+        let drift = DRIFT * self.slack.powi(3) * bytes as f32 / CHUNK_BYTES as f32;
+        let step =
+            if self.busy_samples < CALM_SAMPLES { drift.min(0.0) } else { drift } - std::mem::take(&mut self.fall);
         // It may sink below the ladder, so that one busy moment on a fast link starts no compression.
-        self.effort = (self.effort + step * bytes as f32 / CHUNK_BYTES as f32).clamp(-1.0, top);
+        self.effort = (self.effort + step).clamp(-1.0, top);
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
         self.last = LADDER[(wanted as usize).min(LADDER.len() - 1)];

@@ -34,11 +34,14 @@ fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
 
 /// Sets permissions and mtime, and the owner too when running as root.
 pub fn apply_meta(fd: impl AsFd, meta: &Meta) -> io::Result<()> {
-    if *IS_ROOT {
+    let now = stat_of(&fd)?.meta;
+    if *IS_ROOT && (now.uid, now.gid) != (meta.uid, meta.gid) {
         let (uid, gid) = owner(meta);
         fs::fchown(&fd, uid, gid)?;
     }
-    fs::fchmod(&fd, Mode::from_raw_mode(meta.permissions()))?;
+    if now.mode != meta.permissions() {
+        fs::fchmod(&fd, Mode::from_raw_mode(meta.permissions()))?;
+    }
     Ok(fs::futimens(&fd, &times(meta))?)
 }
 

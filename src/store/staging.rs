@@ -22,6 +22,8 @@ const STAGING_DIR: &str = ".nzptstmp";
 /// The 1 is the format version of a partial file and its checkpoint.
 const PARTIALS: [&str; 2] = ["partial1-", "copy1-"];
 const TEMPORARY: &str = "temporary-";
+/// Most files will have this mode, and the directory keeps them private meanwhile.
+const USUAL_MODE: Mode = Mode::from_raw_mode(0o644);
 const CHECKPOINT: &str = ".checkpoint";
 /// The writes of a transfer that just ended may still be in flight.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
@@ -85,7 +87,7 @@ impl Staging {
     }
 
     fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(fs::openat(&self.dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
+        Ok(fs::openat(&self.dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, USUAL_MODE)?.into())
     }
 
     fn remove(&self, name: &str) {
@@ -263,14 +265,15 @@ impl Staged {
         Ok(fs::fallocate(&self.file, punch, range.start, range.end - range.start)?)
     }
 
-    /// Records that the first `length` bytes are those of `version`, so that neither end has to
+    /// Syncs the file. With a version, records that the first `length` bytes are those of `version`, so that neither end has to
     /// read them again after a break.
-    pub fn checkpoint(&self, version: u64, length: u64) -> io::Result<()> {
+    pub fn checkpoint(&self, version: Option<u64>, length: u64) -> io::Result<()> {
         // A write error is reported once to each open file, and the sync before publication must see it.
         self.entry.staging.open_entry(&self.entry.name, OFlags::RDONLY)?.sync_data()?;
-        let mut bytes = wire::encode(&(version, length));
+        let Some(version) = version.filter(|_| !self.entry.gone.load(Relaxed)) else { return Ok(()) };
+        let mut bytes = wire::encode(&(version.to_le_bytes(), length.to_le_bytes()));
         bytes.extend(wire::hash(&bytes));
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+        let flags = OFlags::WRONLY | OFlags::CREATE;
         self.entry.staging.open_entry(&self.entry.checkpoint_name(), flags)?.write_all_at(&bytes, 0)
     }
 
@@ -282,7 +285,10 @@ impl Staged {
         let length = file.read_at(&mut bytes, 0)?;
         let intact =
             bytes[..length].split_last_chunk::<{ size_of::<Hash>() }>().filter(|(body, sum)| wire::hash(body) == **sum);
-        match intact.and_then(|(body, _)| wire::decode::<(u64, u64)>(body).ok()) {
+        match intact
+            .and_then(|(body, _)| wire::decode(body).ok())
+            .map(|(version, length)| (u64::from_le_bytes(version), u64::from_le_bytes(length)))
+        {
             Some((stated, length)) if stated == version => Ok(length),
             _ => file.set_len(0).and_then(|()| file.sync_all()).map(|()| 0),
         }

@@ -1,4 +1,4 @@
-//! A directory tree that is entered one name at a time and never through a symlink.
+//! A directory tree that is never left, and never entered through a symlink.
 
 use std::fs::File;
 use std::io;
@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use super::error::if_present;
 use super::{Doing, Error, Result};
@@ -124,7 +125,18 @@ impl Tree {
 
     /// A directory, good for looking up names in it.
     pub fn dir(&self, path: &RelPath) -> Result<Dir> {
-        path.names().try_fold(self.root.clone(), |dir, name| dir.enter(name, OFlags::PATH)).doing("enter", path)
+        if path.is_root() {
+            return Ok(self.root.clone());
+        }
+        let (flags, confined) =
+            (OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        match fs::openat2(&self.root, path.as_bytes(), flags, Mode::empty(), confined) {
+            Ok(fd) => Ok(Dir(Arc::new(fd))),
+            Err(Errno::NOENT) => Err(Errno::NOENT),
+            // Kernels before 5.6 lack the call, and this way gives the plainer errors.
+            Err(_) => path.names().try_fold(self.root.clone(), |dir, name| dir.enter(name, OFlags::PATH)),
+        }
+        .doing("enter", path)
     }
 
     pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {

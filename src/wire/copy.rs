@@ -11,7 +11,7 @@ pub enum Request {
     Push { destination: Vec<u8>, single_file: bool, trust_mtime: bool },
     /// The caller receives. The reply says whether it is a single file, and the caller then sends
     /// a [`Landing`].
-    Pull { sources: Vec<Vec<u8>>, params: String },
+    Pull { sources: Vec<Vec<u8>>, params: String, shows_progress: bool },
 }
 
 /// Where the sink wants the files.

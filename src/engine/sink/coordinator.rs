@@ -25,8 +25,9 @@ use crate::wire::query::MOST_QUESTIONS;
 
 const PREPARED_AT_ONCE: usize = 512;
 
-/// The most that both ends have to hash again when a large new file resumes.
-const CHECKPOINT_BYTES: u64 = 256 << 20;
+/// A large file is synced in steps of this size while it arrives. The drive then empties its cache
+/// while the link works, and little is left for the end, or to hash again on a resume.
+const CHECKPOINT_BYTES: u64 = 16 << 20;
 /// How long a source has to hear why the sink halted.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -190,7 +191,7 @@ impl Coordinator<'_> {
         match event {
             Event::Wanted(incoming, want) => {
                 let Offer { lane, number, transfer, .. } = incoming.offer;
-                incoming.checkpointed.fetch_max(want.from, Relaxed);
+
                 self.lanes[lane].inbox.prepared(number, transfer, want.from..want.size, now);
                 self.outgoing.push(&ToSource::Want(want));
             }
@@ -346,18 +347,25 @@ impl Coordinator<'_> {
     }
 }
 
-/// Notes now and then how much of a large new file is complete.
 fn checkpoint(incoming: &Arc<Incoming>, complete_below: u64) {
     let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis.get()) else { return };
-    let due = complete_below < basis.size
-        && complete_below >= incoming.checkpointed.load(Relaxed).saturating_add(CHECKPOINT_BYTES);
-    if due && basis.old.is_none() && offer.version != 0 && !offer.sparse {
-        incoming.checkpointed.store(complete_below, Relaxed);
-        let (incoming, version) = (incoming.clone(), offer.version);
-        drop(blocking(move || {
-            if incoming.staged().is_some_and(|staged| staged.checkpoint(version, complete_below).is_err()) {
-                incoming.discard();
-            }
-        }));
+    let mut progress = incoming.progress.lock();
+    if complete_below >= basis.size
+        || complete_below.saturating_sub(progress.checkpointed) < CHECKPOINT_BYTES
+        || offer.sparse
+    {
+        return;
     }
+    // No other starts until this one is done.
+    progress.checkpointed = u64::MAX;
+    // Bytes that the old file has are not in the staged one.
+    let (incoming, version) =
+        (incoming.clone(), Some(offer.version).filter(|&version| version != 0 && basis.old.is_none()));
+    drop(blocking(move || match incoming.staged().map(|staged| staged.checkpoint(version, complete_below)) {
+        Some(Err(error)) if error.raw_os_error() == Some(libc::EIO) => {
+            incoming.fail(Error::new("sync", &incoming.offer.op.path, error));
+            incoming.discard();
+        }
+        _ => incoming.progress.lock().checkpointed = complete_below,
+    }));
 }

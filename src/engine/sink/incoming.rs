@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -30,6 +30,8 @@ pub(super) struct Progress {
     pub reused: RangeSet<u64>,
     pub moved: Moved,
     pub started: Option<Instant>,
+    /// The length at the last checkpoint.
+    pub checkpointed: u64,
 }
 
 pub(super) struct Incoming {
@@ -38,8 +40,7 @@ pub(super) struct Incoming {
     pub staged: OnceLock<store::Result<Staged>>,
     pub fault: OnceLock<store::Error>,
     pub progress: Mutex<Progress>,
-    /// The length at the last checkpoint.
-    pub checkpointed: AtomicU64,
+
     /// Set when the attempt is replaced or the session ends.
     pub abandoned: AtomicBool,
 }
@@ -47,15 +48,7 @@ pub(super) struct Incoming {
 impl Incoming {
     pub fn new(offer: Offer) -> Self {
         let (basis, staged, fault) = Default::default();
-        Self {
-            offer,
-            basis,
-            staged,
-            fault,
-            progress: Mutex::default(),
-            checkpointed: 0.into(),
-            abandoned: false.into(),
-        }
+        Self { offer, basis, staged, fault, progress: Mutex::default(), abandoned: false.into() }
     }
 
     /// The bytes that frames may carry, and whether zeros among them are holes.

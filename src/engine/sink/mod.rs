@@ -29,8 +29,8 @@ use crate::store;
 use crate::wire::control::{FrameId, Lane, StreamId, TransferId, Want};
 use crate::wire::query::{Answer, Query};
 
-/// Each holds a chunk buffer. A disk needs several to stay busy.
-const MOST_WRITES_IN_FLIGHT: usize = 16;
+/// Each holds a chunk buffer. This many keep a 10 Gbit/s link busy while the disk flushes.
+const MOST_WRITES_IN_FLIGHT: usize = 32;
 
 /// Answers the source's questions, on the blocking pool.
 pub type Answerer = Arc<dyn Fn(Query) -> Result<Answer, String> + Send + Sync>;

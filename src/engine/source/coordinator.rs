@@ -281,6 +281,7 @@ impl Coordinator<'_> {
         let fullness =
             self.source.frames[Lane::Ordered].waiting() as f32 / self.source.crews.borrow().most_queued_frames() as f32;
         let mut auto = self.auto.lock();
+
         if now - std::mem::replace(&mut self.last_sample, now) > HEARTBEAT {
             auto.resume()
         } else {
