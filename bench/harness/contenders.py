@@ -154,7 +154,8 @@ def fixed(codec: str, level: int) -> Contender:
 DEFAULT = pts_copy("pts copy", "default")
 DAEMON = pts_daemon("ptsd, AUTO", "COMPRESSION_LEVEL=AUTO")
 UNCOMPRESSED = pts_copy("pts copy, level 0", "fixed", "COMPRESSION_LEVEL=0")
-LEVELS = [UNCOMPRESSED, fixed("lz4", 1), fixed("deflate", 1), *(fixed("zstd", level) for level in (1, 3, 6, 9))]
+LEVELS = [UNCOMPRESSED, fixed("lz4", 1), fixed("deflate", 1), *(fixed("zstd", level) for level in (1, 3, 6))]
+LEVELS += [fixed("columnar", level) for level in (1, 3, 7)]
 VARIANTS = [
     pts_copy("pts copy, 1 sender", "variant", "SENDER_THREADS=1"),
     pts_copy("pts copy, 4 senders, 4 compressors", "variant", "SENDER_THREADS=4,COMPRESSION_THREADS=4"),

@@ -25,7 +25,7 @@ class Race:
     source: Callable[[], Path]
     # These always run the full distance.
     finalists: list[Contender]
-    # These run once, on `heat`. The best peers and the best fixed level join the finalists.
+    # These run once, on `heat`. The best peer and the best fixed level join the finalists.
     hopefuls: list[Contender] = field(default_factory=list)
     heat: Callable[[], Path] | None = None
     # The link takes each (Mbit/s, seconds) in turn while a copy runs.
@@ -144,15 +144,11 @@ def dd_rate(host: Host, folder: Path) -> float:
     return 22 * 32 * 2**20 / 1e6 / min(map(statistics.median, seconds.values()))
 
 
-def run_race(course: Course, race: Race, rounds: int, peers_in_final: int) -> Result:
+def run_race(course: Course, race: Race, rounds: int) -> Result:
     print(f"{race.name}", file=sys.stderr)
     source = race.source()
     heats = measure(course, race, race.hopefuls, race.heat() if race.heat else source, 1)
-    best = [
-        result["name"]
-        for kind, places in (("peer", peers_in_final), ("fixed", 1))
-        for result in [result for result in heats if result["kind"] == kind][:places]
-    ]
+    best = [next((result["name"] for result in heats if result["kind"] == kind), "") for kind in ("peer", "fixed")]
     promoted = [hopeful for hopeful in race.hopefuls if hopeful.name in best and hopeful not in race.finalists]
     final = measure(course, race, race.finalists + promoted, source, rounds)
     limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)} if race.meets_the_disk else {}

@@ -1,5 +1,7 @@
 //! Compression of one chunk at a time. Chunks are independent of each other.
 
+mod columnar;
+
 use libdeflater::CompressionLvl;
 use lz4::block::CompressionMode;
 use serde::{Deserialize, Serialize};
@@ -11,6 +13,7 @@ pub enum Codec {
     Deflate,
     Zstd,
     Lz4,
+    Columnar,
 }
 
 /// A codec and a level, from 1 (cheapest) to 9. `AUTO` takes zstd further.
@@ -31,6 +34,7 @@ impl std::fmt::Display for Method {
             Codec::Deflate => write!(out, "deflate {}", self.level),
             Codec::Zstd => write!(out, "zstd {}", self.level),
             Codec::Lz4 => write!(out, "lz4 {}", self.level),
+            Codec::Columnar => write!(out, "columnar {}", self.level),
         }
     }
 }
@@ -54,6 +58,7 @@ pub fn looks_like_noise(raw: &[u8]) -> bool {
 pub struct Encoder {
     deflate: Option<(u8, libdeflater::Compressor)>,
     zstd: Option<zstd::zstd_safe::CCtx<'static>>,
+    columnar: Option<columnar::Encoder>,
 }
 
 impl Encoder {
@@ -71,6 +76,7 @@ impl Encoder {
                 self.deflate.as_mut()?.1.deflate_compress(raw, out).ok()
             }
             Codec::Zstd => self.zstd.get_or_insert_default().compress(out, raw, level).ok(),
+            Codec::Columnar => self.columnar.get_or_insert_default().encode(raw, method.level, out),
             Codec::Lz4 => {
                 let mode = if level == 1 { CompressionMode::DEFAULT } else { CompressionMode::HIGHCOMPRESSION(level) };
                 lz4::block::compress_to_buffer(raw, Some(mode), false, out).ok()
@@ -88,6 +94,7 @@ pub struct Undecodable;
 pub struct Decoder {
     deflate: Option<libdeflater::Decompressor>,
     zstd: Option<zstd::zstd_safe::DCtx<'static>>,
+    columnar: Option<columnar::Decoder>,
 }
 
 impl Decoder {
@@ -99,6 +106,7 @@ impl Decoder {
             }
             Codec::Deflate => self.deflate.get_or_insert_default().deflate_decompress(packed, raw).ok(),
             Codec::Zstd => self.zstd.get_or_insert_default().decompress(raw, packed).ok(),
+            Codec::Columnar => self.columnar.get_or_insert_default().decode(packed, raw),
             Codec::Lz4 => lz4::block::decompress_to_buffer(packed, i32::try_from(raw.len()).ok(), raw).ok(),
         };
         if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
@@ -109,7 +117,7 @@ impl Decoder {
 mod tests {
     use super::*;
 
-    const CODECS: [Codec; 3] = [Codec::Deflate, Codec::Zstd, Codec::Lz4];
+    const CODECS: [Codec; 4] = [Codec::Deflate, Codec::Zstd, Codec::Lz4, Codec::Columnar];
 
     #[test]
     fn every_level_round_trips_and_only_to_the_stated_size() {

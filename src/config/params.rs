@@ -27,6 +27,7 @@ pub enum CodecChoice {
     Deflate,
     Zstd,
     Lz4,
+    Columnar,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +128,7 @@ pub const PARAMS: &[Param] = &[
     param!("COMPRESSION_LEVEL", "0", "0-9, AUTO", compression_level, level),
     param!("COMPRESSION_THREADS", "4", "1-64", compression_threads, compression_threads),
     param!("SENDER_THREADS", "1", "1-64", sender_threads, |text| number(text, 1..=64)),
-    param!("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4", compression_codec, codec),
+    param!("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4, columnar", compression_codec, codec),
     param!("DATA_DIR", "data", "a path, absolute or in the home", data_dir, |text| Ok(text.into())),
     param!("SUBORDINATES", "none", "HOST[:PORT],...", subordinates, subordinates),
     param!("NODE_NAME", "the host name", "a name", node_name, node_name),
@@ -165,7 +166,15 @@ fn compression_threads(text: &str) -> Result<u8, String> {
 }
 
 fn codec(text: &str) -> Result<CodecChoice, String> {
-    choice(text, &[("deflate", CodecChoice::Deflate), ("zstd", CodecChoice::Zstd), ("lz4", CodecChoice::Lz4)])
+    choice(
+        text,
+        &[
+            ("deflate", CodecChoice::Deflate),
+            ("zstd", CodecChoice::Zstd),
+            ("lz4", CodecChoice::Lz4),
+            ("columnar", CodecChoice::Columnar),
+        ],
+    )
 }
 
 fn backend(text: &str) -> Result<BackendChoice, String> {

@@ -120,6 +120,7 @@ impl Crew {
             CodecChoice::Deflate => Codec::Deflate,
             CodecChoice::Zstd => Codec::Zstd,
             CodecChoice::Lz4 => Codec::Lz4,
+            CodecChoice::Columnar => Codec::Columnar,
         };
         Ok(Self {
             method: match config.compression_level {

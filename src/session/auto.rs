@@ -12,11 +12,24 @@ const fn zstd(level: u8) -> Method {
     Method { codec: Codec::Zstd, level }
 }
 
-/// Each rung costs about twice the one below.
-const LADDER: [Method; 8] =
-    [Method::STORED, Method { codec: Codec::Lz4, level: 1 }, zstd(1), zstd(3), zstd(5), zstd(7), zstd(9), zstd(12)];
-/// Nearly right for any link up to 2 Gbit/s a core, and quickly left on a faster one.
-const FIRST_EFFORT: f32 = 2.0;
+/// Where columns do not help, this is zstd at the same level.
+const fn columnar(level: u8) -> Method {
+    Method { codec: Codec::Columnar, level }
+}
+
+/// Each rung costs up to twice the one below.
+const LADDER: [Method; 8] = [
+    Method::STORED,
+    Method { codec: Codec::Lz4, level: 1 },
+    zstd(1),
+    columnar(1),
+    columnar(3),
+    columnar(5),
+    columnar(7),
+    columnar(10),
+];
+/// Too little effort wastes a slow link for a long time, and too much a fast one only briefly.
+const FIRST_EFFORT: f32 = 3.0;
 
 /// The queue's length moves the choice by up to this many rungs either way. That alone holds a
 /// steady balance; effort only has to drift to within reach of it.

@@ -169,7 +169,7 @@ fn frames_that_lie_about_their_size_end_the_stream() {
             frame(0..8000, Codec::Stored, b"", u32::MAX),
             frame(1..8001, Codec::Stored, &[0; 8000], 8000),
         ];
-        for codec in [Codec::Deflate, Codec::Zstd, Codec::Lz4] {
+        for codec in [Codec::Deflate, Codec::Zstd, Codec::Lz4, Codec::Columnar] {
             let mut bomb = vec![0; MIB];
             let length = Encoder::default().encode(Method { codec, level: 9 }, &vec![0; MIB], &mut bomb).unwrap();
             frames.push(frame(0..8000, codec, &bomb[..length], length as u32));

@@ -63,7 +63,7 @@ fn an_ordinary_user_needs_no_locked_memory(backend: &str) {
 #[test]
 fn every_codec_delivers() {
     let (pair, table) = (Pair::running("auto", "COMPRESSION_LEVEL=2"), data::lineitem(3 * MIB));
-    for codec in ["deflate", "zstd", "lz4"] {
+    for codec in ["deflate", "zstd", "lz4", "columnar"] {
         pair.master.set(&format!("COMPRESSION_CODEC={codec}"));
         pair.master.put(codec, &table);
         pair.master.put(&format!("{codec}-noise"), data::noise(1, 2 * MIB));

@@ -189,11 +189,13 @@ impl Coordinator<'_> {
     fn handle(&mut self, event: Event) -> Result<(), Violation> {
         let now = Instant::now();
         match event {
-            Event::Wanted(incoming, want) => {
-                let Offer { lane, number, transfer, .. } = incoming.offer;
+            Event::Wanted(wants) => {
+                for (incoming, want) in wants {
+                    let Offer { lane, number, transfer, .. } = incoming.offer;
 
-                self.lanes[lane].inbox.prepared(number, transfer, want.from..want.size, now);
-                self.outgoing.push(&ToSource::Want(want));
+                    self.lanes[lane].inbox.prepared(number, transfer, want.from..want.size, now);
+                    self.outgoing.push(&ToSource::Want(want));
+                }
             }
             Event::Faulted(incoming) => {
                 self.lanes[incoming.offer.lane].inbox.give_up(incoming.offer.number, incoming.offer.transfer, now)
@@ -297,7 +299,7 @@ impl Coordinator<'_> {
                     self.lanes[lane].preparing = true;
                     let batch = self.lookup(offers);
                     self.spawn(move |shared| {
-                        batch.into_iter().for_each(|incoming| prepare(shared, &incoming));
+                        prepare(shared, batch);
                         Event::PrepareDone(lane)
                     });
                 }

@@ -36,7 +36,7 @@ const MOST_WRITES_IN_FLIGHT: usize = 32;
 pub type Answerer = Arc<dyn Fn(Query) -> Result<Answer, String> + Send + Sync>;
 
 enum Event {
-    Wanted(Arc<Incoming>, Want),
+    Wanted(Vec<(Arc<Incoming>, Want)>),
     /// The operation has a fault, which is noted in it.
     Faulted(Arc<Incoming>),
     PrepareDone(Lane),

@@ -16,17 +16,33 @@ use crate::wire::{CHUNK_BYTES, Kind, hash};
 /// Few enough that the source starts comparing while the sink is still hashing.
 const SPANS_PER_MESSAGE: usize = 32;
 
-pub(super) fn prepare(shared: &Shared, incoming: &Arc<Incoming>) {
-    if let Action::File(offer) = incoming.offer.op.action
-        && !incoming.abandoned.load(Relaxed)
-        && let Err(error) = answer(shared, incoming, offer)
-    {
-        incoming.fail(error);
-        let _ = shared.events.send(Event::Faulted(incoming.clone()));
+/// Answers for small files go in bundles. Each alone would cost both ends a wake-up.
+const WANTS_AT_ONCE: usize = 128;
+
+type Wants = Vec<(Arc<Incoming>, Want)>;
+
+fn flush(shared: &Shared, wants: &mut Wants) {
+    if !wants.is_empty() {
+        let _ = shared.events.send(Event::Wanted(std::mem::take(wants)));
     }
 }
 
-fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer) -> Result<()> {
+pub(super) fn prepare(shared: &Shared, batch: Vec<Arc<Incoming>>) {
+    let mut wants = Vec::new();
+    for incoming in batch.into_iter().filter(|incoming| !incoming.abandoned.load(Relaxed)) {
+        let Action::File(offer) = incoming.offer.op.action else { continue };
+        if wants.len() >= WANTS_AT_ONCE || offer.size_now > CHUNK_BYTES {
+            flush(shared, &mut wants);
+        }
+        if let Err(error) = answer(shared, &incoming, offer, &mut wants) {
+            incoming.fail(error);
+            let _ = shared.events.send(Event::Faulted(incoming));
+        }
+    }
+    flush(shared, &mut wants);
+}
+
+fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &mut Wants) -> Result<()> {
     let (destination, op) = (&shared.destination, &incoming.offer.op);
     let path = &op.path;
     destination.check_unprotected(path)?;
@@ -40,9 +56,12 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer) -> Result
     // An offer that is replayed must not cut off what later appends had added.
     let size = old_size.clamp(offer.size, offer.size_now);
     let _ = incoming.basis.set(Basis { old, size });
-    let want = |from, spans, last| {
+    let mut want = |from, spans, last: bool| {
         let want = Want { transfer: incoming.offer.transfer, from, size, spans, last };
-        let _ = shared.events.send(Event::Wanted(incoming.clone(), want));
+        wants.push((incoming.clone(), want));
+        if !last {
+            flush(shared, wants);
+        }
     };
 
     if let Some(old) = old.filter(|_| old_file.is_some() && old_size == size)

@@ -1,0 +1,75 @@
+//! Ratio and speed of each codec on the files named, in 1 MiB chunks on one core, as a table.
+//! Every round trip is checked. Usage: `codecs CODEC:LEVEL,... FILE...`
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use pts::codec::{Codec, Decoder, Encoder, Method};
+use pts::wire::CHUNK_BYTES;
+
+const ROUNDS: usize = 3;
+
+struct Pass {
+    packed_bytes: usize,
+    encoding: Duration,
+    decoding: Duration,
+}
+
+/// With a new encoder, so that its search for recipes is counted.
+fn pass(method: Method, raw: &[u8]) -> Result<Pass> {
+    let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
+    let (mut packed, mut back) = (vec![1; CHUNK_BYTES as usize], vec![1; CHUNK_BYTES as usize]);
+    let mut pass = Pass { packed_bytes: 0, encoding: Duration::ZERO, decoding: Duration::ZERO };
+    for chunk in raw.chunks(CHUNK_BYTES as usize) {
+        let started = Instant::now();
+        let length = encoder.encode(method, chunk, &mut packed);
+        pass.encoding += started.elapsed();
+        pass.packed_bytes += length.unwrap_or(chunk.len());
+        if let Some(length) = length {
+            let started = Instant::now();
+            decoder.decode(method.codec, &packed[..length], &mut back[..chunk.len()])?;
+            pass.decoding += started.elapsed();
+            ensure!(back[..chunk.len()] == *chunk, "{method} changed the bytes");
+        }
+    }
+    Ok(pass)
+}
+
+fn method(text: &str) -> Result<Method> {
+    let (name, level) = text.split_once(':').context("write CODEC:LEVEL")?;
+    let codec = match name {
+        "deflate" => Codec::Deflate,
+        "zstd" => Codec::Zstd,
+        "lz4" => Codec::Lz4,
+        "columnar" => Codec::Columnar,
+        _ => bail!("unknown codec {name}"),
+    };
+    Ok(Method { codec, level: level.parse()? })
+}
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let methods = arguments.next().context("usage: codecs CODEC:LEVEL,... FILE...")?;
+    let methods = methods.split(',').map(method).collect::<Result<Vec<_>>>()?;
+    println!("| File | MB | Codec | Ratio | Encode, MB/s | Decode, MB/s |\n|---|---|---|---|---|---|");
+    for path in arguments {
+        let raw = std::fs::read(&path).with_context(|| path.clone())?;
+        let rounds = (0..ROUNDS).map(|_| methods.iter().map(|&method| pass(method, &raw)).collect::<Result<Vec<_>>>());
+        let (rounds, megabytes) = (rounds.collect::<Result<Vec<_>>>()?, raw.len() as f64 / 1e6);
+        for (index, method) in methods.iter().enumerate() {
+            let rate = |time: fn(&Pass) -> Duration| {
+                let mut times: Vec<_> = rounds.iter().map(|round| time(&round[index])).collect();
+                times.sort();
+                megabytes / times[ROUNDS / 2].as_secs_f64()
+            };
+            let (name, ratio) =
+                (path.rsplit('/').next().unwrap_or_default(), raw.len() as f64 / rounds[0][index].packed_bytes as f64);
+            println!(
+                "| {name} | {megabytes:.1} | {method} | {ratio:.2} | {:.0} | {:.0} |",
+                rate(|pass| pass.encoding),
+                rate(|pass| pass.decoding)
+            );
+        }
+    }
+    Ok(())
+}

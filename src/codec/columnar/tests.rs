@@ -1,0 +1,176 @@
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+/// Round-trips, and returns the payload.
+#[track_caller]
+fn round_trip(encoder: &mut Encoder, raw: &[u8]) -> Vec<u8> {
+    let mut payload = vec![0; 2 * raw.len() + 100];
+    let length = encoder.encode(raw, 1, &mut payload).unwrap();
+    payload.truncate(length);
+    let mut back = vec![0; raw.len()];
+    assert_eq!(Decoder::default().decode(&payload, &mut back), Some(raw.len()));
+    assert!(back == raw);
+    payload
+}
+
+fn size(raw: &[u8]) -> f32 {
+    round_trip(&mut Encoder::default(), raw).len() as f32
+}
+
+const ODDITIES: [&[u8]; 30] = [
+    b"",
+    b"NULL",
+    b"\\N",
+    b"+1",
+    b"-0",
+    b"-0.00",
+    b"007",
+    b"1.50",
+    b"1.",
+    b".5",
+    b"-",
+    b"1e9",
+    b" 1",
+    b"999999999999999999",
+    b"9223372036854775808",
+    b"-123456789012345678901234567890",
+    b"2023-02-30",
+    b"2023-13-01",
+    b"0000-00-00",
+    b"2023-1-1",
+    b"24:00:60",
+    b"1.2.3",
+    b"\"",
+    b"\"a,b|c\"",
+    b"\"two\nlines\"",
+    b"\"say \"\"hi\"\"\"",
+    b"a\\,b\\|c",
+    b"\xff\xfe\x00",
+    "größe".as_bytes(),
+    b"\r",
+];
+
+fn value(kind: u8, row: usize, random: &mut fastrand::Rng) -> String {
+    match kind {
+        0 => (1000 + row * 3).to_string(),
+        1 => random.i64(..).to_string(),
+        2 => format!("{:.2}", random.f64() * 2000.0 - 1000.0),
+        3 => (f64::from(random.i32(-9999..9999)) / 1000.0).to_string(),
+        4 => format!("{}-{:02}-{:02}", random.u32(1990..2000), random.u8(1..13), random.u8(1..29)),
+        5 => format!("{}/{}/2024 {}:{:02}", 1 + row / 700, 1 + row / 24 % 28, row % 24, random.u8(..60)),
+        6 => format!("Clerk#{:012}", random.u32(..900)),
+        7 => ["AIR", "RAIL", "a value of more than sixteen bytes", ""][random.usize(..4)].into(),
+        8 => format!("10.{}.0.{}", random.u8(..3), random.u8(..)),
+        9 => format!("2024-03-01T10:{:02}:{:02}.{:06}Z", row / 60 % 60, row % 60, random.u32(..1_000_000)),
+        _ => (0..random.usize(..9)).map(|_| ["quick ", "final ", "deposits ", "sleep "][random.usize(..4)]).collect(),
+    }
+}
+
+struct Dialect<'a> {
+    delimiter: &'a str,
+    quote: &'a str,
+    line_end: &'a str,
+}
+
+const PLAIN: Dialect<'_> = Dialect { delimiter: "|", quote: "", line_end: "\n" };
+
+/// One field in `odd_one_in` is an oddity, and one row in that many is ragged.
+fn table(seed: u64, kinds: &[u8], rows: usize, dialect: &Dialect<'_>, odd_one_in: usize) -> Vec<u8> {
+    let (mut random, mut mischief, mut text) =
+        (fastrand::Rng::with_seed(seed), fastrand::Rng::with_seed(!seed), b"A title\n\n".to_vec());
+    for row in 0..rows {
+        let mut fields: Vec<Vec<u8>> = kinds
+            .iter()
+            .map(|&kind| format!("{0}{1}{0}", dialect.quote, value(kind, row, &mut random)).into())
+            .collect();
+        for field in &mut fields {
+            if mischief.usize(..odd_one_in) == 0 {
+                *field = ODDITIES[mischief.usize(..ODDITIES.len())].into();
+            }
+        }
+        if mischief.usize(..odd_one_in) == 0 {
+            fields.resize(mischief.usize(..2 * kinds.len()), b"extra".into());
+        }
+        text.extend(fields.join(dialect.delimiter.as_bytes()));
+        text.extend(dialect.line_end.as_bytes());
+    }
+    text
+}
+
+fn tables() -> impl Strategy<Value = Vec<u8>> {
+    let dialects = (
+        prop::sample::select(&["|", ",", "\t", ";", "\x01"][..]),
+        prop::sample::select(&["", "\""][..]),
+        prop::sample::select(&["\n", "\r\n"][..]),
+    );
+    let parts = (
+        any::<u64>(),
+        prop::collection::vec(0..11u8, 1..9),
+        1..900usize,
+        dialects,
+        prop::sample::select(&[3, 20, 300, usize::MAX][..]),
+        0..200usize,
+    );
+    parts.prop_map(|(seed, kinds, rows, (delimiter, quote, line_end), odd_one_in, cut)| {
+        let text = table(seed, &kinds, rows, &Dialect { delimiter, quote, line_end }, odd_one_in);
+        text[cut.min(text.len() / 2)..text.len() - (cut / 3).min(text.len() / 2)].to_vec()
+    })
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    /// One encoder takes them all, so that recipes meet data that they were not made for.
+    #[test]
+    fn any_table_comes_back_exactly(chunks in prop::collection::vec(tables(), 1..4), noise in prop::collection::vec(any::<(usize, u8)>(), 0..40)) {
+        let mut encoder = Encoder::default();
+        for mut chunk in chunks {
+            round_trip(&mut encoder, &chunk);
+            for &(at, byte) in &noise {
+                let at = at % chunk.len().max(1);
+                chunk.get_mut(at).into_iter().for_each(|old| *old = byte);
+            }
+            round_trip(&mut encoder, &chunk);
+        }
+    }
+
+    #[test]
+    fn a_damaged_payload_never_overruns(raw in tables(), damage in prop::collection::vec(any::<(usize, u8)>(), 20)) {
+        let (payload, mut decoder, mut back) = (round_trip(&mut Encoder::default(), &raw), Decoder::default(), vec![0; raw.len()]);
+        for (at, byte) in damage {
+            let mut damaged = payload.clone();
+            damaged[at % payload.len()] = byte;
+            prop_assert!(decoder.decode(&damaged, &mut back).is_none_or(|length| length <= raw.len()));
+            prop_assert!(payload[0] == PLAIN_ZSTD || decoder.decode(&payload[..at % payload.len()], &mut back).is_none());
+        }
+        prop_assert_eq!(decoder.decode(&payload, &mut back), Some(raw.len()));
+        prop_assert!(back == raw);
+    }
+}
+
+#[test]
+fn every_kind_of_column_beats_zstd_in_any_dialect_and_despite_odd_values() {
+    for kind in [0, 2, 3, 4, 5, 6, 8, 9] {
+        let clean = table(1, &[kind, 7, 2], 8000, &PLAIN, usize::MAX);
+        assert!(zstd::bulk::compress(&clean, 3).unwrap().len() as f32 > 1.3 * size(&clean), "kind {kind}");
+        let fancy = Dialect { delimiter: ";", quote: "\"", line_end: "\r\n" };
+        assert!(size(&table(1, &[kind, 7, 2], 8000, &fancy, usize::MAX)) < 1.03 * size(&clean), "kind {kind}");
+        assert!(size(&table(1, &[kind, 7, 2], 8000, &PLAIN, 1000)) < 1.25 * size(&clean), "kind {kind}");
+    }
+}
+
+#[test]
+fn where_columns_do_not_help_the_result_is_zstds() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let lines: Vec<_> =
+        (0..40).map(|_| (0..30).map(|_| random.u32(..).to_string()).collect::<Vec<_>>().join(",") + "\n").collect();
+    let repeated_rows: String = (0..900).map(|_| &*lines[random.usize(..40)]).collect();
+    let prose: String = (0..9000).map(|row| value(10, row, &mut random)).collect();
+    for raw in
+        [repeated_rows.as_bytes(), prose.as_bytes(), &[0; 50_000], &[b'\n'; 50_000], &b"\",\n".repeat(20_000), b""]
+    {
+        assert!(size(raw) <= zstd::bulk::compress(raw, 1).unwrap().len() as f32 + 1.0);
+    }
+}
