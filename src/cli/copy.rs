@@ -99,7 +99,9 @@ async fn transfer(home: &Home, arguments: &Arguments, remote: Remote, job: Job, 
     };
     let dialer = Dialer { address, keys: tokio::sync::watch::channel(Arc::new(Keys::new(&keys)?)).1 };
     match copy::run(job, dialer, user, stop).await {
-        Err(_) if interrupted.get() => bail!("interrupted; the same command resumes the copy"),
+        Err(_) if interrupted.get() => {
+            bail!("interrupted; the same command resumes the copy, from the destination's .nzptstmp directory")
+        }
         outcome => outcome,
     }
 }
@@ -120,7 +122,7 @@ pub(super) fn run(home: &Home, arguments: &Arguments) -> Result<Exit> {
             bar.set_position(done);
         }
         Note::Failure(Failure { path, cause }) => {
-            bar.suspend(|| warn("pts", &cause));
+            bar.suspend(|| warn("pts", if cause.contains(&path) { cause.clone() } else { format!("{path}: {cause}") }));
             let errors = &mut report.borrow_mut().errors;
             errors.extend(
                 (errors.len() < MOST_LISTED_FAILURES)

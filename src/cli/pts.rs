@@ -159,7 +159,13 @@ fn follow(home: &Home, name: &str) -> Result<()> {
         bail!(Invalid("give the NODE_NAME of the master to follow".into()));
     }
     Param::named("NODE_NAME")?.apply(&mut Config::default(), name)?;
-    let was_master = !home.config_file()?.config()?.subordinates.is_empty();
+    let config = home.config_file()?.config()?;
+    let was_master = !config.subordinates.is_empty();
+    if was_master && config.node_name == name {
+        bail!(Invalid(format!(
+            "{name} is this master itself; run this on the node that should follow it, or give the two different NODE_NAMEs"
+        )));
+    }
     let is_running = running_pid(home).is_some();
     if is_running {
         ask(home, &Request::Follow { name: name.into() }, None)?;

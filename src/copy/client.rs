@@ -3,10 +3,10 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::sync::SetOnce;
 
-use super::places::{Space, is_single_file};
+use super::places::Space;
 use super::receive::Receiving;
 use super::send::Sending;
 use crate::config::Config;
@@ -52,7 +52,16 @@ pub async fn run(job: Job, dialer: Dialer, user: &dyn Fn(Note), stop: impl Futur
 
 async fn call(dialer: &Dialer, session: Token, request: Request) -> Result<(crate::link::Link, Reply)> {
     let hello = Hello::Copy { session, request };
-    dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.with_context(|| dialer.address.to_string())
+    dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
+        std::io::ErrorKind::PermissionDenied => {
+            anyhow!("{} and this copy have different set keys; pass that daemon's set.key with --key", dialer.address)
+        }
+        _ => anyhow!("{}: {error}", dialer.address),
+    })
+}
+
+fn broke_off(dialer: &Dialer, error: &anyhow::Error) -> anyhow::Error {
+    anyhow!("the copy with {} broke off: {error:#}; the same command resumes it", dialer.address)
 }
 
 async fn push(
@@ -66,7 +75,7 @@ async fn push(
     let items = Space::Anywhere.select(&job.sources)?;
     let request = Request::Push {
         destination: job.destination,
-        single_file: is_single_file(&items),
+        single_file: items.is_single_file(),
         trust_mtime: job.trust_mtime,
     };
     let sending = Sending::new(config, items, job.shows_progress)?;
@@ -74,7 +83,7 @@ async fn push(
     let (link, Reply::Landing(landing)) = call(dialer, session, request).await? else {
         bail!("the reply does not fit a copy")
     };
-    sending.run(link, landing, Some(user), false).await
+    sending.run(link, landing, Some(user), false).await.map_err(|error| broke_off(dialer, &error))
 }
 
 async fn pull(
@@ -98,5 +107,5 @@ async fn pull(
         Receiving::open(Space::Anywhere, job.destination, single_file, policy, Arc::default(), String::new()).await?;
     let _ = end.set(End::Sink(receiving.sink.clone(), receivers));
     link.send_message(&receiving.landing).await?;
-    receiving.run(link, user, stop).await
+    receiving.run(link, user, stop).await.map_err(|error| broke_off(dialer, &error))
 }

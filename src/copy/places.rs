@@ -2,13 +2,14 @@
 //! directory, and `dir/` means what is in it.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
 use crate::store::Tree;
+use crate::wire::copy::Failure;
 use crate::wire::{Kind, RelPath, printable};
 
 /// Where typed paths lead.
@@ -28,6 +29,19 @@ pub(super) struct Item {
     pub kind: Kind,
     /// Only what is in it is meant.
     pub contents: bool,
+    pub in_data_dir: bool,
+}
+
+/// The sources that exist, and why the others cannot be copied.
+pub(super) struct Selection {
+    pub items: Vec<Item>,
+    pub failures: Vec<Failure>,
+}
+
+impl Selection {
+    pub fn is_single_file(&self) -> bool {
+        self.failures.is_empty() && matches!(&self.items[..], [only] if only.kind != Kind::Dir)
+    }
 }
 
 /// Whether the last thing typed is not a name.
@@ -37,6 +51,9 @@ fn means_contents(typed: &[u8]) -> bool {
 
 fn confined(typed: &[u8]) -> Result<RelPath> {
     let names: Vec<_> = typed.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
+    if names.contains(&&b".."[..]) {
+        bail!("`..` is not allowed in a path under DATA_DIR");
+    }
     let path = RelPath::new(names.join(&b'/'))
         .with_context(|| format!("{} is not a path under DATA_DIR", printable(typed)))?;
     if path.is_reserved() {
@@ -55,19 +72,39 @@ fn split(path: &Path) -> std::io::Result<(Tree, RelPath)> {
     Ok((Tree::open(parent)?, RelPath::new(path.file_name().unwrap_or_default().as_bytes())?))
 }
 
+/// Makes the missing directories of a path, durably.
+fn make_dirs(path: &Path) -> std::io::Result<()> {
+    let missing: Vec<_> =
+        path.ancestors().take_while(|level| !level.as_os_str().is_empty() && !level.exists()).collect();
+    std::fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(|level| std::fs::File::open(level.join(".."))?.sync_all())
+}
+
 impl Space {
-    pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Vec<Item>> {
+    pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Selection> {
+        let mut failures = Vec::new();
         let mut items: Vec<Item> = Vec::with_capacity(sources.len());
         let mut names = std::collections::HashSet::new();
         for typed in sources {
-            let item =
-                self.select_one(typed, items.last()).with_context(|| format!("cannot copy {}", printable(typed)))?;
+            let item = match self.select_one(typed, items.last()) {
+                Ok(item) => item,
+                Err(error) => {
+                    failures.push(Failure {
+                        path: printable(typed),
+                        cause: format!("cannot copy {}: {error:#}", printable(typed)),
+                    });
+                    continue;
+                }
+            };
             if !item.contents && item.kind != Kind::Dir && !names.insert(item.top.name().to_vec()) {
                 bail!("two sources are named {}, and one would overwrite the other", printable(item.top.name()));
             }
             items.push(item);
         }
-        Ok(items)
+        match failures.first() {
+            Some(first) if items.is_empty() => bail!("{}", first.cause),
+            _ => Ok(Selection { items, failures }),
+        }
     }
 
     fn select_one(&self, typed: &[u8], previous: Option<&Item>) -> Result<Item> {
@@ -84,9 +121,13 @@ impl Space {
             .cloned()
             .unwrap_or(tree);
         match tree.stat(&top)?.map(|stat| stat.kind) {
+            None if typed.contains(&b'*') => {
+                bail!("there is no such file, and wildcards are not expanded on the other host")
+            }
             None => bail!("there is no such file or directory"),
+            Some(Kind::Symlink) if contents => bail!("it is a link, and links under DATA_DIR are not followed"),
             Some(kind) if contents && kind != Kind::Dir => bail!("it is not a directory"),
-            Some(kind) => Ok(Item { tree, top, kind, contents }),
+            Some(kind) => Ok(Item { tree, top, kind, contents, in_data_dir: matches!(self, Self::Confined(_)) }),
         }
     }
 
@@ -104,19 +145,15 @@ impl Space {
                     Ok((tree.clone(), path, wants_dir || kind == Some(Kind::Dir)))
                 }
                 Self::Anywhere if wants_dir || as_path(typed).is_dir() => {
-                    match std::fs::create_dir(as_path(typed)) {
-                        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                        made => made.and_then(|()| std::fs::File::open(as_path(typed).join(".."))?.sync_all())?,
-                    }
+                    make_dirs(as_path(typed))?;
                     Ok((Tree::open(as_path(typed))?, RelPath::ROOT, true))
                 }
-                Self::Anywhere => Ok(split(as_path(typed)).map(|(tree, name)| (tree, name, false))?),
+                Self::Anywhere => {
+                    as_path(typed).parent().map_or(Ok(()), make_dirs)?;
+                    Ok(split(as_path(typed)).map(|(tree, name)| (tree, name, false))?)
+                }
             }
         };
         found().with_context(|| format!("cannot copy to {}", printable(typed)))
     }
-}
-
-pub(super) fn is_single_file(items: &[Item]) -> bool {
-    matches!(items, [only] if only.kind != Kind::Dir)
 }

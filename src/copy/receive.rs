@@ -40,7 +40,7 @@ impl Receiving {
         let is_guest = matches!(space, Space::Anywhere);
         let (destination, path, is_dir) = blocking(move || {
             let (tree, path, is_dir) = space.land(&typed, single_file)?;
-            let staging = Staging::open(&tree, Owner::Copy)
+            let staging = Staging::open(&tree, if is_guest { Owner::Guest } else { Owner::Copy })
                 .with_context(|| format!("cannot write in {}", tree.location().display()))?;
             staging.reclaim(PARTIAL_LIFE);
             anyhow::Ok((Arc::new(Destination { tree, staging, policy, log, peer }), path, is_dir))

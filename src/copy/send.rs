@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use crossbeam::channel::{Sender, bounded};
 use tokio::sync::{Notify, watch};
 
-use super::places::Item;
+use super::places::{Item, Selection};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Driver, Source, SourceFile, Submission, Totals};
 use crate::engine::{Crew, Placement, window_for};
@@ -30,6 +30,7 @@ pub(super) struct Sending {
     driver: Driver,
     totals: Arc<Totals>,
     items: Vec<Item>,
+    failures: Vec<Failure>,
     exclude: Patterns,
     shows_progress: bool,
 }
@@ -37,12 +38,14 @@ pub(super) struct Sending {
 /// The item and all under it that is not excluded, each directory before its entries.
 fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
     let (mut walk, mut top) = (Walk::new(&item.tree), Some(Found { path: item.top.clone(), kind: item.kind }));
+    walk.shows_reserved = !item.in_data_dir;
     let base = if item.contents { item.top.clone() } else { item.top.parent() };
     let wanted = move |found: &Found| {
-        found
-            .path
-            .rebased(&base, &RelPath::ROOT)
-            .is_none_or(|path| !exclude.matches(path.as_path(), found.kind == Kind::Dir))
+        !found.path.as_bytes().starts_with(b".nzptstmp")
+            && found
+                .path
+                .rebased(&base, &RelPath::ROOT)
+                .is_none_or(|path| !exclude.matches(path.as_path(), found.kind == Kind::Dir))
     };
     std::iter::from_fn(move || {
         let found =
@@ -99,11 +102,12 @@ fn feed(
                     continue;
                 }
                 (Some(to), Ok((action, file))) if !to.is_reserved() => (action, file, None),
-                _ => (
+                (Some(_), _) => (
                     Action::Nothing,
                     None,
-                    Some(format!("{from} would get a path that is too long, or one of pts's own names")),
+                    Some(format!("{from} cannot land at the top, where names that start with .nzpts are pts's own")),
                 ),
+                (None, _) => (Action::Nothing, None, Some(format!("{from} would get a path of over 4095 bytes"))),
             };
             if batch.len() == OFFERS_AT_ONCE || places.is_full() {
                 source.submit(Lane::Ordered, std::mem::take(&mut batch));
@@ -137,22 +141,23 @@ fn start_counting(items: Vec<Item>, exclude: Patterns) -> Arc<AtomicU64> {
 }
 
 impl Sending {
-    pub fn new(config: &Config, items: Vec<Item>, shows_progress: bool) -> Result<Self> {
+    pub fn new(config: &Config, Selection { items, failures }: Selection, shows_progress: bool) -> Result<Self> {
         let crews = watch::Sender::new(Arc::new(Crew::new(config, &Placement::new(config)?, None)?));
         let totals = Arc::<Totals>::default();
         let (source, driver) = Source::new(crews.subscribe(), totals.clone());
-        Ok(Self { source, crews, driver, totals, items, exclude: config.exclude.clone(), shows_progress })
+        Ok(Self { source, crews, driver, totals, items, failures, exclude: config.exclude.clone(), shows_progress })
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
     /// With `linger` it returns only when the sink has heard the last of them and hung up.
     pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
         let total = self.shows_progress.then(|| start_counting(self.items.clone(), self.exclude.clone()));
-        let Self { source, driver, totals, items, exclude, crews: _crews, .. } = self;
+        let Self { source, driver, totals, items, failures, exclude, crews: _crews, .. } = self;
         let tell = |note| match user {
             Some(user) => user(note),
             None => source.tell(note),
         };
+        failures.into_iter().for_each(|failure| tell(Note::Failure(failure)));
         let (places, taken) = bounded(window_for(2).min(landing.window.max(1) as usize));
         let (tally, finished, done_bytes, progressed) =
             (RefCell::new(Tally::default()), Cell::new(0), Cell::new(0u64), Notify::new());

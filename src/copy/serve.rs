@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::places::{Space, is_single_file};
+use super::places::Space;
 use super::receive::Receiving;
 use super::send::Sending;
 use crate::config::Config;
@@ -55,7 +55,7 @@ pub async fn serve(
                 (config.io_backend, config.cpu_affinity) = (own.io_backend, own.cpu_affinity);
             }
             let items = blocking(move || space.select(&sources)).await?;
-            let single_file = is_single_file(&items);
+            let single_file = items.is_single_file();
             let sending = Sending::new(&config, items, shows_progress)?;
             let _listed = switchboard.list(session, End::Source(sending.source.clone()));
             let link = link.take().context("the connection is gone")?;

@@ -220,7 +220,8 @@ async fn serve_copy(
         .map_err(|_| anyhow!("it is serving {MOST_COPIES} copies already; try again later"))?;
     let config = daemon.config.borrow().clone();
     let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&config))?;
-    let is_guarded = matches!(request, Request::Push { .. }) && !daemon.is_master();
+    let is_guarded =
+        matches!(request, Request::Push { .. }) && !daemon.is_master() && daemon.subordinate.has_followed();
     let protected = if is_guarded { Some(daemon.subordinate.ledger().await?) } else { None };
     let (receivers, log) = (daemon.receivers.borrow().clone(), daemon.subordinate.log.clone());
     let host = Host {

@@ -19,8 +19,7 @@ use crate::io::PAGE_BYTES;
 use crate::wire::{self, Hash, RelPath, Timestamp};
 
 const STAGING_DIR: &str = ".nzptstmp";
-/// The 1 is the format version of a partial file and its checkpoint.
-const PARTIALS: [&str; 2] = ["partial1-", "copy1-"];
+
 const TEMPORARY: &str = "temporary-";
 /// Most files will have this mode, and the directory keeps them private meanwhile.
 const USUAL_MODE: Mode = Mode::from_raw_mode(0o644);
@@ -32,10 +31,26 @@ static PROCESS: LazyLock<u64> = LazyLock::new(|| wire::fingerprint(&(std::proces
 static NEXT_TEMPORARY: AtomicU64 = AtomicU64::new(0);
 
 /// Each reclaims only its own partial files.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
     Replication,
     Copy,
+    /// A copy into a directory that is no `DATA_DIR`, and that other users may share.
+    Guest,
+}
+
+impl Owner {
+    fn dir_name(self) -> String {
+        match self {
+            Self::Guest => format!("{STAGING_DIR}-{}", rustix::process::geteuid().as_raw()),
+            _ => STAGING_DIR.into(),
+        }
+    }
+
+    /// The 1 is the format version of a partial file and its checkpoint.
+    fn partial_prefix(self) -> &'static str {
+        if self == Self::Replication { "partial1-" } else { "copy1-" }
+    }
 }
 
 /// Every user of the directory holds a shared lock on it.
@@ -47,13 +62,20 @@ pub struct Staging {
 
 impl Staging {
     pub fn open(tree: &Tree, owner: Owner) -> Result<Self> {
-        let path = RelPath::new(STAGING_DIR).doing("name", &RelPath::ROOT)?;
-        match fs::mkdirat(tree.root(), STAGING_DIR, Mode::RWXU) {
+        let path = RelPath::new(owner.dir_name()).doing("name", &RelPath::ROOT)?;
+        match fs::mkdirat(tree.root(), path.name(), Mode::RWXU) {
             Err(Errno::EXIST) => {}
             made => made.doing("create", &path)?,
         }
-        let staging =
-            Self { dir: tree.root().enter(STAGING_DIR.as_bytes(), OFlags::RDONLY).doing("enter", &path)?, owner };
+        let staging = Self { dir: tree.root().enter(path.name(), OFlags::RDONLY).doing("enter", &path)?, owner };
+        // In a directory such as /tmp, anyone could have made it first.
+        let is_shared = stat_of(tree.root()).doing("look at", &RelPath::ROOT)?.meta.mode & 0o002 != 0;
+        if is_shared
+            && stat_of(&staging.dir).doing("look at", &path)?.meta.uid != rustix::process::geteuid().as_raw()
+            && owner == Owner::Guest
+        {
+            return Err(Error::new("use", &path, io::Error::other("it belongs to another user; have it removed")));
+        }
         if staging.take_alone() {
             staging.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| staging.remove(&name));
         }
@@ -78,7 +100,7 @@ impl Staging {
     pub fn remove_if_empty(&self, tree: &Tree) {
         if self.take_alone() {
             self.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| self.remove(&name));
-            let _ = fs::unlinkat(tree.root(), STAGING_DIR, AtFlags::REMOVEDIR);
+            let _ = fs::unlinkat(tree.root(), self.owner.dir_name(), AtFlags::REMOVEDIR);
         }
     }
 
@@ -117,7 +139,7 @@ impl Staging {
 
     /// The partial file for `destination`, with whatever an earlier transfer left in it.
     pub fn partial(&self, destination: &RelPath, size: u64) -> Result<Staged> {
-        let name = format!("{}{}", PARTIALS[self.owner as usize], hex::encode(wire::hash(destination.as_bytes())));
+        let name = format!("{}{}", self.owner.partial_prefix(), hex::encode(wire::hash(destination.as_bytes())));
         let deadline = Instant::now() + LOCK_PATIENCE;
         let file = loop {
             match self.lock(&name, OFlags::CREATE) {
@@ -166,7 +188,7 @@ impl Staging {
 
     /// Removes partial files that nobody has touched for `idle`.
     pub fn reclaim(&self, idle: Duration) {
-        for name in self.names().filter(|name| name.starts_with(PARTIALS[self.owner as usize])) {
+        for name in self.names().filter(|name| name.starts_with(self.owner.partial_prefix())) {
             if let Some(partial) = name.strip_suffix(CHECKPOINT) {
                 if fs::statat(&self.dir, partial, AtFlags::SYMLINK_NOFOLLOW).is_err() {
                     self.remove(&name);

@@ -15,13 +15,15 @@ pub struct Found {
 /// Yields the entries of the directories that it is told to `descend` into, without reserved names.
 pub struct Walk {
     tree: Tree,
+    /// For a tree that is no `DATA_DIR`.
+    pub shows_reserved: bool,
     waiting: Vec<RelPath>,
     current: Option<(RelPath, fs::Dir)>,
 }
 
 impl Walk {
     pub fn new(tree: &Tree) -> Self {
-        Self { tree: tree.clone(), waiting: Vec::new(), current: None }
+        Self { tree: tree.clone(), shows_reserved: false, waiting: Vec::new(), current: None }
     }
 
     pub fn descend(&mut self, dir: RelPath) {
@@ -67,7 +69,7 @@ impl Walk {
                 FileType::Unknown => self.tree.stat(&path)?.map(|stat| stat.kind),
                 known => Some(kind_of(known)),
             };
-            if let Some(kind) = kind.filter(|_| !path.is_reserved() || dir.is_reserved()) {
+            if let Some(kind) = kind.filter(|_| self.shows_reserved || !path.is_reserved() || dir.is_reserved()) {
                 return Ok(Some(Found { path, kind }));
             }
         }

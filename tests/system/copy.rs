@@ -69,7 +69,7 @@ fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
         assert_eq!(copy(&node, &[&from, &to])["raw_bytes"], MIB);
         trees::assert_same(source.as_ref(), &landed);
     }
-    assert!(!node.scratch().join("back/.nzptstmp").exists());
+    assert_eq!(fs::read_dir(node.scratch().join("back")).unwrap().count(), 1);
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn mistakes_are_named_and_change_nothing() {
         (&[&out, &url(&node, "")], 1, "no such file"),
         (&[&file, &file, &url(&node, "")], 1, "two sources are named file"),
         (&[&url(&node, "absent"), &out], 1, "no such file"),
-        (&[&url(&node, "../set.key"), &out], 1, "not a path under DATA_DIR"),
+        (&[&url(&node, "../set.key"), &out], 1, "`..` is not allowed"),
         (&[&url(&node, "link/file"), &out], 1, "no such file"),
         (&[&file, &url(&node, "link/out")], 3, "Not a directory"),
         (&[&file, &url(&node, ".nzptskept/x")], 1, "own names"),
@@ -147,6 +147,23 @@ fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
     );
     pair.cost_of(|| drop(push_to(&pair.master).expect(0, &[])));
     assert_eq!(pair.replica.read("dir/owned").unwrap(), b"copied");
+
+    pair.master.pts(&["prune", "--older-than", "0"]).expect(0, &["pruned 2"]);
+    pair.master.wait();
+    fs::write(source.join("owned"), "another").unwrap();
+    push_to(&pair.replica).expect(0, &[]);
+    assert_eq!(pair.replica.kept(), [b"copied"]);
+}
+
+#[test]
+fn a_missing_source_or_a_name_like_ours_does_not_go_unmentioned() {
+    let node = server("auto");
+    fs::create_dir(local(&node, "dir")).unwrap();
+    fs::write(local(&node, "dir/.nzpts-notes"), "x").unwrap();
+    node.pts(&["copy", &local(&node, "absent"), &local(&node, "dir/"), &url(&node, "new/place")])
+        .expect_one_line(3, &["absent"]);
+    assert!(node.read("new/place/.nzpts-notes").is_some());
+    node.pts(&["copy", &local(&node, "dir/"), &url(&node, "")]).expect_one_line(3, &["cannot land at the top"]);
 }
 
 fn an_interrupted_copy_resumes(backend: &str) {
@@ -164,7 +181,10 @@ fn an_interrupted_copy_resumes(backend: &str) {
             .spawn()
             .unwrap();
         eventually("some is staged", || {
-            let staged = trees::files_under(&top.join(".nzptstmp"));
+            let staged: Vec<_> = trees::files_under(&top)
+                .into_iter()
+                .filter(|file| file.to_str().unwrap().contains("/copy1-") && file.extension().is_none())
+                .collect();
             staged
                 .first()
                 .and_then(|partial| fs::read(partial).ok())

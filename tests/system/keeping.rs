@@ -119,6 +119,7 @@ fn a_failover_and_a_failback_keep_the_unshipped_tail() {
     east.set(&format!("SUBORDINATES={},{}", west.address(), third.address()));
     east.write("log", "shipped,");
     east.wait();
+    east.pts(&["follow", "east"]).expect_one_line(2, &["this master itself"]);
     east.kill();
     east.append("log", "unshipped,");
 

@@ -30,13 +30,13 @@ fn short_digits(raw: &[u8], start: usize, count: usize) -> Option<u64> {
     Some((fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff)
 }
 
-/// The value of up to [`MOST_DIGITS`] digits.
+/// The value of up to 19 digits.
 #[inline(always)]
 pub fn digits(raw: &[u8], range: Range<usize>) -> Option<u64> {
     match range.len() {
         0 => Some(0),
         count @ 1..=8 => short_digits(raw, range.start, count),
-        9..=MOST_DIGITS => range.clone().step_by(8).try_fold(0, |value, start| {
+        9..=19 => range.clone().step_by(8).try_fold(0, |value, start| {
             let count = (range.end - start).min(8);
             Some(value * POWERS[count] + short_digits(raw, start, count)?)
         }),
@@ -152,10 +152,10 @@ impl Decimal {
             }
         };
         let count = point - start;
-        if count + scale > MOST_DIGITS || count < width || (count > width) & (raw[start] == b'0') {
+        if count + scale > MOST_DIGITS + 1 || count < width || (count > width) & (raw[start] == b'0') {
             return None;
         }
-        let value = (digits(raw, start..point)? * POWERS[scale] + fraction) as i64;
+        let value = i64::try_from(digits(raw, start..point)? * POWERS[scale] + fraction).ok()?;
         if negative { Some(-value).filter(|_| value != 0) } else { Some(value) }
     }
 

@@ -269,7 +269,10 @@ impl Decoder {
         let mut reader = Reader::new(scratch, payload, raw_bytes)?;
         let Header { delimiter, terminator, columns, rows, odd_runs } = reader.value()?;
         let (columns, rows, odd_runs) = (columns as usize, rows as usize, odd_runs as usize);
-        if !(1..=MOST_COLUMNS).contains(&columns) || rows.checked_mul(columns)? > raw_bytes || odd_runs > rows + 1 {
+        if !(1..=MOST_COLUMNS).contains(&columns)
+            || rows.checked_mul(columns)?.saturating_add(odd_runs) > raw_bytes + 1
+            || odd_runs > rows + 1
+        {
             return None;
         }
         reader.numbers(odd_runs, odd_rows)?;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use column::{Recipe, Workspace};
 pub use decode::Decoder;
-use split::{Shape, Table};
+use split::{Shape, Table, middle};
 use streams::Writer;
 
 /// The first byte of a payload.
@@ -34,12 +34,14 @@ const SAMPLE_BYTES: usize = 256 << 10;
 const LEAST_GAIN: f32 = 1.05;
 /// With less gain than this, one chunk may differ enough from the next to lose it.
 const SAFE_GAIN: f32 = 1.15;
+/// Otherwise zstd is tried beside the columns once in this many chunks.
+const RACE_EVERY: u32 = 32;
 /// A ratio that moves by this factor means that the data has changed.
 const DRIFT: f32 = 1.2;
-/// Chunks between two searches: at least, and at most.
-const SEARCH_GAP: (u32, u32) = (8, 1024);
-/// The least where zstd did as well, because searching is then pure loss.
-const IDLE_SEARCH_GAP: u32 = 128;
+/// Chunks of one shape between two searches: at least, and at most.
+const SEARCH_GAP: (u32, u32) = (4, 256);
+/// After a search in vain, there is none for this many chunks. It doubles with each in a row.
+const FIRST_REST: u32 = 16;
 const REMEMBERED_SHAPES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +61,7 @@ struct Memory {
     recipes: Option<Vec<Recipe>>,
     gain: f32,
     ratio: f32,
+    misfits: f32,
     /// The size of the chunk that was searched. A small one says little about a large one.
     searched_bytes: usize,
     age: u32,
@@ -67,14 +70,18 @@ struct Memory {
 
 impl Memory {
     fn is_stale(&self, bytes: usize) -> bool {
-        let least = if self.recipes.is_some() { SEARCH_GAP.0 } else { IDLE_SEARCH_GAP };
-        bytes > 3 * self.searched_bytes || self.age >= SEARCH_GAP.1 || (self.drifted && self.age >= least)
+        bytes > 3 * self.searched_bytes || self.age >= SEARCH_GAP.1 || (self.drifted && self.age >= SEARCH_GAP.0)
     }
 }
 
 #[derive(Default)]
 pub struct Encoder {
     memories: Vec<Memory>,
+    /// Searches in vain in a row, and what must be encoded before the next.
+    losses: u32,
+    rest_bytes: usize,
+    /// How many columns' worth of fields did not fit their form in the last chunk.
+    misfits: f32,
     table: Table,
     workspace: Workspace,
     writer: Writer,
@@ -92,31 +99,50 @@ fn absent_byte(raw: &[u8]) -> Option<u8> {
 impl Encoder {
     /// Returns the length written to `out`, or `None` if the result does not fit.
     pub fn encode(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
-        let Some(shape) = (raw.len() >= SMALLEST_BYTES).then(|| self.table.detect(raw)).flatten() else {
-            return self.plain(raw, level, out);
-        };
-        let known = self.memories.iter().position(|memory| memory.shape == shape).map(|at| self.memories.remove(at));
-        let mut memory =
-            known.filter(|memory| !memory.is_stale(raw.len())).unwrap_or_else(|| self.search(raw, shape, level));
-        let mut length =
-            memory.recipes.as_ref().and_then(|recipes| self.by_column(raw, shape, recipes, level)).map(<[u8]>::len);
+        self.rest_bytes = self.rest_bytes.saturating_sub(raw.len());
+        let Some(mut memory) = self.recall(raw, level) else { return self.plain(raw, level, out) };
         let ratio_of = |length: Option<usize>| raw.len() as f32 / length.unwrap_or(raw.len()) as f32;
-        let fits = length
-            .and_then(|length| out.get_mut(..length))
-            .map(|room| room.copy_from_slice(self.writer.finished()))
-            .is_some();
-        length = length.filter(|_| fits);
-        if length.is_none() || memory.age == 0 || memory.gain < SAFE_GAIN || ratio_of(length) * DRIFT < memory.ratio {
-            length = self.race_zstd(raw, level, out, length, &mut memory);
+        self.misfits = 0.0;
+        let by_column = memory.recipes.as_ref().and_then(|recipes| self.by_column(raw, memory.shape, recipes, level));
+        let misfits = self.misfits;
+        let is_usual = |length, memory: &Memory| {
+            (1.0 / DRIFT..DRIFT).contains(&(ratio_of(length) / memory.ratio)) && misfits < memory.misfits + 0.8
+        };
+        let is_sure =
+            memory.gain >= SAFE_GAIN && !memory.age.is_multiple_of(RACE_EVERY) && is_usual(by_column, &memory);
+        let plain = if is_sure && by_column.is_some() { None } else { self.plain(raw, level, out) };
+        let length = match by_column.filter(|&length| length <= out.len() && plain.is_none_or(|plain| length < plain)) {
+            Some(length) => {
+                out[..length].copy_from_slice(self.writer.finished());
+                Some(length)
+            }
+            None => plain,
+        };
+        if !is_sure {
+            memory.gain = plain.unwrap_or(raw.len()) as f32 / by_column.unwrap_or(usize::MAX) as f32;
         }
+        let has_lost = memory.gain < LEAST_GAIN;
         if memory.age == 0 {
-            memory.ratio = ratio_of(length);
+            (memory.ratio, memory.misfits) = (ratio_of(length), misfits);
+            memory.recipes.take_if(|_| has_lost);
+            self.losses = if has_lost { (self.losses + 1).min(7) } else { 0 };
+            self.rest_bytes = if has_lost { (FIRST_REST << (self.losses - 1)) as usize * raw.len() } else { 0 };
         }
-        memory.drifted = !(1.0 / DRIFT..DRIFT).contains(&(ratio_of(length) / memory.ratio));
+        memory.drifted = !is_usual(length, &memory) || (has_lost && memory.recipes.is_some());
         memory.age += 1;
         self.memories.truncate(REMEMBERED_SHAPES - 1);
         self.memories.insert(0, memory);
         length
+    }
+
+    /// What worked for this kind of table, after a search if one is due. `None` means zstd.
+    fn recall(&mut self, raw: &[u8], level: u8) -> Option<Memory> {
+        let shape = (raw.len() >= SMALLEST_BYTES).then(|| self.table.detect(raw))??;
+        let known = self.memories.iter().position(|memory| memory.shape == shape).map(|at| self.memories.remove(at));
+        if self.rest_bytes > 0 || known.as_ref().is_some_and(|memory| !memory.is_stale(raw.len())) {
+            return known;
+        }
+        Some(self.search(raw, shape, level))
     }
 
     fn plain(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
@@ -125,41 +151,28 @@ impl Encoder {
         self.writer.zstd.compress(rest, raw, level.into()).ok().map(|length| length + 1)
     }
 
-    /// Leaves the shorter of the two encodings in `out`, and notes how much the columns gained.
-    fn race_zstd(
-        &mut self,
-        raw: &[u8],
-        level: u8,
-        out: &mut [u8],
-        by_column: Option<usize>,
-        memory: &mut Memory,
-    ) -> Option<usize> {
-        let plain = self.plain(raw, level, out);
-        memory.gain = plain.unwrap_or(raw.len()) as f32 / by_column.unwrap_or(usize::MAX) as f32;
-        if memory.gain < LEAST_GAIN {
-            memory.recipes = None;
-        }
-        match by_column {
-            Some(length) if memory.gain > 1.0 => {
-                out.get_mut(..length).map(|room| room.copy_from_slice(self.writer.finished())).map(|()| length)
-            }
-            _ => plain,
-        }
-    }
-
     fn search(&mut self, raw: &[u8], shape: Shape, level: u8) -> Memory {
-        let sample = if level <= 3 { &raw[..raw.len().min(SAMPLE_BYTES)] } else { raw };
+        let sample = if level <= 3 { middle(raw, SAMPLE_BYTES) } else { raw };
         self.table.split(sample, shape);
         self.writer.begin(level);
         let terminator = absent_byte(sample).filter(|_| self.table.rows() > 0);
         let recipes = terminator.map(|terminator| {
             plan::search(sample, &self.table, shape.columns, terminator, &mut self.workspace, &mut self.writer)
         });
-        Memory { shape, recipes, gain: 0.0, ratio: 1.0, searched_bytes: raw.len(), age: 0, drifted: false }
+        Memory {
+            shape,
+            recipes,
+            gain: 0.0,
+            ratio: 1.0,
+            misfits: 0.0,
+            searched_bytes: raw.len(),
+            age: 0,
+            drifted: false,
+        }
     }
 
-    fn by_column(&mut self, raw: &[u8], shape: Shape, recipes: &[Recipe], level: u8) -> Option<&[u8]> {
-        let Self { table, workspace, writer, .. } = self;
+    fn by_column(&mut self, raw: &[u8], shape: Shape, recipes: &[Recipe], level: u8) -> Option<usize> {
+        let Self { table, workspace, writer, misfits, .. } = self;
         let terminator = absent_byte(raw)?;
         table.split(raw, shape);
         writer.begin(level);
@@ -173,9 +186,10 @@ impl Encoder {
         workspace.begin(table.rows());
         for (column, recipe) in recipes.iter().enumerate() {
             workspace.read(raw, table, column, &recipe.form, terminator);
+            *misfits += workspace.literals() as f32 / table.rows().max(1) as f32;
             workspace.write(recipe, is_source[column], writer);
             workspace.next_column(is_source[column]);
         }
-        writer.finish()
+        writer.finish().map(<[u8]>::len)
     }
 }

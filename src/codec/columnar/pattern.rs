@@ -18,7 +18,9 @@ const MOST_BYTES: usize = PRINT_BYTES - 24;
 struct Group {
     /// Padded with zeros to the first, and never longer than the second.
     widths: (u8, u8),
-    least: u8,
+    /// A fraction of a second, whose zeros are dropped at the end rather than at the start.
+    is_trimmed: bool,
+    least: u16,
     radix: u32,
     weight: u64,
     /// The byte after it. The last group has none.
@@ -64,9 +66,12 @@ impl Pattern {
             let longest = longest.max(2);
             largest
                 .push(runs().map(|run| run.iter().fold(0, |value, digit| value * 10 + u32::from(digit - b'0'))).max()?);
+            let is_trimmed = shortest < longest && marks[..index].ends_with(b":.");
+            let shortest = if is_trimmed { 1 } else { shortest };
             let mark = marks.get(index).copied().unwrap_or(0);
             groups.push(Group {
                 widths: (shortest as u8, longest as u8),
+                is_trimmed,
                 least: 0,
                 radix: POWERS[longest] as u32,
                 weight: 0,
@@ -89,10 +94,15 @@ impl Pattern {
             (1..groups.len()).filter(|&index| marks[index - 1] == b':' && is_small(index, 59)).collect();
         let hour =
             clock.first().map(|minute| minute - 1).filter(|&hour| date.is_some() && hour == 3 && is_small(hour, 23));
+        let has_nanoseconds = groups.iter().any(|group| group.widths.1 > 6);
         let mut bound = |index: usize, least, radix| (groups[index].least, groups[index].radix) = (least, radix);
         clock.into_iter().for_each(|index| bound(index, 0, 60));
         hour.into_iter().for_each(|index| bound(index, 0, 24));
         if let Some([year, month, day]) = date {
+            if has_nanoseconds {
+                // Only so many years fit 64 bits.
+                bound(year, 1700, 500);
+            }
             bound(month, 1, 12);
             bound(day, 1, 31);
             order[..3].copy_from_slice(&[year, month, day]);
@@ -110,12 +120,16 @@ impl Pattern {
         let (mut start, mut value) = (field.start, 0u64);
         for group in &self.groups {
             let mut end = start + usize::from(group.widths.0);
-            if group.widths.0 != group.widths.1 && raw.get(start) != Some(&b'0') {
+            if group.widths.0 != group.widths.1 && (group.is_trimmed || raw.get(start) != Some(&b'0')) {
                 while end < field.end.min(start + usize::from(group.widths.1)) && raw[end].is_ascii_digit() {
                     end += 1;
                 }
             }
-            let digit = digits(raw, start..end)?.wrapping_sub(group.least.into());
+            let mut digit = digits(raw, start..end)?.wrapping_sub(group.least.into());
+            if group.is_trimmed {
+                digit = Some(digit * POWERS[usize::from(group.widths.1) - (end - start)])
+                    .filter(|_| end == start + 1 || raw[end - 1] != b'0')?;
+            }
             if end > field.end || digit >= group.radix.into() || (end < field.end && raw[end] != group.mark) {
                 return None;
             }
@@ -133,7 +147,15 @@ impl Pattern {
                 (Ok(value), Ok(weight)) => u64::from(value / weight % group.radix),
                 _ => value as u64 / group.weight % u64::from(group.radix),
             } + u64::from(group.least);
-            length += print_digits(digit, group.widths.0.into(), &mut out[length..]);
+            let start = length;
+            length += print_digits(
+                digit,
+                if group.is_trimmed { group.widths.1 } else { group.widths.0 }.into(),
+                &mut out[length..],
+            );
+            while group.is_trimmed && length > start + 1 && out[length - 1] == b'0' {
+                length -= 1;
+            }
             out[length] = group.mark;
             length += 1;
         }

@@ -46,7 +46,14 @@ fn likely_forms(raw: &[u8], fields: &[Range<usize>]) -> Vec<Form> {
     let mut forms = vec![Form::Dictionary, Form::Text(affixes_of(&values, |_| false))];
     // NULLs and blanks have no say in how the numbers are written.
     let numeric: Vec<_> = values.iter().copied().filter(|value| value.iter().any(u8::is_ascii_digit)).collect();
-    let affixes = affixes_of(&numeric, |byte| byte.is_ascii_digit());
+    let mut affixes = affixes_of(&numeric, |byte| byte.is_ascii_digit());
+    // A time zone has digits, and is still the same in every row.
+    let tail = affixes_of(&numeric, |_| false).suffix;
+    if let Some(zone) = tail.iter().position(|byte| b" +-".contains(byte)).filter(|_| numeric[0].contains(&b':'))
+        && tail.len() - zone <= 9
+    {
+        affixes.suffix = tail[zone..].into();
+    }
     let bodies: Vec<_> = fields.iter().filter_map(|field| affixes.strip(raw, field.clone())).collect();
     let texts: Vec<_> = bodies.iter().map(|body| &raw[body.clone()]).collect();
     let is_common = |count: usize| count > 0 && count * 2 >= numeric.len();

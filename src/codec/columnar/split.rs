@@ -18,6 +18,13 @@ const WASTE_MULTIPLE: usize = 4;
 pub struct Shape {
     pub delimiter: u8,
     pub columns: usize,
+    /// Whether a backslash escapes what follows, or is only part of a path.
+    escapes: bool,
+}
+
+/// A sample that a title or a header does not reach.
+pub fn middle(raw: &[u8], bytes: usize) -> &[u8] {
+    &raw[raw.len().saturating_sub(bytes) / 2..][..bytes.min(raw.len())]
 }
 
 /// Replaces `found` with the offset of every byte that is one of the two, 64 bytes at a time.
@@ -50,25 +57,33 @@ pub fn find_either(bytes: &[u8], one: u8, other: u8, found: &mut Vec<u32>) {
 }
 
 /// Whether a field that starts with a quote ends with its closing one.
-fn is_closed(field: &[u8]) -> bool {
+fn is_closed(field: &[u8], escapes: bool) -> bool {
     let inside = field.strip_suffix(b"\r").unwrap_or(field).get(1..).unwrap_or_default();
     // A doubled quote stands for itself.
-    inside.iter().rev().take(64).take_while(|&&byte| byte == b'"').count() % 2 == 1
+    let quotes = inside.iter().rev().take(64).take_while(|&&byte| byte == b'"').count();
+    quotes > 0 && (quotes + usize::from(escapes && ends_in_escape(&inside[..inside.len() - quotes]))) % 2 == 1
+}
+
+fn ends_in_escape(bytes: &[u8]) -> bool {
+    bytes.last() == Some(&b'\\') && !bytes.ends_with(b"\\\\")
 }
 
 /// Takes out the separators that are quoted or escaped. Each field is judged alone, so a chunk that
 /// begins inside quotes falls into step by itself.
-fn drop_quoted(raw: &[u8], separators: &mut Vec<u32>) {
+fn drop_quoted(raw: &[u8], separators: &mut Vec<u32>, escapes: bool) {
     let (mut kept, mut next, mut start, mut patience) = (0, 0, 0, WASTE_MULTIPLE * separators.len());
     while let Some(&end) = separators.get(next) {
         let field = &raw[start..end as usize];
-        if field.first() == Some(&b'"') && !is_closed(field) {
+        if field.first() == Some(&b'"') && !is_closed(field, escapes) {
             let near = separators[next..]
                 .iter()
                 .take(patience)
                 .take_while(|&&end| end as usize - start < LONGEST_QUOTED_BYTES);
-            next += near.inspect(|_| patience -= 1).position(|&end| is_closed(&raw[start..end as usize])).unwrap_or(0);
-        } else if field.last() == Some(&b'\\') && !field.ends_with(b"\\\\") {
+            next += near
+                .inspect(|_| patience -= 1)
+                .position(|&end| is_closed(&raw[start..end as usize], escapes))
+                .unwrap_or(0);
+        } else if escapes && ends_in_escape(field) {
             next += 1;
             continue;
         }
@@ -88,12 +103,12 @@ pub struct Table {
 }
 
 impl Table {
-    fn find_separators(&mut self, raw: &[u8], delimiter: u8) {
+    fn find_separators(&mut self, raw: &[u8], delimiter: u8, escapes: bool) {
         let usable = &raw[..raw.len().saturating_sub(SLACK_BYTES)];
 
         find_either(usable, delimiter, b'\n', &mut self.separators);
-        if memchr::memchr2(b'"', b'\\', usable).is_some() {
-            drop_quoted(raw, &mut self.separators);
+        if escapes || memchr::memchr(b'"', usable).is_some() {
+            drop_quoted(raw, &mut self.separators, escapes);
         }
     }
 
@@ -107,12 +122,9 @@ impl Table {
 
     /// The delimiter that cuts most lines of a sample into the same, large, number of fields.
     pub fn detect(&mut self, raw: &[u8]) -> Option<Shape> {
-        // From the middle, which a title or a header does not reach.
-        let middle = |bytes: usize| &raw[raw.len().saturating_sub(bytes) / 2..][..bytes.min(raw.len())];
-        let mut sample = middle(DETECTION_BYTES);
-        if sample.iter().filter(|&&byte| byte == b'\n').count() < 2 * FEWEST_ROWS {
-            sample = middle(8 * DETECTION_BYTES);
-        }
+        let has_lines = |sample: &&[u8]| memchr::memchr_iter(b'\n', sample).nth(2 * FEWEST_ROWS).is_some();
+        let sample =
+            [DETECTION_BYTES, 8 * DETECTION_BYTES].map(|bytes| middle(raw, bytes)).into_iter().find(has_lines)?;
         let mut counts = [0usize; 256];
         sample.iter().take(DETECTION_BYTES).for_each(|&byte| counts[usize::from(byte)] += 1);
         let is_likely =
@@ -120,14 +132,23 @@ impl Table {
         let mut candidates: Vec<u8> = (0..32).chain(*b"|,;").filter(is_likely).collect();
         candidates.sort_by_key(|&byte| std::cmp::Reverse(counts[usize::from(byte)]));
         candidates.truncate(3);
-        let scored = candidates.into_iter().filter_map(|delimiter| self.score(sample, delimiter));
+        // The last of equals wins, so escapes are assumed only where they help.
+        let readings: &[bool] = if memchr::memchr(b'\\', sample).is_some() { &[true, false] } else { &[false] };
+        let scored = readings
+            .iter()
+            .flat_map(|&escapes| candidates.iter().map(move |&delimiter| (delimiter, escapes)))
+            .filter_map(|(delimiter, escapes)| self.score(sample, delimiter, escapes));
         let best = scored.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, shape)| shape);
         // A list of short values is a table of one column.
-        best.or((counts[usize::from(b'\n')] * 24 > sample.len()).then_some(Shape { delimiter: b'\n', columns: 1 }))
+        best.or((counts[usize::from(b'\n')] * 24 > sample.len()).then_some(Shape {
+            delimiter: b'\n',
+            columns: 1,
+            escapes: false,
+        }))
     }
 
-    fn score(&mut self, sample: &[u8], delimiter: u8) -> Option<(f32, Shape)> {
-        self.find_separators(sample, delimiter);
+    fn score(&mut self, sample: &[u8], delimiter: u8, escapes: bool) -> Option<(f32, Shape)> {
+        self.find_separators(sample, delimiter, escapes);
         let mut widths: Vec<_> = Self::lines(sample, &self.separators).map(|(before, end)| end - before).collect();
         widths.sort_unstable();
         let commonest = widths.chunk_by(|one, other| one == other).max_by_key(|run| run.len())?;
@@ -135,11 +156,11 @@ impl Table {
         // Beside semicolons, commas are likely to be decimal points.
         let weight = if delimiter == b',' { 0.5 } else { 1.0 };
         let is_table = commonest.len() >= FEWEST_ROWS && share >= 0.5 && (2..=MOST_COLUMNS).contains(&columns);
-        is_table.then_some((weight * columns as f32 * share * share, Shape { delimiter, columns }))
+        is_table.then_some((weight * columns as f32 * share * share, Shape { delimiter, columns, escapes }))
     }
 
     pub fn split(&mut self, raw: &[u8], shape: Shape) {
-        self.find_separators(raw, shape.delimiter);
+        self.find_separators(raw, shape.delimiter, shape.escapes);
         self.row_starts.clear();
         self.odd.clear();
         let mut covered = 0;

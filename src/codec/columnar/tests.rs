@@ -64,6 +64,15 @@ fn value(kind: u8, row: usize, random: &mut fastrand::Rng) -> String {
         7 => ["AIR", "RAIL", "a value of more than sixteen bytes", ""][random.usize(..4)].into(),
         8 => format!("10.{}.0.{}", random.u8(..3), random.u8(..)),
         9 => format!("2024-03-01T10:{:02}:{:02}.{:06}Z", row / 60 % 60, row % 60, random.u32(..1_000_000)),
+        11 => format!(
+            "2024-03-01 10:{:02}:{:02}{}+00",
+            row / 60 % 60,
+            row % 60,
+            format!(".{:06}", random.u32(1..1_000_000)).trim_end_matches('0')
+        ),
+        12 => format!("2024-03-01T10:{:02}:{:02}.{:09} -0800", row / 60 % 60, row % 60, random.u32(..1_000_000_000)),
+        13 => (1_709_287_200_000_000_000 + row as u64 * 1_000_000 + random.u64(..999)).to_string(),
+        14 => format!("C:\\Users\\{}\\", ["a", "b"][random.usize(..2)]),
         _ => (0..random.usize(..9)).map(|_| ["quick ", "final ", "deposits ", "sleep "][random.usize(..4)]).collect(),
     }
 }
@@ -107,7 +116,7 @@ fn tables() -> impl Strategy<Value = Vec<u8>> {
     );
     let parts = (
         any::<u64>(),
-        prop::collection::vec(0..11u8, 1..9),
+        prop::collection::vec(0..15u8, 1..9),
         1..900usize,
         dialects,
         prop::sample::select(&[3, 20, 300, usize::MAX][..]),
@@ -152,7 +161,7 @@ proptest! {
 
 #[test]
 fn every_kind_of_column_beats_zstd_in_any_dialect_and_despite_odd_values() {
-    for kind in [0, 2, 3, 4, 5, 6, 8, 9] {
+    for kind in [0, 2, 3, 4, 5, 6, 8, 9, 11, 12, 13, 14] {
         let clean = table(1, &[kind, 7, 2], 8000, &PLAIN, usize::MAX);
         assert!(zstd::bulk::compress(&clean, 3).unwrap().len() as f32 > 1.3 * size(&clean), "kind {kind}");
         let fancy = Dialect { delimiter: ";", quote: "\"", line_end: "\r\n" };
@@ -173,4 +182,17 @@ fn where_columns_do_not_help_the_result_is_zstds() {
     {
         assert!(size(raw) <= zstd::bulk::compress(raw, 1).unwrap().len() as f32 + 1.0);
     }
+}
+
+#[test]
+fn another_table_of_the_same_shape_soon_gets_recipes_of_its_own() {
+    let (first, second) =
+        (table(1, &[0, 4, 2], 4000, &PLAIN, usize::MAX), table(2, &[8, 6, 9], 4000, &PLAIN, usize::MAX));
+    let mut encoder = Encoder::default();
+    round_trip(&mut encoder, &first);
+    let sizes: Vec<_> = (0..6).map(|_| round_trip(&mut encoder, &second).len() as f32).collect();
+    assert!(
+        sizes[0] <= zstd::bulk::compress(&second, 1).unwrap().len() as f32 + 1.0 && sizes[5] == size(&second),
+        "{sizes:?}"
+    );
 }

@@ -11,7 +11,7 @@ use crate::wire::{RelPath, Stat};
 pub enum Policy {
     /// Overwrites only what the ledger says is the master's, and keeps anything else.
     Replica(Arc<Ledger>),
-    /// Replaces any file that `protected` does not list, always by a rename.
+    /// Replaces files, always by a rename. `protected` is the ledger, if this tree is a replica.
     Copy { protected: Option<Arc<Ledger>>, trust_mtime: bool },
 }
 
@@ -36,6 +36,11 @@ impl Destination {
             Policy::Replica(ledger) => Some(ledger),
             Policy::Copy { .. } => None,
         }
+    }
+
+    /// Whether a file in the way is kept. On a replica it may be the last copy of one that was pruned.
+    pub(super) fn keeps(&self) -> bool {
+        !matches!(self.policy, Policy::Copy { protected: None, .. })
     }
 
     pub(super) fn allows(&self, action: &Action) -> bool {

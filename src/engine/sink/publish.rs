@@ -160,17 +160,17 @@ impl Publisher<'_> {
             None => {}
             Some(found) if found.kind != Kind::Dir && expendable => return Ok(true),
             Some(found) if found.kind == Kind::Dir && self.editor.remove(path, Kind::Dir)? => {}
-            Some(found) if self.destination.ledger().is_none() => {
+            Some(found) if !self.destination.keeps() => {
                 let obstacle = if found.kind == Kind::Dir {
-                    "a directory that is not empty is in the way"
+                    "a directory is in the way; remove it first"
                 } else {
-                    "a file is in the way"
+                    "a file or a link is in the way; remove it first"
                 };
                 return Err(Error::new("create", path, io::Error::other(obstacle)));
             }
             Some(found) => {
                 let place = self.editor.keep(path, found.kind)?;
-                tracing::warn!("{path} was in the way of the master's, and is kept as {place}");
+                tracing::warn!("{path} was in the way, and is kept as {place}");
                 self.out.note_kept(&place, found.size);
             }
         }
@@ -179,7 +179,7 @@ impl Publisher<'_> {
 
     fn may_overwrite(&self, path: &RelPath, lineage: u64, found: Option<Stat>) -> Result<bool> {
         found.map_or(Ok(false), |found| {
-            Ok(self.destination.ledger().is_none() || self.destination.owned(path, lineage, &found)?.is_some())
+            Ok(!self.destination.keeps() || self.destination.owned(path, lineage, &found)?.is_some())
         })
     }
 

@@ -181,9 +181,8 @@ impl Role {
 
     /// Subordinates that stay in the list are not disturbed. `totals` outlives the role.
     pub fn configure(&mut self, config: &Config, totals: &mut HashMap<Address, Arc<Totals>>) {
-        let rules = Arc::new(Rules::from(config));
-        self.master.watcher.set_rules(rules.clone());
-        *self.master.rules.lock() = rules;
+        *self.master.rules.lock() = Arc::new(Rules::from(config));
+        self.master.watcher.rules_changed();
         self.sessions
             .extract_if(|address, _| !config.subordinates.contains(address))
             .for_each(|(_, session)| session.abort());

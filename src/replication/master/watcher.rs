@@ -56,7 +56,8 @@ enum Command {
     Scan(Vec<RelPath>, Sender<Scanned>),
     Open(u64, Sender<Opened>),
     Prune(Vec<Node>, Sender<Vec<Result<(), prune::Spared>>>),
-    Rules(Arc<Rules>),
+    /// Only wakes it. It reads the rules before every step.
+    RulesChanged,
     Stop,
 }
 
@@ -103,8 +104,8 @@ impl Handle {
         self.call(|reply| Command::Prune(nodes, reply))
     }
 
-    pub fn set_rules(&self, rules: Arc<Rules>) {
-        self.send(Command::Rules(rules));
+    pub fn rules_changed(&self) {
+        self.send(Command::RulesChanged);
     }
 
     pub fn stop(&self) {
@@ -169,6 +170,7 @@ pub fn run(master: &Master, mailbox: Mailbox) -> Result<()> {
         watcher.sleep(&mailbox.doorbell);
         streak = if idle_since.elapsed() < BUSY_PAUSE { streak + 1 } else { 0 };
         let commands: Vec<_> = mailbox.commands.try_iter().collect();
+        watcher.adopt_rules();
         watcher.events.pump()?;
         let stopping = commands.iter().any(|command| matches!(command, Command::Stop));
         watcher.step()?;
@@ -201,10 +203,20 @@ impl Watcher<'_> {
         let _ = rustix::io::read(doorbell, &mut [0; 8]);
     }
 
+    fn adopt_rules(&mut self) {
+        let rules = self.master.rules();
+        if rules.exclude != self.rules.exclude {
+            self.events.exclude = rules.exclude.clone();
+            self.scans.push_back((Purpose::Routine, Scan::new(RelPath::ROOT)));
+        }
+        self.rules = rules;
+    }
+
     fn record<T>(
         &mut self,
         work: impl FnOnce(&mut Recorder<'_, '_>, &mut VecDeque<(Purpose, Scan)>) -> Result<T>,
     ) -> Result<T> {
+        self.adopt_rules();
         let (result, changed) = self.master.index.write(|index| {
             let before = index.counters;
             let result = work(
@@ -268,14 +280,7 @@ impl Watcher<'_> {
                     self.record(|recorder, _| nodes.iter().map(|node| prune::delete(recorder, node)).collect())?;
                 let _ = reply.send(outcomes);
             }
-            Command::Rules(rules) => {
-                if rules.exclude != self.rules.exclude {
-                    self.events.exclude = rules.exclude.clone();
-                    self.scans.push_back((Purpose::Routine, Scan::new(RelPath::ROOT)));
-                }
-                self.rules = rules;
-            }
-            Command::Stop => {}
+            Command::RulesChanged | Command::Stop => {}
         }
         Ok(())
     }

@@ -63,6 +63,11 @@ impl Subordinate {
         }
     }
 
+    /// Whether this node has ever had a master.
+    pub fn has_followed(&self) -> bool {
+        !Following::load(&self.home).is_ok_and(|following| following == Following::default())
+    }
+
     pub fn is_connected(&self) -> bool {
         self.connected_via.borrow().is_some()
     }
