@@ -150,6 +150,10 @@ impl Crew {
             .min(MOST_UNSENT_FRAMES)
     }
 
+    pub(super) fn compressing_cores(&self) -> usize {
+        self.workers.compressors.len().min(cores::allowed().len()).max(1)
+    }
+
     /// The most of those that can be waiting while every sender is busy.
     pub(super) fn most_queued_frames(&self) -> usize {
         self.most_unsent_frames() - self.workers.senders.len()

@@ -142,9 +142,11 @@ pub enum Backlog {
     Receiver,
 }
 
-pub fn backlog(socket: &OwnedFd) -> Backlog {
+/// Also returns how many bytes the peer has acknowledged, modulo 2^32.
+pub fn backlog(socket: &OwnedFd) -> (Backlog, u32) {
     // Words of `struct tcp_info`, whose newer fields libc lacks.
     const SEGMENT_BYTES: usize = 4;
+    const ACKED_BYTES: usize = if cfg!(target_endian = "little") { 30 } else { 31 };
     const UNSENT_BYTES: usize = 36;
     const PEER_WINDOW_BYTES: usize = 57;
     let mut info = [0u32; PEER_WINDOW_BYTES + 1];
@@ -155,9 +157,10 @@ pub fn backlog(socket: &OwnedFd) -> Backlog {
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut length)
     };
-    match info[UNSENT_BYTES] {
+    let backlog = match info[UNSENT_BYTES] {
         0 => Backlog::None,
         _ if info[PEER_WINDOW_BYTES] / 2 < info[SEGMENT_BYTES] => Backlog::Receiver,
         _ => Backlog::Link,
-    }
+    };
+    (backlog, info[ACKED_BYTES])
 }

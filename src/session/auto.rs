@@ -2,8 +2,8 @@
 //!
 //! Most bytes arrive when the link is never idle and compression is as strong as that allows. So
 //! effort rises while compressed frames queue for a busy link, and falls fast while the link waits,
-//! whether for our CPU, our disk or the receiver. No rate has to be known or estimated. Between two
-//! rungs of the ladder, chunks alternate in proportion.
+//! whether for our CPU, our disk or the receiver. Between two rungs of the ladder, chunks
+//! alternate in proportion.
 
 use crate::codec::{Codec, Method};
 use crate::wire::CHUNK_BYTES;
@@ -43,6 +43,9 @@ const STEEPEST_FALL: f32 = 0.3;
 const CALM_SAMPLES: u32 = 8;
 /// The weight of a new sample of the queue.
 const SMOOTHING: f32 = 0.4;
+/// Below so many wire bytes a second for each core, effort stays at this or above. On a slow link
+/// a few chunks sent with too little cost more than a busy moment of the CPU could.
+const FLOORS: [(f32, f32); 2] = [(10e6, 3.0 + LEAN), (25e6, 2.0 + LEAN)];
 /// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
 const TRY_NOISE_EVERY: u32 = 32;
 
@@ -54,6 +57,8 @@ pub struct Auto {
     /// What the link's waiting has cost since the last chunk.
     fall: f32,
     busy_samples: u32,
+    /// What the link carries when it is busy, in bytes a second for each core.
+    link_rate: Option<f32>,
     /// The fraction of a rung that is owed to the next chunk.
     carry: f32,
     noise_to_skip: u32,
@@ -63,14 +68,27 @@ pub struct Auto {
 impl Default for Auto {
     fn default() -> Self {
         let last = LADDER[FIRST_EFFORT as usize];
-        Self { effort: FIRST_EFFORT, slack: 0.0, fall: 0.0, busy_samples: 0, carry: 0.0, noise_to_skip: 0, last }
+        Self {
+            effort: FIRST_EFFORT,
+            slack: 0.0,
+            fall: 0.0,
+            busy_samples: 0,
+            link_rate: None,
+            carry: 0.0,
+            noise_to_skip: 0,
+            last,
+        }
     }
 }
 
 impl Auto {
     /// Call every few milliseconds while frames are on their way. `fullness` is the share of the
-    /// frame budget that waits for a sender.
-    pub fn observe(&mut self, link_is_busy: bool, fullness: f32) {
+    /// frame budget that waits for a sender, and `rate` what was delivered since the last call.
+    pub fn observe(&mut self, link_is_busy: bool, fullness: f32, rate: f32) {
+        if (link_is_busy && self.busy_samples > 0) || self.link_rate.is_some_and(|known| rate > known) {
+            let known = self.link_rate.get_or_insert(rate);
+            *known += SMOOTHING / 4.0 * (rate - *known);
+        }
         if link_is_busy {
             self.busy_samples = self.busy_samples.saturating_add(1);
         } else {
@@ -95,8 +113,9 @@ impl Auto {
         let drift = DRIFT * self.slack.powi(3) * bytes as f32 / CHUNK_BYTES as f32;
         let step =
             if self.busy_samples < CALM_SAMPLES { drift.min(0.0) } else { drift } - std::mem::take(&mut self.fall);
+        let floor = FLOORS.iter().find(|(slow, _)| self.link_rate.is_some_and(|rate| rate < *slow));
         // It may sink below the ladder, so that one busy moment on a fast link starts no compression.
-        self.effort = (self.effort + step).clamp(-1.0, top);
+        self.effort = (self.effort + step).clamp(floor.map_or(-1.0, |(_, effort)| *effort), top);
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
         self.last = LADDER[(wanted as usize).min(LADDER.len() - 1)];
@@ -154,7 +173,7 @@ mod tests {
             let achieved = deliver(link, |busy, fullness, starts| {
                 ticks += 1;
                 if ticks % 60 == 0 {
-                    auto.observe(busy, fullness);
+                    auto.observe(busy, fullness, if busy { link * 1e9 } else { 0.0 });
                 }
                 let method = if starts { auto.choose(CHUNK_BYTES as usize, false) } else { Method::STORED };
                 LADDER.iter().position(|rung| *rung == method).unwrap()
@@ -166,7 +185,7 @@ mod tests {
     #[test]
     fn noise_is_seldom_tried_and_leaves_the_effort_alone() {
         let mut auto = Auto::default();
-        auto.observe(false, 0.0);
+        auto.observe(false, 0.0, 0.0);
         let tries = (0..330).filter(|_| {
             let tried = auto.choose(CHUNK_BYTES as usize, true) != Method::STORED;
             tried.then(|| auto.learn(false)).is_some()

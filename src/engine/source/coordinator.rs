@@ -45,6 +45,8 @@ pub struct Driver {
 struct Stream {
     express: bool,
     socket: Arc<OwnedFd>,
+    /// At the last sample.
+    acked: u32,
     _keep_open: oneshot::Sender<()>,
 }
 
@@ -171,7 +173,7 @@ impl Coordinator<'_> {
             Event::Tell(note) => self.outgoing.push(&ToSink::Note(note)),
             Event::Ask(query, reply) => self.unasked.push_back((query, reply)),
             Event::StreamUp { id, express, socket, keep_open } => {
-                self.streams.insert(id, Stream { express, socket, _keep_open: keep_open });
+                self.streams.insert(id, Stream { express, socket, acked: 0, _keep_open: keep_open });
                 self.count_streams();
             }
             Event::StreamDown(id) => {
@@ -276,17 +278,26 @@ impl Coordinator<'_> {
 
     fn sample(&mut self) {
         let now = Instant::now();
-        let worst = self.streams.values().filter(|stream| !stream.express).map(|stream| backlog(&stream.socket)).max();
+        let (mut worst, mut delivered) = (None, 0.0);
+        for stream in self.streams.values_mut().filter(|stream| !stream.express) {
+            let (backlog, acked) = backlog(&stream.socket);
+            worst = worst.max(Some(backlog));
+            delivered += acked.wrapping_sub(std::mem::replace(&mut stream.acked, acked)) as f32;
+        }
         let link_is_busy = worst == Some(Backlog::Link) || self.source.totals.wire.is_limiting(now);
         let fullness =
             self.source.frames[Lane::Ordered].waiting() as f32 / self.source.crews.borrow().most_queued_frames() as f32;
         let mut auto = self.auto.lock();
 
-        if now - std::mem::replace(&mut self.last_sample, now) > HEARTBEAT {
-            auto.resume()
-        } else {
-            auto.observe(link_is_busy, fullness)
+        let gap = now - std::mem::replace(&mut self.last_sample, now);
+        if gap > HEARTBEAT {
+            return auto.resume();
         }
+        auto.observe(
+            link_is_busy,
+            fullness,
+            delivered / gap.as_secs_f32() / self.source.crews.borrow().compressing_cores() as f32,
+        );
     }
 
     fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
