@@ -129,14 +129,17 @@ def delay_line(near: Host, far: Host, one_way_ms: int) -> Iterator[None]:
         host.run("ip tuntap add dev wire mode tap; ip link set wire txqueuelen 10000 up")
     plugs = [host.scratch / "plug" for host in (near, far)]
     with ExitStack() as stack:
+
+        def start(host: Host, command: str) -> None:
+            # These programs run until their input closes.
+            words, quiet = host.words(f"exec {command}"), subprocess.DEVNULL
+            process = stack.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet))
+            stack.callback(process.kill)
+
         for host, plug in zip((near, far), plugs, strict=True):
-            script = f"exec vde_switch --hub --nostdin --tap wire --sock {quote(plug)}"
-            stack.enter_context(host.serving(f"sh -c {quote(script)}"))
-            until((plug / "ctl").exists)
-        words = ["wirefilter", "-v", f"{plugs[0]}:{plugs[1]}", "-d", str(one_way_ms)]
-        quiet = subprocess.DEVNULL
-        line = stack.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet))
-        stack.callback(line.send_signal, signal.SIGKILL)
+            start(host, f"vde_switch --hub --tap wire --sock {quote(plug)}")
+            until((plug / "ctl").exists, 5)
+        start(HERE, f"wirefilter -v {quote(plugs[0])}:{quote(plugs[1])} -d {one_way_ms}")
         yield
 
 

@@ -1,6 +1,7 @@
 """Runs contenders against each other on one link and one kind of data."""
 
 import itertools
+import random
 import statistics
 import sys
 import threading
@@ -109,8 +110,10 @@ def measure(course: Course, race: Race, contenders: list[Contender], source: Pat
     """Interleaved, so that a drift in the machine's speed touches all alike."""
     size, expected = data.size_of(source), checksum(course.link.near, source)
     runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
-    for _, contender in itertools.product(range(rounds), contenders):
-        runs[contender.name].append(lap(course, race, contender, source, expected))
+    for turn in range(rounds):
+        # Shuffled, because a run can leave the disk busy for the next.
+        for contender in random.Random(turn).sample(contenders, len(contenders)):
+            runs[contender.name].append(lap(course, race, contender, source, expected))
 
     def summarise(contender: Contender) -> Result:
         own = runs[contender.name]

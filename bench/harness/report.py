@@ -66,7 +66,7 @@ def charts(races: list[Results], folder: Path) -> list[str]:
                 panel.scatter(times, list(stages), marker=marker, label=key)
             panel.set_xscale("log")
             panel.set_title(f"ptsd, {name} (ms)", fontsize=10, loc="left")
-        axes[0].legend(loc="lower left")
+        figures["latency"].legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=80)
     return [f"![{name}]({name}.png)\n" for name in figures]
@@ -74,7 +74,7 @@ def charts(races: list[Results], folder: Path) -> list[str]:
 
 def write(results: Results, folder: Path) -> None:
     races = results["races"]
-    method = f"Written by `{results['command']}` on {results['hardware']}. Medians of {results['rounds']} run(s)."
+    method = f"Written by `bench/run` on {results['hardware']}. Rates are medians of the runs listed."
     lines = ["# Transfer benchmark", "", method, "", *summary(races), *charts(races, folder)]
     for race in races:
         lines += [f"## {race['name']}", "", *details(race["final"])]

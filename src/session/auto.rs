@@ -28,8 +28,8 @@ const LADDER: [Method; 8] = [
     columnar(7),
     columnar(10),
 ];
-/// Too little effort wastes a slow link for a long time, and too much a fast one only briefly.
-const FIRST_EFFORT: f32 = 3.0;
+/// A fast link leaves this within a few chunks, and a slow one is lifted to its floor at once.
+const FIRST_EFFORT: f32 = 2.0;
 
 /// The queue's length moves the choice by up to this many rungs either way. That alone holds a
 /// steady balance; effort only has to drift to within reach of it.

@@ -42,7 +42,7 @@ fn only_changed_chunks_travel(backend: &str) {
     pair.cost_of(|| master.put("table", &table));
     let mut reader = File::open(pair.replica.path("table")).unwrap();
 
-    assert_eq!(pair.cost_of(|| data::flip_quietly(&master.path("table"), 7 * MIB + 9)), MIB);
+    assert_eq!(pair.cost_of(|| master.frozen(|| data::flip_quietly(&master.path("table"), 7 * MIB + 9))), MIB);
     let mut seen = Vec::new();
     std::io::Read::read_to_end(&mut reader, &mut seen).unwrap();
     assert!(seen == table, "a rewrite was patched under a reader");

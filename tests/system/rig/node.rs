@@ -190,6 +190,9 @@ impl Node {
     /// Runs `work` while the daemon is frozen, so that it meets all the changes at once.
     pub fn frozen(&self, work: impl FnOnce()) {
         self.signal(Signal::STOP);
+        let is_stopped =
+            |task: &PathBuf| fs::read_to_string(task.join("status")).is_ok_and(|status| status.contains("(stopped)"));
+        eventually("the watcher is stopped", || self.threads("pts-watch").iter().all(is_stopped));
         work();
         self.signal(Signal::CONT);
     }
