@@ -40,8 +40,10 @@ const RACE_EVERY: u32 = 32;
 const DRIFT: f32 = 1.2;
 /// Chunks of one shape between two searches: at least, and at most.
 const SEARCH_GAP: (u32, u32) = (4, 256);
-/// After a search in vain, there is none for this many chunks. It doubles with each in a row.
-const FIRST_REST: u32 = 16;
+/// After a search in vain, there is none for this many chunks. It doubles twice.
+const FIRST_REST: u32 = 32;
+/// After a chunk that is no table, the next is looked for this many chunks later.
+const BLIND_CHUNKS: usize = 6;
 const REMEMBERED_SHAPES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +68,8 @@ struct Memory {
     searched_bytes: usize,
     age: u32,
     drifted: bool,
+    /// No chunk without a table has come since.
+    is_current: bool,
 }
 
 impl Memory {
@@ -125,11 +129,11 @@ impl Encoder {
         if memory.age == 0 {
             (memory.ratio, memory.misfits) = (ratio_of(length), misfits);
             memory.recipes.take_if(|_| has_lost);
-            self.losses = if has_lost { (self.losses + 1).min(7) } else { 0 };
+            self.losses = if has_lost { (self.losses + 1).min(3) } else { 0 };
             self.rest_bytes = if has_lost { (FIRST_REST << (self.losses - 1)) as usize * raw.len() } else { 0 };
         }
         memory.drifted = !is_usual(length, &memory) || (has_lost && memory.recipes.is_some());
-        memory.age += 1;
+        (memory.age, memory.is_current) = (memory.age + 1, true);
         self.memories.truncate(REMEMBERED_SHAPES - 1);
         self.memories.insert(0, memory);
         length
@@ -137,7 +141,16 @@ impl Encoder {
 
     /// What worked for this kind of table, after a search if one is due. `None` means zstd.
     fn recall(&mut self, raw: &[u8], level: u8) -> Option<Memory> {
-        let shape = (raw.len() >= SMALLEST_BYTES).then(|| self.table.detect(raw))??;
+        let has_recipes = self.memories.first().is_some_and(|latest| latest.is_current && latest.recipes.is_some());
+        if raw.len() < SMALLEST_BYTES || (self.rest_bytes > 0 && !has_recipes) {
+            return None;
+        }
+        let Some(shape) = self.table.detect(raw) else {
+            // Even looking costs a tenth of what zstd does.
+            self.rest_bytes = self.rest_bytes.max(BLIND_CHUNKS * raw.len());
+            self.memories.first_mut().into_iter().for_each(|latest| latest.is_current = false);
+            return None;
+        };
         let known = self.memories.iter().position(|memory| memory.shape == shape).map(|at| self.memories.remove(at));
         if self.rest_bytes > 0 || known.as_ref().is_some_and(|memory| !memory.is_stale(raw.len())) {
             return known;
@@ -168,6 +181,7 @@ impl Encoder {
             searched_bytes: raw.len(),
             age: 0,
             drifted: false,
+            is_current: true,
         }
     }
 
