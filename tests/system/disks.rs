@@ -116,6 +116,7 @@ fn a_full_disk_halts_in_order_until_it_is_mended(backend: &str) {
     let mut pair = Pair::new(backend, "SENDER_THREADS=2");
     pair.replica.move_data_to(&disk.path());
     pair.start();
+    pair.master.wait();
     let changes: [&dyn Fn(&Pair); 2] = [&|pair| pair.master.put("first", data::noise(1, 12 * MIB)), &|pair| {
         pair.master.append("first", data::noise(2, 12 * MIB))
     }];
