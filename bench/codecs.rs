@@ -9,30 +9,39 @@ use pts::wire::CHUNK_BYTES;
 
 const ROUNDS: usize = 3;
 
+#[derive(Default)]
 struct Pass {
+    encoder: Encoder,
+    decoder: Decoder,
     packed_bytes: usize,
     encoding: Duration,
     decoding: Duration,
 }
 
-/// With a new encoder, so that its search for recipes is counted.
-fn pass(method: Method, raw: &[u8]) -> Result<Pass> {
-    let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
+/// With new encoders, so that the search for recipes is counted. The methods take turns chunk by
+/// chunk, so that a drift in the machine's speed touches all alike.
+fn round(methods: &[Method], raw: &[u8]) -> Result<Vec<Pass>> {
+    let mut passes: Vec<_> = methods.iter().map(|_| Pass::default()).collect();
     let (mut packed, mut back) = (vec![1; CHUNK_BYTES as usize], vec![1; CHUNK_BYTES as usize]);
-    let mut pass = Pass { packed_bytes: 0, encoding: Duration::ZERO, decoding: Duration::ZERO };
     for chunk in raw.chunks(CHUNK_BYTES as usize) {
-        let started = Instant::now();
-        let length = encoder.encode(method, chunk, &mut packed);
-        pass.encoding += started.elapsed();
-        pass.packed_bytes += length.unwrap_or(chunk.len());
-        if let Some(length) = length {
+        for (&method, pass) in methods.iter().zip(&mut passes) {
+            // In the engine a chunk has just been read, and is in the cache.
+            let back = &mut back[..chunk.len()];
+            back.copy_from_slice(chunk);
             let started = Instant::now();
-            decoder.decode(method.codec, &packed[..length], &mut back[..chunk.len()])?;
-            pass.decoding += started.elapsed();
-            ensure!(back[..chunk.len()] == *chunk, "{method} changed the bytes");
+            let length = pass.encoder.encode(method, back, &mut packed);
+            pass.encoding += started.elapsed();
+            pass.packed_bytes += length.unwrap_or(chunk.len());
+            if let Some(length) = length {
+                back.fill(1);
+                let started = Instant::now();
+                pass.decoder.decode(method.codec, &packed[..length], back)?;
+                pass.decoding += started.elapsed();
+                ensure!(back == chunk, "{method} changed the bytes");
+            }
         }
     }
-    Ok(pass)
+    Ok(passes)
 }
 
 fn method(text: &str) -> Result<Method> {
@@ -54,7 +63,7 @@ fn main() -> Result<()> {
     println!("| File | MB | Codec | Ratio | Encode, MB/s | Decode, MB/s |\n|---|---|---|---|---|---|");
     for path in arguments {
         let raw = std::fs::read(&path).with_context(|| path.clone())?;
-        let rounds = (0..ROUNDS).map(|_| methods.iter().map(|&method| pass(method, &raw)).collect::<Result<Vec<_>>>());
+        let rounds = (0..ROUNDS).map(|_| round(&methods, &raw));
         let (rounds, megabytes) = (rounds.collect::<Result<Vec<_>>>()?, raw.len() as f64 / 1e6);
         for (index, method) in methods.iter().enumerate() {
             let rate = |time: fn(&Pass) -> Duration| {

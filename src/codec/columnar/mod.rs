@@ -45,6 +45,10 @@ const FIRST_REST: u32 = 32;
 /// After a chunk that is no table, the next is looked for this many chunks later.
 const BLIND_CHUNKS: usize = 6;
 const REMEMBERED_SHAPES: usize = 8;
+/// Text that may be no table at all is tried on this much before it is searched.
+const TRIAL_BYTES: usize = 12 << 10;
+/// Lines of source code, prose or indented JSON often split into so many fields by chance.
+const MOST_CHANCE_COLUMNS: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -125,7 +129,7 @@ impl Encoder {
         if !is_sure {
             memory.gain = plain.unwrap_or(raw.len()) as f32 / by_column.unwrap_or(usize::MAX) as f32;
         }
-        let has_lost = memory.gain < LEAST_GAIN;
+        let has_lost = memory.gain < if memory.shape.columns > MOST_CHANCE_COLUMNS { LEAST_GAIN } else { SAFE_GAIN };
         if memory.age == 0 {
             (memory.ratio, memory.misfits) = (ratio_of(length), misfits);
             memory.recipes.take_if(|_| has_lost);
@@ -147,15 +151,36 @@ impl Encoder {
         }
         let Some(shape) = self.table.detect(raw) else {
             // Even looking costs a tenth of what zstd does.
-            self.rest_bytes = self.rest_bytes.max(BLIND_CHUNKS * raw.len());
-            self.memories.first_mut().into_iter().for_each(|latest| latest.is_current = false);
-            return None;
+            return self.look_away(BLIND_CHUNKS * raw.len());
         };
         let known = self.memories.iter().position(|memory| memory.shape == shape).map(|at| self.memories.remove(at));
         if self.rest_bytes > 0 || known.as_ref().is_some_and(|memory| !memory.is_stale(raw.len())) {
             return known;
         }
+        if known.is_none_or(|memory| memory.recipes.is_none()) && !self.is_promising(raw, shape) {
+            return self.look_away(3 * BLIND_CHUNKS * raw.len());
+        }
         Some(self.search(raw, shape, level))
+    }
+
+    fn look_away(&mut self, bytes: usize) -> Option<Memory> {
+        self.rest_bytes = self.rest_bytes.max(bytes);
+        self.memories.first_mut().into_iter().for_each(|latest| latest.is_current = false);
+        None
+    }
+
+    /// Whether it is plainly a table, or a small trial says that columns may win.
+    fn is_promising(&mut self, raw: &[u8], shape: Shape) -> bool {
+        let sample = middle(raw, TRIAL_BYTES);
+        self.table.split(sample, shape);
+        // The sample's two edges cut rows.
+        if shape.columns > MOST_CHANCE_COLUMNS && self.table.odd.len() <= 2 + self.table.rows() / 8 {
+            return true;
+        }
+        let by_column =
+            self.search(sample, shape, 1).recipes.and_then(|recipes| self.by_column(sample, shape, &recipes, 1));
+        let to_beat = by_column.map(|length| (length as f32 * LEAST_GAIN) as usize);
+        to_beat.is_some_and(|length| self.plain(sample, 1, &mut vec![0; length]).is_none())
     }
 
     fn plain(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
