@@ -50,13 +50,16 @@ class Host:
         return done.stdout
 
     def succeeds(self, script: str) -> bool:
-        return subprocess.run(self.words(script), capture_output=True).returncode == 0
+        return subprocess.run(self.words(script), capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
 
     @contextmanager
     def serving(self, command: str, port: int | None = None) -> Iterator[int]:
         """Runs a server for the length of the block, and gives its process id."""
         words = self.words(f"echo $$; exec {command} >/dev/null 2>>{quote(self.scratch / 'servers.log')}")
-        with subprocess.Popen(words, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as process:
+        # Ctrl-C must not reach an ssh, whose end would leave the server running.
+        with subprocess.Popen(
+            words, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, start_new_session=True
+        ) as process:
             assert process.stdout
             pid = int(process.stdout.readline())
             try:

@@ -144,10 +144,11 @@ impl Crew {
         !self.workers.compressors.is_empty()
     }
 
-    /// Enough for every task to have a frame in hand and another ready for it.
+    /// Enough for every task that can run to have a frame in hand and another ready for it. More
+    /// would only push frames out of the cache.
     pub(super) fn most_unsent_frames(&self) -> usize {
-        (2 * TASKS_PER_COMPRESSOR * self.workers.compressors.len() + 2 * self.workers.senders.len())
-            .min(MOST_UNSENT_FRAMES)
+        let running = self.workers.compressors.len().min(cores::allowed().len());
+        (2 * TASKS_PER_COMPRESSOR * running + 2 * self.workers.senders.len()).min(MOST_UNSENT_FRAMES)
     }
 
     pub(super) fn compressing_cores(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Page-aligned chunk buffers, recycled through one lock-free list.
+//! Page-aligned chunk buffers, recycled newest first, while a cache may still hold them.
 //!
 //! Taking a buffer never waits. Each session's budget bounds how many are out, so a stopped peer
 //! cannot starve another.
@@ -9,7 +9,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crossbeam::queue::ArrayQueue;
+use parking_lot::Mutex;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 pub const BUFFER_BYTES: usize = 1 << 20;
@@ -18,9 +18,8 @@ pub const PAGE_BYTES: usize = 4096;
 /// The first so many buffers form the arena. They are never unmapped, so rings can register them.
 /// Any further ones are the kernel's again once spare.
 pub(super) const ARENA_SLOTS: usize = 64;
-const MOST_SPARE: usize = 3 * ARENA_SLOTS;
 
-static SPARE: LazyLock<ArrayQueue<Mapping>> = LazyLock::new(|| ArrayQueue::new(MOST_SPARE));
+static SPARE: Mutex<Vec<Mapping>> = Mutex::new(Vec::new());
 static MAPPINGS_MADE: AtomicUsize = AtomicUsize::new(0);
 
 /// The memory, and its slot in the arena.
@@ -80,7 +79,8 @@ unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn take() -> Self {
-        let mapping = SPARE.pop().unwrap_or_else(Mapping::new);
+        let spare = SPARE.lock().pop();
+        let mapping = spare.unwrap_or_else(Mapping::new);
         Self { start: mapping.0, mapping: Some(mapping) }
     }
 
@@ -113,8 +113,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(mapping) = self.mapping.take().filter(|mapping| mapping.1.is_some() || SPARE.len() < ARENA_SLOTS) {
-            let _ = SPARE.push(mapping);
+        let mut spare = SPARE.lock();
+        if spare.len() < ARENA_SLOTS || self.slot().is_some() {
+            spare.extend(self.mapping.take());
         }
     }
 }

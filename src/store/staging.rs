@@ -275,6 +275,11 @@ impl Staged {
 
     /// Claims disk space now, so that files later in the order cannot take it.
     pub fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        // On tmpfs a claim costs as much as writing the pages, so it is made only when space is short.
+        let space = fs::fstatfs(&self.file)?;
+        if space.f_type as u64 == libc::TMPFS_MAGIC as u64 && space.f_bavail * PAGE_BYTES as u64 / 4 > range.end {
+            return Ok(());
+        }
         match fs::fallocate(&self.file, FallocateFlags::empty(), range.start, range.end - range.start) {
             Err(Errno::OPNOTSUPP) => Ok(()),
             other => Ok(other?),
