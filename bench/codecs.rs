@@ -19,27 +19,31 @@ struct Pass {
 }
 
 /// With new encoders, so that the search for recipes is counted. The methods take turns chunk by
-/// chunk, so that a drift in the machine's speed touches all alike.
+/// chunk, so that a drift in the machine's speed touches all alike. Decoding comes afterwards, as
+/// it is another host's work.
 fn round(methods: &[Method], raw: &[u8]) -> Result<Vec<Pass>> {
     let mut passes: Vec<_> = methods.iter().map(|_| Pass::default()).collect();
-    let (mut packed, mut back) = (vec![1; CHUNK_BYTES as usize], vec![1; CHUNK_BYTES as usize]);
+    let (mut input, mut output) = (vec![1; CHUNK_BYTES as usize], vec![1; CHUNK_BYTES as usize]);
+    let mut encoded = Vec::new();
     for chunk in raw.chunks(CHUNK_BYTES as usize) {
-        for (&method, pass) in methods.iter().zip(&mut passes) {
+        for (index, pass) in passes.iter_mut().enumerate() {
             // In the engine a chunk has just been read, and is in the cache.
-            let back = &mut back[..chunk.len()];
-            back.copy_from_slice(chunk);
+            input[..chunk.len()].copy_from_slice(chunk);
             let started = Instant::now();
-            let length = pass.encoder.encode(method, back, &mut packed);
+            let length = pass.encoder.encode(methods[index], &input[..chunk.len()], &mut output);
             pass.encoding += started.elapsed();
             pass.packed_bytes += length.unwrap_or(chunk.len());
-            if let Some(length) = length {
-                back.fill(1);
-                let started = Instant::now();
-                pass.decoder.decode(method.codec, &packed[..length], back)?;
-                pass.decoding += started.elapsed();
-                ensure!(back == chunk, "{method} changed the bytes");
-            }
+            encoded.extend(length.map(|length| (index, chunk, output[..length].to_vec())));
         }
+    }
+    for (index, chunk, packed) in encoded {
+        let (pass, back) = (&mut passes[index], &mut output[..chunk.len()]);
+        back.fill(1);
+        input[..packed.len()].copy_from_slice(&packed);
+        let started = Instant::now();
+        pass.decoder.decode(methods[index].codec, &input[..packed.len()], back)?;
+        pass.decoding += started.elapsed();
+        ensure!(back == chunk, "{} changed the bytes", methods[index]);
     }
     Ok(passes)
 }
