@@ -1,20 +1,29 @@
 //! Arguments, output and exit codes of the three programs.
 
+mod calls;
 mod copy;
+mod doctor;
+mod foreground;
+mod histograms;
+mod manuals;
 mod paths;
 pub mod pts;
 pub mod ptsconfigure;
 pub mod ptsd;
 mod status;
+mod top;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
+
+use calls::reload;
+use foreground::{Interruption, block_on};
 
 use crate::config::{DEFAULT_HOME, Home, Invalid};
-use crate::daemon::control::{Call, Request, Response, TimedOut};
+use crate::daemon::control::TimedOut;
 use crate::wire::one_line;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,16 +87,4 @@ fn finish(program: &str, outcome: Result<Exit>) -> ExitCode {
         }
     });
     ExitCode::from(exit as u8)
-}
-
-/// Sends the daemon SIGHUP, and returns what it then runs as.
-fn reload(home: &Home) -> Result<String> {
-    let mut call = Call::new(home, &Request::AwaitReload, None)?;
-    call.next(None)?;
-    rustix::process::kill_process(call.daemon_pid()?, rustix::process::Signal::HUP)?;
-    match call.next(None) {
-        Ok(Response::Done(summary)) => Ok(summary),
-        Ok(_) => bail!("ptsd gave an answer that does not fit"),
-        Err(error) => Err(error.context("ptsd did not reload")),
-    }
 }

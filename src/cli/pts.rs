@@ -7,15 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
 
+use super::calls::{STATUS_PATIENCE, ask, fetch_status};
 use super::paths::under_data_dir;
-use super::{Exit, HomeOption, finish, reload, say, status, warn};
+use super::{Exit, HomeOption, block_on, finish, reload, say, status, warn};
 use crate::config::{Config, Home, Invalid, Param, SetKey, parse_duration};
 use crate::daemon::control::{Call, Request, Response, TimedOut};
-use crate::daemon::{Status, running_pid};
+use crate::daemon::running_pid;
 use crate::replication::subordinate::Following;
 use crate::wire::RelPath;
-
-const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Copies files, and watches and steers ptsd.
 #[derive(Parser)]
@@ -24,7 +23,7 @@ const STATUS_PATIENCE: Duration = Duration::from_secs(10);
     version,
     after_help = "Exit codes: 0 done, 1 failed, 2 bad usage, 3 some files failed or differ, 4 timed out."
 )]
-struct Arguments {
+pub(super) struct Arguments {
     #[command(flatten)]
     home: HomeOption,
     #[command(subcommand)]
@@ -39,8 +38,19 @@ enum Command {
     Keygen,
     /// Show the role, each subordinate's rate and lag, failing files and latencies
     Status {
+        /// Print it as JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Watch rates, lag, latencies and the bottleneck, live
+    Top,
+    /// Check this host and its links, and name the cure for each finding
+    Doctor(super::doctor::Arguments),
+    /// Print the latency histograms in HdrHistogram's log format
+    Histograms {
+        /// Go on adding an interval this often, such as 5s
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        every: Option<Duration>,
     },
     /// Return once these paths, as they are now, are verified and durable on every subordinate
     Wait {
@@ -70,7 +80,16 @@ enum Command {
         dry_run: bool,
     },
     /// Make this node that master's subordinate, and bar the previous master
-    Follow { node_name: String },
+    Follow {
+        /// The master's NODE_NAME
+        node_name: String,
+    },
+    /// The other end of a copy over ssh
+    #[command(hide = true)]
+    FarEnd,
+    /// Write the man pages and shell completions, for a package
+    #[command(hide = true)]
+    Manuals { dir: PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -81,6 +100,11 @@ pub fn main() -> ExitCode {
 fn run(home: &Home, command: Command) -> Result<Exit> {
     match command {
         Command::Copy(arguments) => return super::copy::run(home, &arguments),
+        Command::Doctor(arguments) => return super::doctor::run(home, &arguments),
+        Command::Top => super::top::run(home)?,
+        Command::Histograms { every } => super::histograms::run(home, every)?,
+        Command::FarEnd => block_on(crate::copy::far_end::run())?,
+        Command::Manuals { dir } => super::manuals::write(&dir)?,
         Command::Keygen => say(SetKey::generate()?.to_line().trim_end())?,
         Command::Status { json: true } => say(serde_json::to_string_pretty(&fetch_status(home, STATUS_PATIENCE)?)?)?,
         Command::Status { json: false } => say(status::render(&fetch_status(home, STATUS_PATIENCE)?))?,
@@ -94,19 +118,6 @@ fn run(home: &Home, command: Command) -> Result<Exit> {
         Command::Follow { node_name } => follow(home, &node_name)?,
     }
     Ok(Exit::Done)
-}
-
-fn ask(home: &Home, request: &Request, deadline: Option<Instant>) -> Result<Response> {
-    Call::new(home, request, deadline)?.next(deadline)
-}
-
-fn fetch_status(home: &Home, patience: Duration) -> Result<Status> {
-    match ask(home, &Request::Status, Some(Instant::now() + patience)) {
-        Ok(Response::Status(status)) => Ok(*status),
-        Ok(_) => bail!("ptsd gave an answer that does not fit"),
-        Err(error) if error.is::<TimedOut>() => Err(error.context("ptsd is running but does not answer")),
-        Err(error) => Err(error),
-    }
 }
 
 /// Runs a command over paths, and shows each of its findings.

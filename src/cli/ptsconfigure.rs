@@ -16,7 +16,7 @@ use crate::wire::printable;
 #[derive(Parser)]
 #[command(name = "ptsconfigure", version, arg_required_else_help = true)]
 #[command(group(ArgGroup::new("action").required(true).multiple(true).args(["init", "param", "list", "reload"])))]
-struct Arguments {
+pub(super) struct Arguments {
     #[command(flatten)]
     home: HomeOption,
     /// Create the home. An existing key is never replaced

@@ -10,7 +10,7 @@ use super::{Exit, HomeOption, finish};
 /// SIGTERM stops it.
 #[derive(Parser)]
 #[command(name = "ptsd", version)]
-struct Arguments {
+pub(super) struct Arguments {
     #[command(flatten)]
     home: HomeOption,
 }

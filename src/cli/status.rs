@@ -22,7 +22,7 @@ pub fn describe(subordinate: &SubordinateStatus) -> String {
     format!("subordinate {address}: {link}; {lag}")
 }
 
-fn micros(value: u64) -> String {
+pub fn micros(value: u64) -> String {
     match value {
         0..1000 => format!("{value} us"),
         1000..1_000_000 => format!("{:.1} ms", value as f64 / 1e3),
@@ -55,6 +55,7 @@ pub fn render(status: &Status) -> String {
         .map(human_bytes);
         lines.push(describe(subordinate));
         lines.push(format!("  now {rate}/s ({wire_rate}/s on the wire); so far {raw} ({wire} on the wire)"));
+        lines.extend(subordinate.bottleneck.map(|bottleneck| format!("  bottleneck: {}", bottleneck.in_words())));
     }
     for error in status.errors.iter().take(MOST_ERRORS_SHOWN) {
         let place = error.subordinate.as_ref().map(|address| format!(" (subordinate {address})")).unwrap_or_default();
@@ -80,10 +81,9 @@ pub fn render(status: &Status) -> String {
         lines.extend([String::new(), row("stage", ["count", "p50", "p99", "max"].map(String::from))]);
     }
     for (stage, summary) in measured {
-        let name = serde_json::to_value(stage).unwrap_or_default();
         let figures =
             [summary.count.to_string(), micros(summary.p50_us), micros(summary.p99_us), micros(summary.max_us)];
-        lines.push(row(name.as_str().unwrap_or_default(), figures));
+        lines.push(row(stage.name(), figures));
     }
     lines.join("\n")
 }

@@ -64,7 +64,7 @@ impl Home {
         if !self.config_path().exists() {
             write_atomically(&self.config_path(), FIRST_CONFIG.as_bytes(), 0o644)?;
         }
-        make_dir(&self.data_dir(&Config::default()), 0o755)?;
+        make_dir(&self.0, &Config::default().data_dir, 0o755)?;
         if !has_key {
             let keys = given.map_or_else(|| SetKey::generate().map(|key| vec![key]), Ok)?;
             write_atomically(&self.key_path(), keys.iter().map(SetKey::to_line).collect::<String>().as_bytes(), 0o600)?;
@@ -75,7 +75,7 @@ impl Home {
     pub fn make_dirs(&self) -> Result<()> {
         [("", 0o755), ("logs", 0o755), ("run", 0o755), ("state", 0o700)]
             .iter()
-            .try_for_each(|(name, mode)| make_dir(&self.0.join(name), *mode))
+            .try_for_each(|(name, mode)| make_dir(&self.0, name.as_ref(), *mode))
     }
 
     pub fn config_file(&self) -> Result<ConfigFile> {
@@ -124,10 +124,25 @@ impl Home {
     }
 }
 
-fn make_dir(path: &Path, mode: u32) -> Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(mode).create(path);
-    made.map_err(|error| {
-        anyhow!("cannot create {}: {error}; use --home to name a directory that you may write", path.display())
+/// What root makes in a home goes to the home's owner, who may be the service's user.
+fn make_dir(home: &Path, name: &Path, mode: u32) -> Result<()> {
+    let path = &home.join(name);
+    let make = || {
+        if path.is_dir() {
+            return Ok(());
+        }
+        DirBuilder::new().recursive(true).mode(mode).create(path)?;
+        if rustix::process::geteuid().is_root() && path != home {
+            let owner = fs::metadata(path.join(".."))?;
+            std::os::unix::fs::lchown(path, Some(owner.uid()), Some(owner.gid()))?;
+        }
+        std::io::Result::Ok(())
+    };
+    make().map_err(|error| {
+        anyhow!(
+            "cannot create {}: {error}; use --home or PTS_HOME to name a directory that you may write",
+            path.display()
+        )
     })
 }
 

@@ -10,7 +10,7 @@ pub use file::ConfigFile;
 pub use home::{DEFAULT_HOME, Home, random, write_atomically};
 pub use key::SetKey;
 pub use params::{Affinity, BackendChoice, CodecChoice, Config, Level, PARAMS, Param, parse_assignments};
-pub use values::{Address, DEFAULT_PORT, Patterns, parse_duration};
+pub use values::{Address, DEFAULT_PORT, Patterns, bandwidth, parse_duration};
 
 /// A parameter or an argument that is wrong. Programs exit with code 2 on it.
 #[derive(Debug, thiserror::Error)]

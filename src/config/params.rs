@@ -65,6 +65,7 @@ pub struct Config {
     pub scrub_every: Option<Duration>,
     pub io_backend: BackendChoice,
     pub cpu_affinity: Affinity,
+    pub metrics_listen: Option<(Option<IpAddr>, u16)>,
 }
 
 const DEFAULT_COMPRESSION_THREADS: u8 = 4;
@@ -91,6 +92,7 @@ impl Default for Config {
             scrub_every: Some(Duration::from_secs(7 * 24 * 3600)),
             io_backend: BackendChoice::Auto,
             cpu_affinity: Affinity::Auto,
+            metrics_listen: None,
         }
     }
 }
@@ -146,6 +148,10 @@ pub const PARAMS: &[Param] = &[
     param!("SCRUB_EVERY", "7d", "a time, none", scrub_every, |text| unless_none(text, values::parse_duration)),
     param!("IO_BACKEND", "auto", "auto, io_uring, epoll", io_backend, backend),
     param!("CPU_AFFINITY", "auto", "auto, off, cores such as 0-3,8", cpu_affinity, affinity),
+    param!("METRICS_LISTEN", "none", "ADDRESS:PORT, or :PORT for all addresses", metrics_listen, |text| unless_none(
+        text,
+        metrics_listen
+    )),
 ];
 
 fn unless_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
@@ -217,6 +223,18 @@ fn listen(text: &str) -> Result<Option<IpAddr>, String> {
         .parse()
         .map(Some)
         .map_err(|_| "use all, or an IPv4 or IPv6 address without a port".into())
+}
+
+fn metrics_listen(text: &str) -> Result<(Option<IpAddr>, u16), String> {
+    let cure = |_| "use an address and a port such as 127.0.0.1:9573, or :9573 for all addresses".to_owned();
+    let (host, port) = text.rsplit_once(':').unwrap_or(("localhost", text));
+    let address = match host {
+        "" => None,
+        "localhost" => Some(std::net::Ipv4Addr::LOCALHOST.into()),
+        _ if host.contains(':') && !host.starts_with('[') => return Err("write an IPv6 address like [::1]:9573".into()),
+        _ => listen(host).map_err(cure)?,
+    };
+    Ok((address, number(port, 1..=u16::MAX).map_err(cure)?))
 }
 
 impl Param {

@@ -55,7 +55,7 @@ pub(super) fn unquoted(text: &str) -> &str {
 }
 
 /// Bytes a second.
-pub(super) fn bandwidth(text: &str) -> Result<u64, String> {
+pub fn bandwidth(text: &str) -> Result<u64, String> {
     const CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
     let (amount, unit) =
         text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').ok_or(CURE)?);

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail};
 use tokio::sync::SetOnce;
 
+use super::dry_run;
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::Sending;
 use crate::config::Config;
 use crate::engine::sink::Policy;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
-use crate::link::{Dialer, GREETING_PATIENCE};
-use crate::wire::copy::{Note, Request};
+use crate::link::{Dialer, GREETING_PATIENCE, Link};
+use crate::wire::copy::{Note, Purpose, Request};
 use crate::wire::hello::{Hello, Reply, Token};
 
 pub struct Job {
@@ -24,88 +25,122 @@ pub struct Job {
     pub params: String,
     pub trust_mtime: bool,
     pub shows_progress: bool,
+    pub purpose: Purpose,
+}
+
+/// The other end of a copy.
+pub struct Peer {
+    pub dialer: Dialer,
+    /// For messages.
+    pub name: String,
+    /// It was started for this copy, and tidies up only when told that the copy is over.
+    pub is_guest: bool,
+}
+
+struct Client<'a> {
+    job: &'a Job,
+    config: Config,
+    peer: &'a Peer,
+    session: Token,
+    end: Rc<SetOnce<End>>,
+    user: &'a dyn Fn(Note),
 }
 
 /// Runs the copy, telling `user` how it goes. `stop` ends it early and tidily.
-pub async fn run(job: Job, dialer: Dialer, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
+pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
     let (config, session) = (super::config(&job.params)?, crate::config::random()?);
-    // The streams are dialled at the same time as the control connection, which saves three round trips.
-    let end = Rc::new(SetOnce::<End>::new());
-    let plan = StreamPlan { count: config.sender_threads, own_ports: false, express: false, clear: !config.encryption };
-
+    let count = match (job.purpose, &peer.dialer.tunnel) {
+        (Purpose::DryRun, _) => 0,
+        (_, Some(_)) => 1,
+        (_, None) => config.sender_threads,
+    };
+    let plan = StreamPlan { count, own_ports: false, express: false, clear: !config.encryption };
+    let client = Client { job, config, peer, session, end: Rc::default(), user };
     let copying = async {
         if job.push {
             tokio::select! {
-                done = push(job, &config, &dialer, session, &end, user) => done,
-                () = stop => bail!("interrupted"),
+             done = client.push() => done,
+             () = stop => bail!("interrupted"),
             }
         } else {
-            pull(job, &config, &dialer, session, &end, user, stop).await
+            client.pull(stop).await
         }
     };
+    // The streams are dialled at the same time as the control connection, which saves three round trips.
     tokio::select! {
-        biased;
-        done = copying => done,
-        never = hold_streams(dialer.clone(), session, plan, end.clone()) => match never {},
+     biased;
+     done = copying => done,
+     never = hold_streams(peer.dialer.clone(), session, plan, client.end.clone()) => match never {},
     }
 }
 
-async fn call(dialer: &Dialer, session: Token, request: Request) -> Result<(crate::link::Link, Reply)> {
-    let hello = Hello::Copy { session, request };
-    dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
-        std::io::ErrorKind::PermissionDenied => {
-            anyhow!("{} and this copy have different set keys; pass that daemon's set.key with --key", dialer.address)
+impl Client<'_> {
+    async fn call(&self, request: Request) -> Result<(Link, Reply)> {
+        let (Peer { dialer, name, .. }, hello) = (self.peer, Hello::Copy { session: self.session, request });
+        dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
+            std::io::ErrorKind::PermissionDenied => {
+                anyhow!("{name} and this copy have different set keys; pass that daemon's set.key with --key")
+            }
+            _ => anyhow!("{name}: {error}"),
+        })
+    }
+
+    fn broke_off(&self, error: &anyhow::Error) -> anyhow::Error {
+        anyhow!("the copy with {} broke off: {error:#}; the same command resumes it", self.peer.name)
+    }
+
+    async fn push(&self) -> Result<()> {
+        let Job { sources, destination, trust_mtime, purpose, shows_progress, .. } = self.job;
+        let items = Space::Anywhere.select(sources)?;
+        let request = Request::Push {
+            destination: destination.clone(),
+            single_file: items.is_single_file(),
+            trust_mtime: *trust_mtime,
+            purpose: *purpose,
+        };
+        let call = async || match self.call(request).await? {
+            (link, Reply::Landing(landing)) => Ok((link, landing)),
+            _ => bail!("the reply does not fit a copy"),
+        };
+        if *purpose == Purpose::DryRun {
+            let (link, landing) = call().await?;
+            return dry_run::propose(link, items, self.config.exclude.clone(), landing, Some(self.user)).await;
         }
-        _ => anyhow!("{}: {error}", dialer.address),
-    })
-}
+        let sending = Sending::new(&self.config, items, *shows_progress)?;
+        let _ = self.end.set(End::Source(sending.source.clone()));
+        let (link, landing) = call().await?;
+        sending.run(link, landing, Some(self.user), self.peer.is_guest).await.map_err(|error| self.broke_off(&error))
+    }
 
-fn broke_off(dialer: &Dialer, error: &anyhow::Error) -> anyhow::Error {
-    anyhow!("the copy with {} broke off: {error:#}; the same command resumes it", dialer.address)
-}
-
-async fn push(
-    job: Job,
-    config: &Config,
-    dialer: &Dialer,
-    session: Token,
-    end: &SetOnce<End>,
-    user: &dyn Fn(Note),
-) -> Result<()> {
-    let items = Space::Anywhere.select(&job.sources)?;
-    let request = Request::Push {
-        destination: job.destination,
-        single_file: items.is_single_file(),
-        trust_mtime: job.trust_mtime,
-    };
-    let sending = Sending::new(config, items, job.shows_progress)?;
-    let _ = end.set(End::Source(sending.source.clone()));
-    let (link, Reply::Landing(landing)) = call(dialer, session, request).await? else {
-        bail!("the reply does not fit a copy")
-    };
-    sending.run(link, landing, Some(user), false).await.map_err(|error| broke_off(dialer, &error))
-}
-
-async fn pull(
-    job: Job,
-    config: &Config,
-    dialer: &Dialer,
-    session: Token,
-    end: &SetOnce<End>,
-    user: &dyn Fn(Note),
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    let receivers = Rc::new(Receivers::new(&Placement::new(config)?));
-    let mut stop = std::pin::pin!(stop);
-    let called = tokio::select! {
-        called = call(dialer, session, Request::Pull { sources: job.sources, params: job.params, shows_progress: job.shows_progress }) => called?,
-        () = &mut stop => bail!("interrupted"),
-    };
-    let (link, Reply::Sources { single_file }) = called else { bail!("the reply does not fit a copy") };
-    let policy = Policy::Copy { protected: None, trust_mtime: job.trust_mtime };
-    let receiving =
-        Receiving::open(Space::Anywhere, job.destination, single_file, policy, Arc::default(), String::new()).await?;
-    let _ = end.set(End::Sink(receiving.sink.clone(), receivers));
-    link.send_message(&receiving.landing).await?;
-    receiving.run(link, user, stop).await.map_err(|error| broke_off(dialer, &error))
+    async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
+        let Job { sources, destination, params, trust_mtime, shows_progress, purpose, .. } = self.job;
+        let receivers = Rc::new(Receivers::new(&Placement::new(&self.config)?));
+        let (mut stop, dry_run) = (std::pin::pin!(stop), *purpose == Purpose::DryRun);
+        let request = Request::Pull {
+            sources: sources.clone(),
+            params: params.clone(),
+            shows_progress: *shows_progress,
+            dry_run,
+        };
+        let called = tokio::select! {
+         called = self.call(request) => called?,
+         () = &mut stop => bail!("interrupted"),
+        };
+        let (link, Reply::Sources { single_file }) = called else { bail!("the reply does not fit a copy") };
+        let policy = Policy::Copy { protected: None, trust_mtime: *trust_mtime };
+        if dry_run {
+            let spot = Space::Anywhere.land(destination, single_file, false)?;
+            link.send_message(&spot.landing(0)).await?;
+            return tokio::select! {
+             done = dry_run::judge(link, spot, policy, self.user) => done,
+             () = stop => bail!("interrupted"),
+            };
+        }
+        let receiving =
+            Receiving::open(Space::Anywhere, destination.clone(), single_file, policy, Arc::default(), String::new())
+                .await?;
+        let _ = self.end.set(End::Sink(receiving.sink.clone(), receivers));
+        link.send_message(&receiving.landing).await?;
+        receiving.run(link, self.user, stop).await.map_err(|error| self.broke_off(&error))
+    }
 }

@@ -1,16 +1,21 @@
 //! `pts copy`: one session of the engine, in either direction, with no home and no index.
 
 mod client;
+mod dry_run;
 mod endpoint;
+pub mod far_end;
+mod listing;
 mod places;
 mod receive;
 mod send;
 mod serve;
+mod ssh;
 
-pub use client::{Job, run};
+pub use client::{Job, Peer, run};
 pub use endpoint::{Endpoint, Remote};
 pub use places::Space;
 pub use serve::{Host, serve};
+pub use ssh::Ssh;
 
 use crate::config::{Config, Invalid, Level, parse_assignments};
 use crate::io::cores;

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::store::Tree;
-use crate::wire::copy::Failure;
+use crate::store::{Tree, make_dirs, parent_and_name};
+use crate::wire::copy::{Failure, Landing};
 use crate::wire::{Kind, RelPath, printable};
 
 /// Where typed paths lead.
@@ -44,6 +44,20 @@ impl Selection {
     }
 }
 
+/// Where the files of a copy go.
+pub(super) struct Spot {
+    /// `None` in a dry run, if it would have to be made.
+    pub tree: Option<Tree>,
+    pub path: RelPath,
+    pub is_dir: bool,
+}
+
+impl Spot {
+    pub fn landing(&self, window: usize) -> Landing {
+        Landing { path: self.path.clone(), is_dir: self.is_dir, window: window as u32 }
+    }
+}
+
 /// Whether the last thing typed is not a name.
 fn means_contents(typed: &[u8]) -> bool {
     matches!(typed.rsplit(|&byte| byte == b'/').next(), Some(b"" | b"." | b".."))
@@ -64,20 +78,6 @@ fn confined(typed: &[u8]) -> Result<RelPath> {
 
 fn as_path(typed: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(if typed.is_empty() { b"." } else { typed }))
-}
-
-/// The directory that holds the last name, and that name.
-fn split(path: &Path) -> std::io::Result<(Tree, RelPath)> {
-    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    Ok((Tree::open(parent)?, RelPath::new(path.file_name().unwrap_or_default().as_bytes())?))
-}
-
-/// Makes the missing directories of a path, durably.
-fn make_dirs(path: &Path) -> std::io::Result<()> {
-    let missing: Vec<_> =
-        path.ancestors().take_while(|level| !level.as_os_str().is_empty() && !level.exists()).collect();
-    std::fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(|level| std::fs::File::open(level.join(".."))?.sync_all())
 }
 
 impl Space {
@@ -112,7 +112,9 @@ impl Space {
         let (tree, top) = match self {
             Self::Confined(tree) => (tree.clone(), confined(typed)?),
             Self::Anywhere if contents => (Tree::open(as_path(typed))?, RelPath::ROOT),
-            Self::Anywhere => split(as_path(typed))?,
+            Self::Anywhere => {
+                parent_and_name(as_path(typed)).and_then(|(parent, name)| Ok((Tree::open(parent)?, name)))?
+            }
         };
         // A glob of many files in one directory holds that open once.
         let tree = previous
@@ -131,9 +133,18 @@ impl Space {
         }
     }
 
-    /// Returns the tree to write in, the path in it, and whether that is a directory.
-    pub(super) fn land(&self, typed: &[u8], single_file: bool) -> Result<(Tree, RelPath, bool)> {
-        let wants_dir = !single_file || means_contents(typed);
+    /// Finds where the files go. Missing directories are made only with `create`.
+    pub(super) fn land(&self, typed: &[u8], single_file: bool, create: bool) -> Result<Spot> {
+        let (wants_dir, place) = (!single_file || means_contents(typed), as_path(typed));
+        let open = |dir: &Path| {
+            if create {
+                make_dirs(dir)?;
+            }
+            match Tree::open(dir) {
+                Err(error) if !create && error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+                opened => opened.map(Some),
+            }
+        };
         let found = || -> Result<_> {
             match self {
                 Self::Confined(tree) => {
@@ -142,15 +153,14 @@ impl Space {
                     if wants_dir && kind.is_some_and(|kind| kind != Kind::Dir) {
                         bail!("it is not a directory");
                     }
-                    Ok((tree.clone(), path, wants_dir || kind == Some(Kind::Dir)))
+                    Ok(Spot { tree: Some(tree.clone()), path, is_dir: wants_dir || kind == Some(Kind::Dir) })
                 }
-                Self::Anywhere if wants_dir || as_path(typed).is_dir() => {
-                    make_dirs(as_path(typed))?;
-                    Ok((Tree::open(as_path(typed))?, RelPath::ROOT, true))
+                Self::Anywhere if wants_dir || place.is_dir() => {
+                    Ok(Spot { tree: open(place)?, path: RelPath::ROOT, is_dir: true })
                 }
                 Self::Anywhere => {
-                    as_path(typed).parent().map_or(Ok(()), make_dirs)?;
-                    Ok(split(as_path(typed)).map(|(tree, name)| (tree, name, false))?)
+                    let (parent, path) = parent_and_name(place)?;
+                    Ok(Spot { tree: open(parent)?, path, is_dir: false })
                 }
             }
         };

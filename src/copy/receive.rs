@@ -38,18 +38,19 @@ impl Receiving {
         peer: String,
     ) -> Result<Self> {
         let is_guest = matches!(space, Space::Anywhere);
-        let (destination, path, is_dir) = blocking(move || {
-            let (tree, path, is_dir) = space.land(&typed, single_file)?;
+        let window = window_for(if is_guest { 1 } else { 2 });
+        let (destination, landing) = blocking(move || {
+            let spot = space.land(&typed, single_file, true)?;
+            let (landing, tree) = (spot.landing(window), spot.tree.context("the destination is gone")?);
             let staging = Staging::open(&tree, if is_guest { Owner::Guest } else { Owner::Copy })
                 .with_context(|| format!("cannot write in {}", tree.location().display()))?;
             staging.reclaim(PARTIAL_LIFE);
-            anyhow::Ok((Arc::new(Destination { tree, staging, policy, log, peer }), path, is_dir))
+            anyhow::Ok((Arc::new(Destination { tree, staging, policy, log, peer }), landing))
         })
         .await?;
-        let window = window_for(if is_guest { 1 } else { 2 });
         let (sink, driver) =
             Sink::new(destination.clone(), window, Arc::new(|_| Err("a copy answers no questions".into())));
-        Ok(Self { sink, landing: Landing { path, is_dir, window: window as u32 }, driver, destination, is_guest })
+        Ok(Self { sink, landing, driver, destination, is_guest })
     }
 
     /// Runs until the source says that it is done, or `stop` resolves.

@@ -1,4 +1,4 @@
-//! The sending end of a copy: walks the sources, offers each file, and keeps the account.
+//! The sending end of a copy: offers each file, and keeps the account.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -9,17 +9,17 @@ use anyhow::{Result, anyhow};
 use crossbeam::channel::{Sender, bounded};
 use tokio::sync::{Notify, watch};
 
+use super::listing::{entries, list};
 use super::places::{Item, Selection};
 use crate::config::{Config, Patterns};
-use crate::engine::source::{Driver, Source, SourceFile, Submission, Totals};
+use crate::engine::source::{Driver, Source, Totals};
 use crate::engine::{Crew, Placement, window_for};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::session::Finished;
-use crate::store::{self, Doing, Found, Walk};
-use crate::wire::control::{Action, Lane, Op};
+use crate::wire::control::{Action, Lane};
 use crate::wire::copy::{Failure, Landing, Note, Tally};
-use crate::wire::{Kind, Meta, RelPath};
+use crate::wire::{Kind, Meta};
 
 const OFFERS_AT_ONCE: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
@@ -35,46 +35,6 @@ pub(super) struct Sending {
     shows_progress: bool,
 }
 
-/// The item and all under it that is not excluded, each directory before its entries.
-fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
-    let (mut walk, mut top) = (Walk::new(&item.tree), Some(Found { path: item.top.clone(), kind: item.kind }));
-    walk.shows_reserved = !item.in_data_dir;
-    let base = if item.contents { item.top.clone() } else { item.top.parent() };
-    let wanted = move |found: &Found| {
-        !found.path.as_bytes().starts_with(b".nzptstmp")
-            && found
-                .path
-                .rebased(&base, &RelPath::ROOT)
-                .is_none_or(|path| !exclude.matches(path.as_path(), found.kind == Kind::Dir))
-    };
-    std::iter::from_fn(move || {
-        let found =
-            top.take().filter(&wanted).map(Ok).or_else(|| walk.find(|found| found.as_ref().map_or(true, &wanted)))?;
-        if let Ok(Found { path, kind: Kind::Dir }) = &found {
-            walk.descend(path.clone());
-        }
-        Some(found)
-    })
-}
-
-fn describe(item: &Item, Found { path, kind }: &Found) -> store::Result<(Action, Option<SourceFile>)> {
-    if *kind == Kind::File {
-        let (file, stat) = item.tree.open_file(path)?;
-        return SourceFile::whole(Arc::new(file), stat, None, true)
-            .map(|(file, action)| (action, Some(file)))
-            .doing("read", path);
-    }
-    let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
-    Ok((
-        if *kind == Kind::Dir {
-            Action::Dir { meta }
-        } else {
-            Action::Symlink { meta, target: item.tree.read_link(path)? }
-        },
-        None,
-    ))
-}
-
 /// Offers everything, as fast as `places` has room. Returns how many operations that was, and the
 /// attributes for the sink's root.
 fn feed(
@@ -84,42 +44,15 @@ fn feed(
     source: &Source,
     places: &Sender<()>,
 ) -> (u64, Option<Meta>) {
-    let (mut batch, mut count, mut root) = (Vec::new(), 0, None);
-    for item in items {
-        let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
-        let top = landing.path.join(name);
-        for found in entries(item, exclude) {
-            if let Ok(Found { path, kind: Kind::Special }) = &found {
-                tracing::warn!("skipping {path}: FIFOs, sockets and devices are not copied");
-                continue;
-            }
-            let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
-            let to = top.as_ref().ok().and_then(|top| from.rebased(&item.top, top));
-            let (action, file, fault) = match (&to, found.and_then(|found| describe(item, &found))) {
-                (_, Err(error)) => (Action::Nothing, None, Some(error.to_string())),
-                (Some(to), Ok((Action::Dir { meta }, _))) if to.is_root() => {
-                    root = Some(meta);
-                    continue;
-                }
-                (Some(to), Ok((action, file))) if !to.is_reserved() => (action, file, None),
-                (Some(_), _) => (
-                    Action::Nothing,
-                    None,
-                    Some(format!("{from} cannot land at the top, where names that start with .nzpts are pts's own")),
-                ),
-                (None, _) => (Action::Nothing, None, Some(format!("{from} would get a path of over 4095 bytes"))),
-            };
-            if batch.len() == OFFERS_AT_ONCE || places.is_full() {
-                source.submit(Lane::Ordered, std::mem::take(&mut batch));
-            }
-            if places.send(()).is_err() {
-                return (count, root);
-            }
-            let op = Op { path: to.unwrap_or(from), lineage: 0, may_replace: true, mark: 0, as_of: 0, action };
-            batch.push(Submission { op, file, fault });
-            count += 1;
+    let (mut batch, mut count) = (Vec::new(), 0);
+    let root = list(items, exclude, landing, |submission| {
+        if batch.len() == OFFERS_AT_ONCE || places.is_full() {
+            source.submit(Lane::Ordered, std::mem::take(&mut batch));
         }
-    }
+        batch.push(submission);
+        count += 1;
+        places.send(()).is_ok()
+    });
     source.submit(Lane::Ordered, batch);
     (count, root)
 }

@@ -20,6 +20,7 @@ use crate::config::Home;
 use crate::io::blocking;
 use crate::replication::master::{Client, Finding, Master};
 use crate::replication::subordinate::Following;
+use crate::telemetry::latency::Latencies;
 use crate::wire::RelPath;
 
 const NAME: &str = "ptsd.sock";
@@ -28,6 +29,7 @@ const MOST_REQUEST_BYTES: u64 = 16 << 20;
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Status,
+    Latencies,
     /// The directory that paths are relative to.
     DataDir,
     Wait {
@@ -52,6 +54,7 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub enum Response {
     Status(Box<Status>),
+    Latencies(Latencies),
     DataDir(std::ffi::OsString),
     Finding(Finding),
     Ready,
@@ -89,7 +92,9 @@ impl Call {
                 }
                 Err(_) if started.elapsed() < GRACE => {}
                 Err(_) if running_pid(home).is_none() => {
-                    bail!("ptsd is not running on {shown}; start it, or name another home with --home")
+                    bail!(
+                        "ptsd is not running on {shown}; start it (`ptsd &`, or `service ptsd start`), or name another home with --home"
+                    )
                 }
                 Err(_) if deadline.is_some_and(|deadline| Instant::now() > deadline) => bail!(TimedOut),
                 Err(error) if started.elapsed() > GRACE * 120 => {
@@ -187,6 +192,7 @@ async fn converse(daemon: Rc<Daemon>, mut stream: tokio::net::UnixStream) -> Res
 async fn respond(daemon: &Daemon, line: &str, client: &std::sync::Arc<Connected>) -> Result<Response> {
     match serde_json::from_str(line).context("the request is too long, or from another release of pts")? {
         Request::Status => Ok(Response::Status(daemon.status().await?.into())),
+        Request::Latencies => Ok(Response::Latencies(Latencies::now())),
         Request::DataDir => Ok(Response::DataDir(daemon.home.data_dir(&daemon.config.borrow()).into())),
         Request::Wait { paths } => on_master(daemon, client, move |master, client| master.wait(&paths, client)).await,
         Request::Verify { paths, repair } => {

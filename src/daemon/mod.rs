@@ -1,7 +1,9 @@
 //! `ptsd`: start-up, signals, reload, and the role that the parameters call for.
 
 pub mod control;
+mod listener;
 mod lock;
+mod metrics;
 mod server;
 mod status;
 
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -49,7 +52,7 @@ impl Settings {
     }
 }
 
-fn open_data_dir(home: &Home, path: &Path) -> Result<Tree> {
+pub fn open_data_dir(home: &Home, path: &Path) -> Result<Tree> {
     let cure = "create or mount it, or choose another with `ptsconfigure -param DATA_DIR=...`";
     let tree = Tree::open(path).map_err(|error| anyhow!("cannot open DATA_DIR {}: {error}; {cure}", path.display()))?;
     let real = path.canonicalize()?;
@@ -86,19 +89,15 @@ struct Daemon {
 /// The part of the daemon that only the main loop touches.
 struct Supervisor {
     daemon: Rc<Daemon>,
-    listener: Option<server::Listener>,
+    listener: Option<listener::Listener>,
+    metrics: Option<listener::Listener>,
     crews: Option<watch::Sender<Arc<Crew>>>,
     totals: HashMap<Address, Arc<Totals>>,
 }
 
 /// Runs until SIGTERM or SIGINT.
 pub fn run(home: &Home) -> Result<()> {
-    crate::io::cores::allowed();
-    crate::io::sys::reserve_descriptors();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ended = tokio::task::LocalSet::new().block_on(&runtime, serve(home));
-    runtime.shutdown_background();
-    ended
+    crate::io::run_main(serve(home))?
 }
 
 async fn serve(home: &Home) -> Result<()> {
@@ -124,11 +123,13 @@ async fn serve(home: &Home) -> Result<()> {
         reloads: watch::Sender::new(Ok(())),
         server: server::Server::new(),
     });
-    let mut supervisor = Supervisor { daemon: daemon.clone(), listener: None, crews: None, totals: HashMap::new() };
+    let mut supervisor =
+        Supervisor { daemon: daemon.clone(), listener: None, metrics: None, crews: None, totals: HashMap::new() };
     supervisor.apply(settings).await?;
     let _control = control::Socket::serve(daemon.clone())?;
     tracing::info!("ptsd {} is running: {}", env!("CARGO_PKG_VERSION"), daemon.summary());
 
+    daemon.announce_ready();
     let mut tick = tokio::time::interval(TICK);
     loop {
         tokio::select! {
@@ -138,6 +139,7 @@ async fn serve(home: &Home) -> Result<()> {
             _ = interrupt.recv() => break,
         }
     }
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
     supervisor.listener = None;
     let stopping = async {
         daemon.subordinate.dismiss().await;
@@ -153,6 +155,11 @@ impl Daemon {
         !self.config.borrow().subordinates.is_empty()
     }
 
+    /// Tells systemd, if that is what started us.
+    fn announce_ready(&self) {
+        let _ = sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&self.summary())]);
+    }
+
     fn summary(&self) -> String {
         let (config, backend) = (self.config.borrow(), self.placement.borrow().backend.name());
         let common = format!("{} on port {} with {backend}", config.node_name, config.port);
@@ -165,6 +172,7 @@ impl Daemon {
 
 impl Supervisor {
     async fn reload(&mut self) {
+        let _ = NotifyState::monotonic_usec_now().and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now]));
         let outcome = match Settings::load(&self.daemon.home) {
             Ok(settings) => self.apply(settings).await,
             Err(error) => Err(error),
@@ -173,6 +181,7 @@ impl Supervisor {
             Ok(()) => tracing::info!("reloaded: {}", self.daemon.summary()),
             Err(error) => tracing::error!("the reload failed: {error:#}"),
         }
+        self.daemon.announce_ready();
         self.daemon.reloads.send_modify(|latest| *latest = outcome.map_err(|error| format!("{error:#}")));
     }
 
@@ -182,7 +191,14 @@ impl Supervisor {
         let is_master = !config.subordinates.is_empty();
         let previous = self.crews.as_ref().map(|crews| crews.borrow().clone());
         let crew = is_master.then(|| Crew::new(&config, &placement, previous.as_deref()).map(Arc::new)).transpose()?;
-        server::Listener::rebind(&mut self.listener, &daemon, config.listen, config.port).await?;
+        metrics::SERVICE.rebind(&mut self.metrics, &daemon, config.metrics_listen).await?;
+        if let Err(error) =
+            server::SERVICE.rebind(&mut self.listener, &daemon, Some((config.listen, config.port))).await
+        {
+            let before = daemon.config.borrow().metrics_listen;
+            let _ = metrics::SERVICE.rebind(&mut self.metrics, &daemon, before).await;
+            return Err(error);
+        }
 
         let old = daemon.config.replace(config.clone());
         daemon.keys.send_replace(keys);

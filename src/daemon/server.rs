@@ -3,22 +3,24 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
 
+use super::listener::{Listener, Service};
 use super::{Daemon, open_data_dir};
 use crate::copy::{self, Host, Space};
 use crate::engine::{End, Switchboard};
 use crate::link::{self, GREETING_PATIENCE, Link, PublicKey};
+use crate::replication::subordinate::Following;
 use crate::wire::copy::Request;
-use crate::wire::hello::{Hello, MAX_STREAMS, Node, Reply, StreamHello, Token};
-use crate::wire::printable;
+use crate::wire::hello::{Hello, MAX_STREAMS, Node, Probe, Reply, StreamHello, Token};
+use crate::wire::{Timestamp, printable};
 
 /// Beyond this many callers who have not yet shown a key, the one who has waited longest is cut
 /// off. An honest handshake takes two round trips, so a flood of idle ones cannot keep it out.
@@ -27,62 +29,10 @@ const MOST_COPIES: usize = 64;
 /// Strangers must not be able to fill the log.
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 
-pub struct Listener {
-    address: (Option<IpAddr>, u16),
-    accepting: JoinHandle<()>,
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.accepting.abort();
-    }
-}
-
-impl Listener {
-    fn open(daemon: &Rc<Daemon>, address: Option<IpAddr>, port: u16) -> std::io::Result<Self> {
-        Ok(Self {
-            address: (address, port),
-            accepting: spawn_local(accept(daemon.clone(), link::listen(address, port)?)),
-        })
-    }
-
-    /// Moves the main listener. If the new address is refused, it stays where it was.
-    pub(super) async fn rebind(
-        current: &mut Option<Self>,
-        daemon: &Rc<Daemon>,
-        address: Option<IpAddr>,
-        port: u16,
-    ) -> Result<()> {
-        let old = current.as_ref().map(|listener| listener.address);
-        if old == Some((address, port)) {
-            return Ok(());
-        }
-        // The same port on a wider or narrower address would collide with our own socket.
-        if let Some(mut listener) = current.take_if(|listener| listener.address.1 == port) {
-            listener.accepting.abort();
-            let _ = (&mut listener.accepting).await;
-        }
-        let error = match Self::open(daemon, address, port) {
-            Ok(listener) => {
-                *current = Some(listener);
-                return Ok(());
-            }
-            Err(error) => error,
-        };
-        if let (None, Some((address, port))) = (&current, old) {
-            *current = Self::open(daemon, address, port).ok();
-        }
-        Err(match (error.kind(), address) {
-            (ErrorKind::AddrInUse, _) => anyhow!(
-                "port {port} is already in use; stop what uses it, or choose another with `ptsconfigure -param PORT=...`"
-            ),
-            (ErrorKind::AddrNotAvailable, Some(address)) => anyhow!(
-                "LISTEN={address} is not an address of this host; correct it, or clear it with `ptsconfigure -param LISTEN=`"
-            ),
-            _ => anyhow!("cannot listen on port {port}: {error}; choose another with `ptsconfigure -param PORT=...`"),
-        })
-    }
-}
+pub const SERVICE: Service = Service {
+    answer: |daemon, stream, caller| drop(spawn_local(answer(daemon, stream, caller))),
+    params: ["LISTEN", "PORT"],
+};
 
 pub struct Server {
     switchboard: Switchboard,
@@ -109,17 +59,6 @@ impl Server {
     }
 }
 
-async fn accept(daemon: Rc<Daemon>, listener: TcpListener) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, caller)) => drop(spawn_local(answer(daemon.clone(), stream, caller))),
-            // Out of descriptors, most likely.
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-        }
-        tokio::task::yield_now().await;
-    }
-}
-
 async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Link, Hello)> {
     let (server, keys) = (&daemon.server, daemon.keys.borrow().clone());
     let (call, (stay, cut_off)) = (server.calls.replace(server.calls.get() + 1), oneshot::channel());
@@ -127,8 +66,9 @@ async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Link, Hello
     if server.strangers.borrow().len() > MOST_STRANGERS {
         server.strangers.borrow_mut().pop_first();
     }
+    let socket = link::tuned(stream);
     let greeted = tokio::select! {
-        greeted = link::answer(stream, &keys) => greeted.map_err(Into::into),
+        greeted = async { link::answer(socket?, &keys).await } => greeted.map_err(Into::into),
         () = tokio::time::sleep(GREETING_PATIENCE) => Err(anyhow!("its handshake did not end")),
         _ = cut_off => Err(anyhow!("too many handshakes are unfinished")),
     };
@@ -147,6 +87,7 @@ async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
         Hello::Replicate { master, via } => replicate(&daemon, &mut link, master, via).await,
         Hello::Ports { session, count } => open_ports(&daemon, &mut link, &session, count).await,
         Hello::Copy { session, request } => serve_copy(&daemon, &mut link, session, request, caller).await,
+        Hello::Probe { caller, ports } => probe(&daemon, &mut link, &caller, ports).await,
         Hello::Stream(hello) => {
             if let Some(link) = link {
                 attach(&daemon, link, hello).await;
@@ -160,15 +101,18 @@ async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
     }
 }
 
+fn refuse_if_master(daemon: &Daemon, caller: &Node) -> Result<()> {
+    if daemon.is_master() {
+        let (own, name) = (&daemon.node.borrow().name, printable(&caller.name));
+        bail!("{own} is a master itself and takes no replication; to make it step down, run `pts follow {name}` on it");
+    }
+    Ok(())
+}
+
 async fn replicate(daemon: &Rc<Daemon>, link: &mut Option<Link>, master: Node, via: String) -> Result<()> {
     let node = daemon.node.borrow().clone();
     let name = printable(&master.name);
-    if daemon.is_master() {
-        bail!(
-            "{} is a master itself and takes no replication; to make it step down, run `pts follow {name}` on it",
-            node.name
-        );
-    }
+    refuse_if_master(daemon, &master)?;
     let (token, data_dir) = (crate::config::random()?, daemon.home.data_dir(&daemon.config.borrow()));
     let admitted = daemon.subordinate.admit(&master, via, &data_dir).await?;
     let Some(link) = link.take() else { return Ok(()) };
@@ -183,10 +127,8 @@ async fn replicate(daemon: &Rc<Daemon>, link: &mut Option<Link>, master: Node, v
     Ok(())
 }
 
-async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token, count: u8) -> Result<()> {
-    if daemon.server.replication.borrow().as_ref().is_none_or(|(session, _)| session != token) {
-        bail!("the session is not known here");
-    }
+/// Those of the first `count` that can be opened. They stay open while anyone holds them.
+fn sender_ports(daemon: &Rc<Daemon>, count: u8) -> (Vec<u8>, Vec<Rc<Listener>>) {
     let (address, base) = (daemon.config.borrow().listen, daemon.config.borrow().port);
     let open = |number: u8| {
         let port = base.checked_add(number.into())?;
@@ -194,11 +136,39 @@ async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token,
         let complain =
             |error: &_| tracing::warn!("stream {number} will use port {base}: cannot listen on {port}: {error}");
         let listener =
-            known.or_else(|| Listener::open(daemon, address, port).inspect_err(complain).ok().map(Rc::new))?;
+            known.or_else(|| SERVICE.open(daemon, (address, port)).inspect_err(complain).ok().map(Rc::new))?;
         daemon.server.ports.borrow_mut().insert(port, Rc::downgrade(&listener));
         Some((number, listener))
     };
-    let (numbers, listeners) = (1..=count.min(MAX_STREAMS)).filter_map(open).unzip();
+    (1..=count.min(MAX_STREAMS)).filter_map(open).unzip()
+}
+
+async fn probe(daemon: &Rc<Daemon>, link: &mut Option<Link>, caller: &Node, ports: u8) -> Result<()> {
+    let Some(link) = link.take() else { return Ok(()) };
+    let (open_ports, _listeners) = sender_ports(daemon, ports);
+    let free_bytes = refuse_if_master(daemon, caller).and_then(|()| {
+        Following::load(&daemon.home)?.admit(caller)?;
+        Ok(open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?.space()?.0)
+    });
+    let probe = Probe {
+        name: daemon.node.borrow().name.clone(),
+        objection: free_bytes.as_ref().err().map(|error| format!("{error:#}")),
+        open_ports,
+        free_bytes: free_bytes.unwrap_or(0),
+        receive_buffer_bytes: crate::io::sys::sysctl("net/ipv4/tcp_rmem", 2).unwrap_or(0),
+    };
+    link.send_message(&Reply::Probe(probe)).await?;
+    loop {
+        tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<()>(0)).await??;
+        link.send_message(&Timestamp::now()).await?;
+    }
+}
+
+async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token, count: u8) -> Result<()> {
+    if daemon.server.replication.borrow().as_ref().is_none_or(|(session, _)| session != token) {
+        bail!("the session is not known here");
+    }
+    let (numbers, listeners) = sender_ports(daemon, count);
     daemon.server.replication.replace(Some((*token, listeners)));
     if let Some(link) = link.take() {
         link.send_message(&Reply::Ports(numbers)).await?;

@@ -1,16 +1,17 @@
 //! A snapshot of the daemon. `pts status --json` prints it as it is.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Daemon;
+use crate::engine::sink::RECEIVED_BYTES;
 use crate::io::{PATHS, Paths, blocking};
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{Tree, kept_bytes};
-use crate::telemetry::latency::{self, Stage, Summary};
+use crate::telemetry::latency::{Latencies, Summaries};
 use crate::wire::printable;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,7 +31,10 @@ pub struct Status {
     pub errors: Vec<FileError>,
     pub kept_bytes: u64,
     pub vanished_files: u64,
-    pub latency: BTreeMap<Stage, Summary>,
+    pub free_bytes: u64,
+    pub received_raw_bytes: u64,
+    pub received_wire_bytes: u64,
+    pub latency: Summaries,
     pub zero_copy: Paths<u64>,
 }
 
@@ -68,7 +72,10 @@ impl Daemon {
                 errors,
                 kept_bytes: Tree::open(&data_dir).map_or(0, |tree| kept_bytes(&tree)),
                 vanished_files: master.map_or(0, |master| master.vanished_count()),
-                latency: latency::summaries(),
+                free_bytes: Tree::open(&data_dir).and_then(|tree| tree.space()).map_or(0, |(free, _)| free),
+                received_raw_bytes: RECEIVED_BYTES[0].load(Relaxed),
+                received_wire_bytes: RECEIVED_BYTES[1].load(Relaxed),
+                latency: Latencies::now().summaries(),
                 zero_copy: PATHS.snapshot(),
             })
         })

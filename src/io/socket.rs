@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::{opcode, types::Fd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -65,6 +66,10 @@ impl Socket {
         // SAFETY: the `Arc` keeps this one descriptor open for as long as the registration lives.
         let readiness = if ring::active() { None } else { Some(unsafe { AsyncFd::register(fd.clone()) }?) };
         Ok(Self { readiness, connection: Connection(Some(fd.clone())), fd, copies: Arc::default() })
+    }
+
+    pub fn is_local(&self) -> bool {
+        is_local(&self.fd)
     }
 
     /// Takes the connection off this thread, still open, so that another can adopt it.
@@ -133,6 +138,10 @@ impl Socket {
     }
 }
 
+fn is_local(socket: &OwnedFd) -> bool {
+    rustix::net::sockopt::socket_domain(socket) == Ok(rustix::net::AddressFamily::UNIX)
+}
+
 /// What holds back the bytes that a socket has been given.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backlog {
@@ -142,8 +151,12 @@ pub enum Backlog {
     Receiver,
 }
 
-/// Also returns how many bytes the peer has acknowledged, modulo 2^32.
-pub fn backlog(socket: &OwnedFd) -> (Backlog, u32) {
+/// Also returns how many bytes the peer has acknowledged, modulo 2^32, if the socket is TCP's.
+pub fn backlog(socket: &OwnedFd) -> (Backlog, Option<u32>) {
+    if is_local(socket) {
+        let has_room = poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0);
+        return (if has_room { Backlog::None } else { Backlog::Link }, None);
+    }
     // Words of `struct tcp_info`, whose newer fields libc lacks.
     const SEGMENT_BYTES: usize = 4;
     const ACKED_BYTES: usize = if cfg!(target_endian = "little") { 30 } else { 31 };
@@ -162,5 +175,5 @@ pub fn backlog(socket: &OwnedFd) -> (Backlog, u32) {
         _ if info[PEER_WINDOW_BYTES] / 2 < info[SEGMENT_BYTES] => Backlog::Receiver,
         _ => Backlog::Link,
     };
-    (backlog, info[ACKED_BYTES])
+    (backlog, Some(info[ACKED_BYTES]))
 }

@@ -87,6 +87,11 @@ pub fn reserve_descriptors() {
     let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32);
 }
 
+/// One of the numbers in a file under `/proc/sys`.
+pub fn sysctl(name: &str, index: usize) -> Option<u64> {
+    std::fs::read_to_string(format!("/proc/sys/{name}")).ok()?.split_whitespace().nth(index)?.parse().ok()
+}
+
 /// Raises the limit on open files as far as allowed, and returns it.
 pub fn raise_open_file_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;

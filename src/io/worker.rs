@@ -39,6 +39,14 @@ pub fn probe_ring() -> io::Result<()> {
     ring.submit().map(drop)
 }
 
+/// The operations that pts can do without, and whether this kernel's ring has each.
+pub fn optional_opcodes() -> io::Result<[(&'static str, bool); 2]> {
+    let mut probe = Probe::new();
+    IoUring::new(2)?.submitter().register_probe(&mut probe)?;
+    Ok([("READ_FIXED", opcode::ReadFixed::CODE), ("SEND_ZC", opcode::SendZc::CODE)]
+        .map(|(name, code)| (name, probe.is_supported(code))))
+}
+
 type Task = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()>>> + Send>;
 
 /// A thread that runs the tasks it is given. Dropping this cancels them and ends the thread.
@@ -98,6 +106,16 @@ async fn serve(mut inbox: mpsc::UnboundedReceiver<Task>) {
         while running.try_join_next().is_some() {}
     }
     running.shutdown().await;
+}
+
+/// Runs a program's main task. Call it before any other thread exists.
+pub fn run_main<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    cores::allowed();
+    super::sys::reserve_descriptors();
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let outcome = LocalSet::new().block_on(&runtime, work);
+    runtime.shutdown_background();
+    Ok(outcome)
 }
 
 static POOL: LazyLock<Runtime> = LazyLock::new(|| {

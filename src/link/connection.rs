@@ -106,7 +106,8 @@ impl Link {
     /// Makes it a control connection: counted by `meter` but never held back, and not left silent.
     pub(super) fn for_control(&mut self, meter: Arc<Meter>, patience: Duration) {
         self.inbound.get_mut().bytes.resize(BULK_BYTES / 4, 0);
-        (self.meter, self.patience) = (meter, Some(patience));
+        // In a tunnel heartbeats queue behind data, and the tunnel has a limit of its own.
+        (self.meter, self.patience) = (meter, Some(patience).filter(|_| !self.socket.is_local()));
     }
 
     pub fn count_received_in(&mut self, counter: Arc<AtomicU64>) {

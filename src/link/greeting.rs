@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{Keys, Link};
+use super::{Keys, Link, Tunnel};
 use crate::config::Address;
 use crate::wire::MAX_MESSAGE_BYTES;
 use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Reply, Versions};
@@ -40,8 +40,12 @@ pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-fn prepare(stream: TcpStream) -> io::Result<OwnedFd> {
+/// Readies a connection for a link.
+pub fn tuned(stream: TcpStream) -> io::Result<OwnedFd> {
     stream.set_nodelay(true)?;
+    // Notices a dead host where no heartbeats are sent.
+    let probes = TcpKeepalive::new().with_time(GREETING_PATIENCE).with_interval(GREETING_PATIENCE / 2);
+    SockRef::from(&stream).set_tcp_keepalive(&probes)?;
     SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     // A sender port is in the ephemeral range. This lets a listener bind one that we dialled from.
     SockRef::from(&stream).set_reuse_address(true)?;
@@ -55,8 +59,8 @@ async fn agree(link: &Link) -> io::Result<bool> {
 }
 
 /// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
-pub async fn answer(stream: TcpStream, keys: &Keys) -> io::Result<(Link, Hello)> {
-    let link = Link::handshake(prepare(stream)?, keys.answering()?).await?;
+pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Link, Hello)> {
+    let link = Link::handshake(socket, keys.answering()?).await?;
     link.send_message(&Versions::ours()).await?;
     // To save a round trip, a caller says hello in its newest version at once, and again if it must.
     if !agree(&link).await? {
@@ -70,21 +74,35 @@ pub async fn answer(stream: TcpStream, keys: &Keys) -> io::Result<(Link, Hello)>
 pub struct Dialer {
     pub address: Address,
     pub keys: tokio::sync::watch::Receiver<Arc<Keys>>,
+    /// With this, the address only names the peer in messages.
+    pub tunnel: Option<Tunnel>,
 }
 
 impl Dialer {
+    /// For keys that never change.
+    pub fn new(address: Address, keys: Arc<Keys>) -> Self {
+        Self { address, keys: tokio::sync::watch::channel(keys).1, tunnel: None }
+    }
+
+    async fn connect(&self, port: u16) -> io::Result<OwnedFd> {
+        if let Some(tunnel) = &self.tunnel {
+            return tunnel.connect();
+        }
+        match TcpStream::connect((self.address.host.as_str(), port)).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                Err(io::Error::new(error.kind(), "connection refused; start ptsd there, or check the port"))
+            }
+            Err(error) => Err(io::Error::new(error.kind(), format!("{error}; check the address and the route to it"))),
+            Ok(stream) => tuned(stream),
+        }
+    }
+
     /// Connects, says hello and returns any reply but a refusal.
     pub async fn call(&self, port: u16, hello: &Hello, patience: Duration) -> io::Result<(Link, Reply)> {
         let introduction = async {
-            let stream =
-                TcpStream::connect((self.address.host.as_str(), port)).await.map_err(|error| match error.kind() {
-                    io::ErrorKind::ConnectionRefused => {
-                        io::Error::new(error.kind(), "connection refused; start ptsd there, or check the port")
-                    }
-                    _ => error,
-                })?;
+            let socket = self.connect(port).await?;
             let tls = self.keys.borrow().dialling()?;
-            let link = Link::handshake(prepare(stream)?, tls).await?;
+            let link = Link::handshake(socket, tls).await?;
             link.send_message(&Versions::ours()).await?;
             link.send_message(hello).await?;
             agree(&link).await.map(|_| link)

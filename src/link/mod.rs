@@ -5,9 +5,11 @@ mod conversation;
 mod greeting;
 mod meter;
 mod tls;
+mod tunnel;
 
 pub use connection::{Link, Parked};
 pub use conversation::{HEARTBEAT, Outgoing, converse};
-pub use greeting::{Dialer, GREETING_PATIENCE, answer, listen};
+pub use greeting::{Dialer, GREETING_PATIENCE, answer, listen, tuned};
 pub use meter::Meter;
 pub use tls::{Keys, PublicKey};
+pub use tunnel::{Calls, Tunnel, carry};

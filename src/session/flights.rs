@@ -89,6 +89,12 @@ impl<F: Layout> Flights<F> {
         self.loads[Lane::Ordered].frames > 0
     }
 
+    /// How many frames have not reached a stream yet, and how many are being sent.
+    pub fn packing_and_sending(&self) -> (usize, usize) {
+        let packing = self.flights.values().filter(|flight| flight.state == State::Packing).count();
+        (packing, self.loads.iter().map(|load| load.unsent).sum::<usize>() - packing)
+    }
+
     fn set_state(&mut self, id: FrameId, state: State) {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         let load = &mut self.loads[flight.lane];

@@ -139,6 +139,17 @@ impl<F: Layout> Outbox<F> {
         self.lanes[lane].slot(number)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lanes.iter().all(|queue| queue.slots.is_empty())
+    }
+
+    /// Whether the sink has yet to say what it wants of the latest file, or to finish saying it of the first.
+    pub fn awaits_answer(&self) -> bool {
+        let slots = &self.lanes[Lane::Ordered].slots;
+        slots.back().is_some_and(|slot| matches!(slot.op.action, Action::File(_)) && slot.plan.is_none())
+            || slots.front().and_then(|slot| slot.plan.as_ref()).is_some_and(|plan| plan.remaining() > 0)
+    }
+
     pub fn is_live(&self, transfer: TransferId) -> bool {
         self.transfers.contains_key(&transfer)
     }

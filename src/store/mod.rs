@@ -15,6 +15,6 @@ pub use digest::digest;
 pub use editor::{Editor, KEPT_DIR, Unsynced, apply_meta, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use ledger::{Change, Ledger, Record, Trust};
-pub use staging::{Owner, Staged, Staging};
-pub use tree::{Dir, Tree, stat_of};
+pub use staging::{Entry, Owner, Staged, Staging};
+pub use tree::{Dir, Tree, make_dirs, parent_and_name, stat_of};
 pub use walk::{Found, Walk};

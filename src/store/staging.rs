@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::{self, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{Dir, Doing, Error, Result, Tree, stat_of};
+use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of};
 use crate::io::PAGE_BYTES;
-use crate::wire::{self, Hash, RelPath, Timestamp};
+use crate::wire::{self, Hash, Kind, RelPath, Timestamp};
 
 const STAGING_DIR: &str = ".nzptstmp";
 
@@ -113,7 +113,9 @@ impl Staging {
     }
 
     fn remove(&self, name: &str) {
-        let _ = fs::unlinkat(&self.dir, name, AtFlags::empty());
+        if fs::unlinkat(&self.dir, name, AtFlags::empty()) == Err(Errno::ISDIR) {
+            let _ = remove_tree(&self.dir.proc_path().join(name));
+        }
     }
 
     fn entry(&self, name: String, resumable: bool) -> Entry {
@@ -129,6 +131,14 @@ impl Staging {
         let name = Self::temporary_name();
         let file = self.open_entry(&name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL).doing("stage", destination)?;
         Ok(Staged { entry: self.entry(name, false), file: Arc::new(file), direct: None, resumed: false })
+    }
+
+    /// An empty directory that is removed, with all in it, unless it is published.
+    pub fn temporary_dir(&self, destination: &RelPath) -> Result<(Entry, Tree)> {
+        let name = Self::temporary_name();
+        fs::mkdirat(&self.dir, &name, Mode::RWXU).doing("stage", destination)?;
+        let tree = Tree::open(&self.dir.proc_path().join(&name)).doing("stage", destination)?;
+        Ok((self.entry(name, false), tree))
     }
 
     pub fn symlink(&self, destination: &RelPath, target: &[u8]) -> Result<Entry> {
@@ -204,6 +214,16 @@ impl Staging {
             }
         }
     }
+}
+
+/// Also removes directories whose mode forbids it.
+fn remove_tree(top: &std::path::Path) -> io::Result<()> {
+    fs::chmod(top, Mode::RWXU)?;
+    let tree = Tree::open(top)?;
+    for found in Walk::everything(&tree, RelPath::ROOT).flatten().filter(|found| found.kind == Kind::Dir) {
+        let _ = tree.dir(&found.path).map(|dir| fs::chmod(dir.proc_path(), Mode::RWXU));
+    }
+    std::fs::remove_dir_all(top)
 }
 
 /// A name in the staging directory.

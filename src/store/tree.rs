@@ -38,6 +38,20 @@ pub fn stat_of(fd: impl AsFd) -> io::Result<Stat> {
     Ok(convert(fs::fstat(fd)?))
 }
 
+/// The directory that holds a path's last name, and that name.
+pub fn parent_and_name(path: &Path) -> io::Result<(&Path, RelPath)> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    Ok((parent, RelPath::new(path.file_name().unwrap_or_default().as_encoded_bytes())?))
+}
+
+/// Makes the missing directories of a path, durably.
+pub fn make_dirs(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> =
+        path.ancestors().take_while(|level| !level.as_os_str().is_empty() && !level.exists()).collect();
+    std::fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(|level| File::open(level.join(".."))?.sync_all())
+}
+
 /// An open directory. Its methods take whole paths, for their errors, and act on the last name.
 #[derive(Clone)]
 pub struct Dir(Arc<OwnedFd>);
@@ -150,6 +164,12 @@ impl Tree {
     /// Syncs the directory that holds `path`.
     pub fn sync_name(&self, path: &RelPath) -> Result<()> {
         self.dir(&path.parent())?.enter(b".", OFlags::RDONLY).and_then(fs::fsync).doing("sync the name of", path)
+    }
+
+    /// The bytes that an ordinary user may still write, and the size of the file system.
+    pub fn space(&self) -> io::Result<(u64, u64)> {
+        let found = fs::fstatvfs(&self.root)?;
+        Ok((found.f_bavail.saturating_mul(found.f_frsize), found.f_blocks.saturating_mul(found.f_frsize)))
     }
 
     /// Whether other hosts may change it without this kernel's knowledge.

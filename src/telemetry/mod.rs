@@ -1,9 +1,11 @@
 //! Latency histograms, rates and the transfer logs.
 
+mod bottleneck;
 pub mod latency;
 mod rate;
 mod transfer_log;
 
+pub use bottleneck::Bottleneck;
 pub use rate::Rate;
 pub use transfer_log::{Moved, TransferLog};
 

@@ -6,6 +6,7 @@ use super::copy::Note;
 use super::query::{Answer, Query};
 use super::{Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
+use crate::telemetry::latency::Summaries;
 
 /// Operations become visible in order within a lane. Lanes do not wait for each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,4 +210,6 @@ pub enum ToSource {
         lane: Lane,
         number: u64,
     },
+    /// How long the sink's stages took since it last said.
+    Latency(Summaries),
 }

@@ -2,16 +2,26 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meta, RelPath};
+use super::control::Op;
+use super::{Hash, Meta, RelPath};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    Copy,
+    /// Only compare. The source then sends [`Proposal`]s, and no streams are opened.
+    DryRun,
+    /// Write and sync as usual, in a directory that is then removed.
+    Discard,
+}
 
 /// Paths here are as the user typed them, trailing slash included.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// The caller sends. The reply is a [`Landing`].
-    Push { destination: Vec<u8>, single_file: bool, trust_mtime: bool },
+    Push { destination: Vec<u8>, single_file: bool, trust_mtime: bool, purpose: Purpose },
     /// The caller receives. The reply says whether it is a single file, and the caller then sends
     /// a [`Landing`].
-    Pull { sources: Vec<Vec<u8>>, params: String, shows_progress: bool },
+    Pull { sources: Vec<Vec<u8>>, params: String, shows_progress: bool, dry_run: bool },
 }
 
 /// Where the sink wants the files.
@@ -51,4 +61,27 @@ pub enum Note {
         tally: Tally,
         root: Option<Meta>,
     },
+    /// In a dry run.
+    WouldSend {
+        path: RelPath,
+        is_new: bool,
+    },
+}
+
+/// What the source says in a dry run.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Proposal {
+    /// The sink answers with a [`Verdict`] for each.
+    Ops(Vec<Op>),
+    Note(Note),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    New,
+    Differs,
+    Same,
+    /// The sizes agree, and the sink's bytes have this digest.
+    Compare(Hash),
+    Refused(String),
 }

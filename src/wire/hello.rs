@@ -45,7 +45,7 @@ impl std::fmt::Display for Versions {
 
 pub type Token = [u8; 16];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub id: String,
     pub name: String,
@@ -70,6 +70,12 @@ pub enum Hello {
     Copy {
         session: Token,
         request: Request,
+    },
+    /// A check of the link. The peer opens so many sender ports while it lasts, and answers each
+    /// empty message with its time.
+    Probe {
+        caller: Node,
+        ports: u8,
     },
 }
 
@@ -96,6 +102,18 @@ pub enum Reply {
     Sources {
         single_file: bool,
     },
+    Probe(Probe),
+}
+
+/// What a node tells `pts doctor` about itself.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Probe {
+    pub name: String,
+    /// Why it would not take the caller's replication.
+    pub objection: Option<String>,
+    pub open_ports: Vec<u8>,
+    pub free_bytes: u64,
+    pub receive_buffer_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -28,7 +28,7 @@ struct Rogue {
 impl Rogue {
     async fn connect(victim: &Node) -> Self {
         let keys = Arc::new(Keys::new(&SetKey::load(&victim.home.join("set.key")).unwrap()).unwrap());
-        let dialer = Dialer { address: victim.address().parse().unwrap(), keys: tokio::sync::watch::channel(keys).1 };
+        let dialer = Dialer::new(victim.address().parse().unwrap(), keys);
         let hello =
             Hello::Replicate { master: hello::Node { id: "1".into(), name: "rogue".into() }, via: String::new() };
         let (control, Reply::Welcome(welcome)) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap() else {

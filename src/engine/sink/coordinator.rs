@@ -17,7 +17,7 @@ use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
 use crate::store::Error;
 use crate::telemetry::Moved;
-use crate::telemetry::latency::{Stage, record};
+use crate::telemetry::latency::{Latencies, Stage, record};
 use crate::wire::Violation;
 use crate::wire::control::{Action, Lane, Offer, ToSink, ToSource, TransferId};
 use crate::wire::copy::Note;
@@ -60,6 +60,8 @@ struct Coordinator<'a> {
     broken: bool,
     halt: Option<Error>,
     last_progress_line: Instant,
+    /// As last told to the source, and whether anything has happened since.
+    told: (Latencies, bool),
 }
 
 impl Driver {
@@ -85,6 +87,7 @@ impl Driver {
             broken: false,
             halt: None,
             last_progress_line: Instant::now(),
+            told: (Latencies::now(), false),
         });
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
@@ -188,6 +191,7 @@ impl Coordinator<'_> {
 
     fn handle(&mut self, event: Event) -> Result<(), Violation> {
         let now = Instant::now();
+        self.told.1 = true;
         match event {
             Event::Wanted(wants) => {
                 for (incoming, want) in wants {
@@ -316,6 +320,12 @@ impl Coordinator<'_> {
             .map(|(&id, stream)| (id, stream.received.fetch_add(stream.busy.load(Relaxed), Relaxed)))
             .collect();
         self.outgoing.push(&ToSource::Heartbeat(report));
+        if self.told.1 {
+            let (before, _) = std::mem::replace(&mut self.told, (Latencies::now(), false));
+            let mut recent = self.told.0.since(&before).summaries();
+            recent.retain(|stage, summary| stage.is_the_sinks() && summary.count > 0);
+            self.outgoing.push(&ToSource::Latency(recent));
+        }
         if self.last_progress_line.elapsed() < PROGRESS_EVERY {
             return;
         }

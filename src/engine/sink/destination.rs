@@ -29,6 +29,24 @@ fn look_up(ledger: Option<&Ledger>, path: &RelPath) -> Result<Option<Record>> {
     record.map_err(io::Error::other).doing("read the ledger for", path).map_err(Error::generalised)
 }
 
+impl Policy {
+    /// Whether a file in the way is kept. On a replica it may be the last copy of one that was pruned.
+    pub fn keeps(&self) -> bool {
+        !matches!(self, Self::Copy { protected: None, .. })
+    }
+
+    pub fn check_unprotected(&self, path: &RelPath) -> Result<()> {
+        match self {
+            Self::Copy { protected, .. } if look_up(protected.as_deref(), path)?.is_some() => Err(Error::new(
+                "replace",
+                path,
+                io::Error::other("this node's master owns it; copy it to the master instead"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Destination {
     /// The ledger that this session writes.
     pub(super) fn ledger(&self) -> Option<&Ledger> {
@@ -36,11 +54,6 @@ impl Destination {
             Policy::Replica(ledger) => Some(ledger),
             Policy::Copy { .. } => None,
         }
-    }
-
-    /// Whether a file in the way is kept. On a replica it may be the last copy of one that was pruned.
-    pub(super) fn keeps(&self) -> bool {
-        !matches!(self.policy, Policy::Copy { protected: None, .. })
     }
 
     pub(super) fn allows(&self, action: &Action) -> bool {
@@ -67,17 +80,6 @@ impl Destination {
                 .owned(&op.path, op.lineage, found)?
                 .is_some_and(|record| (record.version, record.trust) == (offer.version, Trust::Sound)),
         })
-    }
-
-    pub(super) fn check_unprotected(&self, path: &RelPath) -> Result<()> {
-        match &self.policy {
-            Policy::Copy { protected, .. } if look_up(protected.as_deref(), path)?.is_some() => Err(Error::new(
-                "replace",
-                path,
-                io::Error::other("this node's master owns it; copy it to the master instead"),
-            )),
-            _ => Ok(()),
-        }
     }
 
     pub fn check_in_place(&self) -> Result<()> {

@@ -22,6 +22,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 pub use coordinator::Driver;
 pub use destination::{Destination, Policy};
 use incoming::Incoming;
+pub use receive::RECEIVED_BYTES;
 
 use super::Receivers;
 use crate::link::Parked;

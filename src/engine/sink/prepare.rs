@@ -45,7 +45,7 @@ pub(super) fn prepare(shared: &Shared, batch: Vec<Arc<Incoming>>) {
 fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &mut Wants) -> Result<()> {
     let (destination, op) = (&shared.destination, &incoming.offer.op);
     let path = &op.path;
-    destination.check_unprotected(path)?;
+    destination.policy.check_unprotected(path)?;
     let (old_file, old) = match destination.tree.stat(path)? {
         Some(found) if found.kind == Kind::File => {
             destination.tree.open_file(path).map(|(file, stat)| (Some(file), Some(stat)))?

@@ -106,7 +106,7 @@ struct Publisher<'a> {
 impl Publisher<'_> {
     fn apply(&mut self, incoming: &Incoming, assembly: Option<Assembly>) -> Applied {
         let op = &incoming.offer.op;
-        if let Err(error) = self.destination.check_unprotected(&op.path) {
+        if let Err(error) = self.destination.policy.check_unprotected(&op.path) {
             // A copy may put files into a master's directory, whose attributes stay the master's.
             return if matches!(op.action, Action::Dir { .. }) && self.destination.tree.dir(&op.path).is_ok() {
                 Ok(true)
@@ -160,7 +160,7 @@ impl Publisher<'_> {
             None => {}
             Some(found) if found.kind != Kind::Dir && expendable => return Ok(true),
             Some(found) if found.kind == Kind::Dir && self.editor.remove(path, Kind::Dir)? => {}
-            Some(found) if !self.destination.keeps() => {
+            Some(found) if !self.destination.policy.keeps() => {
                 let obstacle = if found.kind == Kind::Dir {
                     "a directory is in the way; remove it first"
                 } else {
@@ -179,7 +179,7 @@ impl Publisher<'_> {
 
     fn may_overwrite(&self, path: &RelPath, lineage: u64, found: Option<Stat>) -> Result<bool> {
         found.map_or(Ok(false), |found| {
-            Ok(!self.destination.keeps() || self.destination.owned(path, lineage, &found)?.is_some())
+            Ok(!self.destination.policy.keeps() || self.destination.owned(path, lineage, &found)?.is_some())
         })
     }
 

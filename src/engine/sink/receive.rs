@@ -21,6 +21,9 @@ use crate::wire::frame::{Content, Extent, Header, MAX_HEADER_BYTES};
 /// An honest source numbers its frames in a row and has a bounded number in flight.
 const MOST_CLAIM_GAPS: usize = 1 << 14;
 
+/// What this process has received: file bytes, and what they took on the wire.
+pub static RECEIVED_BYTES: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
 /// Signs of life from one stream, which the heartbeat reports.
 #[derive(Default)]
 pub(super) struct Activity {
@@ -54,6 +57,8 @@ pub(super) async fn receive_frames(
         activity.busy.fetch_add(1, Relaxed);
         let raw = unpack(&mut decoder, &header, payload).await?;
 
+        RECEIVED_BYTES[0].fetch_add(header.raw_bytes() as u64, Relaxed);
+        RECEIVED_BYTES[1].fetch_add(header.payload_bytes.into(), Relaxed);
         let waiting_since = Instant::now();
         let latest = header.extents.iter().map(|extent| extent.transfer).max().unwrap_or(0);
         offered.wait_for(|&offered| offered >= latest).await.map_err(io::Error::other)?;

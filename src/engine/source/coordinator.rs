@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use super::pack::{Choice, Spoil};
+use super::diagnosis::{Diagnosis, LOOK_EVERY, Look};
+use super::pack::{COMPRESSING, Choice, Spoil};
 use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
 use crate::engine::PROGRESS_EVERY;
 use crate::io::{Backlog, backlog, blocking};
@@ -62,8 +63,18 @@ struct Coordinator<'a> {
     last_question: u64,
     auto: Arc<Mutex<Auto>>,
     last_sample: Instant,
+    /// The meter's count at that time.
+    sampled_bytes: u64,
+    diagnosis: Diagnosis,
     halted_at: Option<RelPath>,
     last_progress_line: Instant,
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => tokio::time::sleep_until(moment.into()).await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Driver {
@@ -89,6 +100,8 @@ impl Driver {
             last_question: 0,
             auto: Arc::default(),
             last_sample: Instant::now(),
+            sampled_bytes: 0,
+            diagnosis: Diagnosis::new(),
             halted_at: None,
             last_progress_line: Instant::now(),
         });
@@ -102,9 +115,10 @@ impl Driver {
             let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
             loop {
                 totals.wire.set_limit(crews.borrow_and_update().bandwidth_limit);
-                let next_sample = coordinator.borrow().next_sample();
+                let (next_sample, next_look) = (coordinator.borrow().next_sample(), coordinator.borrow().next_look());
                 tokio::select! {
-                    () = tokio::time::sleep_until(next_sample.unwrap_or_else(Instant::now).into()), if next_sample.is_some() => coordinator.borrow_mut().sample(),
+                    () = until(next_look) => coordinator.borrow_mut().look(),
+                    () = until(next_sample) => coordinator.borrow_mut().sample(),
                     _ = inbox.recv_many(&mut events, 256) => events.drain(..).for_each(|event| coordinator.borrow_mut().handle(event)),
                     _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
                     Ok(()) = crews.changed() => {}
@@ -120,6 +134,7 @@ impl Driver {
             never = work => never,
         };
         totals.streams.store(0, Relaxed);
+        totals.bottleneck.lock().take();
         totals.settled_bytes.store(0, Relaxed);
         Ended { cause: error.to_string(), halted_at: coordinator.into_inner().halted_at }
     }
@@ -154,6 +169,10 @@ impl Coordinator<'_> {
                 for stream in self.flights.dark_streams(&report, Instant::now()) {
                     self.streams.remove(&stream);
                 }
+            }
+            ToSource::Latency(summaries) => {
+                self.diagnosis.hear(&summaries);
+                *self.source.totals.sink_latency.lock() = summaries;
             }
             ToSource::Halted { path, cause } => {
                 self.halted_at = Some(path);
@@ -278,11 +297,13 @@ impl Coordinator<'_> {
 
     fn sample(&mut self) {
         let now = Instant::now();
-        let (mut worst, mut delivered) = (None, 0.0);
+        let (mut worst, mut delivered, wire_bytes) = (None, 0.0, self.source.totals.wire.bytes());
+        let sent = wire_bytes - std::mem::replace(&mut self.sampled_bytes, wire_bytes);
         for stream in self.streams.values_mut().filter(|stream| !stream.express) {
             let (backlog, acked) = backlog(&stream.socket);
             worst = worst.max(Some(backlog));
-            delivered += acked.wrapping_sub(std::mem::replace(&mut stream.acked, acked)) as f32;
+            delivered += acked
+                .map_or(sent as f32, |acked| acked.wrapping_sub(std::mem::replace(&mut stream.acked, acked)) as f32);
         }
         let link_is_busy = worst == Some(Backlog::Link) || self.source.totals.wire.is_limiting(now);
         let fullness =
@@ -300,7 +321,27 @@ impl Coordinator<'_> {
         );
     }
 
+    fn next_look(&self) -> Option<Instant> {
+        (!self.outbox.is_empty() && !self.streams.is_empty()).then_some(self.diagnosis.last_look + LOOK_EVERY)
+    }
+
+    fn look(&mut self) {
+        let (now, (packing, sending)) = (Instant::now(), self.flights.packing_and_sending());
+        let look = Look {
+            is_limited: self.source.totals.wire.is_limiting(now),
+            backlog: self.streams.values().map(|stream| backlog(&stream.socket).0).max().unwrap_or(Backlog::None),
+            queued: self.source.frames[Lane::Ordered].waiting(),
+            sending,
+            packing,
+            is_compressing: packing > 0 && COMPRESSING.load(Relaxed) > 0,
+            has_unreceived: self.flights.is_busy(),
+            awaits_answer: self.outbox.awaits_answer(),
+        };
+        self.diagnosis.look(&look, now);
+    }
+
     fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
+        *self.source.totals.bottleneck.lock() = self.diagnosis.verdict();
         self.outgoing.push(&ToSink::Heartbeat);
         *self.source.totals.method.lock() =
             Some(self.source.crews.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice()));

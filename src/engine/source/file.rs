@@ -113,6 +113,11 @@ impl SourceFile {
         Self::whole(self.file.clone(), stat, size, false).map(|(file, action)| (Some(file), action))
     }
 
+    /// A hash of all the bytes that were offered.
+    pub fn digest(&self) -> io::Result<Hash> {
+        content::digest(&self.file, 0..self.stat.size)
+    }
+
     /// The same file opened with `O_DIRECT`, if the file system allows.
     pub(super) fn direct(&self) -> Option<Arc<File>> {
         self.direct.get_or_init(|| cache::reopen_direct(&self.file).map(Arc::new)).clone()

@@ -1,6 +1,7 @@
 //! The sending end of a session.
 
 mod coordinator;
+mod diagnosis;
 mod file;
 mod pack;
 mod send;
@@ -9,6 +10,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use coordinator::{Driver, Ended};
@@ -16,8 +18,11 @@ pub use file::SourceFile;
 pub(super) use pack::{Job, SharedFrames, compress};
 
 use super::Crew;
+use crate::codec::Method;
 use crate::io::Queue;
 use crate::link::{Meter, Parked};
+use crate::telemetry::Bottleneck;
+use crate::telemetry::latency::Summaries;
 use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId};
 use crate::wire::copy::Note;
 use crate::wire::frame::Header;
@@ -36,7 +41,10 @@ pub struct Totals {
     pub settled_bytes: AtomicU64,
     pub streams: AtomicUsize,
     /// How the latest frame was compressed.
-    pub method: parking_lot::Mutex<Option<crate::codec::Method>>,
+    pub method: Mutex<Option<Method>>,
+    pub bottleneck: Mutex<Option<Bottleneck>>,
+    /// The sink's stages, in its latest second of work.
+    pub sink_latency: Mutex<Summaries>,
 }
 
 pub struct Submission {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -29,6 +29,9 @@ const SMALLEST_DIRECT_BYTES: u64 = 256 << 10;
 thread_local! {
     static ENCODER: RefCell<Encoder> = RefCell::default();
 }
+
+/// How many threads are in a codec at this moment.
+pub(super) static COMPRESSING: AtomicUsize = AtomicUsize::new(0);
 
 /// Why a piece could not be sent.
 #[derive(Clone, Debug)]
@@ -204,7 +207,9 @@ async fn compress_chunk(raw: &[u8], choice: &Choice) -> Option<(Codec, Buffer, u
     }
     submit_queued().await;
     let (started, mut compressed) = (Instant::now(), Buffer::take());
+    COMPRESSING.fetch_add(1, Relaxed);
     let encoded = ENCODER.with_borrow_mut(|encoder| encoder.encode(method, raw, &mut compressed));
+    COMPRESSING.fetch_sub(1, Relaxed);
     record(Stage::Compress, started.elapsed());
     if let Choice::Auto(auto) = choice {
         auto.lock().learn(encoded.is_some());

@@ -158,7 +158,7 @@ impl Peer {
         master: &Arc<Master>,
         Dialling { node, mut keys, crews }: Dialling,
     ) -> Result<Problem> {
-        let dialer = Dialer { address: self.address.clone(), keys: keys.clone() };
+        let dialer = Dialer { address: self.address.clone(), keys: keys.clone(), tunnel: None };
         let hello = Hello::Replicate { master: node.borrow().clone(), via: self.address.to_string() };
         let (link, reply) = dialer.call(self.address.port, &hello, GREETING_PATIENCE).await?;
         let Reply::Welcome(welcome) = reply else { bail!("the reply is not a welcome") };

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Master;
 use super::index::{Entry, Snapshot};
 use super::peer::Peer;
+use crate::telemetry::Bottleneck;
+use crate::telemetry::latency::Summaries;
 use crate::wire::control::Lane;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +38,10 @@ pub struct SubordinateStatus {
     pub wire_bytes: u64,
     pub raw_bytes_per_second: u64,
     pub wire_bytes_per_second: u64,
+    /// What held the transfer back in the last second, if there was one.
+    pub bottleneck: Option<Bottleneck>,
+    /// Its own stages, in its latest second of work.
+    pub latency: Summaries,
 }
 
 fn oldest_undelivered(index: &Snapshot, marks: [u64; 2]) -> Result<Option<Entry>> {
@@ -76,6 +82,8 @@ impl Peer {
             wire_bytes,
             raw_bytes_per_second: state.raw_rate.per_second(now, raw_bytes),
             wire_bytes_per_second: state.wire_rate.per_second(now, wire_bytes),
+            bottleneck: *self.totals.bottleneck.lock(),
+            latency: self.totals.sink_latency.lock().clone(),
         })
     }
 }

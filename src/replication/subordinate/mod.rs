@@ -109,7 +109,9 @@ impl Subordinate {
             let tree = Tree::open(&data_dir).map_err(|error| {
                 anyhow!("its DATA_DIR {} cannot be opened: {error}; create or mount it", data_dir.display())
             })?;
-            let staging = Staging::open(&tree, Owner::Replication)?;
+            let staging = Staging::open(&tree, Owner::Replication).map_err(|error| {
+ anyhow!("{error}; ptsd there must be able to write in {}: check its owner, its space, and ReadWritePaths under systemd", data_dir.display())
+})?;
             anyhow::Ok(Arc::new(Destination { tree, staging, policy, log, peer }))
         })
         .await?;

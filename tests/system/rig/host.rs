@@ -177,3 +177,35 @@ impl Drop for Trace {
         let _ = self.strace.wait();
     }
 }
+
+/// A `pts` command in a terminal of tmux's.
+pub struct Terminal {
+    tmux: String,
+}
+
+impl Terminal {
+    pub fn open(node: &super::Node, command: &str) -> Self {
+        let terminal = Self { tmux: format!("tmux -f /dev/null -S '{}/tmux'", node.scratch().display()) };
+        let line = format!("{} --home {} {command}; echo exit $?; cat", env!("CARGO_BIN_EXE_pts"), node.home.display());
+        sh(&format!("SHELL=/bin/sh {} new-session -d -x 100 -y 30 '{line}'", terminal.tmux));
+        terminal
+    }
+
+    #[track_caller]
+    pub fn shows(&self, words: &[&str]) {
+        eventually(&format!("the screen shows {words:?}"), || {
+            let screen = sh(&format!("sleep 0.1; {} capture-pane -p", self.tmux));
+            words.iter().all(|word| screen.contains(word))
+        });
+    }
+
+    pub fn press(&self, key: &str) {
+        sh(&format!("{} send-keys {key}", self.tmux));
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        sh(&format!("{} kill-server || true", self.tmux));
+    }
+}

@@ -4,11 +4,12 @@ pub mod data;
 pub mod host;
 mod node;
 pub mod proxy;
+pub mod sshd;
 pub mod trees;
 
 use std::time::{Duration, Instant};
 
-pub use node::{Node, Pair};
+pub use node::{Node, Outcome, Pair, fresh_address};
 
 pub const BACKENDS: [&str; 2] = ["io_uring", "epoll"];
 pub const MIB: usize = 1 << 20;

@@ -58,7 +58,7 @@ pub struct Node {
     pub data: PathBuf,
     pub ip: Ipv4Addr,
     pub port: u16,
-    programs: PathBuf,
+    pub programs: PathBuf,
     /// Words put before the daemon's command, each of which must exec it.
     pub launcher: Vec<String>,
     daemon: Option<Child>,

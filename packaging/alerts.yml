@@ -1,0 +1,28 @@
+# Example Prometheus rules for a scrape job named "pts".
+groups:
+  - name: pts
+    rules:
+      - alert: PtsLag
+        expr: pts_subordinate_lag_seconds > 10
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subordinate }} is over 10 s behind; `pts top` names the bottleneck"
+      - alert: PtsSubordinateDown
+        expr: pts_subordinate_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.subordinate }} is not receiving; `pts status` says why"
+      - alert: PtsFilesFailing
+        expr: pts_failing_files > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some files cannot be replicated; `pts status` lists them"
+      - alert: PtsDaemonDown
+        expr: up{job="pts"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "ptsd does not answer"

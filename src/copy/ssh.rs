@@ -1,0 +1,149 @@
+//! Starts the far end of a copy through ssh, and finds the best way to reach it.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::select_ok;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
+
+use super::Peer;
+use super::far_end::{FAREWELL, Invitation, MARKER, MOST_LINE_BYTES, Welcome};
+use crate::config::{Address, SetKey};
+use crate::link::{self, Dialer, Keys, Tunnel};
+use crate::wire::hello::{Hello, Node};
+use crate::wire::printable;
+
+/// A firewall that drops packets gives no other sign than this much silence. A slow login earns more.
+const DIRECT_PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
+
+pub struct Ssh {
+    /// The program and its options.
+    pub command: Vec<String>,
+    pub remote_pts: String,
+    /// Where the far end listens, or 0 for any free port.
+    pub direct_port: u16,
+}
+
+/// A running far end. Dropping it kills ssh.
+pub struct Session {
+    pub peer: Peer,
+    /// Why the data goes through ssh, if it does.
+    pub detour: Option<String>,
+    child: Child,
+    tunnel: JoinHandle<std::io::Error>,
+}
+
+impl Ssh {
+    fn program(&self) -> &str {
+        self.command.first().map_or("ssh", String::as_str)
+    }
+
+    fn is_openssh(&self) -> bool {
+        Path::new(self.program()).file_name().is_some_and(|name| name == "ssh")
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(self.program());
+        command.args(self.command.iter().skip(1)).kill_on_drop(true);
+        // A terminal would echo the key and mangle the data, and the other two would get in the way of the command.
+        command.args(["-T", "-oRemoteCommand=none", "-oClearAllForwardings=yes"].iter().filter(|_| self.is_openssh()));
+        command
+    }
+
+    /// The host that ssh's configuration makes of an alias.
+    async fn real_host(&self, destination: &str) -> String {
+        let typed = destination.rsplit('@').next().unwrap_or_default();
+        if !self.is_openssh() {
+            return typed.into();
+        }
+        let shown = self.command().args(["-G", destination]).stdin(Stdio::null()).output().await;
+        let settings = String::from_utf8_lossy(shown.as_ref().map_or(&[], |shown| &shown.stdout));
+        settings.lines().find_map(|line| line.strip_prefix("hostname ")).unwrap_or(typed).into()
+    }
+
+    async fn explain_early_end(&self, mut child: Child, destination: &str) -> anyhow::Error {
+        let Self { remote_pts, .. } = self;
+        match tokio::time::timeout(FAREWELL, child.wait()).await.ok().and_then(|status| status.ok()?.code()) {
+            Some(126 | 127) => {
+                anyhow!("{destination} cannot run {remote_pts}; install pts there, or name it with --remote-pts PATH")
+            }
+            Some(255) => anyhow!(
+                "ssh could not log in to {destination}; make `{} {destination}` work first",
+                self.command.join(" ")
+            ),
+            _ => anyhow!(
+                "{remote_pts} on {destination} ended before it answered; see its message above, and check that it is this release of pts"
+            ),
+        }
+    }
+
+    pub async fn start(&self, destination: &str, params: &str) -> Result<Session> {
+        // The remote shell sees this one word and nothing else of the user's. It starts in the home.
+        let program = self.remote_pts.strip_prefix("~/").map_or(self.remote_pts.clone(), |rest| format!("./{rest}"));
+        let remote_command = format!("{} far-end", shlex::try_quote(&program)?);
+        let (key, began) = (SetKey::generate()?, Instant::now());
+        let spawned =
+            self.command().args([destination, &remote_command]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = spawned
+            .map_err(|error| anyhow!("cannot run {}: {error}; install it, or name another with -e", self.program()))?;
+        let (mut output, input) = child.stdin.take().zip(child.stdout.take()).context("ssh has no pipes")?;
+        let mut input = BufReader::with_capacity(1 << 18, input);
+
+        let invitation = Invitation { key: key.0, params: params.into(), port: self.direct_port };
+        let greeting = async {
+            output.write_all(format!("{}\n", serde_json::to_string(&invitation).ok()?).as_bytes()).await.ok()?;
+            let mut lines = (&mut input).take(MOST_LINE_BYTES).split(b'\n');
+            loop {
+                if let Some(welcome) = lines.next_segment().await.ok()??.strip_prefix(MARKER.as_bytes()) {
+                    return serde_json::from_slice::<Welcome>(welcome).ok();
+                }
+            }
+        };
+        let (Some(welcome), host) = tokio::join!(greeting, self.real_host(destination)) else {
+            drop(output);
+            bail!(self.explain_early_end(child, destination).await);
+        };
+
+        let ((tunnel, calls), keys) = (Tunnel::new(), Arc::new(Keys::new(&[key])?));
+        let carrying = tokio::task::spawn_local(link::carry(input, output, calls, drop));
+        let patience = began.elapsed().clamp(DIRECT_PATIENCE.0, DIRECT_PATIENCE.1);
+        let (dialer, detour) = match dial_directly(&host, welcome, &keys, patience).await {
+            Ok(dialer) => (dialer, None),
+            Err(why) => (Dialer { tunnel: Some(tunnel), ..Dialer::new(Address { host, port: 22 }, keys) }, Some(why)),
+        };
+        Ok(Session { peer: Peer { dialer, name: destination.into(), is_guest: true }, detour, child, tunnel: carrying })
+    }
+}
+
+/// Tries the host's name and the address that it knows itself by. Behind NAT only one of them works.
+async fn dial_directly(
+    host: &str,
+    Welcome { address, port }: Welcome,
+    keys: &Arc<Keys>,
+    patience: Duration,
+) -> Result<Dialer, String> {
+    let port = port.map_err(printable)?;
+    let own = address.map(|address| address.to_string()).filter(|own| own != host);
+    let attempts = own.into_iter().chain([host.into()]).map(|host| {
+        let dialer = Dialer::new(Address { host, port }, keys.clone());
+        let hello = Hello::Probe { caller: Node::default(), ports: 0 };
+        Box::pin(async move { dialer.call(port, &hello, patience).await.map(|_| dialer) })
+    });
+    select_ok(attempts)
+        .await
+        .map(|(dialer, _)| dialer)
+        .map_err(|error| format!("its port {port} cannot be reached ({})", error.kind()))
+}
+
+impl Session {
+    /// Returns once the far end has tidied up and gone.
+    pub async fn close(mut self) {
+        self.tunnel.abort();
+        let _ = tokio::time::timeout(FAREWELL, self.child.wait()).await;
+    }
+}

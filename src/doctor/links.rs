@@ -1,0 +1,119 @@
+//! The checks of the link to each subordinate.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+
+use super::Finding;
+use super::host::is_short_of_space;
+use crate::config::{Config, Home};
+use crate::io::sys::sysctl;
+use crate::link::{Dialer, Keys, Link};
+use crate::telemetry::human_bytes;
+use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Node, Probe, Reply};
+use crate::wire::{Timestamp, one_line, printable};
+
+const PATIENCE: Duration = Duration::from_secs(4);
+const PINGS: usize = 5;
+/// 1 Gbit/s.
+const ASSUMED_RATE: u64 = 125_000_000;
+
+fn seconds(time: Timestamp) -> f64 {
+    time.seconds as f64 + f64::from(time.nanos) / 1e9
+}
+
+/// The round trip and how far ahead the peer's clock is, in seconds, from the quickest exchange.
+async fn ping(link: &Link) -> Result<(f64, f64)> {
+    let mut best = (f64::MAX, 0.0);
+    for _ in 0..PINGS {
+        let (began, ours) = (Instant::now(), Timestamp::now());
+        link.send_message(&()).await?;
+        let theirs = tokio::time::timeout(PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await??;
+        let round_trip = began.elapsed().as_secs_f64();
+        if round_trip < best.0 {
+            best = (round_trip, seconds(theirs) - seconds(ours) - round_trip / 2.0);
+        }
+    }
+    Ok(best)
+}
+
+async fn sender_ports(dialer: &Dialer, caller: &Node, count: u8, probe: &Probe) -> Finding {
+    let base = dialer.address.port;
+    let try_port = async |number: u8| {
+        let (port, hello) = (base.saturating_add(number.into()), Hello::Probe { caller: caller.clone(), ports: 0 });
+        match probe.open_ports.contains(&number) {
+            true => dialer.call(port, &hello, PATIENCE).await.err().map(|_| format!("{port} is blocked")),
+            false => Some(format!("{port} is taken there")),
+        }
+    };
+    let faults: Vec<_> = join_all((1..=count).map(try_port)).await.into_iter().flatten().collect();
+    let all = if count == 0 { base.to_string() } else { format!("{base}-{}", base.saturating_add(count.into())) };
+    let found = if faults.is_empty() { format!("{all} open") } else { faults.join(", ") };
+    Finding::ok("ports", found).warn_if(
+        !faults.is_empty(),
+        format!("those streams fall back to {base}; open and reserve TCP ports {all} there"),
+    )
+}
+
+fn buffers(config: &Config, probe: &Probe, round_trip: f64, link_rate: Option<u64>) -> Finding {
+    let rate = link_rate.or(config.bandwidth_limit);
+    let basis = if rate.is_some() { "" } else { " (assumed; see --link-rate)" };
+    let rate = rate.unwrap_or(ASSUMED_RATE);
+    let product = (rate as f64 * round_trip) as u64;
+    // The kernel keeps up to half of a buffer for its own accounts.
+    let wanted = 2 * product / u64::from(config.sender_threads);
+    let (send, receive) = (sysctl("net/ipv4/tcp_wmem", 2).unwrap_or(0), probe.receive_buffer_bytes);
+    let [product, send_shown, receive_shown] = [product, send, receive].map(human_bytes);
+    let mbit = rate / 125_000;
+    let found = format!(
+        "{send_shown} here and {receive_shown} there for each of {} stream(s); the bandwidth-delay product is {product} at {mbit} Mbit/s{basis}",
+        config.sender_threads
+    );
+    Finding::ok("socket buffers", found).warn_if(send.min(receive) < wanted, format!(
+  "raise SENDER_THREADS, or the last number of net.ipv4.tcp_wmem here and tcp_rmem there to {wanted}, as `tune-host --mbit {mbit} --rtt-ms {:.0} --apply` does", (round_trip * 1e3).ceil()))
+}
+
+async fn one(dialer: &Dialer, caller: &Node, config: &Config, link_rate: Option<u64>) -> Result<Vec<Finding>> {
+    let ports = if config.single_threaded() { 0 } else { config.sender_threads };
+    let hello = Hello::Probe { caller: caller.clone(), ports };
+    let (link, Reply::Probe(probe)) = dialer.call(dialer.address.port, &hello, PATIENCE).await? else {
+        bail!("its reply does not fit")
+    };
+    let (round_trip, offset) = ping(&link).await?;
+    Ok(vec![
+        match &probe.objection {
+            Some(objection) => Finding::failure("replication", one_line(objection)),
+            None => Finding::ok(
+                "replication",
+                format!("{} takes it, and has {} free", printable(&probe.name), human_bytes(probe.free_bytes)),
+            )
+            .warn_if(is_short_of_space(probe.free_bytes), "free some space in its DATA_DIR"),
+        },
+        sender_ports(dialer, caller, ports, &probe).await,
+        Finding::ok("round trip", format!("{:.2} ms", round_trip * 1e3)),
+        Finding::ok("clock offset", format!("{:+.1} ms", offset * 1e3)).warn_if(
+            offset.abs() > 1.0 + round_trip,
+            "replication does not mind, but logs will disagree; run chrony or another NTP client on both",
+        ),
+        buffers(config, &probe, round_trip, link_rate),
+    ])
+}
+
+pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) -> Vec<Finding> {
+    // A fault of the key has its own finding.
+    let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)).map(Arc::new) else { return Vec::new() };
+    let id = std::fs::read_to_string(home.state("node.id")).unwrap_or_default().trim().into();
+    let caller = Node { id, name: config.node_name.clone() };
+    let examine = async |dialer: Dialer| {
+        let findings = one(&dialer, &caller, config, link_rate)
+            .await
+            .unwrap_or_else(|error| vec![Finding::failure("connection", error)]);
+        findings
+            .into_iter()
+            .map(move |finding| Finding { check: format!("{} {}", dialer.address, finding.check), ..finding })
+    };
+    let dialers = config.subordinates.iter().map(|address| Dialer::new(address.clone(), keys.clone()));
+    join_all(dialers.map(examine)).await.into_iter().flatten().collect()
+}

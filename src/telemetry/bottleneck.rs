@@ -1,0 +1,34 @@
+//! The stage that holds a transfer back.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bottleneck {
+    Read,
+    Compress,
+    Send,
+    Limit,
+    Network,
+    Receive,
+    Write,
+    Prepare,
+    Sync,
+}
+
+impl Bottleneck {
+    /// What it is, and what would help.
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Read => "reading from this host's disk",
+            Self::Compress => "compression on this host's CPU; lower COMPRESSION_LEVEL, or set it to AUTO",
+            Self::Send => "sending on this host's CPU; raise SENDER_THREADS if cores are free",
+            Self::Limit => "BANDWIDTH_LIMIT; raise it, or compress more",
+            Self::Network => "the network; compress more, or set COMPRESSION_LEVEL=AUTO",
+            Self::Receive => "the subordinate's CPU, receiving and decompressing; raise SENDER_THREADS",
+            Self::Write => "writing to the subordinate's disk",
+            Self::Prepare => "the subordinate creating files, or comparing those that it has",
+            Self::Sync => "the subordinate syncing to disk, and the round trip to it",
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! `pts copy` through a real sshd.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+
+use crate::copy::sample_tree;
+use crate::rig::host::{self, Network};
+use crate::rig::sshd::Sshd;
+use crate::rig::{MIB, Outcome, data, eventually, fresh_address, trees};
+
+const AWKWARD: &str = "it's $(touch pwned); `touch pwned` \"*\"";
+
+struct Rig {
+    sshd: Sshd,
+    launcher: Vec<String>,
+    /// Also the far end's home.
+    scratch: tempfile::TempDir,
+}
+
+impl Rig {
+    fn new(network: Option<&Network>) -> Self {
+        let scratch = tempfile::tempdir_in("/var/tmp").unwrap();
+        symlink(env!("CARGO_BIN_EXE_pts"), scratch.path().join("my pts")).unwrap();
+        let launcher = |side| network.map(|network| network.launcher(side)).unwrap_or_default();
+        let address = network.map_or_else(fresh_address, |_| Network::ADDRESSES[1].parse().unwrap());
+        Self { sshd: Sshd::start(scratch.path(), address, &launcher(1)), launcher: launcher(0), scratch }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let (mut command, ssh) = (Command::new("env"), format!("ssh -F '{}'", self.sshd.client_config.display()));
+        command
+            .args(&self.launcher)
+            .args([env!("CARGO_BIN_EXE_pts"), "copy", "-e", &ssh])
+            .current_dir(self.scratch.path());
+        command
+            .args(["--remote-pts", "~/my pts"].iter().filter(|_| !arguments.contains(&"--remote-pts")))
+            .args(arguments);
+        command
+    }
+
+    fn run(&self, arguments: &[&str]) -> Outcome {
+        self.command(arguments).output().unwrap().into()
+    }
+
+    #[track_caller]
+    fn copy(&self, arguments: &[&str], falls_back: bool) -> Value {
+        let outcome = self.run(&[&["--json"], arguments].concat()).expect(0, &[]);
+        assert_eq!(outcome.stderr.lines().count(), usize::from(falls_back), "{outcome:?}");
+        assert_eq!(outcome.stderr.contains("falling back to the ssh channel"), falls_back);
+        serde_json::from_str(&outcome.stdout).unwrap()
+    }
+
+    fn there_and_back(&self, falls_back: bool) {
+        sample_tree(&self.path("source"));
+        let there = format!("far:{AWKWARD}/");
+        for (from, to, landed) in [("source/", &*there, AWKWARD), (&there, "./back:again", "back:again")] {
+            assert_eq!(self.copy(&[from, to], falls_back)["files_sent"], 302);
+            trees::assert_same(&self.path("source"), &self.path(landed));
+            let names =
+                |top: &Path| (fs::read_dir(top).unwrap().count(), fs::metadata(top).unwrap().modified().unwrap());
+            assert_eq!(names(&self.path("source")), names(&self.path(landed)));
+        }
+        let again = self.copy(&["source/", &there], falls_back);
+        assert_eq!([&again["files_unchanged"], &again["raw_bytes"]], [302, 0]);
+        assert_eq!(fs::read_to_string(self.path("commands")).unwrap(), "'./my pts' far-end\n".repeat(3));
+    }
+}
+
+#[test]
+fn a_tree_goes_there_and_back_and_no_path_meets_a_shell() {
+    Rig::new(None).there_and_back(false);
+}
+
+#[test]
+fn behind_a_firewall_the_data_goes_through_ssh() {
+    if host::has_root() {
+        let network = Network::new();
+        network.drop_packets("tcp dport != { 22022, 22023 }");
+        let rig = Rig::new(Some(&network));
+        rig.there_and_back(true);
+        rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], false);
+    }
+}
+
+#[test]
+fn a_dry_run_lists_the_differences_and_writes_nothing() {
+    let rig = Rig::new(None);
+    sample_tree(&rig.path("source"));
+    for (from, to, landed) in
+        [("source/", "far:pushed/deep", "pushed/deep"), ("far:source/", "pulled/deep", "pulled/deep")]
+    {
+        assert_eq!(rig.copy(&["--dry-run", from, to], false)["files_sent"], 302);
+        assert!(!rig.path(landed).parent().unwrap().exists());
+        rig.copy(&[from, to], false);
+        let landed = rig.path(landed);
+        data::flip_quietly(&landed.join("lineitem"), 3 * MIB);
+        fs::remove_file(landed.join("link")).unwrap();
+        let before = trees::hash_of(&landed.join("lineitem"));
+        let listed = rig
+            .run(&["-n", from, to])
+            .expect(0, &["changed lineitem\n", "new     link\n", "1 file(s)", "301 unchanged"]);
+        assert_eq!((listed.stdout.lines().count(), trees::hash_of(&landed.join("lineitem"))), (3, before));
+    }
+}
+
+#[test]
+fn ctrl_c_and_a_rerun_resume() {
+    let (rig, bytes) = (Rig::new(None), data::noise(1, 40 * MIB));
+    fs::write(rig.path("source"), &bytes).unwrap();
+    for (from, to, top) in [("source", "far:pushed/", "pushed"), ("far:source", "pulled/", "pulled")] {
+        let mut command = rig.command(&["--param", "BANDWIDTH_LIMIT=5MB/s", from, to]);
+        let slow = command.process_group(0).stderr(Stdio::piped()).spawn().unwrap();
+        eventually("some is staged", || {
+            trees::files_under(&rig.path(top))
+                .iter()
+                .any(|partial| fs::read(partial).is_ok_and(|partial| partial.starts_with(&bytes[..4 * MIB])))
+        });
+        kill_process_group(Pid::from_child(&slow), Signal::INT).unwrap();
+        Outcome::from(slow.wait_with_output().unwrap()).expect(1, &["the same command resumes"]);
+        assert!(rig.copy(&[from, to], false)["raw_bytes"].as_u64() <= Some(36 * MIB as u64));
+        assert!(fs::read(rig.path(top).join("source")).unwrap() == bytes);
+        assert_eq!(trees::files_under(&rig.path(top)).len(), 1);
+    }
+}
+
+#[test]
+fn mistakes_name_their_cure() {
+    let rig = Rig::new(None);
+    let cases: [(&[&str], i32, &str); 6] = [
+        (&["--remote-pts", "/absent/pts", "user", "far:"], 1, "--remote-pts PATH"),
+        (&["-P", "22021", "user", "far:"], 1, "could not log in"),
+        (&["far:absent", "out"], 1, "no such file"),
+        (&["user", "far:/proc/absent/x"], 1, "cannot copy to /proc/absent/x"),
+        (&["--", "user", "-oProxyCommand=touch pwned:x"], 2, "no [USER@]HOST"),
+        (&["--discard", "user", "far:"], 2, "pts://"),
+    ];
+    for (arguments, code, words) in cases {
+        rig.run(arguments).expect(code, &[words]);
+    }
+    assert!(!rig.path("out").exists() && !rig.path("pwned").exists());
+}
