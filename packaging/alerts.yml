@@ -26,3 +26,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "ptsd does not answer"
+      - alert: PtsPoolShortOfCopies
+        expr: max(pts_pool_tables_short_of_copies) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some tables lack copies; `pts pool status` lists them"
+      - alert: PtsPoolUnavailable
+        expr: max(pts_pool_tables_unreadable) > 0 or max(pts_pool_frozen) > 0 or max(pts_pool_healthy) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Some tables cannot be read; `pts pool status` says why"

@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod engine;
 pub mod io;
 pub mod link;
+pub mod pool;
 pub mod replication;
 pub mod session;
 pub mod store;

@@ -7,10 +7,12 @@ mod foreground;
 mod histograms;
 mod manuals;
 mod paths;
+mod pool;
 pub mod pts;
 pub mod ptsconfigure;
 pub mod ptsd;
 mod status;
+mod table;
 mod top;
 
 use std::io::{self, Write};
@@ -54,6 +56,17 @@ fn say(line: impl std::fmt::Display) -> Result<()> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),
         _ => Ok(()),
     }
+}
+
+/// Rows under a header, each column as wide as it needs.
+fn columns<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 fn log_to_stderr(level: tracing::Level) {

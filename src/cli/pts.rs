@@ -84,6 +84,12 @@ enum Command {
         /// The master's NODE_NAME
         node_name: String,
     },
+    /// Store and fetch tables in the pool
+    #[command(subcommand)]
+    Table(super::table::Command),
+    /// Watch and steer the pool
+    #[command(subcommand)]
+    Pool(super::pool::Command),
     /// The other end of a copy over ssh
     #[command(hide = true)]
     FarEnd,
@@ -101,6 +107,8 @@ fn run(home: &Home, command: Command) -> Result<Exit> {
     match command {
         Command::Copy(arguments) => return super::copy::run(home, &arguments),
         Command::Doctor(arguments) => return super::doctor::run(home, &arguments),
+        Command::Table(command) => super::table::run(home, command)?,
+        Command::Pool(command) => return super::pool::run(home, command),
         Command::Top => super::top::run(home)?,
         Command::Histograms { every } => super::histograms::run(home, every)?,
         Command::FarEnd => block_on(crate::copy::far_end::run())?,

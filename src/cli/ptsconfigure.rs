@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{ArgGroup, CommandFactory, Parser};
 
-use super::{Exit, HomeOption, finish, reload, say, warn};
-use crate::config::{Config, Home, PARAMS, SetKey, parse_assignments};
+use super::{Exit, HomeOption, columns, finish, reload, say, warn};
+use crate::config::{Home, PARAMS, Param, SetKey, parse_assignments};
 use crate::wire::printable;
 
 /// Creates a home, and sets and shows the parameters of ptsd. Flags combine, and take one dash or
@@ -89,19 +89,16 @@ fn run(arguments: &Arguments) -> Result<Exit> {
 
 fn list(home: &Home) -> Result<()> {
     let file = home.config_file()?;
-    let Config { node_name, .. } = file.config()?;
-    let mut rows = vec![["PARAMETER", "VALUE", "DEFAULT", "RANGE"].map(String::from)];
-    for param in PARAMS {
+    let config = file.config()?;
+    let advertised = config.advertised().to_string();
+    let row = |param: &Param| {
         let value = match (param.name, file.value(param)) {
             ("COMPRESSION_THREADS", Some("0")) => param.default,
-            ("NODE_NAME", _) => &node_name,
+            ("NODE_NAME", _) => &config.node_name,
+            ("ADVERTISE", _) => &advertised,
             (_, value) => value.unwrap_or(param.default),
         };
-        rows.push([param.name, value, param.default, param.range].map(printable));
-    }
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let (first, second, third) = (width(0), width(1), width(2));
-    rows.iter().try_for_each(|[name, value, default, range]| {
-        say(format_args!("{name:first$}  {value:second$}  {default:third$}  {range}"))
-    })
+        [param.name, value, param.default, param.range].map(printable)
+    };
+    say(columns(["PARAMETER", "VALUE", "DEFAULT", "RANGE"], PARAMS.iter().map(row)))
 }

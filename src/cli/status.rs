@@ -1,8 +1,11 @@
 //! `pts status` for people.
 
 use crate::daemon::Status;
+use crate::pool::records::Progress;
+use crate::pool::worker::Presence;
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
+use crate::wire::one_line;
 
 const MOST_ERRORS_SHOWN: usize = 20;
 
@@ -22,6 +25,36 @@ pub fn describe(subordinate: &SubordinateStatus) -> String {
     format!("subordinate {address}: {link}; {lag}")
 }
 
+/// Lines on this worker and its pool, each with whether it is bad news.
+pub fn describe_pool(pool: &Presence) -> Vec<(String, bool)> {
+    let post = if pool.is_planner { ", and the planner" } else { "" };
+    let mut lines =
+        vec![(format!("pool: this worker is {}{post}; {} free", pool.state, human_bytes(pool.free_bytes)), false)];
+    lines.extend(pool.problem.iter().map(|problem| (format!("  {}", one_line(problem)), true)));
+    if let Some(progress) = &pool.progress {
+        let Progress {
+            workers_up,
+            workers_down,
+            tables,
+            tables_short_of_copies: short,
+            tables_unreadable: unreadable,
+            ..
+        } = progress;
+        let health = format!(
+            "  {workers_up} worker(s) up, {workers_down} down; {tables} table(s), {short} short of copies, {unreadable} unreadable"
+        );
+        let [moved, left, rate] =
+            [progress.bytes_moved, progress.bytes_left, progress.bytes_per_second].map(human_bytes);
+        lines.push((health, workers_down + short > 0));
+        lines.push(match (&progress.stall, progress.bytes_left) {
+            (Some(stall), _) => (format!("  {left} to move, stalled: {}", one_line(stall)), true),
+            (None, 0) => (format!("  nothing to move; {moved} moved so far"), false),
+            (None, _) => (format!("  {left} to move at {rate}/s; {moved} moved so far"), false),
+        });
+    }
+    lines
+}
+
 pub fn micros(value: u64) -> String {
     match value {
         0..1000 => format!("{value} us"),
@@ -39,9 +72,10 @@ pub fn render(status: &Status) -> String {
             master.name,
             if master.connected { "connected" } else { "not connected" }
         )),
-        None if role == "subordinate" => lines.push("no master has called yet".into()),
+        None if role == "subordinate" && status.pool.is_none() => lines.push("no master has called yet".into()),
         None => {}
     }
+    lines.extend(status.pool.iter().flat_map(describe_pool).map(|(line, _)| line));
     if status.scanning {
         lines.push("the first scan is still running".into());
     }

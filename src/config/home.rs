@@ -48,6 +48,10 @@ impl Home {
         self.0.join(&config.data_dir)
     }
 
+    pub fn pool_dir(&self, config: &Config) -> PathBuf {
+        self.0.join(&config.pool.dir)
+    }
+
     /// Creates whatever is missing. Returns whether that included the key.
     pub fn init(&self, given: Option<Vec<SetKey>>) -> Result<bool> {
         let has_key = self.key_path().exists();

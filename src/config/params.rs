@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Invalid;
+use super::pool::{self, PoolConfig};
 use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, number, switch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +67,7 @@ pub struct Config {
     pub io_backend: BackendChoice,
     pub cpu_affinity: Affinity,
     pub metrics_listen: Option<(Option<IpAddr>, u16)>,
+    pub pool: PoolConfig,
 }
 
 const DEFAULT_COMPRESSION_THREADS: u8 = 4;
@@ -93,6 +95,7 @@ impl Default for Config {
             io_backend: BackendChoice::Auto,
             cpu_affinity: Affinity::Auto,
             metrics_listen: None,
+            pool: PoolConfig::default(),
         }
     }
 }
@@ -113,14 +116,14 @@ pub struct Param {
 }
 
 macro_rules! param {
-    ($name:literal, $default:literal, $range:literal, $field:ident, $parse:expr) => {
+    ($name:literal, $default:literal, $range:literal, $($field:ident).+, $parse:expr) => {
         Param {
             name: $name,
             default: $default,
             range: $range,
             set: |config, text| {
                 let parse: fn(&str) -> Result<_, String> = $parse;
-                parse(text).map(|value| config.$field = value)
+                parse(text).map(|value| config.$($field).+ = value)
             },
         }
     };
@@ -152,10 +155,25 @@ pub const PARAMS: &[Param] = &[
         text,
         metrics_listen
     )),
+    param!("POOL", "none", "embedded, or etcd's URL,...", pool.catalogue, |text| unless_none(text, pool::catalogue)),
+    param!("POOL_NAME", "default", "a name", pool.name, node_name),
+    param!("POOL_DIR", "pool", "a path, absolute or in the home", pool.dir, |text| Ok(text.into())),
+    param!("ADVERTISE", "LISTEN or the host name", "HOST[:PORT]", pool.advertise, |text| pool::advertise(text)
+        .map(Some)),
+    param!("ZONE", "none", "a name", pool.zone, |text| unless_none(text, node_name)),
+    param!("WEIGHT", "1", "0, or 0.001-1000000", pool.weight, pool::weight),
+    param!("ETCD_CA", "none", "a PEM file", pool.etcd_ca, file),
+    param!("ETCD_CERT", "none", "a PEM file", pool.etcd_cert, file),
+    param!("ETCD_KEY", "none", "a PEM file", pool.etcd_key, file),
+    param!("ETCD_AUTH_FILE", "none", "a file with USER:PASSWORD", pool.etcd_auth_file, file),
 ];
 
 fn unless_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
     if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
+}
+
+fn file(text: &str) -> Result<Option<PathBuf>, String> {
+    unless_none(text, |text| Ok(text.into()))
 }
 
 fn level(text: &str) -> Result<Level, String> {

@@ -13,15 +13,12 @@ pub const DEFAULT_PORT: u16 = 52573;
 /// Slower than this, one TLS record would take longer than a stream may stay silent.
 const SLOWEST_BYTES_PER_SECOND: f64 = 10_000.0;
 
-pub(super) fn number<T: FromStr + PartialOrd + fmt::Display>(
-    text: &str,
-    range: RangeInclusive<T>,
-) -> Result<T, String> {
+pub fn number<T: FromStr + PartialOrd + fmt::Display>(text: &str, range: RangeInclusive<T>) -> Result<T, String> {
     let cure = || format!("use a whole number from {} to {}", range.start(), range.end());
     text.parse().ok().filter(|value| range.contains(value)).ok_or_else(cure)
 }
 
-pub(super) fn choice<T: Copy>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
+pub fn choice<T: Copy>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
     let cure = || format!("use one of {}", options.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
     options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value).ok_or_else(cure)
 }
@@ -47,7 +44,7 @@ pub(super) fn list(text: &str) -> impl Iterator<Item = &str> {
 
 pub(super) const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 
-pub(super) fn unquoted(text: &str) -> &str {
+pub fn unquoted(text: &str) -> &str {
     let inside = |&(open, close): &(char, char)| {
         text.strip_prefix(open)?.strip_suffix(close).filter(|inner| !inner.contains(close))
     };

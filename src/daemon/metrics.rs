@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::listener::Service;
 use super::{Daemon, Status};
+use crate::pool::worker::Presence;
 use crate::telemetry::latency::Latencies;
 
 pub const SERVICE: Service = Service {
@@ -96,6 +97,44 @@ impl Page {
         );
     }
 
+    fn pool(&mut self, pool: &Presence) {
+        let own = [
+            (
+                "pool_healthy",
+                "Whether this worker can reach the catalogue and act on it.",
+                (pool.problem.is_none() && pool.state != "joining").into(),
+            ),
+            ("pool_frozen", "Whether the pool waits for a recovery.", pool.is_frozen.into()),
+            ("pool_planner", "Whether this worker is the planner.", pool.is_planner.into()),
+            ("pool_free_bytes", "Room for copies on this worker.", pool.free_bytes),
+        ];
+        let whole = pool.progress.iter().flat_map(|progress| {
+            [
+                ("pool_workers_up", "Workers that are up.", progress.workers_up),
+                ("pool_workers_down", "Workers that are down and not removed.", progress.workers_down),
+                ("pool_tables", "Tables in the pool.", progress.tables),
+                (
+                    "pool_tables_short_of_copies",
+                    "Tables with fewer copies within reach than they should have.",
+                    progress.tables_short_of_copies,
+                ),
+                (
+                    "pool_tables_unreadable",
+                    "Tables with no copy of some segment within reach.",
+                    progress.tables_unreadable,
+                ),
+                ("pool_moved_bytes_total", "Stored bytes copied between workers.", progress.bytes_moved),
+                ("pool_left_to_move_bytes", "Stored bytes still to be copied.", progress.bytes_left),
+                (
+                    "pool_stalled",
+                    "Whether moves are due and none has advanced for 30 s.",
+                    progress.stall.is_some().into(),
+                ),
+            ]
+        });
+        own.into_iter().chain(whole).for_each(|(name, help, value)| self.number(name, help, &[], value as f64));
+    }
+
     fn latencies(&mut self, latencies: &Latencies) {
         for (stage, measured) in latencies.histograms() {
             let bucket = |micros: u64| {
@@ -163,6 +202,7 @@ fn render(status: &Status, latencies: &Latencies) -> Result<String> {
             page.number(name, help, &[("subordinate", &peer.address)], value);
         }
     }
+    status.pool.iter().for_each(|pool| page.pool(pool));
     page.latencies(latencies);
     Ok(prometheus::TextEncoder::new().encode_to_string(&page.0.into_values().collect::<Vec<_>>())?)
 }

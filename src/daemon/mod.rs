@@ -4,6 +4,7 @@ pub mod control;
 mod listener;
 mod lock;
 mod metrics;
+mod pool;
 mod server;
 mod status;
 
@@ -26,6 +27,7 @@ use crate::config::{Address, Config, Home};
 use crate::engine::source::Totals;
 use crate::engine::{Crew, Placement, Receivers};
 use crate::link::Keys;
+use crate::pool::worker;
 use crate::replication::master::{Dialling, Role};
 use crate::replication::subordinate::Subordinate;
 use crate::store::Tree;
@@ -48,6 +50,7 @@ impl Settings {
         let config = home.config_file()?.config()?;
         let keys = Arc::new(Keys::new(&home.keys()?)?);
         let tree = open_data_dir(home, &home.data_dir(&config))?;
+        pool::check(home, &config)?;
         Ok(Self { placement: Placement::new(&config)?, config, keys, tree })
     }
 }
@@ -84,6 +87,7 @@ struct Daemon {
     /// The outcome of the latest reload.
     reloads: watch::Sender<Result<(), String>>,
     server: server::Server,
+    pool: RefCell<Option<Rc<worker::Role>>>,
 }
 
 /// The part of the daemon that only the main loop touches.
@@ -93,6 +97,7 @@ struct Supervisor {
     metrics: Option<listener::Listener>,
     crews: Option<watch::Sender<Arc<Crew>>>,
     totals: HashMap<Address, Arc<Totals>>,
+    pool: pool::Seat,
 }
 
 /// Runs until SIGTERM or SIGINT.
@@ -122,9 +127,16 @@ async fn serve(home: &Home) -> Result<()> {
         problem: RefCell::default(),
         reloads: watch::Sender::new(Ok(())),
         server: server::Server::new(),
+        pool: RefCell::default(),
     });
-    let mut supervisor =
-        Supervisor { daemon: daemon.clone(), listener: None, metrics: None, crews: None, totals: HashMap::new() };
+    let mut supervisor = Supervisor {
+        daemon: daemon.clone(),
+        listener: None,
+        metrics: None,
+        crews: None,
+        totals: HashMap::new(),
+        pool: pool::Seat::default(),
+    };
     supervisor.apply(settings).await?;
     let _control = control::Socket::serve(daemon.clone())?;
     tracing::info!("ptsd {} is running: {}", env!("CARGO_PKG_VERSION"), daemon.summary());
@@ -142,6 +154,7 @@ async fn serve(home: &Home) -> Result<()> {
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     supervisor.listener = None;
     let stopping = async {
+        supervisor.pool.leave(&daemon).await;
         daemon.subordinate.dismiss().await;
         supervisor.stop_master().await;
     };
@@ -188,6 +201,7 @@ impl Supervisor {
     /// What can be refused comes first, so that a refusal changes nothing.
     async fn apply(&mut self, Settings { config, keys, placement, tree }: Settings) -> Result<()> {
         let daemon = self.daemon.clone();
+        self.pool.check_change(&config)?;
         let is_master = !config.subordinates.is_empty();
         let previous = self.crews.as_ref().map(|crews| crews.borrow().clone());
         let crew = is_master.then(|| Crew::new(&config, &placement, previous.as_deref()).map(Arc::new)).transpose()?;
@@ -223,7 +237,8 @@ impl Supervisor {
             (crew, _) => self.crews = crew.map(watch::Sender::new),
         }
         daemon.problem.take();
-        self.run_master(tree).await
+        self.run_master(tree).await?;
+        self.pool.take(&daemon).await
     }
 
     /// Starts the master if one is called for, and gives it the parameters in force.
@@ -251,6 +266,7 @@ impl Supervisor {
     /// Brings the master back after its `DATA_DIR` was swapped or its index failed.
     async fn supervise(&mut self) {
         let daemon = self.daemon.clone();
+        self.pool.supervise(&daemon).await;
         let healthy = daemon.master.borrow().as_ref().map(|role| {
             role.master.sample_rates();
             role.is_healthy()

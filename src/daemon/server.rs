@@ -88,6 +88,7 @@ async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
         Hello::Ports { session, count } => open_ports(&daemon, &mut link, &session, count).await,
         Hello::Copy { session, request } => serve_copy(&daemon, &mut link, session, request, caller).await,
         Hello::Probe { caller, ports } => probe(&daemon, &mut link, &caller, ports).await,
+        Hello::Pool => serve_pool(&daemon, &mut link).await,
         Hello::Stream(hello) => {
             if let Some(link) = link {
                 attach(&daemon, link, hello).await;
@@ -207,6 +208,22 @@ async fn serve_copy(
         served = copy::serve(host, link, session, request, caller.ip().to_canonical().to_string()) => served,
         () = key_withdrawn => bail!("its key was withdrawn"),
     }
+}
+
+async fn serve_pool(daemon: &Daemon, link: &mut Option<Link>) -> Result<()> {
+    let Some(link) = link.take_if(|_| daemon.pool.borrow().is_some()) else {
+        bail!("it is no worker of a pool; set its POOL and WEIGHT, and restart it")
+    };
+    link.send_message(&Reply::Pool).await?;
+    let key = link.peer_key();
+    let Some(serving) = daemon.pool.borrow().as_ref().map(|role| role.serve(link, &daemon.receivers.borrow())) else {
+        return Ok(());
+    };
+    tokio::select! {
+     () = serving => {}
+     () = key_withdrawn(daemon, key) => {}
+    }
+    Ok(())
 }
 
 async fn key_withdrawn(daemon: &Daemon, key: Option<PublicKey>) {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Daemon;
 use crate::engine::sink::RECEIVED_BYTES;
 use crate::io::{PATHS, Paths, blocking};
+use crate::pool::worker::Presence;
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{Tree, kept_bytes};
@@ -36,6 +37,8 @@ pub struct Status {
     pub received_wire_bytes: u64,
     pub latency: Summaries,
     pub zero_copy: Paths<u64>,
+    /// On a worker of a pool.
+    pub pool: Option<Presence>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,6 +55,7 @@ impl Daemon {
         let (problem, connected) = (self.problem.borrow().clone(), self.subordinate.is_connected());
         let (io_backend, uptime_seconds) =
             (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
+        let pool = self.pool.borrow().as_ref().map(|role| role.presence());
         blocking(move || {
             let (subordinates, mut errors) =
                 master.as_ref().map(|master| master.status()).transpose()?.unwrap_or_default();
@@ -77,6 +81,7 @@ impl Daemon {
                 received_wire_bytes: RECEIVED_BYTES[1].load(Relaxed),
                 latency: Latencies::now().summaries(),
                 zero_copy: PATHS.snapshot(),
+                pool,
             })
         })
         .await

@@ -51,7 +51,8 @@ impl Placement {
         Ok(Self { backend, cores })
     }
 
-    fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<Worker>> {
+    /// Starts a worker on the core whose turn it is.
+    pub fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<Worker>> {
         let core = turn.checked_rem(self.cores.len()).map(|index| self.cores[index]);
         Worker::start(name, core, self.backend).map(Arc::new)
     }
@@ -90,6 +91,21 @@ pub struct StreamPlan {
     pub clear: bool,
 }
 
+/// `None` for `AUTO`.
+pub fn fixed_method(config: &Config) -> Option<Method> {
+    let codec = match config.compression_codec {
+        CodecChoice::Deflate => Codec::Deflate,
+        CodecChoice::Zstd => Codec::Zstd,
+        CodecChoice::Lz4 => Codec::Lz4,
+        CodecChoice::Columnar => Codec::Columnar,
+    };
+    match config.compression_level {
+        Level::Fixed(0) => Some(Method::STORED),
+        Level::Fixed(level) => Some(Method { codec, level }),
+        Level::Auto => None,
+    }
+}
+
 /// The sending side's threads and settings. A reload makes a new one.
 pub struct Crew {
     /// `None` for `AUTO`.
@@ -116,18 +132,8 @@ impl Crew {
                     .context("cannot start the worker threads; use fewer, or raise the limit on open files")?,
             ),
         };
-        let codec = match config.compression_codec {
-            CodecChoice::Deflate => Codec::Deflate,
-            CodecChoice::Zstd => Codec::Zstd,
-            CodecChoice::Lz4 => Codec::Lz4,
-            CodecChoice::Columnar => Codec::Columnar,
-        };
         Ok(Self {
-            method: match config.compression_level {
-                Level::Fixed(0) => Some(Method::STORED),
-                Level::Fixed(level) => Some(Method { codec, level }),
-                Level::Auto => None,
-            },
+            method: fixed_method(config),
             streams: StreamPlan {
                 count: config.sender_threads,
                 own_ports: !config.single_threaded(),
@@ -180,7 +186,7 @@ impl Receivers {
         Self { placement: Placement { backend: placement.backend, cores }, running: Mutex::default() }
     }
 
-    pub(super) fn serving(&self, stream: u8) -> std::io::Result<Arc<Worker>> {
+    pub fn serving(&self, stream: u8) -> std::io::Result<Arc<Worker>> {
         let number = stream.max(1);
         let mut running = self.running.lock();
         if let Some(worker) = running.get(&number).and_then(Weak::upgrade) {

@@ -9,7 +9,7 @@ pub mod source;
 mod streams;
 mod switchboard;
 
-pub use crew::{Crew, Placement, Receivers, StreamPlan};
+pub use crew::{Crew, Placement, Receivers, StreamPlan, fixed_method};
 pub use streams::{hold_streams, keep_streams};
 pub use switchboard::{End, Switchboard};
 

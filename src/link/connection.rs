@@ -110,6 +110,11 @@ impl Link {
         (self.meter, self.patience) = (meter, Some(patience).filter(|_| !self.socket.is_local()));
     }
 
+    /// Limits how long one receive may wait.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
+    }
+
     pub fn count_received_in(&mut self, counter: Arc<AtomicU64>) {
         self.received = counter;
     }

@@ -1,6 +1,6 @@
 //! Reading a file without changing what is in the page cache. The host also runs a database.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io::IoSliceMut;
 use std::num::NonZeroU64;
 use std::ops::Range;
@@ -41,5 +41,13 @@ pub fn evict(file: &File, range: &Range<u64>) {
 
 /// The same file, read past the cache. `None` where the file system cannot.
 pub fn reopen_direct(file: &File) -> Option<File> {
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    reopen(file, File::options().read(true))
+}
+
+pub fn reopen_direct_for_writing(file: &File) -> Option<File> {
+    reopen(file, File::options().write(true))
+}
+
+fn reopen(file: &File, options: &mut OpenOptions) -> Option<File> {
+    options.custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }

@@ -51,7 +51,8 @@ pub fn read<'a>(file: &File, range: Range<u64>, buffer: &'a mut Buffer) -> io::R
     Ok(bytes)
 }
 
-fn read_into(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+/// Fills `bytes`, and leaves the page cache as it was.
+pub fn read_into(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
     let range = offset..offset + bytes.len() as u64;
     if !cache::is_cold(file, &range) {
         return file.read_exact_at(bytes, offset);

@@ -68,7 +68,9 @@ pub fn open(path: &Path, format: u64) -> Result<Database> {
         Ok(Err(error)) => error.to_string(),
         Err(_) => "it cannot be parsed".into(),
     };
-    tracing::warn!("{shown} is damaged ({damage}); starting a new one, so every file will be compared again");
+    tracing::warn!(
+        "{shown} is damaged ({damage}); starting a new one, whose contents are worked out again from the files"
+    );
     std::fs::remove_file(path).with_context(|| format!("cannot remove {shown}"))?;
     check_format(create().with_context(|| format!("cannot create {shown}"))?, format)
 }

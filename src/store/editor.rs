@@ -69,12 +69,16 @@ impl Unsynced {
         other.dirs.into_iter().for_each(|(path, dir)| self.add_dir(&path, dir));
     }
 
+    pub fn len(&self) -> usize {
+        self.files.len() + self.dirs.len()
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.files.is_empty() && self.dirs.is_empty()
+        self.len() == 0
     }
 
     pub fn sync(self, tree: &Tree) -> Result<()> {
-        if self.files.len() + self.dirs.len() > MOST_SINGLE_SYNCS {
+        if self.len() > MOST_SINGLE_SYNCS {
             fs::syncfs(tree.root()).doing("sync", &RelPath::ROOT)?;
             // syncfs tells only one of its callers of a failed write, and before Linux 5.8 none.
             self.files.iter().try_for_each(|(path, file)| sys::finish_write_back(file).doing("sync", path))?;

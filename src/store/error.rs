@@ -37,6 +37,10 @@ impl Error {
         self.is(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
     }
 
+    pub fn is_io_error(&self) -> bool {
+        self.is(&[Errno::IO])
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         self.is(&[Errno::NOSPC, Errno::DQUOT])
     }

@@ -77,6 +77,8 @@ pub enum Hello {
         caller: Node,
         ports: u8,
     },
+    /// Calls to a worker of a pool follow.
+    Pool,
 }
 
 /// Makes the connection a data stream. It drops TLS if both ends ask for `clear`.
@@ -103,6 +105,7 @@ pub enum Reply {
         single_file: bool,
     },
     Probe(Probe),
+    Pool,
 }
 
 /// What a node tells `pts doctor` about itself.

@@ -53,7 +53,9 @@ impl Rogue {
     async fn hear(&self) -> Option<ToSource> {
         loop {
             match self.control.recv_message(wire::MAX_MESSAGE_BYTES).await.ok()? {
-                ToSource::Heartbeat(_) | ToSource::Latency(_) => self.control.send_message(&ToSink::Heartbeat).await.ok()?,
+                ToSource::Heartbeat(_) | ToSource::Latency(_) => {
+                    self.control.send_message(&ToSink::Heartbeat).await.ok()?
+                }
                 message => return Some(message),
             }
         }

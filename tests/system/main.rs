@@ -11,6 +11,7 @@ mod links;
 mod live;
 mod operating;
 mod pipeline;
+mod pool;
 mod random;
 mod restarts;
 mod rig;

@@ -9,7 +9,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparkline, Table, Wrap};
 
 use super::History;
-use crate::cli::status::micros;
+use crate::cli::status::{describe_pool, micros};
 use crate::daemon::Status;
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
@@ -92,7 +92,14 @@ fn in_words(History { status, trouble, receiving: [raw, wire], .. }: &History) -
         Some(master) => lines.push(format!("Master {} is not connected", master.name).red().into()),
         None => {}
     }
-    if status.subordinates.is_empty() || *raw > 0 {
+    lines.extend(
+        status
+            .pool
+            .iter()
+            .flat_map(describe_pool)
+            .map(|(line, is_bad)| if is_bad { line.red().into() } else { line.into() }),
+    );
+    if (status.subordinates.is_empty() && status.pool.is_none()) || *raw > 0 {
         lines.push(
             format!("Receiving {}, {} on the wire, ratio {}", rate(*raw), rate(*wire), ratio(*raw, *wire)).into(),
         );

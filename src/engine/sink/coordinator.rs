@@ -324,7 +324,9 @@ impl Coordinator<'_> {
             let (before, _) = std::mem::replace(&mut self.told, (Latencies::now(), false));
             let mut recent = self.told.0.since(&before).summaries();
             recent.retain(|stage, summary| stage.is_the_sinks() && summary.count > 0);
-            if !recent.is_empty() { self.outgoing.push(&ToSource::Latency(recent)); }
+            if !recent.is_empty() {
+                self.outgoing.push(&ToSource::Latency(recent));
+            }
         }
         if self.last_progress_line.elapsed() < PROGRESS_EVERY {
             return;

@@ -1,8 +1,10 @@
 //! What the tests are built from.
 
 pub mod data;
+pub mod etcd;
 pub mod host;
 mod node;
+pub mod pool;
 pub mod proxy;
 pub mod sshd;
 pub mod trees;

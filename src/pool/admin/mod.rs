@@ -1,0 +1,77 @@
+//! What an operator does to the pool as a whole.
+
+mod remove;
+mod wait;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+
+pub use remove::Removal;
+pub use wait::{await_turn, wait};
+
+use super::catalogue::{Txn, keys};
+use super::planner::scrub;
+use super::settings::Settings;
+use super::view::{Overview, View};
+use super::world::{Order, World};
+
+const WORKERS_AT_ONCE: usize = 64;
+
+/// Hears why a command waits.
+pub type Tell<'a> = &'a dyn Fn(String);
+
+/// The first few, for a message.
+fn some_of(names: impl Iterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 20;
+    let names: Vec<_> = names.map(|name| name.to_string()).collect();
+    let rest = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
+    names[..names.len().min(SHOWN)].join(", ") + &rest
+}
+
+/// Has every worker that seems up catch up with the catalogue. Returns the first failure.
+async fn roll_call(world: &impl World, overview: &Overview) -> Result<()> {
+    let contacts = overview.alive.keys().filter_map(|id| overview.roster.contact(*id));
+    let calls =
+        futures_util::stream::iter(contacts).map(async |contact| world.order(&contact, Order::Tidy).await.map(drop));
+    calls.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
+}
+
+pub async fn configure(world: &impl World, edit: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
+    loop {
+        let overview = Overview::read(world).await?;
+        overview.check_unfrozen()?;
+        let (old, mut new) =
+            (&overview.settings, Settings { version: overview.settings.version + 1, ..overview.settings.clone() });
+        edit(&mut new)?;
+        let before = |library| old.libraries.get(library).copied().unwrap_or_default();
+        for (old, new) in
+            new.libraries.iter().map(|(library, scope)| (before(library), *scope)).chain([(old.pool, new.pool)])
+        {
+            // A pool may be set up before its workers start.
+            new.copies
+                .filter(|_| new.copies != old.copies && !overview.roster.members.is_empty())
+                .map_or(Ok(()), |copies| overview.check_room_for(copies))?;
+        }
+        if world
+            .attempt(Txn::unless_frozen().swap(&keys::settings(), Some(old).filter(|old| old.version > 0), Some(&new)))
+            .await?
+        {
+            // One that misses this catches up at its next heartbeat.
+            let _ = tokio::time::timeout(super::world::RENEW_EVERY, roll_call(world, &overview)).await;
+            return Ok(());
+        }
+    }
+}
+
+/// Has every copy reread now. Returns each worker's count of copies, and of damaged ones.
+pub async fn scrub(world: &impl World) -> Result<Vec<(String, usize, Result<usize>)>> {
+    let view = View::read(world).await?;
+    view.overview.check_unfrozen()?;
+    let due = scrub::copies(&view, |_, _| true)
+        .into_iter()
+        .filter_map(|(id, copies)| Some((view.overview.roster.contact(id)?, copies)));
+    let scrubs = futures_util::stream::iter(due).map(async |(contact, copies)| {
+        (view.overview.name_of(contact.id), copies.len(), scrub::reread(world, &contact, &copies).await)
+    });
+    Ok(scrubs.buffered(WORKERS_AT_ONCE).collect().await)
+}

@@ -1,0 +1,134 @@
+//! Waiting for the pool: until it is at rest, or until a suspension is over.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::time::{Instant, sleep};
+
+use super::{Tell, roll_call, some_of};
+use crate::pool::plan::Standing;
+use crate::pool::planner::STALLED_AFTER;
+use crate::pool::planner::jobs::{Hints, jobs};
+use crate::pool::records::{Head, Id, Phase, Service};
+use crate::pool::view::{Overview, View};
+use crate::pool::world::{World, persistently};
+use crate::telemetry::human_bytes;
+use crate::wire::one_line;
+
+pub(super) const POLL_EVERY: Duration = Duration::from_millis(50);
+
+/// Returns when a table command may start.
+pub async fn await_turn(world: &impl World, tell: Tell<'_>) -> Result<()> {
+    let (mut overview, mut planned_at, mut has_told) = (Overview::read(world).await?, Instant::now(), false);
+    loop {
+        overview.check_unfrozen()?;
+        let Some(why) = overview.suspending_move() else { return Ok(()) };
+        planned_at = if overview.planner.is_some() { Instant::now() } else { planned_at };
+        let cause = match overview.progress.as_ref().and_then(|progress| progress.stall.as_deref()) {
+            _ if overview.settings.is_paused => Some("the move is paused".into()),
+            Some(stall) => Some(format!("the move has stalled: {}", one_line(stall))),
+            None => {
+                (planned_at.elapsed() >= STALLED_AFTER).then(|| "the move has stalled: no worker is planning".into())
+            }
+        };
+        match cause {
+            Some(cause) => {
+                tell(format!("the suspension is lifted, because {cause}"));
+                return Ok(());
+            }
+            None if !std::mem::replace(&mut has_told, true) => {
+                tell(format!("waiting: table commands are suspended while {why}"))
+            }
+            None => {}
+        }
+        sleep(4 * POLL_EVERY).await;
+        overview = persistently(async || Overview::read(world).await).await?;
+    }
+}
+
+/// What holds the moves back, if anything is known to.
+pub(super) fn hindrance(overview: &Overview) -> String {
+    match overview.progress.as_ref().and_then(|progress| progress.stall.as_deref()) {
+        _ if overview.settings.is_paused => "; the pool is paused until `pts pool resume`".into(),
+        Some(stall) => format!("; stalled: {}", one_line(stall)),
+        None => String::new(),
+    }
+}
+
+fn is_lost(view: &View, head: &Head) -> bool {
+    head.segment_ids().any(|id| {
+        let mut holders = view.segments.get(&id).into_iter().flat_map(|segment| &segment.holders);
+        holders.all(|holder| holder.is_damaged || view.overview.standing(holder.worker) == Standing::Lost)
+    })
+}
+
+/// What is left to do. An error if that can never be done.
+fn outstanding(view: &View, earlier_intents: &BTreeSet<Id>) -> Result<Option<String>> {
+    let overview = &view.overview;
+    let planned = jobs(view, overview, &Hints::default());
+    if !planned.is_empty() {
+        return Ok(Some(format!(
+            "{} left to move{}",
+            human_bytes(planned.iter().map(|job| job.bytes).sum()),
+            hindrance(overview)
+        )));
+    }
+    let (lost, short): (Vec<_>, Vec<_>) = view
+        .heads
+        .values()
+        .filter(|head| view.failures_survivable(head) < head.copies.into())
+        .partition(|head| is_lost(view, head));
+    if !lost.is_empty() {
+        bail!(
+            "every copy of some segment is damaged or on a worker that is gone, in {}; bring such a worker back, or drop and put them again",
+            some_of(lost.iter().map(|head| &head.name))
+        );
+    }
+    let mut members = overview.roster.members.iter();
+    Ok(if !short.is_empty() {
+        let away: Vec<_> = members
+            .filter(|(id, _)| overview.standing(**id) == Standing::Away)
+            .map(|(id, _)| overview.name_of(*id))
+            .collect();
+        let cause = if away.is_empty() {
+            "no other worker has room; add one".into()
+        } else {
+            format!("{} down, for less than REPAIR_AFTER", some_of(away.iter()))
+        };
+        Some(format!("short of copies: {}; {cause}", some_of(short.iter().map(|head| &head.name))))
+    } else if let Some((id, _)) = members.find(|(_, member)| matches!(member.service, Service::Draining(_))) {
+        Some(format!("{} is being drained{}", overview.name_of(*id), hindrance(overview)))
+    } else {
+        let is_awaited = |id: &Id, phase: &Phase| earlier_intents.contains(id) || *phase == Phase::Aborted;
+        view.intents
+            .iter()
+            .any(|(id, intent)| is_awaited(id, &intent.phase))
+            .then(|| "an earlier command is still running, or being cleaned up after".into())
+    })
+}
+
+/// Returns once every table has its copies, nothing is left to move, and what is retired is unlinked.
+pub async fn wait(world: &impl World, tell: Tell<'_>) -> Result<()> {
+    let mut view = View::read(world).await?;
+    let earlier_intents = view.intents.keys().copied().collect();
+    let mut is_confirmed = false;
+    loop {
+        view.overview.check_unfrozen()?;
+        let began = Instant::now();
+        let mut pending = outstanding(&view, &earlier_intents)?;
+        let pause = POLL_EVERY.max(5 * began.elapsed());
+        // A worker that has just died is still listed as up, and one that has just started may know better.
+        match pending {
+            None if is_confirmed => return Ok(()),
+            None => pending = roll_call(world, &view.overview).await.err().map(|error| format!("{error:#}")),
+            Some(_) => {}
+        }
+        is_confirmed = pending.is_none();
+        if let Some(pending) = pending {
+            tell(pending);
+            sleep(pause).await;
+        }
+        persistently(async || view.refresh(world).await).await?;
+    }
+}

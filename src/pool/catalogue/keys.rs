@@ -1,0 +1,115 @@
+//! The catalogue's keys, each with the type of its value.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+
+use crate::pool::records::{
+    Alive, Downtime, Freeze, Head, Id, Intent, Progress, Reader, Retirement, Roster, Segment, SegmentId,
+};
+use crate::pool::settings::{Settings, TableName};
+
+pub struct Key<T>(pub String, PhantomData<fn() -> T>);
+
+fn key<T>(text: impl Into<String>) -> Key<T> {
+    Key(text.into(), PhantomData)
+}
+
+/// What is small enough to be read whole by every command.
+pub const STATE: &str = "state/";
+pub const ALIVE: &str = "state/alive/";
+pub const OWNERS: &str = "state/owners/";
+pub const READERS: &str = "state/readers/";
+/// What grows with the data. Each change here also changes [`clock`].
+pub const RECORDS: &str = "records/";
+pub const HEADS: &str = "records/tables/";
+pub const SEGMENTS: &str = "records/segments/";
+pub const INTENTS: &str = "records/intents/";
+pub const RETIRED: &str = "records/retired/";
+
+pub fn format() -> Key<u32> {
+    key("state/format")
+}
+
+pub fn roster() -> Key<Roster> {
+    key("state/roster")
+}
+
+pub fn settings() -> Key<Settings> {
+    key("state/settings")
+}
+
+/// Changes whenever the roster or the settings do.
+pub fn stamp() -> Key<Id> {
+    key("state/stamp")
+}
+
+pub fn freeze() -> Key<Freeze> {
+    key("state/freeze")
+}
+
+pub fn planner() -> Key<Id> {
+    key("state/planner")
+}
+
+pub fn progress() -> Key<Progress> {
+    key("state/progress")
+}
+
+pub fn bytes_moved() -> Key<u64> {
+    key("state/moved")
+}
+
+pub fn downtimes() -> Key<BTreeMap<Id, Downtime>> {
+    key("state/downtimes")
+}
+
+pub fn alive(worker: Id) -> Key<Alive> {
+    key(format!("{ALIVE}{worker}"))
+}
+
+/// Present while the command that opened the intent lives.
+pub fn owner(intent: Id) -> Key<bool> {
+    key(format!("{OWNERS}{intent}"))
+}
+
+pub fn reader(id: Id) -> Key<Reader> {
+    key(format!("{READERS}{id}"))
+}
+
+/// How often the worker has acted on this catalogue. It keeps the same count on its disk.
+pub fn mark(worker: Id) -> Key<u64> {
+    key(format!("marks/{worker}"))
+}
+
+pub fn clock() -> Key<Id> {
+    key("records/clock")
+}
+
+pub fn head(name: &TableName) -> Key<Head> {
+    key(format!("{HEADS}{name}"))
+}
+
+pub fn segments_of(part: Id) -> String {
+    format!("{SEGMENTS}{part}/")
+}
+
+pub fn segment(id: SegmentId) -> Key<Segment> {
+    key(format!("{}{}", segments_of(id.part), id.index))
+}
+
+pub fn segment_id(key: &str) -> Option<SegmentId> {
+    let (part, index) = key.strip_prefix(SEGMENTS)?.split_once('/')?;
+    Some(SegmentId { part: part.parse().ok()?, index: index.parse().ok()? })
+}
+
+pub fn intent(id: Id) -> Key<Intent> {
+    key(format!("{INTENTS}{id}"))
+}
+
+pub fn retirements_of(worker: Id) -> String {
+    format!("{RETIRED}{worker}/")
+}
+
+pub fn retirement(worker: Id, id: Id) -> Key<Retirement> {
+    key(format!("{}{id}", retirements_of(worker)))
+}

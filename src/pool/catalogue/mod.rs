@@ -1,0 +1,175 @@
+//! The little that the pool asks of a catalogue, which etcd and the embedded one both provide.
+
+mod embedded;
+mod etcd;
+pub mod keys;
+mod memory;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+pub use embedded::Embedded;
+pub use etcd::Etcd;
+use keys::Key;
+pub use memory::Memory;
+
+use crate::wire::{decode, encode, printable};
+
+/// etcd takes 128 comparisons and 128 operations, and two of those are the clock and the stamp.
+pub const MOST_OPS: usize = 120;
+/// etcd takes 1.5 MiB.
+pub const MOST_TXN_BYTES: usize = 1400 << 10;
+
+/// Chosen by its holder, and above 0.
+pub type Lease = i64;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    Txn(Txn),
+    /// Every change under [`keys::RECORDS`] in these revisions. Fails if they are no longer known.
+    Changes {
+        from: i64,
+        through: i64,
+    },
+    Grant(Lease, Duration),
+    /// Fails if the lease has run out.
+    Renew(Lease),
+    Revoke(Lease),
+    /// Forgets the history before a revision.
+    Compact(i64),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub key: String,
+    /// `None` for a delete.
+    pub value: Option<Vec<u8>>,
+    pub revision: i64,
+}
+
+impl Entry {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let value = self.value.as_deref().map(decode).transpose().ok();
+        value.with_context(|| {
+            format!(
+                "the catalogue's record {} is unreadable; delete it, and run `pts pool recover`",
+                printable(&self.key)
+            )
+        })
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Response {
+    pub succeeded: bool,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub key: String,
+    pub value: Option<Vec<u8>>,
+    pub lease: Option<Lease>,
+}
+
+/// The keys from `from` up to, but without, `to`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub from: String,
+    pub to: String,
+    pub limit: usize,
+}
+
+/// The reads always happen, and first. The writes happen if every guard holds.
+///
+/// Guards compare values and not revisions, because a catalogue restored from a snapshot gives the
+/// same revisions out again.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Txn {
+    pub guards: Vec<(String, Option<Vec<u8>>)>,
+    pub reads: Vec<Read>,
+    pub writes: Vec<Write>,
+}
+
+impl Txn {
+    /// One that does nothing in a frozen pool.
+    pub fn unless_frozen() -> Self {
+        Self::default().expect(&keys::freeze(), None)
+    }
+
+    pub fn expect<T: Serialize>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
+        self.guards.push((key.0.clone(), value.map(encode)));
+        self
+    }
+
+    pub fn write<T: Serialize>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
+        self.writes.push(Write { key: key.0.clone(), value: value.map(encode), lease: None });
+        self
+    }
+
+    pub fn put<T: Serialize>(self, key: &Key<T>, value: &T) -> Self {
+        self.write(key, Some(value))
+    }
+
+    pub fn put_leased<T: Serialize>(mut self, key: &Key<T>, value: &T, lease: Lease) -> Self {
+        self.writes.push(Write { key: key.0.clone(), value: Some(encode(value)), lease: Some(lease) });
+        self
+    }
+
+    /// Writes `new` if the value is still `old`.
+    pub fn swap<T: Serialize>(self, key: &Key<T>, old: Option<&T>, new: Option<&T>) -> Self {
+        self.expect(key, old).write(key, new)
+    }
+
+    pub fn read<T>(mut self, key: &Key<T>) -> Self {
+        self.reads.push(Read { from: key.0.clone(), to: format!("{}\0", key.0), limit: 1 });
+        self
+    }
+
+    /// A prefix ends with a slash.
+    pub fn read_under(mut self, prefix: &str, after: Option<&str>, limit: usize) -> Self {
+        let from = after.map_or(prefix.into(), |after| format!("{after}\0"));
+        self.reads.push(Read { from, to: format!("{}0", prefix.strip_suffix('/').unwrap_or(prefix)), limit });
+        self
+    }
+}
+
+/// What a transaction read.
+pub struct Found {
+    pub succeeded: bool,
+    entries: BTreeMap<String, Entry>,
+}
+
+impl From<Response> for Found {
+    fn from(Response { succeeded, entries }: Response) -> Self {
+        Self { succeeded, entries: entries.into_iter().map(|entry| (entry.key.clone(), entry)).collect() }
+    }
+}
+
+impl Found {
+    pub fn latest_revision(&self) -> i64 {
+        self.entries.values().map(|entry| entry.revision).max().unwrap_or(0)
+    }
+
+    pub fn entry<T>(&self, key: &Key<T>) -> Option<&Entry> {
+        self.entries.get(&key.0)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
+        self.entry(key).map_or(Ok(None), Entry::decode)
+    }
+
+    /// The records whose key is the prefix and then an id.
+    pub fn by_id<T: DeserializeOwned>(&self, prefix: &str) -> Result<BTreeMap<super::records::Id, T>> {
+        let mut records = BTreeMap::new();
+        for entry in self.entries.values() {
+            if let Some(id) = entry.key.strip_prefix(prefix).and_then(|id| id.parse().ok()) {
+                records.extend(entry.decode()?.map(|record| (id, record)));
+            }
+        }
+        Ok(records)
+    }
+}

@@ -1,0 +1,247 @@
+//! The real [`World`]: etcd or the embedded catalogue, and calls to workers over the engine's links.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::sync::watch;
+
+use super::catalogue::{Embedded, Etcd, Request, Response};
+use super::records::{CopyName, Id, SegmentId};
+use super::world::{Contact, Order, Report, Sources, World};
+use crate::config::{Address, CatalogueChoice, Config, Home, Invalid};
+use crate::io::blocking;
+use crate::link::{Dialer, Keys, Link};
+use crate::wire::hello::Hello;
+use crate::wire::{CHUNK_BYTES, MAX_MESSAGE_BYTES, decode, one_line};
+
+const DIAL_PATIENCE: Duration = Duration::from_secs(4);
+/// A worker that is at work says so every second.
+const SILENCE_LIMIT: Duration = Duration::from_secs(8);
+/// For one that says so, and gets nowhere.
+const STUCK_AFTER: Duration = Duration::from_secs(120);
+/// A worker closes a connection that has been idle for twice this.
+pub(super) const IDLE_LIFE: Duration = Duration::from_secs(30);
+pub(super) const SEND_PATIENCE: Duration = Duration::from_secs(20);
+/// The inventory of a worker with ten million copies.
+const MOST_ANSWER_BYTES: usize = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Call {
+    /// To a daemon with `POOL=embedded`.
+    Catalogue(Request),
+    /// The id keeps a new disk at an old address from answering for the old one.
+    Worker(Id, Task),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    Order(Order),
+    /// After the answer come the copy's bytes.
+    Read {
+        copy: CopyName,
+        bytes_per_second: Option<u64>,
+    },
+    /// After the answer the caller sends blocks, each behind its length; a length of 0; and the
+    /// `Contents`. A second answer says that the copy is durable.
+    Store {
+        intent: Id,
+        segment: SegmentId,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Answer {
+    /// With the bytes that it has got through since it last said.
+    Working(u64),
+    /// A piece of the encoded result.
+    More(Vec<u8>),
+    Last(Vec<u8>),
+    Failed(String),
+}
+
+/// Under a limit, a block is at most a second's worth.
+pub(super) fn block_bytes(bytes_per_second: Option<u64>) -> u64 {
+    bytes_per_second.unwrap_or(u64::MAX).clamp(1, CHUNK_BYTES)
+}
+
+#[derive(Clone)]
+enum Route {
+    Etcd(Arc<Etcd>),
+    /// The catalogue is in this process.
+    Embedded(Arc<Embedded>),
+    Daemon(String),
+}
+
+/// What any thread needs to make a [`Net`].
+#[derive(Clone)]
+pub struct Access {
+    route: Route,
+    keys: watch::Receiver<Arc<Keys>>,
+}
+
+impl Access {
+    /// The daemon passes its embedded catalogue. A command reaches that through the daemon.
+    pub fn new(
+        home: &Home,
+        config: &Config,
+        keys: watch::Receiver<Arc<Keys>>,
+        embedded: Option<Arc<Embedded>>,
+    ) -> Result<Self> {
+        let route = match &config.pool.catalogue {
+            None => bail!(Invalid(format!(
+                "{} belongs to no pool; set POOL=embedded, or POOL to etcd's URLs, with ptsconfigure",
+                home.path().display()
+            ))),
+            Some(CatalogueChoice::Etcd(urls)) => Route::Etcd(Etcd::new(home, &config.pool, urls)?.into()),
+            Some(CatalogueChoice::Embedded) => {
+                embedded.map_or_else(|| Route::Daemon(config.advertised().to_string()), Route::Embedded)
+            }
+        };
+        Ok(Self { route, keys })
+    }
+
+    pub fn is_embedded(&self) -> bool {
+        !matches!(self.route, Route::Etcd(_))
+    }
+
+    pub fn net(&self) -> Net {
+        Net { access: self.clone(), peers: Rc::default() }
+    }
+}
+
+#[derive(Default)]
+struct Peer {
+    idle: Vec<(Instant, Link)>,
+    failed_at: Option<Instant>,
+}
+
+/// One thread's connections.
+#[derive(Clone)]
+pub struct Net {
+    pub access: Access,
+    peers: Rc<RefCell<HashMap<String, Peer>>>,
+}
+
+pub(super) async fn hear<T: DeserializeOwned>(link: &Link, on_progress: &dyn Fn(u64)) -> Result<T> {
+    let (mut bytes, mut advanced) = (Vec::new(), Instant::now());
+    loop {
+        match link.recv_message(MAX_MESSAGE_BYTES).await? {
+            Answer::Working(0) => ensure!(
+                advanced.elapsed() < STUCK_AFTER,
+                "it has got nowhere for {} s; check its disk",
+                STUCK_AFTER.as_secs()
+            ),
+            Answer::Working(done) => {
+                advanced = Instant::now();
+                on_progress(done);
+            }
+            Answer::More(_) if bytes.len() > MOST_ANSWER_BYTES => bail!("its answer is too long"),
+            Answer::More(more) => bytes.extend(more),
+            Answer::Last(last) => return Ok(decode(&[bytes, last].concat())?),
+            Answer::Failed(cause) => bail!("{}", one_line(&cause)),
+        }
+    }
+}
+
+impl Net {
+    fn with_peer<T>(&self, address: &str, work: impl FnOnce(&mut Peer) -> T) -> T {
+        work(self.peers.borrow_mut().entry(address.into()).or_default())
+    }
+
+    /// For a link on which the last exchange is complete.
+    pub(super) fn keep(&self, address: &str, link: Link) {
+        self.peers
+            .borrow_mut()
+            .values_mut()
+            .for_each(|peer| peer.idle.retain(|(since, _)| since.elapsed() < IDLE_LIFE));
+        self.with_peer(address, |peer| peer.idle.push((Instant::now(), link)));
+    }
+
+    /// The same sources, with those last that have lately been out of reach.
+    pub(super) fn by_promise(&self, sources: &Sources) -> Sources {
+        let mut sources = sources.clone();
+        sources.sort_by_key(|(contact, _)| {
+            self.with_peer(&contact.address, |peer| peer.failed_at.is_some_and(|then| then.elapsed() < IDLE_LIFE))
+        });
+        sources
+    }
+
+    async fn dial(&self, address: &str) -> Result<Link> {
+        let address: Address = address.parse().map_err(|cure: String| anyhow!(cure))?;
+        let dialer = Dialer { address, keys: self.access.keys.clone(), tunnel: None };
+        let (link, _) = dialer.call(dialer.address.port, &Hello::Pool, DIAL_PATIENCE).await?;
+        Ok(link.park().resume(Arc::default())?.with_patience(SILENCE_LIMIT))
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        call: &Call,
+        on_progress: &dyn Fn(u64),
+    ) -> Result<(Link, T)> {
+        let exchange = async |link: Link| {
+            tokio::time::timeout(SEND_PATIENCE, link.send_message(call)).await??;
+            hear(&link, on_progress).await.map(|answer| (link, answer))
+        };
+        let kind = |outcome: &Result<_>| {
+            outcome.as_ref().err().and_then(|error| Some(error.downcast_ref::<io::Error>()?.kind()))
+        };
+        let idle = self.with_peer(address, |peer| peer.idle.pop()).filter(|(since, _)| since.elapsed() < IDLE_LIFE);
+        let mut outcome = match idle {
+            Some((_, link)) => Some(exchange(link).await),
+            None => None,
+        };
+        // It may only have restarted since.
+        outcome.take_if(|outcome| kind(outcome).is_some_and(|kind| kind != io::ErrorKind::TimedOut));
+        let outcome = match outcome {
+            Some(outcome) => outcome,
+            None => async { exchange(self.dial(address).await?).await }.await,
+        };
+        self.with_peer(address, |peer| peer.failed_at = kind(&outcome).map(|_| Instant::now()));
+        outcome
+    }
+
+    pub(super) async fn begin(&self, worker: &Contact, task: Task) -> Result<Link> {
+        let called = self.call::<()>(&worker.address, &Call::Worker(worker.id, task), &drop).await;
+        called.map(|(link, ())| link).with_context(|| worker.to_string())
+    }
+
+    /// The copy's bytes are next on the link.
+    pub(super) async fn read(&self, worker: &Contact, copy: CopyName, bytes_per_second: Option<u64>) -> Result<Link> {
+        self.begin(worker, Task::Read { copy, bytes_per_second }).await
+    }
+}
+
+impl World for Net {
+    async fn catalogue(&self, request: Request) -> Result<Response> {
+        match self.access.route.clone() {
+            Route::Etcd(etcd) => blocking(move || etcd.call(&request)).await,
+            Route::Embedded(embedded) => blocking(move || embedded.call(request)).await,
+            Route::Daemon(address) => {
+                let called = self.call(&address, &Call::Catalogue(request), &drop).await;
+                let (link, response) =
+                    called.with_context(|| format!("the embedded catalogue of the ptsd at {address}"))?;
+                self.keep(&address, link);
+                Ok(response)
+            }
+        }
+    }
+
+    async fn order_watched(&self, worker: &Contact, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
+        let call = Call::Worker(worker.id, Task::Order(order));
+        let (link, report) =
+            self.call(&worker.address, &call, on_progress).await.with_context(|| worker.to_string())?;
+        self.keep(&worker.address, link);
+        Ok(report)
+    }
+
+    fn fresh_id(&self) -> Id {
+        Id(crate::config::random().expect("the kernel has random bytes"))
+    }
+}

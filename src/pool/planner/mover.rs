@@ -1,0 +1,178 @@
+//! Carries out one batch of moves: copy, confirm the holders that stay, then retire the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::join_all;
+
+use super::jobs::Job;
+use crate::pool::catalogue::{Found, Txn, keys};
+use crate::pool::commit::Draft;
+use crate::pool::plan::Standing;
+use crate::pool::records::{CopyName, Holder, Id, Retirement, Segment, SegmentId};
+use crate::pool::view::Overview;
+use crate::pool::world::{Order, Report, Wanted, World};
+
+/// With a segment and a head for each, and their retirements, a batch fits one transaction.
+pub const MOST_JOBS: usize = 48;
+const MOST_RETIRING_WORKERS: usize = 48;
+const MOST_CONFLICTS: usize = 50;
+
+/// The worker, and its copy.
+type Sound = BTreeSet<(Id, CopyName)>;
+
+/// The jobs all have the same target, or none.
+pub struct Batch<'a, W> {
+    pub world: &'a W,
+    pub jobs: &'a [Job],
+    pub bytes_per_second: Option<u64>,
+    pub on_progress: &'a dyn Fn(u64),
+    /// Commits take turns, or they would trip over each other's count of bytes moved.
+    pub turn: &'a tokio::sync::Mutex<()>,
+}
+
+fn should_stay(overview: &Overview, job: &Job, holder: &Holder) -> bool {
+    !holder.is_damaged
+        && Some(holder.worker) != job.from
+        && matches!(overview.standing(holder.worker), Standing::Active | Standing::Away)
+}
+
+impl<W: World> Batch<'_, W> {
+    /// After an error the intent is left for the planner to abort. Some jobs may have been done.
+    pub async fn carry_out(&self, overview: Overview, intent: Id) -> Result<()> {
+        let target = self.jobs.first().and_then(|job| job.to);
+        let Some(draft) = Draft::open_from(self.world, overview, intent, target, None).await? else { return Ok(()) };
+        let segments = self.world.segments(self.jobs.iter().map(|job| job.segment)).await?;
+        let (fresh, fault) = match target {
+            Some(target) => self.fetch(&draft, target, &segments).await?,
+            None => Default::default(),
+        };
+        let mut sound = self.confirm(&draft.overview, &segments, target.is_none()).await;
+        sound.extend(&fresh);
+        let _turn = self.turn.lock().await;
+        for _ in 0..MOST_CONFLICTS {
+            let tables: BTreeSet<_> = self.jobs.iter().map(|job| &job.table).collect();
+            let reads = tables
+                .iter()
+                .fold(Txn::default().read(&keys::bytes_moved()), |txn, table| txn.read(&keys::head(table)));
+            let found = self
+                .world
+                .transact(self.jobs.iter().fold(reads, |txn, job| txn.read(&keys::segment(job.segment))))
+                .await?;
+            let mut txn = self.settlement(&draft, &found, &fresh, &sound)?;
+            for table in tables {
+                txn = txn.expect(&keys::head(table), found.get(&keys::head(table))?.as_ref());
+            }
+            if self.world.attempt(txn).await? {
+                return fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault)));
+            }
+        }
+        bail!("its tables change faster than a move can be committed")
+    }
+
+    /// Returns the new copies, and why some other could not be made.
+    async fn fetch(
+        &self,
+        draft: &Draft,
+        target: Id,
+        segments: &BTreeMap<SegmentId, Segment>,
+    ) -> Result<(Sound, Option<String>)> {
+        let lacks =
+            |segment: &&Segment| !segment.holders.iter().any(|holder| holder.worker == target && !holder.is_damaged);
+        let want = |job: &Job| {
+            let mut sources = draft.overview.sources(
+                job.segment,
+                segments.get(&job.segment).filter(lacks)?,
+                job.segment.index as usize,
+            );
+            // A balance is planned to take evenly from the fullest.
+            sources.sort_by_key(|(contact, _)| Some(contact.id) != job.from);
+            Some(Wanted { segment: job.segment, inputs: vec![sources] })
+        };
+        let wanted: Vec<_> = self.jobs.iter().filter_map(want).collect();
+        let ids: Vec<_> = wanted.iter().map(|wanted| wanted.segment).collect();
+        let tables = self.jobs.iter().map(|job| job.table.clone()).collect::<BTreeSet<_>>().into_iter().collect();
+        let contact = draft.overview.roster.contact(target).context("the target has left the pool")?;
+        let order = Order::Fetch { intent: draft.id, wanted, tables, bytes_per_second: self.bytes_per_second };
+        let Report::Fetched(outcomes) = self.world.order_watched(&contact, order, self.on_progress).await? else {
+            bail!("{contact}: its answer does not fit")
+        };
+        let fault = outcomes
+            .iter()
+            .find_map(|outcome| outcome.as_ref().err())
+            .map(|cause| format!("{contact}: {}", crate::wire::one_line(cause)));
+        let made = ids.into_iter().zip(outcomes).filter_map(|(segment, contents)| {
+            Some((target, CopyName { segment, intent: draft.id, contents: contents.ok()? }))
+        });
+        Ok((made.collect(), fault))
+    }
+
+    /// A move adds a verified copy for the one that it retires. A trim does not, so it rereads those that stay.
+    async fn confirm(&self, overview: &Overview, segments: &BTreeMap<SegmentId, Segment>, reread: bool) -> Sound {
+        let mut asked: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (job, segment) in self.jobs.iter().filter_map(|job| Some((job, segments.get(&job.segment)?))) {
+            for holder in segment
+                .holders
+                .iter()
+                .filter(|holder| should_stay(overview, job, holder) && overview.is_up(holder.worker))
+            {
+                asked.entry(holder.worker).or_default().push(segment.copy(job.segment, holder));
+            }
+        }
+        let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
+            let (contact, order) = (overview.roster.contact(worker)?, Order::Check { copies: copies.clone(), reread });
+            let Ok(Report::Checked(verdicts)) = self.world.order(&contact, order).await else { return None };
+            Some(
+                copies.into_iter().zip(verdicts).filter(|(_, is_sound)| *is_sound).map(move |(copy, _)| (worker, copy)),
+            )
+        };
+        join_all(asked.into_iter().map(ask)).await.into_iter().flatten().flatten().collect()
+    }
+
+    /// The transaction that adds the new holders, and retires others where enough sound ones remain.
+    fn settlement(&self, draft: &Draft, found: &Found, fresh: &Sound, sound: &Sound) -> Result<Txn> {
+        let (mut txn, mut unused, mut moved) = (draft.txn().write(&keys::intent(draft.id), None), fresh.clone(), 0);
+        let mut retired: BTreeMap<Id, Retirement> = BTreeMap::new();
+        for job in self.jobs {
+            let (Some(head), Some(old)) =
+                (found.get(&keys::head(&job.table))?, found.get(&keys::segment(job.segment))?)
+            else {
+                continue;
+            };
+            if !head.parts.iter().any(|part| part.id == job.segment.part) {
+                continue;
+            }
+            let (mut new, copy) = (old.clone(), |holder: &Holder| (holder.worker, old.copy(job.segment, holder)));
+            if let Some(added) = job.to.map(|to| Holder::new(to, draft.id)).filter(|added| unused.remove(&copy(added)))
+            {
+                new.holders.insert(0, added);
+                moved += old.contents.stored_bytes;
+            }
+            let mut confirmed = BTreeMap::new();
+            for holder in new
+                .holders
+                .iter()
+                .filter(|holder| should_stay(&draft.overview, job, holder) && sound.contains(&copy(holder)))
+            {
+                confirmed.entry(holder.worker).or_insert(holder.intent);
+            }
+            if confirmed.len() >= head.holders_wanted() && retired.len() < MOST_RETIRING_WORKERS {
+                let goes = |holder: &mut Holder| {
+                    !should_stay(&draft.overview, job, holder)
+                        || confirmed.get(&holder.worker).is_some_and(|kept| *kept != holder.intent)
+                };
+                for holder in new.holders.extract_if(.., goes) {
+                    retired.entry(holder.worker).or_default().copies.push(copy(&holder).1);
+                }
+            }
+            if new != old {
+                txn = txn.swap(&keys::segment(job.segment), Some(&old), Some(&new));
+            }
+        }
+        unused.into_iter().for_each(|(worker, copy)| retired.entry(worker).or_default().copies.push(copy));
+        let total = found.get(&keys::bytes_moved())?.unwrap_or(0).saturating_add(moved);
+        Ok(retired.iter().fold(txn.put(&keys::bytes_moved(), &total), |txn, (worker, retirement)| {
+            txn.put(&keys::retirement(*worker, draft.id), retirement)
+        }))
+    }
+}

@@ -1,0 +1,48 @@
+//! Has workers reread their copies.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, bail};
+
+use crate::pool::records::{CopyName, Id};
+use crate::pool::view::View;
+use crate::pool::world::{Contact, Order, Report, World};
+use crate::wire::fingerprint;
+
+const COPIES_AT_ONCE: usize = 64;
+
+/// Each worker's copies for which `is_due` holds.
+pub fn copies(view: &View, is_due: impl Fn(Id, &CopyName) -> bool) -> BTreeMap<Id, Vec<CopyName>> {
+    let mut due: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (_, id, segment) in view.live_segments() {
+        for holder in segment.holders.iter().filter(|holder| is_due(holder.worker, &segment.copy(id, holder))) {
+            due.entry(holder.worker).or_default().push(segment.copy(id, holder));
+        }
+    }
+    due
+}
+
+/// Each copy has its own moment in every period of the wall clock, so no position has to be kept.
+pub fn has_its_moment(copy: &CopyName, period: Duration, from: SystemTime, to: SystemTime) -> bool {
+    let moment = fingerprint(copy) as f64 / u64::MAX as f64;
+    let passes = |time: SystemTime| {
+        (time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64() / period.as_secs_f64().max(1.0)
+            - moment)
+            .floor()
+    };
+    passes(to) > passes(from)
+}
+
+/// Returns how many are damaged. The worker tells the catalogue which.
+pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<usize> {
+    let mut damaged = 0;
+    for some in copies.chunks(COPIES_AT_ONCE) {
+        let Report::Checked(verdicts) = world.order(worker, Order::Check { copies: some.into(), reread: true }).await?
+        else {
+            bail!("{worker}: its answer does not fit")
+        };
+        damaged += verdicts.iter().filter(|is_sound| !**is_sound).count();
+    }
+    Ok(damaged)
+}

@@ -1,0 +1,254 @@
+//! Works out the catalogue from what it says now and what the workers have. Where they disagree,
+//! data is kept.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::pool::catalogue::{Txn, Write, keys};
+use crate::pool::records::{
+    CopyName, Head, Holder, Id, Intent, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
+};
+use crate::pool::settings::TableName;
+use crate::pool::view::View;
+use crate::pool::world::Inventory;
+use crate::wire::printable;
+
+const COPIES_PER_RETIREMENT: usize = 500;
+
+struct Evidence<'a> {
+    view: &'a View,
+    inventories: &'a BTreeMap<Id, Inventory>,
+    /// Every copy on a worker that answered.
+    found: BTreeMap<SegmentId, Vec<(Id, CopyName)>>,
+    /// Tables and parts that some commit has done away with.
+    gone: BTreeSet<Id>,
+    fresh_id: &'a dyn Fn() -> Id,
+    notes: Vec<String>,
+}
+
+impl Evidence<'_> {
+    fn exists(&self, id: SegmentId) -> bool {
+        self.found.contains_key(&id)
+    }
+
+    /// The tables, and the names of those that workers have yet to hear of in this form.
+    fn tables(&mut self) -> (BTreeMap<TableName, Head>, Vec<TableName>) {
+        let mut versions: BTreeMap<Id, Vec<&Head>> = BTreeMap::new();
+        // The catalogue's come last, and so win a tie.
+        for head in self.inventories.values().flat_map(|inventory| &inventory.heads).chain(self.view.heads.values()) {
+            versions.entry(head.table).or_default().push(head);
+        }
+        for (_, dropped) in versions.extract_if(.., |table, _| self.gone.contains(table)).collect::<Vec<_>>() {
+            self.gone.extend(dropped.iter().flat_map(|head| &head.parts).map(|part| part.id));
+        }
+        let listed: BTreeMap<_, _> = self.view.heads.values().map(|head| (head.table, &head.name)).collect();
+        let mut latest: Vec<_> = versions
+            .values()
+            .filter_map(|heads| heads.iter().copied().max_by_key(|head| head.version).cloned())
+            .collect();
+        latest.retain(|head| listed.contains_key(&head.table) || head.segment_ids().any(|id| self.exists(id)));
+        // No part may belong to two tables, or dropping one would take it from the other.
+        let mut claimed = BTreeSet::new();
+        latest.sort_by_key(|head| std::cmp::Reverse(head.parts.len()));
+        latest.iter_mut().for_each(|head| head.parts.retain(|part| claimed.insert(part.id)));
+        latest.retain(|head| !head.parts.is_empty());
+        latest.sort_by_key(|head| !listed.contains_key(&head.table));
+
+        // What was appended in a history that the latest head does not descend from.
+        let is_whole =
+            |part: &Part| part.segment_ids().all(|id| self.exists(id) || self.view.segments.contains_key(&id));
+        let mut forks = Vec::new();
+        for head in versions.values().flatten() {
+            let parts: Vec<_> = head
+                .parts
+                .iter()
+                .copied()
+                .filter(|part| !self.gone.contains(&part.id) && !claimed.contains(&part.id) && is_whole(part))
+                .collect();
+            claimed.extend(parts.iter().map(|part| part.id));
+            forks.extend((!parts.is_empty()).then(|| Head { table: (self.fresh_id)(), parts, ..(*head).clone() }));
+        }
+
+        let (mut tables, mut renamed) = (BTreeMap::new(), Vec::new());
+        let (names, first_fork): (BTreeSet<_>, _) =
+            (latest.iter().map(|head| head.name.clone()).collect(), latest.len());
+        for (index, mut head) in latest.into_iter().chain(forks).enumerate() {
+            head.name = listed.get(&head.table).map_or(head.name, |name| (*name).clone());
+            let name = head.name.clone();
+            while tables.contains_key(&head.name)
+                || (index >= first_fork && head.name == name)
+                || (head.name != name && names.contains(&head.name))
+            {
+                (head.name, head.version) = (name.set_aside((self.fresh_id)()), head.version + 1);
+            }
+            if head.name != name {
+                self.notes
+                    .push(format!("{name} has two histories; the other one's data is now the table {}", head.name));
+                renamed.push(head.name.clone());
+            }
+            tables.insert(head.name.clone(), head);
+        }
+        (tables, renamed)
+    }
+
+    /// Workers that answered hold what they said. The others hold what the catalogue says.
+    fn segment(&self, id: SegmentId) -> Option<Segment> {
+        let (old, found) = (self.view.segments.get(&id), self.found.get(&id).map_or(&[][..], Vec::as_slice));
+        // A write that failed and was done again may have left the same data compressed differently.
+        let commonest = found
+            .iter()
+            .map(|(_, copy)| copy.contents)
+            .max_by_key(|contents| found.iter().filter(|(_, copy)| copy.contents == *contents).count());
+        let contents = old.map(|old| old.contents).or(commonest)?;
+        let present: Vec<_> = found
+            .iter()
+            .filter(|(_, copy)| copy.contents == contents)
+            .map(|(worker, copy)| Holder::new(*worker, copy.intent))
+            .collect();
+        let is_same = |one: &Holder, other: &Holder| (one.worker, one.intent) == (other.worker, other.intent);
+        let mut holders = old.map(|old| old.holders.clone()).unwrap_or_default();
+        holders.retain(|holder| {
+            !self.inventories.contains_key(&holder.worker) || present.iter().any(|other| is_same(holder, other))
+        });
+        let new: Vec<_> =
+            present.into_iter().filter(|holder| !holders.iter().any(|other| is_same(holder, other))).collect();
+        Some(Segment { contents, holders: [holders, new].concat() })
+    }
+}
+
+/// The writes, in an order after any part of which this can be run again, and a report.
+pub(super) fn rebuild(
+    view: &View,
+    roster: &Roster,
+    inventories: &BTreeMap<Id, Inventory>,
+    fresh_id: &dyn Fn() -> Id,
+) -> (Vec<Write>, Vec<String>) {
+    let mut evidence =
+        Evidence { view, inventories, found: BTreeMap::new(), gone: BTreeSet::new(), fresh_id, notes: Vec::new() };
+    for (worker, inventory) in inventories {
+        evidence.gone.extend(&inventory.gone);
+        inventory.copies.iter().for_each(|copy| evidence.found.entry(copy.segment).or_default().push((*worker, *copy)));
+    }
+    for intent in view.intents.values() {
+        if let Phase::Committed(receipt) = &intent.phase {
+            evidence.gone.extend(receipt.obsolete_parts.iter().chain(&receipt.dropped_table));
+        }
+    }
+    let (tables, renamed) = evidence.tables();
+    let segments: BTreeMap<_, _> =
+        tables.values().flat_map(Head::segment_ids).filter_map(|id| Some((id, evidence.segment(id)?))).collect();
+    let Evidence { found, gone, mut notes, .. } = evidence;
+    let wanted: BTreeMap<_, _> =
+        tables.values().flat_map(|head| head.parts.iter().map(|part| (part.id, head.holders_wanted()))).collect();
+    let is_held = |worker: Id, copy: &CopyName| {
+        segments.get(&copy.segment).is_some_and(|segment| {
+            segment.holders.iter().any(|holder| (holder.worker, segment.copy(copy.segment, holder)) == (worker, *copy))
+        })
+    };
+    let is_silent = |id: &Id| !inventories.contains_key(id) && !view.overview.superseded.contains(id);
+    let silent: Vec<_> = roster
+        .members
+        .iter()
+        .filter(|(id, member)| is_silent(id) && !member.is_removed())
+        .map(|(_, member)| printable(&member.name))
+        .collect();
+
+    // Retirements from another history must be gone before any mark lets a worker act again.
+    let mut txn = Txn::default();
+    for (worker, id) in view.retirements.iter().filter(|(worker, _)| inventories.contains_key(worker)) {
+        txn = txn.write(&keys::retirement(*worker, *id), None);
+    }
+    for (id, segment) in segments.iter().filter(|(id, segment)| view.segments.get(id) != Some(segment)) {
+        txn = txn.put(&keys::segment(*id), segment);
+    }
+    let changed = tables.values().filter(|head| view.heads.get(&head.name) != Some(head));
+    let restored = changed.clone().count();
+    txn = changed.fold(txn, |txn, head| txn.put(&keys::head(&head.name), head));
+    txn = view
+        .heads
+        .keys()
+        .filter(|name| !tables.contains_key(name))
+        .fold(txn, |txn, name| txn.write(&keys::head(name), None));
+
+    // What no table has was dropped, or never committed. The second is certain only if nobody is silent.
+    let is_doomed = |copy: &CopyName| match wanted.get(&copy.segment.part) {
+        Some(wanted) => segments.get(&copy.segment).is_some_and(|segment| segment.holders.len() >= *wanted),
+        None => gone.contains(&copy.segment.part) || silent.is_empty(),
+    };
+    let unused: Vec<_> = view.segments.iter().filter(|(id, _)| !wanted.contains_key(&id.part)).collect();
+    let unseen = unused
+        .iter()
+        .flat_map(|(id, segment)| segment.holders.iter().map(|holder| (holder.worker, segment.copy(**id, holder))));
+    let mut doomed: BTreeMap<Id, Vec<CopyName>> = BTreeMap::new();
+    for (worker, copy) in
+        found.into_values().flatten().chain(unseen.filter(|(worker, _)| !inventories.contains_key(worker)))
+    {
+        if !is_held(worker, &copy) && is_doomed(&copy) {
+            doomed.entry(worker).or_default().push(copy);
+        }
+    }
+    for (worker, copies) in
+        doomed.iter().flat_map(|(worker, copies)| copies.chunks(COPIES_PER_RETIREMENT).map(move |some| (worker, some)))
+    {
+        txn = txn.put(
+            &keys::retirement(*worker, fresh_id()),
+            &Retirement { copies: copies.into(), ..Retirement::default() },
+        );
+    }
+    txn = unused.iter().fold(txn, |txn, (id, _)| txn.write(&keys::segment(**id), None));
+
+    let in_use: BTreeSet<_> = segments
+        .values()
+        .flat_map(|segment| &segment.holders)
+        .map(|holder| holder.intent)
+        .chain(wanted.keys().copied())
+        .collect();
+    for (id, intent) in &view.intents {
+        let phase = match intent.phase.clone() {
+            Phase::Committed(mut receipt) => {
+                receipt.obsolete_parts.retain(|part| !wanted.contains_key(part));
+                receipt.strays.retain(|(worker, copy)| !is_held(*worker, copy));
+                Some(Phase::Committed(receipt))
+            }
+            // It may have been committed in the history that the catalogue lost.
+            _ => (!in_use.contains(id)).then_some(Phase::Aborted),
+        };
+        txn = txn.write(&keys::intent(*id), phase.map(|phase| Intent { phase, ..intent.clone() }).as_ref());
+    }
+    for name in renamed {
+        let witnesses = segments
+            .get(&tables[&name].anchor())
+            .iter()
+            .flat_map(|anchor| &anchor.holders)
+            .map(|holder| holder.worker)
+            .collect();
+        let receipt = Receipt {
+            name,
+            previous: None,
+            witnesses,
+            dropped_table: None,
+            obsolete_parts: Vec::new(),
+            strays: Vec::new(),
+        };
+        txn = txn.put(
+            &keys::intent(fresh_id()),
+            &Intent { roster_version: roster.version, target: None, phase: Phase::Committed(receipt) },
+        );
+    }
+    for (worker, inventory) in inventories {
+        txn = txn.write(&keys::mark(*worker), Some(&inventory.mark).filter(|mark| **mark > 0));
+    }
+
+    if !silent.is_empty() {
+        notes.push(format!("no answer from {}; run this again once they are back or removed", silent.join(", ")));
+    }
+    let unreadable = tables
+        .values()
+        .filter(|head| head.segment_ids().any(|id| segments.get(&id).is_none_or(|segment| segment.holders.is_empty())));
+    notes.extend(unreadable.map(|head| format!("{} has segments that no worker is known to hold", head.name)));
+    notes.push(format!(
+        "{} table(s) on {} worker(s), of which {restored} had to be restored; the pool is not frozen",
+        tables.len(),
+        inventories.len()
+    ));
+    (txn.writes, notes)
+}

@@ -1,0 +1,330 @@
+//! Runs the pool's real logic through seeded schedules of commands and faults, on a virtual clock.
+//! Then it heals everything, and demands that nothing acknowledged is lost and nothing is left over.
+
+mod world;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::task::{JoinSet, LocalSet};
+use tokio::time::{sleep, timeout};
+
+use world::{Data, Host, Sim, Wire, contents};
+
+use super::admin::{self, Removal};
+use super::catalogue::Memory;
+use super::commit::{Draft, Upload};
+use super::plan::Placer;
+use super::records::{CopyName, Head, Holder, Id, Part, Segment, SegmentId};
+use super::settings::{Policy, Setting, TableName};
+use super::table::edits;
+use super::view::{Overview, View};
+use super::{World, leased, recover};
+use crate::wire::Meta;
+
+/// `PTS_SEEDS=FIRST..END` runs others.
+const SEEDS: std::ops::Range<u64> = 0..2000;
+const HOSTS: usize = 5;
+const STEPS: usize = 30;
+
+/// What commands were told had happened.
+#[derive(Default)]
+struct Promises {
+    /// Each write's number, and its table.
+    written: BTreeMap<u64, Id>,
+    dropped: BTreeSet<Id>,
+}
+
+struct Run {
+    sim: Rc<Sim>,
+    promises: Rc<RefCell<Promises>>,
+    commands: JoinSet<()>,
+    snapshots: Vec<Memory>,
+    writes: u64,
+    /// One disk may be wiped or rot, and then every table has a spare copy.
+    may_destroy: bool,
+    fewest_copies: u8,
+    may_restore: bool,
+}
+
+/// A put or an append. Returns the table that it went to.
+async fn write(
+    wire: &Wire,
+    lease: i64,
+    name: &TableName,
+    numbers: std::ops::Range<u64>,
+    put_copies: Option<u8>,
+) -> Result<Id> {
+    let old = wire.get(&super::catalogue::keys::head(name)).await?;
+    let (copies, draft) =
+        (put_copies.or(old.as_ref().map(|old| old.copies)).context("no such table")?, Draft::open(wire, lease).await?);
+    let (mut placer, mut upload, intent) = (Placer::new(draft.overview.active()), Upload::default(), draft.id);
+    for (index, number) in (0..).zip(numbers) {
+        let copy = CopyName { segment: SegmentId { part: intent, index }, intent, contents: contents(&vec![number]) };
+        let mut holders = Vec::new();
+        while holders.len() <= copies.into() {
+            let worker = placer
+                .choose(copy.segment, &holders)
+                .and_then(|id| draft.overview.roster.contact(id))
+                .context("too few workers")?;
+            match wire
+                .call(&worker, async move |keeper, wire| {
+                    keeper.admit(wire, intent, vec![(vec![number], copy)], &[]).await
+                })
+                .await
+            {
+                Ok(()) => holders.push(worker.id),
+                Err(_) => {
+                    placer.rule_out(worker.id);
+                    upload.strays.push((worker.id, copy));
+                }
+            }
+        }
+        upload.segments.push(Segment {
+            contents: copy.contents,
+            holders: holders.into_iter().map(|worker| Holder::new(worker, intent)).collect(),
+        });
+    }
+    let part = Part {
+        id: intent,
+        listing_segments: 0,
+        segments: upload.segments.len() as u32,
+        data_bytes: upload.segments.len() as u64,
+    };
+    let table = old.filter(|_| put_copies.is_none()).map_or_else(|| wire.fresh_id(), |old| old.table);
+    let fresh = Head {
+        name: name.clone(),
+        table,
+        version: 0,
+        is_dir: false,
+        meta: Meta::default(),
+        copies,
+        policy: Policy::Defer,
+        parts: Vec::new(),
+    };
+    draft
+        .commit(wire, name, upload, async |now| {
+            let mut head = if put_copies.is_some() {
+                &fresh
+            } else {
+                now.filter(|now| now.table == table).context("it was replaced")?
+            }
+            .clone();
+            head.parts.push(part);
+            Ok(Some(head))
+        })
+        .await
+        .map(|()| table)
+}
+
+impl Run {
+    fn wire(&self) -> Wire {
+        Wire { sim: self.sim.clone(), host: None }
+    }
+
+    /// One in five is killed at some moment.
+    fn launch(&mut self, command: impl AsyncFnOnce(&Wire, i64) -> Result<()> + 'static) {
+        let (wire, life_ms) = (self.wire(), if self.sim.below(5) == 0 { self.sim.below(300) as u64 } else { 60_000 });
+        self.commands.spawn_local(async move {
+            drop(
+                timeout(Duration::from_millis(life_ms), leased(&wire, async |lease| command(&wire, lease).await)).await,
+            )
+        });
+    }
+
+    fn write(&mut self, name: TableName, segments: usize, put_copies: Option<u8>) {
+        let (numbers, promises) = (self.writes..self.writes + segments as u64, self.promises.clone());
+        self.writes = numbers.end;
+        self.launch(async move |wire, lease| {
+            let table = write(wire, lease, &name, numbers.clone(), put_copies).await?;
+            promises.borrow_mut().written.extend(numbers.map(|number| (number, table)));
+            Ok(())
+        });
+    }
+
+    fn command(&mut self) {
+        let (sim, promises) = (self.sim.clone(), self.promises.clone());
+        let (name, copies): (TableName, _) =
+            (format!("sim.t{}", sim.below(2)).parse().unwrap(), self.fewest_copies + sim.below(2) as u8);
+        match sim.below(16) {
+            0..2 => self.write(name, 1 + sim.below(4), Some(copies)),
+            2..8 => self.write(name, 1, None),
+            8..10 => (0..5).for_each(|_| self.write(name.clone(), 1, None)),
+            10..12 => self.launch(async move |wire, lease| {
+                edits::alter(wire, lease, &name, &[Setting::Copies(Some(copies))]).await
+            }),
+            12 => self.launch(async move |wire, lease| {
+                let mut table = None;
+                Draft::open(wire, lease)
+                    .await?
+                    .commit(wire, &name, Upload::default(), async |old| {
+                        table = Some(old.context("no such table")?.table);
+                        Ok(None)
+                    })
+                    .await?;
+                promises.borrow_mut().dropped.extend(table);
+                Ok(())
+            }),
+            13 => self.launch(async move |wire, _| {
+                Removal::check(wire, &[format!("w{}", sim.below(HOSTS))]).await?.begin(wire).await.map(drop)
+            }),
+            14 => self.launch(async |wire, _| admin::scrub(wire).await.map(drop)),
+            _ => self.launch(async |wire, _| recover(wire, false).await.map(drop)),
+        }
+    }
+
+    fn fault(&mut self) {
+        let (sim, number) = (self.sim.clone(), self.sim.below(HOSTS));
+        let with_host = |change: fn(&mut Host)| change(&mut sim.hosts.borrow_mut()[number]);
+        match sim.below(14) {
+            0..2 => with_host(|host| host.running = None),
+            2..6 => {
+                with_host(|host| (host.is_cut_off, host.is_full) = (false, false));
+                sim.start(number);
+            }
+            6 => with_host(|host| host.is_cut_off = true),
+            7 => with_host(|host| host.is_full = true),
+            8 => sim.is_catalogue_down.set(true),
+            9 if std::mem::take(&mut self.may_destroy) => with_host(|host| *host = Host::default()),
+            10 if std::mem::take(&mut self.may_destroy) => {
+                with_host(|host| host.platter.borrow_mut().copies.values_mut().for_each(|data| data.push(0)))
+            }
+            11..13 => self.snapshots.push(sim.catalogue.borrow().clone()),
+            13 if self.may_restore => {
+                sim.catalogue.replace(self.snapshots[sim.below(self.snapshots.len())].clone());
+                sim.restores.update(|count| count + 1);
+                self.may_restore = false;
+                let pause = Duration::from_millis(sim.below(4000) as u64);
+                self.launch(async move |wire, _| {
+                    sleep(pause).await;
+                    recover(wire, false).await.map(drop)
+                });
+            }
+            _ => {}
+        }
+    }
+
+    async fn heal(&mut self) -> Result<View> {
+        let (sim, wire) = (self.sim.clone(), self.wire());
+        sim.loss.set(0);
+        sim.is_catalogue_down.set(false);
+        // With spares, so that the removals leave enough.
+        sim.hosts.borrow_mut().resize_with(HOSTS + 2, Host::default);
+        sim.hosts.borrow_mut().iter_mut().for_each(|host| (host.is_cut_off, host.is_full) = (false, false));
+        let stopped: Vec<_> = (0..HOSTS + 2).filter(|&number| sim.hosts.borrow()[number].running.is_none()).collect();
+        stopped.into_iter().for_each(|number| sim.start(number));
+        while self.commands.join_next().await.is_some() {}
+        sleep(Duration::from_secs(4)).await;
+        if sim.restores.get() > 0 || Overview::read(&wire).await?.freeze.is_some() {
+            recover(&wire, false).await?;
+        }
+        admin::scrub(&wire).await?;
+        let why = RefCell::new(String::new());
+        let is_at_rest = |view: &View| view.intents.is_empty() && view.retirements.is_empty();
+        let settling = async {
+            loop {
+                admin::wait(&wire, &|now| drop(why.replace(now))).await?;
+                if let view = View::read(&wire).await?
+                    && is_at_rest(&view)
+                {
+                    return Ok(view);
+                }
+                sleep(Duration::from_millis(300)).await;
+            }
+        };
+        timeout(Duration::from_secs(200), settling)
+            .await
+            .with_context(|| format!("it never came to rest: {}", why.borrow()))?
+    }
+
+    fn audit(&self, view: &View) -> Result<()> {
+        let (mut disks, mut found) = (BTreeMap::<_, Data>::new(), BTreeSet::new());
+        for host in self.sim.hosts.borrow().iter() {
+            let platter = host.platter.borrow();
+            disks.extend(platter.copies.iter().map(|(copy, data)| ((platter.id, *copy), data.clone())));
+        }
+        for (head, id, segment) in view.live_segments() {
+            let copies: Vec<_> = segment
+                .holders
+                .iter()
+                .filter_map(|holder| disks.remove(&(holder.worker, segment.copy(id, holder))))
+                .collect();
+            ensure!(
+                copies.len() == head.holders_wanted() && copies.iter().all(|data| contents(data) == segment.contents),
+                "{} has {copies:?}",
+                head.name
+            );
+            ensure!(copies[0].iter().all(|number| found.insert(*number)), "{} repeats a write", head.name);
+        }
+        disks.retain(|(worker, _), _| !view.overview.roster.members[worker].is_removed());
+        ensure!(disks.is_empty() && view.live_segments().count() == view.segments.len(), "space has leaked: {disks:?}");
+        let promises = self.promises.borrow();
+        for (number, table) in &promises.written {
+            ensure!(
+                found.contains(number) || self.sim.dropped_tables.borrow().contains(table),
+                "write {number} is lost"
+            );
+        }
+        ensure!(view.heads.values().all(|head| !promises.dropped.contains(&head.table)), "a dropped table is back");
+        Ok(())
+    }
+}
+
+/// Returns how many writes were acknowledged, how many copies unlinked, and how many bytes moved.
+async fn simulate(seed: u64) -> Result<[u64; 3]> {
+    let sim = Rc::new(Sim::default());
+    sim.random.borrow_mut().seed(seed);
+    sim.hosts.borrow_mut().resize_with(HOSTS, Host::default);
+    let may_destroy = sim.below(2) == 0;
+    let mut run = Run {
+        sim: sim.clone(),
+        promises: Rc::default(),
+        commands: JoinSet::new(),
+        snapshots: vec![Memory::default()],
+        writes: 1,
+        may_destroy,
+        fewest_copies: may_destroy.into(),
+        may_restore: sim.below(2) == 0,
+    };
+    admin::configure(&run.wire(), |settings| {
+        settings.repair_after = Duration::from_secs(1);
+        Ok(())
+    })
+    .await?;
+    (0..3).for_each(|number| sim.start(number));
+    sleep(Duration::from_millis(400)).await;
+    ["sim.t0", "sim.t1"].into_iter().for_each(|name| run.write(name.parse().unwrap(), 3, Some(1)));
+    sim.loss.set([1, 10, 50][sim.below(3)]);
+    for _ in 0..STEPS {
+        let longest_ms = [30, 300, 2000][sim.below(3)];
+        sleep(Duration::from_millis(sim.below(longest_ms) as u64)).await;
+        sim.is_catalogue_down.set(false);
+        if sim.below(2) == 0 { run.command() } else { run.fault() }
+    }
+    let healed = run.heal().await;
+    let outcome = healed.and_then(|view| run.audit(&view).map(|()| view.overview.bytes_moved));
+    // The hosts and the simulation own each other.
+    drop(sim.hosts.take());
+    ensure!(sim.violations.borrow().is_empty(), "{:?}", sim.violations.borrow());
+    Ok([run.promises.borrow().written.len() as u64, sim.unlinks.get() as u64, outcome?])
+}
+
+#[test]
+fn no_schedule_of_faults_loses_an_acknowledged_write_or_leaks_a_copy() {
+    let chosen = std::env::var("PTS_SEEDS")
+        .ok()
+        .and_then(|text| text.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap()));
+    let (seeds, mut totals, mut failures) = (chosen.unwrap_or(SEEDS), [0; 3], Vec::new());
+    for seed in seeds.clone() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        match LocalSet::new().block_on(&runtime, simulate(seed)) {
+            Ok(counts) => totals = std::array::from_fn(|index| totals[index] + counts[index]),
+            Err(error) => failures.push(format!("seed {seed}: {error:#}")),
+        }
+    }
+    assert!(failures.is_empty(), "{} failed: {:#?}", failures.len(), &failures[..failures.len().min(20)]);
+    assert!(totals.iter().all(|total| *total >= 3 * (seeds.end - seeds.start)), "too little happened: {totals:?}");
+}

@@ -1,0 +1,282 @@
+//! `POOL_DIR`: a worker's identity, its copies, and what it remembers of the catalogue.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::keeper::{Memo, REMEMBERED_DROPS, Shelf};
+use super::spool::{self, Spool};
+use crate::config::{random, write_atomically};
+use crate::io::{Buffer, blocking};
+use crate::pool::Net;
+use crate::pool::records::{Contents, CopyName, FORMAT, Id};
+use crate::pool::world::{Inventory, Wanted};
+use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced, content};
+use crate::wire::{CHUNK_BYTES, RelPath, decode, encode, hash};
+
+const IDENTITY: &str = "worker.json";
+const SEGMENTS: &str = "segments";
+const TABLES: &str = "tables";
+const MARK: &str = "mark";
+const GONE: &str = "gone";
+const CHARTER: &str = "charter";
+/// Left free, so that a worker that is full can still witness commits and drops.
+const MOST_RESERVED_BYTES: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    format: u32,
+    id: String,
+    /// `None` in an embedded pool.
+    pub pool: Option<String>,
+}
+
+pub struct Files {
+    tree: Tree,
+    staging: Staging,
+    mark: File,
+}
+
+#[derive(Clone)]
+pub struct Disk(Arc<Files>);
+
+fn seal(value: &impl Serialize) -> Vec<u8> {
+    let bytes = encode(value);
+    [&bytes[..], &hash(&bytes)].concat()
+}
+
+/// `None` for a file that is missing or rotten. Other workers and the catalogue know the same.
+fn unseal<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    let bytes = fs::read(path).ok()?;
+    bytes.split_last_chunk().filter(|(body, sum)| hash(body) == **sum).and_then(|(body, _)| decode(body).ok())
+}
+
+fn place(dir: &str, name: impl std::fmt::Display) -> io::Result<RelPath> {
+    RelPath::new(format!("{dir}/{name}"))
+}
+
+impl Files {
+    fn path(&self, name: &str) -> PathBuf {
+        self.tree.root().proc_path().join(name)
+    }
+
+    fn publish(&self, staged: &[(Staged, RelPath)]) -> store::Result<()> {
+        let mut editor = Editor::new(&self.tree, 0o700);
+        staged.iter().try_for_each(|(staged, path)| editor.publish(&staged.entry, path, true).map(drop))?;
+        editor.finish().sync(&self.tree)
+    }
+
+    fn remove(&self, paths: impl Iterator<Item = io::Result<RelPath>>) -> Result<()> {
+        let mut editor = Editor::new(&self.tree, 0o700);
+        for path in paths {
+            editor
+                .remove(&path?, crate::wire::Kind::File)
+                .or_else(|error| if error.is_absence() { Ok(true) } else { Err(error) })?;
+        }
+        Ok(editor.finish().sync(&self.tree)?)
+    }
+
+    fn write(&self, files: Vec<(RelPath, Vec<u8>)>) -> Result<()> {
+        let (mut staged, mut unsynced) = (Vec::new(), Unsynced::default());
+        for (path, bytes) in files {
+            let file = self.staging.temporary(&path)?;
+            file.file.write_all_at(&bytes, 0).with_context(|| format!("cannot write {path}"))?;
+            unsynced.add_file(&path, file.file.clone());
+            staged.push((file, path));
+        }
+        unsynced.sync(&self.tree)?;
+        Ok(self.publish(&staged)?)
+    }
+
+    fn gone(&self) -> io::Result<Vec<Id>> {
+        Ok(fs::read(self.path(GONE))?.as_chunks().0.iter().copied().map(Id).collect())
+    }
+
+    fn add_gone(&self, ids: &[Id]) -> Result<()> {
+        let (file, spell) = (File::options().write(true).open(self.path(GONE))?, |ids: &[Id]| {
+            ids.iter().flat_map(|id| id.0).collect::<Vec<_>>()
+        });
+        // An append that was cut short is overwritten.
+        let count = file.metadata()?.len() as usize / size_of::<Id>();
+        if count > 2 * REMEMBERED_DROPS {
+            let all = [&self.gone()?[..], ids].concat();
+            return self.write(vec![(RelPath::new(GONE)?, spell(&all[all.len().saturating_sub(REMEMBERED_DROPS)..]))]);
+        }
+        file.write_all_at(&spell(ids), (count * size_of::<Id>()) as u64)?;
+        Ok(file.sync_data()?)
+    }
+
+    fn inventory(&self) -> Result<Inventory> {
+        let names = |dir| {
+            fs::read_dir(self.path(dir))?
+                .map(|entry| entry.map(|entry| entry.file_name()))
+                .collect::<io::Result<Vec<_>>>()
+        };
+        let (roster, settings) = unseal(&self.path(CHARTER)).unwrap_or_default();
+        // A mark that cannot be read might have been any, so no catalogue is trusted until a recovery.
+        let mark = unseal(&self.path(MARK)).map_or(1 << 62, u64::from_le_bytes);
+        Ok(Inventory {
+            mark,
+            roster,
+            settings,
+            heads: names(TABLES)?.into_iter().filter_map(|name| unseal(&self.path(TABLES).join(name))).collect(),
+            gone: self.gone()?,
+            copies: names(SEGMENTS)?.iter().filter_map(|name| CopyName::parse(name.to_str()?)).collect(),
+        })
+    }
+}
+
+impl Disk {
+    pub fn is_claimed(dir: &Path) -> bool {
+        dir.join(IDENTITY).exists()
+    }
+
+    /// A directory without an identity becomes a new worker of `pool`.
+    pub fn open(dir: &Path, pool: Option<&str>) -> Result<(Self, Id, Identity, Inventory)> {
+        for name in [SEGMENTS, TABLES] {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir.join(name))?;
+        }
+        let tree = Tree::open(dir)?;
+        let open = |name| File::options().create(true).truncate(false).write(true).open(dir.join(name));
+        let mut mark = open(MARK)?;
+        // The tasks of a role that has just stopped may hold it for a moment.
+        let is_ours =
+            (0..200).any(|_| mark.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok());
+        ensure!(is_ours, "another ptsd uses it; give each worker its own");
+        open(GONE)?;
+        let identity = match fs::read(dir.join(IDENTITY)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                mark.write_all(&seal(&0u64.to_le_bytes())).and_then(|()| mark.sync_all())?;
+                let identity = Identity { format: FORMAT, id: Id(random()?).to_string(), pool: pool.map(Into::into) };
+                write_atomically(&dir.join(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)?;
+                File::open(dir.join(".."))?.sync_all()?;
+                identity
+            }
+            bytes => serde_json::from_slice(&bytes?).with_context(|| {
+                format!("its {IDENTITY} is unreadable; delete that file, start ptsd and run `pts pool recover`")
+            })?,
+        };
+        if identity.format != FORMAT {
+            bail!(
+                "it has format {} and this release reads format {FORMAT}; run the release that wrote it",
+                identity.format
+            );
+        }
+        let files = Files { staging: Staging::open(&tree, Owner::Copy)?, tree, mark };
+        let inventory = files.inventory()?;
+        Ok((Self(files.into()), identity.id.parse()?, identity, inventory))
+    }
+
+    pub fn move_to(&self, id: Id, pool: Option<&str>) -> Result<()> {
+        let identity = Identity { format: FORMAT, id: id.to_string(), pool: pool.map(Into::into) };
+        write_atomically(&self.0.path(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)
+    }
+
+    /// False once it was wiped, unmounted or swapped.
+    pub fn is_in_place(&self) -> bool {
+        self.0.tree.is_in_place() && self.0.staging.is_in_place() && self.0.path(IDENTITY).exists()
+    }
+
+    async fn with_files<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Files) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let files = self.0.clone();
+        blocking(move || work(&files)).await
+    }
+
+    pub(super) async fn spool(&self) -> Result<Spool> {
+        let disk = self.clone();
+        self.with_files(move |files| Ok(Spool::new(disk, files.staging.temporary(&RelPath::new(SEGMENTS)?)?))).await
+    }
+
+    pub(super) async fn sync<'a>(&self, staged: impl Iterator<Item = &'a Staged>) -> Result<()> {
+        let (mut unsynced, path) = (Unsynced::default(), RelPath::new(SEGMENTS)?);
+        staged.for_each(|staged| unsynced.add_file(&path, staged.file.clone()));
+        self.with_files(move |files| Ok(unsynced.sync(&files.tree)?)).await
+    }
+
+    /// `None` if it is missing, or is not of its size.
+    pub(super) async fn open_copy(&self, copy: CopyName) -> Result<Option<File>> {
+        self.with_files(move |files| match files.tree.open_file(&place(SEGMENTS, copy)?) {
+            Ok((file, stat)) => Ok((stat.size == copy.contents.stored_bytes).then_some(file)),
+            Err(error) if error.is_absence() || error.is_io_error() => Ok(None),
+            Err(error) => Err(error.into()),
+        })
+        .await
+    }
+}
+
+impl Shelf for Disk {
+    type World = Net;
+    type Staged = Staged;
+
+    async fn gather(
+        &self,
+        net: &Net,
+        wanted: &[Wanted],
+        bytes_per_second: Option<u64>,
+        on_progress: &dyn Fn(u64),
+    ) -> Vec<Result<(Staged, Contents)>> {
+        spool::gather(self, net, wanted, bytes_per_second, on_progress).await
+    }
+
+    async fn shelve(&self, staged: Vec<(Staged, CopyName)>) -> Result<()> {
+        let placed = staged
+            .into_iter()
+            .map(|(staged, copy)| Ok((staged, place(SEGMENTS, copy)?)))
+            .collect::<Result<Vec<_>>>()?;
+        self.with_files(move |files| Ok(files.publish(&placed)?)).await
+    }
+
+    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool> {
+        let Some(file) = self.open_copy(copy).await? else { return Ok(false) };
+        let size = copy.contents.stored_bytes;
+        let matches = move || {
+            let (mut sum, mut buffer) = (twox_hash::XxHash3_128::new(), Buffer::take());
+            let mut chunks = (0..size).step_by(CHUNK_BYTES as usize).map(|start| start..size.min(start + CHUNK_BYTES));
+            chunks.try_for_each(|chunk| content::read(&file, chunk, &mut buffer).map(|bytes| sum.write(bytes))).is_ok()
+                && sum.finish_128().to_le_bytes() == copy.contents.hash
+        };
+        Ok(!reread || blocking(matches).await)
+    }
+
+    async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
+        self.with_files(move |files| files.remove(copies.iter().map(|copy| place(SEGMENTS, copy)))).await
+    }
+
+    async fn save_mark(&self, mark: u64) -> Result<()> {
+        // In place, and within one sector.
+        self.with_files(move |files| {
+            Ok(files.mark.write_all_at(&seal(&mark.to_le_bytes()), 0).and_then(|()| files.mark.sync_data())?)
+        })
+        .await
+    }
+
+    async fn save(&self, Memo { heads, forget, gone, charter }: &Memo) -> Result<()> {
+        let mut written =
+            heads.iter().map(|head| Ok((place(TABLES, head.table)?, seal(head)))).collect::<Result<Vec<_>>>()?;
+        written.extend(Some(RelPath::new(CHARTER)?).zip(charter.as_ref().map(seal)));
+        let (forget, gone) = (forget.clone(), gone.clone());
+        self.with_files(move |files| {
+            // The new head comes first, so that a crash never leaves only word of what it replaced.
+            files.write(written)?;
+            if !gone.is_empty() {
+                files.add_gone(&gone)?;
+            }
+            files.remove(forget.iter().map(|table| place(TABLES, table)))
+        })
+        .await
+        .context("cannot write in POOL_DIR")
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.0.tree.space().map_or(0, |(free, size)| free.saturating_sub(MOST_RESERVED_BYTES.min(size / 20)))
+    }
+}

@@ -1,0 +1,337 @@
+//! A worker's decisions about its own disk: what to keep, what to remember and what to unlink.
+//!
+//! Before it acts on the catalogue's word, a worker adds one to its mark there and on its disk. A
+//! catalogue with a lower mark has therefore lost something that this worker knows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail, ensure};
+use tokio::sync::Mutex;
+
+use crate::pool::catalogue::{Found, MOST_OPS, Txn, keys};
+use crate::pool::records::{Contents, CopyName, Freeze, Head, Id, Intent, Phase, Retirement, Roster, SegmentId};
+use crate::pool::settings::{Settings, TableName};
+use crate::pool::world::{Inventory, Order, Report, Wanted, World};
+
+const RETIREMENTS_AT_ONCE: usize = 64;
+/// A worker that was down for more drops than this may bring a dropped table back in a recovery.
+pub const REMEMBERED_DROPS: usize = 1 << 16;
+
+/// A change to what a worker remembers.
+#[derive(Default)]
+pub struct Memo {
+    pub heads: Vec<Head>,
+    /// Tables whose heads it no longer needs.
+    pub forget: Vec<Id>,
+    pub gone: Vec<Id>,
+    pub charter: Option<(Roster, Settings)>,
+}
+
+/// A worker's disk. Whatever a method changes is synced when it returns.
+#[expect(async_fn_in_trait, reason = "no task changes threads")]
+pub trait Shelf {
+    type World: World;
+    /// Verified, synced bytes that have no name yet, and vanish if dropped.
+    type Staged;
+
+    async fn gather(
+        &self,
+        world: &Self::World,
+        wanted: &[Wanted],
+        bytes_per_second: Option<u64>,
+        on_progress: &dyn Fn(u64),
+    ) -> Vec<Result<(Self::Staged, Contents)>>;
+    async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
+    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool>;
+    async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
+    /// Works on a full disk.
+    async fn save_mark(&self, mark: u64) -> Result<()>;
+    async fn save(&self, memo: &Memo) -> Result<()>;
+    fn free_bytes(&self) -> u64;
+}
+
+struct State {
+    mark: u64,
+    roster: Roster,
+    settings: Settings,
+    /// The catalogue's, when those two were read.
+    stamp: Option<Id>,
+    heads: BTreeMap<Id, Head>,
+    gone: Vec<Id>,
+    copies: BTreeSet<CopyName>,
+}
+
+impl State {
+    fn holds(&self, part: Id) -> bool {
+        let first = CopyName { segment: SegmentId { part, index: 0 }, ..CopyName::default() };
+        self.copies.range(first..).next().is_some_and(|copy| copy.segment.part == part)
+    }
+}
+
+pub struct Keeper<S> {
+    pub id: Id,
+    pub shelf: S,
+    /// Held from asking the catalogue until the disk is changed accordingly.
+    state: Mutex<State>,
+}
+
+impl<S: Shelf> Keeper<S> {
+    pub fn new(id: Id, shelf: S, Inventory { mark, roster, settings, heads, gone, copies }: Inventory) -> Self {
+        let heads = heads.into_iter().map(|head| (head.table, head)).collect();
+        Self {
+            id,
+            shelf,
+            state: State { mark, roster, settings, stamp: None, heads, gone, copies: copies.into_iter().collect() }
+                .into(),
+        }
+    }
+
+    pub async fn remembered_roster(&self) -> Roster {
+        self.state.lock().await.roster.clone()
+    }
+
+    /// Reads from a catalogue that is not frozen and has lost nothing. With `acts`, the mark moves on.
+    async fn consult(&self, world: &S::World, state: &mut State, reads: Txn, acts: bool) -> Result<Found> {
+        let (key, freeze) = (keys::mark(self.id), keys::freeze());
+        loop {
+            let mut txn = reads
+                .clone()
+                .read(&key)
+                .read(&freeze)
+                .expect(&freeze, None)
+                .expect(&key, Some(&state.mark).filter(|mark| **mark > 0));
+            if acts {
+                txn = txn.put(&key, &(state.mark + 1));
+            }
+            let found = world.transact(txn).await?;
+            if found.succeeded {
+                if acts {
+                    state.mark += 1;
+                    self.shelf.save_mark(state.mark).await?;
+                }
+                return Ok(found);
+            }
+            match (found.get(&freeze)?, found.get(&key)?) {
+                (Some(freeze), _) => bail!(freeze.error()),
+                // An earlier step went through, although its answer was lost.
+                (None, Some(theirs)) if theirs > state.mark => state.mark = theirs,
+                (None, theirs) => {
+                    let name = state.roster.members.get(&self.id).map_or("a worker", |member| &member.name);
+                    let cause = format!("the catalogue lacks changes that {name} knows of");
+                    world
+                        .attempt(
+                            Txn::unless_frozen()
+                                .expect(&key, theirs.as_ref())
+                                .put(&freeze, &Freeze { cause, by: self.id }),
+                        )
+                        .await?;
+                }
+            }
+        }
+    }
+
+    async fn remember(&self, state: &mut State, mut memo: Memo) -> Result<()> {
+        memo.heads.retain(|head| state.heads.get(&head.table) != Some(head));
+        memo.forget.extend(memo.gone.iter().filter(|id| state.heads.contains_key(id)));
+        self.shelf.save(&memo).await?;
+        state.heads.extend(memo.heads.into_iter().map(|head| (head.table, head)));
+        memo.forget.iter().for_each(|table| drop(state.heads.remove(table)));
+        state.gone.extend(memo.gone);
+        if state.gone.len() > 2 * REMEMBERED_DROPS {
+            state.gone.drain(..state.gone.len() - REMEMBERED_DROPS);
+        }
+        if let Some(charter) = memo.charter {
+            (state.roster, state.settings) = charter;
+        }
+        Ok(())
+    }
+
+    async fn vouch(&self, world: &S::World) -> Result<()> {
+        self.consult(world, &mut *self.state.lock().await, Txn::default(), false).await.map(drop)
+    }
+
+    /// Unlinks what is retired, and keeps up with the roster and the settings.
+    pub async fn tidy(&self, world: &S::World) -> Result<()> {
+        let retired = keys::retirements_of(self.id);
+        loop {
+            let state = &mut *self.state.lock().await;
+            let found = self
+                .consult(world, state, Txn::default().read(&keys::stamp()).read_under(&retired, None, 1), false)
+                .await?;
+            if !found.by_id::<Retirement>(&retired)?.is_empty() {
+                self.collect(world, state).await?;
+            } else if found.get(&keys::stamp())? != state.stamp {
+                let found = self
+                    .consult(
+                        world,
+                        state,
+                        Txn::default().read(&keys::stamp()).read(&keys::roster()).read(&keys::settings()),
+                        true,
+                    )
+                    .await?;
+                let charter = (
+                    found.get(&keys::roster())?.unwrap_or_default(),
+                    found.get(&keys::settings())?.unwrap_or_default(),
+                );
+                self.remember(state, Memo { charter: Some(charter), ..Memo::default() }).await?;
+                state.stamp = found.get(&keys::stamp())?;
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The only place where a copy is unlinked.
+    async fn collect(&self, world: &S::World, state: &mut State) -> Result<()> {
+        let retired = keys::retirements_of(self.id);
+        let found =
+            self.consult(world, state, Txn::default().read_under(&retired, None, RETIREMENTS_AT_ONCE), true).await?;
+        let (mut doomed, mut gone, mut done) = (Vec::new(), Vec::new(), Txn::default());
+        for (id, retirement) in found.by_id::<Retirement>(&retired)? {
+            doomed.extend(retirement.copies);
+            doomed.extend(
+                retirement
+                    .aborted
+                    .iter()
+                    .flat_map(|aborted| state.copies.iter().filter(move |copy| copy.intent == *aborted)),
+            );
+            gone.extend(retirement.gone);
+            done = done.write(&keys::retirement(self.id, id), None);
+        }
+        // On a full disk this can be noted only once there is room.
+        let noted = self.remember(state, Memo { gone: gone.clone(), ..Memo::default() }).await;
+        self.shelf.unlink(doomed.clone()).await?;
+        for copy in &doomed {
+            state.copies.remove(copy);
+        }
+        let parts: BTreeSet<_> = doomed.iter().map(|copy| copy.segment.part).collect();
+        let is_over = |head: &&Head| {
+            head.parts.iter().any(|part| parts.contains(&part.id))
+                && !head.parts.iter().any(|part| state.holds(part.id))
+        };
+        let forget = state.heads.values().filter(is_over).map(|head| head.table).collect();
+        self.remember(state, Memo { forget, gone: if noted.is_ok() { Vec::new() } else { gone }, ..Memo::default() })
+            .await?;
+        world.attempt(done).await.map(drop)
+    }
+
+    /// Gives staged bytes their names, if the intent is still open. An abort that comes later is
+    /// collected after this, so nothing is left behind.
+    pub async fn admit(
+        &self,
+        world: &S::World,
+        intent: Id,
+        staged: Vec<(S::Staged, CopyName)>,
+        tables: &[TableName],
+    ) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        let reads =
+            tables.iter().fold(Txn::default().read(&keys::intent(intent)), |txn, name| txn.read(&keys::head(name)));
+        let found = self.consult(world, state, reads, !tables.is_empty()).await?;
+        ensure!(
+            found.get(&keys::intent(intent))?.is_some_and(|intent| intent.phase == Phase::Open),
+            "the pool has given this write up"
+        );
+        let heads = tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect::<Result<_>>()?;
+        self.remember(state, Memo { heads, ..Memo::default() }).await?;
+        // Listed first, so that an abort finds them even if only some of the renames succeed.
+        state.copies.extend(staged.iter().map(|(_, copy)| *copy));
+        self.shelf.shelve(staged).await
+    }
+
+    async fn witness(&self, world: &S::World, intent: Id, table: &TableName) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        let found = self
+            .consult(world, state, Txn::default().read(&keys::intent(intent)).read(&keys::head(table)), true)
+            .await?;
+        let Some(Intent { phase: Phase::Committed(receipt), .. }) = found.get(&keys::intent(intent))? else {
+            bail!("the catalogue does not know of that commit");
+        };
+        let gone = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).collect();
+        self.remember(
+            state,
+            Memo { heads: found.get(&keys::head(table))?.into_iter().collect(), gone, ..Memo::default() },
+        )
+        .await
+    }
+
+    /// Tells the catalogue which of these copies are sound, where it thinks otherwise.
+    pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, bool)]) -> Result<()> {
+        let segments = world.segments(verdicts.iter().map(|(copy, _)| copy.segment).collect::<BTreeSet<_>>()).await?;
+        for (copy, is_sound) in verdicts {
+            let Some(old) = segments.get(&copy.segment) else { continue };
+            let mut new = old.clone();
+            let own = new.holders.iter_mut().filter(|holder| (holder.worker, holder.intent) == (self.id, copy.intent));
+            own.for_each(|holder| holder.is_damaged = !is_sound);
+            if new != *old
+                && world.attempt(Txn::unless_frozen().swap(&keys::segment(copy.segment), Some(old), Some(&new))).await?
+                && !is_sound
+            {
+                tracing::warn!("the segment {copy} is damaged or missing, and will be replaced");
+            }
+        }
+        Ok(())
+    }
+
+    async fn check(
+        &self,
+        world: &S::World,
+        copies: Vec<CopyName>,
+        reread: bool,
+        on_progress: &dyn Fn(u64),
+    ) -> Result<Vec<bool>> {
+        let mut verdicts = Vec::new();
+        for copy in copies {
+            verdicts.push((copy, self.shelf.is_sound(copy, reread).await?));
+            on_progress(if reread { copy.contents.stored_bytes } else { 0 });
+        }
+        // Afterwards, because a catalogue that is behind may list a copy that is about to be unlinked.
+        self.vouch(world).await?;
+        self.testify(world, &verdicts.iter().copied().filter(|(_, is_sound)| reread || !is_sound).collect::<Vec<_>>())
+            .await?;
+        Ok(verdicts.into_iter().map(|(_, is_sound)| is_sound).collect())
+    }
+
+    pub async fn obey(&self, world: &S::World, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
+        match order {
+            Order::Vouch => self.vouch(world).await?,
+            Order::Tidy => self.tidy(world).await?,
+            Order::Witness { intent, table } => self.witness(world, intent, &table).await?,
+            Order::Check { copies, reread } => {
+                return self.check(world, copies, reread, on_progress).await.map(Report::Checked);
+            }
+            Order::Fetch { intent, wanted, tables, bytes_per_second } => {
+                ensure!(wanted.len().max(tables.len()) <= MOST_OPS, "too much is wanted at once");
+                let (mut staged, mut outcomes) = (Vec::new(), Vec::new());
+                for (wanted, gathered) in
+                    wanted.iter().zip(self.shelf.gather(world, &wanted, bytes_per_second, on_progress).await)
+                {
+                    outcomes
+                        .push(gathered.as_ref().map(|(_, contents)| *contents).map_err(|error| format!("{error:#}")));
+                    staged.extend(
+                        gathered
+                            .map(|(bytes, contents)| (bytes, CopyName { segment: wanted.segment, intent, contents })),
+                    );
+                }
+                if !staged.is_empty() {
+                    self.admit(world, intent, staged, &tables).await?;
+                }
+                return Ok(Report::Fetched(outcomes));
+            }
+            Order::Inventory => {
+                let State { mark, roster, settings, heads, gone, copies, .. } = &*self.state.lock().await;
+                let (heads, copies) = (heads.values().cloned().collect(), copies.iter().copied().collect());
+                let inventory = Inventory {
+                    mark: *mark,
+                    roster: roster.clone(),
+                    settings: settings.clone(),
+                    heads,
+                    gone: gone.clone(),
+                    copies,
+                };
+                return Ok(Report::Inventory(inventory.into()));
+            }
+        }
+        Ok(Report::Done)
+    }
+}

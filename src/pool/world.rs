@@ -1,0 +1,191 @@
+//! All that the pool's logic can do to anything outside itself.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::catalogue::keys::{self, Key};
+use super::catalogue::{Entry, Found, Lease, MOST_OPS, Request, Response, Txn};
+use super::records::{Contents, CopyName, Freeze, Head, Id, Roster, Segment, SegmentId};
+use super::settings::{Settings, TableName};
+use crate::wire::one_line;
+
+/// How long a process may be silent before it counts as gone.
+pub const LEASE_LENGTH: Duration = Duration::from_secs(8);
+pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+const PAGE_ENTRIES: usize = 5000;
+
+/// Enough to call a worker, and to name it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contact {
+    pub id: Id,
+    pub name: String,
+    pub address: String,
+}
+
+impl std::fmt::Display for Contact {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "worker {} at {}", self.name, one_line(&self.address))
+    }
+}
+
+/// The places where the same bytes can be read, best first.
+pub type Sources = Vec<(Contact, CopyName)>;
+
+/// A segment for a worker to assemble: one input is a move, and several are a merge.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wanted {
+    pub segment: SegmentId,
+    pub inputs: Vec<Sources>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Check that the catalogue has lost nothing that you know, and freeze it if it has.
+    Vouch,
+    /// Vouch, and unlink all that is retired.
+    Tidy,
+    /// Record this intent's commit on your disk.
+    Witness {
+        intent: Id,
+        table: TableName,
+    },
+    /// Get these from other workers, and record the heads of their tables.
+    Fetch {
+        intent: Id,
+        wanted: Vec<Wanted>,
+        tables: Vec<TableName>,
+        bytes_per_second: Option<u64>,
+    },
+    /// Look for these, and tell the catalogue of any that are damaged.
+    Check {
+        copies: Vec<CopyName>,
+        reread: bool,
+    },
+    Inventory,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Done,
+    /// For each that was wanted. It is verified and synced.
+    Fetched(Vec<Result<Contents, String>>),
+    /// Whether each is sound.
+    Checked(Vec<bool>),
+    Inventory(Box<Inventory>),
+}
+
+/// What a worker has on its disk, from which a catalogue can be rebuilt.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    pub mark: u64,
+    pub roster: Roster,
+    pub settings: Settings,
+    pub heads: Vec<Head>,
+    /// The latest tables and parts to be dropped, oldest first.
+    pub gone: Vec<Id>,
+    pub copies: Vec<CopyName>,
+}
+
+impl Freeze {
+    pub fn error(&self) -> anyhow::Error {
+        anyhow!("the pool is frozen, because {}; run `pts pool recover`", one_line(&self.cause))
+    }
+}
+
+#[expect(async_fn_in_trait, reason = "no task changes threads")]
+pub trait World {
+    /// After an error, a write may have happened, or may still happen.
+    async fn catalogue(&self, request: Request) -> Result<Response>;
+
+    /// `on_progress` hears of bytes as the worker gets through them.
+    async fn order_watched(&self, worker: &Contact, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report>;
+
+    fn fresh_id(&self) -> Id;
+
+    async fn order(&self, worker: &Contact, order: Order) -> Result<Report> {
+        self.order_watched(worker, order, &drop).await
+    }
+
+    async fn transact(&self, mut txn: Txn) -> Result<Found> {
+        if txn.writes.iter().any(|write| write.key.starts_with(keys::RECORDS)) {
+            txn = txn.put(&keys::clock(), &self.fresh_id());
+        }
+        if txn.writes.iter().any(|write| [keys::roster().0, keys::settings().0].contains(&write.key)) {
+            txn = txn.put(&keys::stamp(), &self.fresh_id());
+        }
+        Ok(self.catalogue(Request::Txn(txn)).await?.into())
+    }
+
+    /// Whether the guards held.
+    async fn attempt(&self, txn: Txn) -> Result<bool> {
+        Ok(self.transact(txn).await?.succeeded)
+    }
+
+    async fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
+        self.transact(Txn::default().read(key)).await?.get(key)
+    }
+
+    /// Those that exist. They are not all read at one moment.
+    async fn segments(&self, ids: impl IntoIterator<Item = SegmentId>) -> Result<BTreeMap<SegmentId, Segment>> {
+        let (ids, mut segments) = (Vec::from_iter(ids), BTreeMap::new());
+        for some in ids.chunks(MOST_OPS) {
+            let found =
+                self.transact(some.iter().fold(Txn::default(), |txn, id| txn.read(&keys::segment(*id)))).await?;
+            for id in some {
+                segments.extend(found.get(&keys::segment(*id))?.map(|segment| (*id, segment)));
+            }
+        }
+        Ok(segments)
+    }
+
+    /// Visits all that is under a prefix, a page at a time.
+    async fn scan(&self, prefix: &str, mut visit: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
+        let mut after = None;
+        loop {
+            let txn = Txn::default().read_under(prefix, after.as_deref(), PAGE_ENTRIES);
+            let mut entries = self.catalogue(Request::Txn(txn)).await?.entries;
+            entries.iter().try_for_each(&mut visit)?;
+            if entries.len() < PAGE_ENTRIES {
+                return Ok(());
+            }
+            after = entries.pop().map(|last| last.key);
+        }
+    }
+
+    async fn grant(&self) -> Result<Lease> {
+        let lease = ((u128::from_le_bytes(self.fresh_id().0) as u64 >> 1) as Lease).max(1);
+        self.catalogue(Request::Grant(lease, LEASE_LENGTH)).await.map(|_| lease)
+    }
+}
+
+/// Runs `work` under a lease. Nothing's safety depends on the lease lasting.
+pub async fn leased<T>(world: &impl World, work: impl AsyncFnOnce(Lease) -> Result<T>) -> Result<T> {
+    let lease = world.grant().await?;
+    let renewing = async {
+        loop {
+            tokio::time::sleep(RENEW_EVERY).await;
+            let _ = world.catalogue(Request::Renew(lease)).await;
+        }
+    };
+    let outcome = tokio::select! {
+     biased;
+     outcome = work(lease) => outcome,
+     never = renewing => never,
+    };
+    let _ = tokio::time::timeout(RENEW_EVERY, world.catalogue(Request::Revoke(lease))).await;
+    outcome
+}
+
+/// Tries again for as long as etcd might take to restart, or to elect a leader.
+pub async fn persistently<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let deadline = tokio::time::Instant::now() + Duration::from_secs(20);
+    loop {
+        match attempt().await {
+            Err(_) if tokio::time::Instant::now() < deadline => tokio::time::sleep(RENEW_EVERY / 4).await,
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Workers, disks and etcd fail, and nothing that was acknowledged is lost.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::rig::host::{self, Disk};
+use crate::rig::pool::Pool;
+use crate::rig::{MIB, data, eventually};
+
+fn any_so_many_workers_can_be_lost_again_and_again(copies: usize) {
+    let mut pool = Pool::new(copies + 2);
+    pool.ok(&format!("pool set COPIES={copies},REPAIR_AFTER=2s"));
+    pool.put("lib.big", data::lineitem(30 * MIB), "COPIES=");
+    (0..3).for_each(|number| {
+        pool.put(&format!("lib.small{number}"), data::noise(number, 9000), "TABLE_REDIST_UP_POLICY=NOREDIST")
+    });
+    for first in [0, 2] {
+        let lost: Vec<_> = (first..first + copies).collect();
+        pool.kill_and_wipe(&lost);
+        pool.check_tables();
+        // Once with new disks in their place, and once without.
+        let returning = if first == 0 { &lost[..] } else { &lost[1..] };
+        returning.iter().for_each(|&worker| pool.workers[worker].start());
+        pool.wait();
+        assert!(pool.column("tables", "failures_survivable").iter().all(|failures| *failures == copies));
+    }
+    let rest: Vec<_> = (0..copies + 2).filter(|worker| *worker != 2).collect();
+    pool.kill_and_wipe(&rest);
+    pool.add("");
+    pool.run("table get lib.big @lost").expect_one_line(1, &["lib.big cannot be read"]);
+    assert!(
+        fs::read_dir(pool.client.scratch()).unwrap().flatten().all(|entry| !["lost", ".nzpts"]
+            .iter()
+            .any(|start| entry.file_name().to_string_lossy().starts_with(start)))
+    );
+    pool.run("pool wait").expect(1, &["lib.big", "lib.small2"]);
+    pool.ok("pool status").expect(0, &["UNREADABLE"]);
+}
+
+#[test]
+fn one_worker_can_be_lost_with_one_copy() {
+    any_so_many_workers_can_be_lost_again_and_again(1);
+}
+
+#[test]
+fn two_workers_can_be_lost_with_two_copies() {
+    any_so_many_workers_can_be_lost_again_and_again(2);
+}
+
+#[test]
+fn a_worker_that_is_cut_off_is_repaired_around_and_tidied_when_it_returns() {
+    let mut pool = Pool::new(3);
+    pool.ok("pool set REPAIR_AFTER=1s");
+    pool.put("lib.kept", data::lineitem(20 * MIB), "COPIES=1");
+    pool.put("lib.dropped", data::lineitem(12 * MIB), "COPIES=1");
+    pool.workers[0].signal(Signal::STOP);
+    pool.put("lib.new", data::lineitem(12 * MIB), "COPIES=1");
+    pool.ok("table drop lib.dropped");
+    pool.tables.remove("lib.dropped");
+    pool.wait();
+    assert_eq!((&pool.column("workers", "state")[0], pool.loads()[0]), (&"down".into(), 0));
+    pool.workers[0].signal(Signal::CONT);
+    eventually("it is up", || pool.column("workers", "state")[0] == "up");
+    pool.converge();
+    assert!(pool.loads()[0] > 0);
+}
+
+#[test]
+fn a_dead_worker_is_removed_at_once() {
+    let mut pool = Pool::new(3);
+    pool.put("lib.t", data::lineitem(20 * MIB), "COPIES=1");
+    pool.kill_and_wipe(&[1]);
+    pool.ok("pool remove w1");
+    pool.converge();
+}
+
+#[test]
+fn rot_is_read_around_found_and_mended() {
+    let mut pool = Pool::new(2);
+    pool.put("lib.t", data::lineitem(16 * MIB), "COPIES=1");
+    let rot = |pool: &Pool, worker: usize| {
+        let files = pool.segment_files(worker);
+        data::flip_quietly(&files[0], 2);
+        data::flip_quietly(&files[1], 100_000);
+        fs::write(&files[2], "short").and_then(|()| fs::remove_file(&files[3])).unwrap();
+        files
+    };
+    rot(&pool, 0);
+    pool.check_tables();
+    pool.run("pool scrub");
+    pool.converge();
+    let rotten = rot(&pool, 1);
+    pool.workers[1].set("SCRUB_EVERY=2s");
+    eventually("the scrub has them replaced", || rotten.iter().all(|file| !file.exists()));
+    pool.converge();
+    pool.ok("pool scrub");
+
+    // Lowering COPIES must not keep the bad copy and retire the good one.
+    pool.workers[1].set("SCRUB_EVERY=");
+    rot(&pool, 0);
+    pool.ok("table alter lib.t --param COPIES=0");
+    pool.converge();
+    (0..2).flat_map(|worker| pool.segment_files(worker)).for_each(|file| data::flip_quietly(&file, 5000));
+    pool.run("table get lib.t @back").expect_one_line(1, &["lib.t cannot be read"]);
+    assert!(fs::read(pool.file("back")).unwrap() == pool.tables["lib.t"]);
+}
+
+#[test]
+fn a_full_disk_is_passed_over_and_a_power_cut_loses_nothing() {
+    if !host::has_root() {
+        return;
+    }
+    let disk = Disk::new(24);
+    let mut pool = Pool::new(1);
+    pool.add(&format!("POOL_DIR={}/pool", disk.path().display()));
+    std::os::unix::fs::symlink(disk.path().join("pool"), pool.workers[1].home.join("pool")).unwrap();
+    pool.put("lib.small", data::noise(1, 5 * MIB), "COPIES=1");
+    fs::write(pool.file("large"), data::noise(2, 30 * MIB)).unwrap();
+    pool.run("table put lib.large @large").expect_one_line(1, &["w1", "full", "not changed"]);
+    pool.converge();
+
+    pool.put("lib.last", data::noise(3, MIB), "COPIES=1");
+    disk.cut_power();
+    pool.workers[1].kill();
+    disk.unmount();
+    disk.mount();
+    pool.workers[1].start();
+    pool.workers[0].stop();
+    pool.check_tables();
+
+    pool.workers[0].start();
+    pool.add("");
+    pool.put("lib.large", data::noise(2, 40 * MIB), "COPIES=1");
+    host::sh(&format!("cat /dev/zero >'{}/filler' || true", disk.path().display()));
+    pool.ok("table drop lib.large");
+    pool.tables.remove("lib.large");
+    pool.converge();
+}
+
+#[test]
+fn etcd_comes_back_from_an_old_snapshot_and_then_empty() {
+    let mut pool = Pool::new(3);
+    for name in ["appended", "dropped", "replaced"] {
+        pool.put(&format!("lib.{name}"), data::lineitem(9 * MIB), "COPIES=1");
+    }
+    pool.etcd.control("snapshot save old");
+    pool.append("lib.appended", b"more");
+    pool.put("lib.replaced", b"other".into(), "COPIES=2");
+    pool.put("lib.new", data::lineitem(9 * MIB), "COPIES=0,TABLE_REDIST_UP_POLICY=NOREDIST");
+    pool.ok("table drop lib.dropped");
+    pool.tables.remove("lib.dropped");
+    pool.ok("pool set REPAIR_AFTER=5m");
+    pool.add("");
+    pool.ok("pool remove w0");
+    let state = |pool: &Pool| {
+        (pool.status()["tables"].clone(), pool.status()["settings"].clone(), pool.column("workers", "state"))
+    };
+    pool.converge();
+    let before = state(&pool);
+    for snapshot in [Some("old"), None] {
+        pool.etcd.come_back(snapshot);
+        assert_eq!(pool.run("table get lib.appended @stale").code, 1);
+        eventually("it is frozen", || pool.status()["frozen"].is_string());
+        pool.run("table drop lib.appended").expect_one_line(1, &["pts pool recover"]);
+        pool.ok("pool recover");
+        pool.converge();
+        assert_eq!(state(&pool), before);
+    }
+}

@@ -1,0 +1,6 @@
+//! The pool, with real workers and a real etcd.
+
+mod faults;
+mod scaling;
+mod steps;
+mod tables;
