@@ -142,7 +142,7 @@ async fn transfer(home: &Home, arguments: &Arguments, remote: Remote, job: &Job,
         Remote::Ssh(destination) => {
             let session = interruption.or(ssh(arguments)?.start(&destination, &job.params)).await?;
             if let Some(why) = &session.detour {
-                let cure = "for full speed, open a port there and name it with --direct-port";
+                let cure = "for full speed, have --direct-port name a port there that is free and not blocked";
                 warn("pts", format_args!("falling back to the ssh channel to {destination}, because {why}; {cure}"));
             }
             let outcome = copy::run(job, &session.peer, user, interruption.wait()).await;

@@ -72,7 +72,7 @@ enum Command {
     Prune {
         /// Files or directories under DATA_DIR [default: all of it]
         paths: Vec<PathBuf>,
-        /// Only files last modified at least this long ago, such as 7d
+        /// Only files last modified at least this long ago, such as 7d. A bare number is seconds
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         older_than: Duration,
         /// List what would be deleted

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{ArgGroup, CommandFactory, Parser};
 
 use super::{Exit, HomeOption, columns, finish, reload, say, warn};
 use crate::config::{Home, PARAMS, Param, SetKey, parse_assignments};
+use crate::daemon::running_pid;
 use crate::wire::printable;
 
 /// Creates a home, and sets and shows the parameters of ptsd. Flags combine, and take one dash or
@@ -82,7 +83,11 @@ fn run(arguments: &Arguments) -> Result<Exit> {
     }
     if arguments.reload {
         home.config_file()?.config()?;
-        say(format_args!("ptsd reloaded: {}", reload(&home)?))?;
+        let summary = reload(&home).map_err(|error| match running_pid(&home) {
+            Some(_) => anyhow!("{error:#}; pts.conf still has the new values, and the next start will use them"),
+            None => error,
+        })?;
+        say(format_args!("ptsd reloaded: {summary}"))?;
     }
     Ok(Exit::Done)
 }

@@ -72,7 +72,9 @@ pub fn render(status: &Status) -> String {
             master.name,
             if master.connected { "connected" } else { "not connected" }
         )),
-        None if role == "subordinate" && status.pool.is_none() => lines.push("no master has called yet".into()),
+        None if role == "subordinate" && status.pool.is_none() => {
+            lines.push("no master has connected yet; ptsd logs the calls that it refuses".into())
+        }
         None => {}
     }
     lines.extend(status.pool.iter().flat_map(describe_pool).map(|(line, _)| line));

@@ -60,7 +60,7 @@ impl Home {
             && SetKey::load(&self.key_path())? != *given
         {
             bail!(
-                "{} holds a different key, which is never replaced; edit that file to change it",
+                "{} holds a different key, which is never replaced; to change it, copy the other over it and run `ptsconfigure -reload`",
                 self.key_path().display()
             );
         }
@@ -85,7 +85,7 @@ impl Home {
     pub fn config_file(&self) -> Result<ConfigFile> {
         if matches!(self.key_path().try_exists(), Ok(false)) {
             bail!(
-                "{} is not a pts home: it has no set.key; run `ptsconfigure -init`, or name another with --home",
+                "{} is not a pts home: it has no set.key; name yours with PTS_HOME or --home, or make one with `ptsconfigure -init`",
                 self.0.display()
             );
         }

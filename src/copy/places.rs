@@ -139,6 +139,9 @@ impl Space {
         let open = |dir: &Path| {
             if create {
                 make_dirs(dir)?;
+            } else {
+                let nearest = dir.ancestors().find(|level| level.exists()).unwrap_or(Path::new("."));
+                rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)?;
             }
             match Tree::open(dir) {
                 Err(error) if !create && error.kind() == std::io::ErrorKind::NotFound => Ok(None),

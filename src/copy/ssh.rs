@@ -82,10 +82,18 @@ impl Ssh {
         }
     }
 
+    /// The remote shell sees at most one word of the user's. It starts in the home.
+    fn remote_command(&self) -> Result<String> {
+        Ok(match self.remote_pts.strip_prefix("~/") {
+            // Only a login shell has cargo's directory on its PATH.
+            _ if self.remote_pts == "pts" => "sh -c 'PATH=$PATH:$HOME/.cargo/bin; exec pts far-end'".into(),
+            Some(rest) => format!("{} far-end", shlex::try_quote(&format!("./{rest}"))?),
+            None => format!("{} far-end", shlex::try_quote(&self.remote_pts)?),
+        })
+    }
+
     pub async fn start(&self, destination: &str, params: &str) -> Result<Session> {
-        // The remote shell sees this one word and nothing else of the user's. It starts in the home.
-        let program = self.remote_pts.strip_prefix("~/").map_or(self.remote_pts.clone(), |rest| format!("./{rest}"));
-        let remote_command = format!("{} far-end", shlex::try_quote(&program)?);
+        let remote_command = self.remote_command()?;
         let (key, began) = (SetKey::generate()?, Instant::now());
         let spawned =
             self.command().args([destination, &remote_command]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();

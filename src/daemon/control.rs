@@ -91,9 +91,12 @@ impl Call {
                     bail!("cannot reach the ptsd of {shown}: {error}; run this as the same user, or as root")
                 }
                 Err(_) if started.elapsed() < GRACE => {}
+                Err(_) if !home.path().exists() => bail!(
+                    "ptsd is not running on {shown}, which does not exist; name your home with PTS_HOME or --home"
+                ),
                 Err(_) if running_pid(home).is_none() => {
                     bail!(
-                        "ptsd is not running on {shown}; start it (`ptsd &`, or `service ptsd start`), or name another home with --home"
+                        "ptsd is not running on {shown}; start it (`ptsd &`, or `service ptsd start`), or name another home with PTS_HOME or --home"
                     )
                 }
                 Err(_) if deadline.is_some_and(|deadline| Instant::now() > deadline) => bail!(TimedOut),

@@ -146,7 +146,7 @@ fn port(config: &Config) -> Finding {
     Finding::ok("port", format!("{port} {found}")).warn_if(
         is_exposed,
         format!(
-            "add {port}-{} to the sysctl net.ipv4.ip_local_reserved_ports, as tune-host does",
+            "add {port}-{} to the sysctl net.ipv4.ip_local_reserved_ports, as the script tune-host does",
             (port + 64).min(65_535)
         ),
     )
@@ -159,6 +159,17 @@ pub(super) fn home(home: &Home, config: &Config, daemon: Option<&str>) -> Vec<Fi
         key(home),
         port(config),
     ];
+    for (param, place) in [("PORT", Some((config.listen, config.port))), ("METRICS_LISTEN", config.metrics_listen)] {
+        if daemon.is_none()
+            && let Some((address, port)) = place
+            && let Err(error) = crate::link::listen(address, port)
+        {
+            findings.push(Finding::failure(
+                param,
+                format!("ptsd could not listen on port {port}: {error}; change {param}, or free that port"),
+            ));
+        }
+    }
     let (data_dir, is_master) = (home.data_dir(config), !config.subordinates.is_empty());
     match crate::daemon::open_data_dir(home, &data_dir) {
         Err(error) => findings.push(Finding::failure("DATA_DIR", error)),

@@ -68,7 +68,7 @@ impl Draft {
 
     async fn explain_abort(&self, world: &impl World) -> anyhow::Error {
         match world.get(&keys::freeze()).await {
-            Ok(Some(freeze)) => freeze.error(),
+            Ok(Some(freeze)) => freeze.into(),
             _ => anyhow!(
                 "the pool gave this command up, after a silence or a recovery, and nothing was changed; run it again"
             ),
@@ -200,6 +200,9 @@ impl Draft {
                 new.holders_wanted()
             );
             txn = txn.expect(&keys::roster(), overview.roster.stored());
+            if new.copies > 0 {
+                txn = txn.put(&keys::demand(), &self.id);
+            }
         }
         let intent = Intent { phase: Phase::Committed(receipt), ..self.intent.clone() };
         Ok((txn.put(&keys::intent(self.id), &intent), intent))
@@ -225,6 +228,7 @@ pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &I
     let order = || Order::Witness { intent: id, table: receipt.name.clone() };
     let mut outcomes = join_all(chosen.iter().map(|contact| world.order(contact, order()))).await;
     let confirmed = |outcomes: &[Result<_>]| outcomes.iter().filter(|outcome| outcome.is_ok()).count();
+    others.retain(|other| !overview.roster.members[&other.id].is_removed());
     others.truncate(2 * receipt.witnesses.len() + 1);
     while confirmed(&outcomes) < receipt.witnesses.len().max(1)
         && let Some(other) = others.pop()

@@ -256,7 +256,8 @@ pub struct Retirement {
 }
 
 /// While this exists, nothing is committed, moved or unlinked.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("the pool is frozen, because {}; run `pts pool recover`", crate::wire::one_line(.cause))]
 pub struct Freeze {
     pub cause: String,
     pub by: Id,

@@ -131,7 +131,7 @@ pub async fn status(world: &impl World) -> Result<Status> {
             suspended: overview.suspending_move().filter(|_| !paused && report.stall.is_none()),
             stalled: report.stall.as_deref().map(one_line),
         },
-        frozen: overview.freeze.as_ref().map(|freeze| freeze.error().to_string()),
+        frozen: overview.freeze.as_ref().map(ToString::to_string),
         planner: overview.planner.map(|id| overview.name_of(id)),
         settings: overview.settings.spelled(),
     })

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use super::catalogue::{Entry, Request, Txn, keys};
 use super::plan::Standing;
 use super::records::{
-    Alive, Downtime, FORMAT, Freeze, Head, Holder, Id, Intent, Member, Progress, Reader, Roster, Segment, SegmentId,
-    Service,
+    Alive, Downtime, FORMAT, Freeze, Head, Holder, Id, Intent, Member, Progress, Reader, Retirement, Roster, Segment,
+    SegmentId, Service,
 };
 use super::settings::{Mode, Settings, TableName};
 use super::world::{Contact, Sources, World};
@@ -85,7 +85,7 @@ impl Overview {
     }
 
     pub fn check_unfrozen(&self) -> Result<()> {
-        self.freeze.as_ref().map_or(Ok(()), |freeze| Err(freeze.error()))
+        self.freeze.as_ref().map_or(Ok(()), |freeze| Err(freeze.clone().into()))
     }
 
     pub fn is_up(&self, worker: Id) -> bool {
@@ -177,7 +177,7 @@ pub struct View {
     pub segments: BTreeMap<SegmentId, Segment>,
     pub intents: BTreeMap<Id, Intent>,
     /// Each with its worker first.
-    pub retirements: BTreeSet<(Id, Id)>,
+    pub retirements: BTreeMap<(Id, Id), Retirement>,
     /// The clock as of these records.
     clock: Option<Entry>,
 }
@@ -203,14 +203,8 @@ impl View {
             set(&mut self.heads, name.parse().ok(), entry.decode()?);
         } else if let Some(id) = entry.key.strip_prefix(keys::INTENTS) {
             set(&mut self.intents, id.parse().ok(), entry.decode()?);
-        } else if let Some((worker, id)) = entry.key.strip_prefix(keys::RETIRED).and_then(|ids| ids.split_once('/'))
-            && let (Ok(worker), Ok(id)) = (worker.parse(), id.parse())
-        {
-            if entry.value.is_some() {
-                self.retirements.insert((worker, id))
-            } else {
-                self.retirements.remove(&(worker, id))
-            };
+        } else if let Some((worker, id)) = entry.key.strip_prefix(keys::RETIRED).and_then(|ids| ids.split_once('/')) {
+            set(&mut self.retirements, worker.parse().ok().zip(id.parse().ok()), entry.decode()?);
         }
         Ok(())
     }

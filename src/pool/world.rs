@@ -1,14 +1,14 @@
 //! All that the pool's logic can do to anything outside itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::catalogue::keys::{self, Key};
 use super::catalogue::{Entry, Found, Lease, MOST_OPS, Request, Response, Txn};
-use super::records::{Contents, CopyName, Freeze, Head, Id, Roster, Segment, SegmentId};
+use super::records::{Contents, CopyName, Head, Id, Roster, Segment, SegmentId};
 use super::settings::{Settings, TableName};
 use crate::wire::one_line;
 
@@ -86,13 +86,9 @@ pub struct Inventory {
     pub heads: Vec<Head>,
     /// The latest tables and parts to be dropped, oldest first.
     pub gone: Vec<Id>,
+    /// Parts of which it took copies, and then heard of no commit.
+    pub unconfirmed: BTreeSet<Id>,
     pub copies: Vec<CopyName>,
-}
-
-impl Freeze {
-    pub fn error(&self) -> anyhow::Error {
-        anyhow!("the pool is frozen, because {}; run `pts pool recover`", one_line(&self.cause))
-    }
 }
 
 #[expect(async_fn_in_trait, reason = "no task changes threads")]

@@ -21,10 +21,10 @@ impl Bottleneck {
     pub fn in_words(self) -> &'static str {
         match self {
             Self::Read => "reading from this host's disk",
-            Self::Compress => "compression on this host's CPU; lower COMPRESSION_LEVEL, or set it to AUTO",
+            Self::Compress => "compression on this host's CPU; if COMPRESSION_LEVEL is not AUTO, try that",
             Self::Send => "sending on this host's CPU; raise SENDER_THREADS if cores are free",
             Self::Limit => "BANDWIDTH_LIMIT; raise it, or compress more",
-            Self::Network => "the network; compress more, or set COMPRESSION_LEVEL=AUTO",
+            Self::Network => "the network; if COMPRESSION_LEVEL is not AUTO, try that",
             Self::Receive => "the subordinate's CPU, receiving and decompressing; raise SENDER_THREADS",
             Self::Write => "writing to the subordinate's disk",
             Self::Prepare => "the subordinate creating files, or comparing those that it has",

@@ -136,6 +136,10 @@ fn ctrl_c_and_a_rerun_resume() {
 #[test]
 fn mistakes_name_their_cure() {
     let rig = Rig::new(None);
+    fs::create_dir_all(rig.path(".cargo/bin"))
+        .and_then(|()| symlink(env!("CARGO_BIN_EXE_pts"), rig.path(".cargo/bin/pts")))
+        .unwrap();
+    rig.run(&["--remote-pts", "pts", "user", "far:found"]).expect(0, &["1 file(s) sent"]);
     let cases: [(&[&str], i32, &str); 6] = [
         (&["--remote-pts", "/absent/pts", "user", "far:"], 1, "--remote-pts PATH"),
         (&["-P", "22021", "user", "far:"], 1, "could not log in"),

@@ -79,9 +79,9 @@ fn top_names_the_bottleneck_and_outlives_the_daemon() {
     let terminal = Terminal::open(&pair.master, "top");
     terminal.shows(&["east", "keeping up"]);
     pair.master.put("load\x1b[2J", data::lineitem(60 * MIB));
-    terminal.shows(&["Bottleneck to west: BANDWIDTH_LIMIT", "deflate 1", "waiting on load\\u{1b}[2J", "p99"]);
+    terminal.shows(&["22573: BANDWIDTH_LIMIT", "deflate 1", "waiting on load\\u{1b}[2J", "p99"]);
     pair.replica.kill();
-    terminal.shows(&["west is down"]);
+    terminal.shows(&["22573 is down"]);
     pair.master.kill();
     terminal.shows(&["ptsd is not running"]);
     terminal.press("q");

@@ -26,16 +26,19 @@ fn ratio(raw: u64, wire: u64) -> String {
     if raw == 0 || wire == 0 { "-".into() } else { format!("{:.2}", raw as f64 / wire as f64) }
 }
 
-fn label(peer: &SubordinateStatus) -> &str {
-    peer.name.as_ref().unwrap_or(&peer.address)
-}
-
-/// Columns as wide as their contents. All but the first are set to the right.
-fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Table<'static> {
-    let widths: [_; N] = std::array::from_fn(|column| {
-        let width = rows.iter().map(|row| row[column].chars().count()).fold(header[column].len(), usize::max);
-        if column == 0 { Constraint::Max(width as u16) } else { Constraint::Length(width as u16) }
-    });
+/// All but the first column are set to the right. A figure that is cut short would be a wrong one, so
+/// the columns that do not fit are left out.
+fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>, room: usize) -> Table<'static> {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).fold(header[column].len(), usize::max);
+    let mut used = 0;
+    let widths: Vec<_> = (0..N)
+        .map(|column| if column == 0 { width(0).min(room * 9 / 20) } else { width(column) })
+        .take_while(|width| {
+            used += width + 2;
+            used <= room + 2
+        })
+        .collect();
     let row = |cells: [String; N]| {
         Row::new(
             cells
@@ -44,35 +47,38 @@ fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Table<'st
                 .map(|(column, cell)| if column == 0 { Line::from(cell) } else { Line::from(cell).right_aligned() }),
         )
     };
-    Table::new(rows.into_iter().map(row), widths).header(row(header.map(String::from)).bold()).column_spacing(2)
+    Table::new(rows.into_iter().map(row), widths.into_iter().map(|width| Constraint::Length(width as u16)))
+        .header(row(header.map(String::from)).bold())
+        .column_spacing(2)
 }
 
-fn subordinates(status: &Status) -> Table<'static> {
+fn subordinates(status: &Status, room: usize) -> Table<'static> {
     let row = |peer: &SubordinateStatus| {
         [
-            label(peer).into(),
+            peer.address.clone(),
             rate(peer.raw_bytes_per_second),
-            rate(peer.wire_bytes_per_second),
+            format!("{:.1} s", peer.seconds_behind),
             if peer.raw_bytes_per_second > 0 {
                 ratio(peer.raw_bytes_per_second, peer.wire_bytes_per_second)
             } else {
                 ratio(peer.raw_bytes, peer.wire_bytes)
             },
             peer.compression.clone().unwrap_or("-".into()),
-            format!("{:.1} s", peer.seconds_behind),
             human_bytes(peer.bytes_behind),
+            rate(peer.wire_bytes_per_second),
         ]
     };
     table(
-        ["subordinate", "rate", "on the wire", "ratio", "level", "lag", "behind"],
+        ["subordinate", "rate", "lag", "ratio", "level", "behind", "on the wire"],
         status.subordinates.iter().map(row).collect(),
+        room,
     )
 }
 
-fn in_words(History { status, trouble, receiving: [raw, wire], .. }: &History) -> Vec<Line<'static>> {
-    let mut lines: Vec<Line<'_>> = trouble.iter().map(|trouble| one_line(trouble).red().bold().into()).collect();
+fn in_words(History { status, receiving: [raw, wire], .. }: &History) -> Vec<Line<'static>> {
+    let mut lines: Vec<Line<'_>> = Vec::new();
     for peer in &status.subordinates {
-        let name = label(peer);
+        let name = &peer.address;
         lines.push(match (&peer.problem, peer.bottleneck) {
             (Some(problem), _) if peer.connected => format!("{name} is halted: {problem}").red().into(),
             (Some(problem), _) => format!("{name} is down: {problem}").red().into(),
@@ -131,12 +137,18 @@ fn latency_rows(History { status, latencies, .. }: &History) -> Vec<[String; 5]>
     let mut rows: Vec<_> =
         recent.iter().filter(|(_, of)| of.count > 0).map(|(stage, of)| row(*stage, "", of)).collect();
     for peer in status.subordinates.iter().filter(|peer| peer.raw_bytes_per_second > 0) {
-        rows.extend(peer.latency.iter().map(|(stage, of)| row(*stage, &format!(" on {} (1 s)", label(peer)), of)));
+        rows.extend(peer.latency.iter().map(|(stage, of)| row(*stage, &format!(" on {}", peer.address), of)));
     }
     rows
 }
 
 pub(super) fn draw(frame: &mut Frame<'_>, history: &History) {
+    if let Some(trouble) = &history.trouble {
+        return frame.render_widget(
+            Paragraph::new(format!("{} (q quits)", one_line(trouble))).red().wrap(Wrap { trim: false }),
+            frame.area(),
+        );
+    }
     let Status { node_name, role, io_backend, subordinates: peers, uptime_seconds, .. } = &history.status;
     let (words, rows, width) = (in_words(history), latency_rows(history), usize::from(frame.area().width.max(1)));
     // Wrapping at words leaves some of each line empty.
@@ -158,11 +170,12 @@ pub(super) fn draw(frame: &mut Frame<'_>, history: &History) {
         ]),
         title,
     );
-    frame.render_widget(subordinates(&history.status), peers_area);
+    frame.render_widget(subordinates(&history.status, width), peers_area);
     frame.render_widget(Paragraph::new(words).wrap(Wrap { trim: false }), words_area);
     let section = |title: String| Block::new().borders(Borders::TOP).title(title);
     frame.render_widget(
-        table(["stage", "count", "p50", "p99", "max"], rows).block(section("Latency in the last 10 s ".into())),
+        table(["stage", "count", "p50", "p99", "max"], rows, width)
+            .block(section("Latency in the last 10 s, or a subordinate's last second ".into())),
         latency_area,
     );
     let rates: Vec<_> = history.rates.iter().copied().take(width).collect();

@@ -31,8 +31,10 @@ fn some_of(names: impl Iterator<Item = impl ToString>) -> String {
 /// Has every worker that seems up catch up with the catalogue. Returns the first failure.
 async fn roll_call(world: &impl World, overview: &Overview) -> Result<()> {
     let contacts = overview.alive.keys().filter_map(|id| overview.roster.contact(*id));
-    let calls =
-        futures_util::stream::iter(contacts).map(async |contact| world.order(&contact, Order::Tidy).await.map(drop));
+    let calls = futures_util::stream::iter(contacts).map(async |contact| {
+        let outcome = world.order(&contact, Order::Tidy).await.map(drop);
+        if overview.roster.members[&contact.id].is_removed() { Ok(()) } else { outcome }
+    });
     calls.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
 }
 

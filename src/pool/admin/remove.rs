@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::wait::{POLL_EVERY, hindrance};
 use super::{Tell, roll_call, some_of};
 use crate::config::Invalid;
-use crate::pool::catalogue::Txn;
+use crate::pool::catalogue::{Txn, keys};
 use crate::pool::plan::{Reason, Standing};
 use crate::pool::planner::jobs::{Hints, jobs};
 use crate::pool::records::{Id, Roster, Service};
@@ -23,6 +23,7 @@ const ASSUMED_BYTES_PER_SECOND: u64 = 100_000_000;
 pub struct Removal {
     workers: BTreeSet<Id>,
     roster: Roster,
+    demand: Option<Id>,
     /// What will move and for how long, a line at a time.
     pub preview: Vec<String>,
 }
@@ -53,7 +54,7 @@ fn drain(roster: &mut Roster, workers: &BTreeSet<Id>) {
 
 impl Removal {
     pub async fn check(world: &impl World, names: &[String]) -> Result<Self> {
-        let view = View::read(world).await?;
+        let (demand, view) = (world.get(&keys::demand()).await?, View::read(world).await?);
         view.overview.check_unfrozen()?;
         let workers = names.iter().map(|name| find(&view.overview, name)).collect::<Result<BTreeSet<_>, _>>()?;
         let mut after = view.overview.clone();
@@ -126,12 +127,16 @@ impl Removal {
             human_bytes(rate)
         )];
         preview.extend(arriving.iter().map(|(name, bytes)| format!("  {} to {name}", human_bytes(*bytes))));
-        Ok(Self { workers, roster: view.overview.roster, preview })
+        Ok(Self { workers, roster: view.overview.roster, demand, preview })
     }
 
-    /// False if the pool's workers have changed since the check.
+    /// False if the pool's workers, or what its tables need, have changed since the check.
     pub async fn begin(&self, world: &impl World) -> Result<bool> {
-        world.attempt(self.roster.change(Txn::unless_frozen(), |roster| drain(roster, &self.workers))).await
+        world
+            .attempt(self.roster.change(Txn::unless_frozen().expect(&keys::demand(), self.demand.as_ref()), |roster| {
+                drain(roster, &self.workers)
+            }))
+            .await
     }
 
     pub async fn finish(&self, world: &impl World, tell: Tell<'_>) -> Result<()> {

@@ -43,6 +43,11 @@ pub fn stamp() -> Key<Id> {
     key("state/stamp")
 }
 
+/// Changes whenever a table comes to need more workers than it did.
+pub fn demand() -> Key<Id> {
+    key("state/demand")
+}
+
 pub fn freeze() -> Key<Freeze> {
     key("state/freeze")
 }

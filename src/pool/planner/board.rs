@@ -31,6 +31,7 @@ pub struct Board {
     pub running: BTreeMap<Id, (Rc<[Job]>, u64)>,
     /// Batches that have ended, and that the view may not show yet.
     pub finished: Vec<Rc<[Job]>>,
+    /// Targets whose latest batch failed.
     failed_at: BTreeMap<Option<Id>, Instant>,
     pub last_fault: Option<String>,
     pub fetched_bytes: u64,
@@ -107,7 +108,10 @@ pub async fn lane(world: impl World, board: Rc<RefCell<Board>>, turn: Rc<tokio::
         };
         let on_progress = |bytes: u64| {
             let board = &mut *board.borrow_mut();
-            board.fetched_bytes = board.fetched_bytes.saturating_add(bytes);
+            // Bytes that keep arriving and keep being thrown away are no progress.
+            if !board.failed_at.contains_key(&jobs[0].to) {
+                board.fetched_bytes = board.fetched_bytes.saturating_add(bytes);
+            }
             board.running.entry(intent).and_modify(|(_, fetched)| *fetched = fetched.saturating_add(bytes));
         };
         let outcome =
@@ -122,6 +126,8 @@ pub async fn lane(world: impl World, board: Rc<RefCell<Board>>, turn: Rc<tokio::
                 if board.last_fault.replace(fault.clone()).is_none_or(|last| last != fault) {
                     tracing::warn!("pool: a move failed, and will be planned again: {fault}");
                 }
+            } else {
+                board.failed_at.remove(&jobs[0].to);
             }
             board.finished.push(jobs);
             board.running.remove(&intent).map_or(0, |(_, fetched)| fetched)

@@ -64,9 +64,12 @@ impl Merge {
         let inputs = (0..parts[0].segments).map(stream).collect::<Option<_>>()?;
         let targets: Vec<_> =
             segment(&parts[0], parts[0].listing_segments)?.1.holders.iter().map(|holder| holder.worker).collect();
+        let bytes = parts.iter().filter_map(size).sum();
         let is_at_rest = targets.len() == head.holders_wanted()
             && view.failures_survivable(head) >= head.copies.into()
-            && targets.iter().all(|target| view.overview.standing(*target) == Standing::Active);
+            && targets.iter().all(|target| {
+                view.overview.standing(*target) == Standing::Active && view.overview.alive[target].free_bytes > bytes
+            });
         is_at_rest.then(|| Self { head: head.clone(), parts, inputs, targets, overview: view.overview.clone() })
     }
 

@@ -36,7 +36,7 @@ const TICK: Duration = Duration::from_millis(200);
 const SETTLE_FOR: Duration = Duration::from_millis(1500);
 pub const STALLED_AFTER: Duration = Duration::from_secs(30);
 const MOST_LANES: usize = 256;
-const MOST_CHORES: usize = 16;
+const MOST_CLEANUPS: usize = 16;
 /// etcd keeps every revision until it is compacted. An idle pool leaves it alone.
 const COMPACT_EVERY: (Duration, i64) = (Duration::from_secs(120), 1000);
 
@@ -238,11 +238,14 @@ impl<W: World + Clone + 'static> Planner<W> {
         let idle = self.view.intents.iter().filter(|(id, _)| !is_at_work(id));
         let due: Vec<_> = idle
             .filter_map(|(id, intent)| Some((*id, Cleanup::due(&self.view, *id, intent)?)))
-            .take(MOST_CHORES.saturating_sub(self.chores.1.len()))
+            .take(
+                MOST_CLEANUPS
+                    .saturating_sub(self.chores.1.keys().filter(|id| self.view.intents.contains_key(id)).count()),
+            )
             .collect();
         due.into_iter().for_each(|(id, cleanup)| self.start_chore(id, async |world| cleanup.run(world).await));
 
-        // One at a time, and from a different table on each time, so that one which fails blocks no other.
+        // One at a time, and starting from a random table, so that one which fails blocks no other.
         let id = self.world.fresh_id();
         if !self.view.overview.settings.is_paused
             && self.merging.is_none_or(|last| !self.chores.1.contains_key(&last))

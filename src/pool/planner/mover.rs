@@ -47,7 +47,9 @@ impl<W: World> Batch<'_, W> {
             Some(target) => self.fetch(&draft, target, &segments).await?,
             None => Default::default(),
         };
-        let mut sound = self.confirm(&draft.overview, &segments, target.is_none()).await;
+        let (mut sound, silence) = self.confirm(&draft.overview, &segments, target.is_none()).await;
+        // A move has still made its copy, and the trim that follows it will say this.
+        let fault = fault.or(silence.filter(|_| target.is_none()));
         sound.extend(&fresh);
         let _turn = self.turn.lock().await;
         for _ in 0..MOST_CONFLICTS {
@@ -108,7 +110,12 @@ impl<W: World> Batch<'_, W> {
     }
 
     /// A move adds a verified copy for the one that it retires. A trim does not, so it rereads those that stay.
-    async fn confirm(&self, overview: &Overview, segments: &BTreeMap<SegmentId, Segment>, reread: bool) -> Sound {
+    async fn confirm(
+        &self,
+        overview: &Overview,
+        segments: &BTreeMap<SegmentId, Segment>,
+        reread: bool,
+    ) -> (Sound, Option<String>) {
         let mut asked: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (job, segment) in self.jobs.iter().filter_map(|job| Some((job, segments.get(&job.segment)?))) {
             for holder in segment
@@ -120,13 +127,17 @@ impl<W: World> Batch<'_, W> {
             }
         }
         let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
-            let (contact, order) = (overview.roster.contact(worker)?, Order::Check { copies: copies.clone(), reread });
-            let Ok(Report::Checked(verdicts)) = self.world.order(&contact, order).await else { return None };
-            Some(
-                copies.into_iter().zip(verdicts).filter(|(_, is_sound)| *is_sound).map(move |(copy, _)| (worker, copy)),
-            )
+            let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
+            let Report::Checked(verdicts) =
+                self.world.order(&contact, Order::Check { copies: copies.clone(), reread }).await?
+            else {
+                bail!("{contact}: its answer does not fit")
+            };
+            Ok(copies.into_iter().zip(verdicts).filter(|(_, is_sound)| *is_sound).map(move |(copy, _)| (worker, copy)))
         };
-        join_all(asked.into_iter().map(ask)).await.into_iter().flatten().flatten().collect()
+        let answers = join_all(asked.into_iter().map(ask)).await;
+        let silence = answers.iter().find_map(|answer| answer.as_ref().err()).map(|error| format!("{error:#}"));
+        (answers.into_iter().flatten().flatten().collect(), silence)
     }
 
     /// The transaction that adds the new holders, and retires others where enough sound ones remain.

@@ -83,7 +83,7 @@ pub fn dead_letters(view: &View) -> Option<Txn> {
     let is_out = |worker: &Id| {
         !view.overview.is_up(*worker) && view.overview.roster.members.get(worker).is_none_or(Member::is_removed)
     };
-    let letters = view.retirements.iter().filter(|(worker, _)| is_out(worker)).take(MOST_OPS);
+    let letters = view.retirements.keys().filter(|(worker, _)| is_out(worker)).take(MOST_OPS);
     Some(letters.fold(Txn::unless_frozen(), |txn, (worker, id)| txn.write(&keys::retirement(*worker, *id), None)))
         .filter(|txn| !txn.writes.is_empty())
 }

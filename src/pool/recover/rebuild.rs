@@ -37,14 +37,12 @@ impl Evidence<'_> {
         for head in self.inventories.values().flat_map(|inventory| &inventory.heads).chain(self.view.heads.values()) {
             versions.entry(head.table).or_default().push(head);
         }
-        for (_, dropped) in versions.extract_if(.., |table, _| self.gone.contains(table)).collect::<Vec<_>>() {
-            self.gone.extend(dropped.iter().flat_map(|head| &head.parts).map(|part| part.id));
-        }
         let listed: BTreeMap<_, _> = self.view.heads.values().map(|head| (head.table, &head.name)).collect();
         let mut latest: Vec<_> = versions
             .values()
             .filter_map(|heads| heads.iter().copied().max_by_key(|head| head.version).cloned())
             .collect();
+        latest.retain(|head| !self.gone.contains(&head.table));
         latest.retain(|head| listed.contains_key(&head.table) || head.segment_ids().any(|id| self.exists(id)));
         // No part may belong to two tables, or dropping one would take it from the other.
         let mut claimed = BTreeSet::new();
@@ -53,9 +51,10 @@ impl Evidence<'_> {
         latest.retain(|head| !head.parts.is_empty());
         latest.sort_by_key(|head| !listed.contains_key(&head.table));
 
-        // What was appended in a history that the latest head does not descend from.
-        let is_whole =
-            |part: &Part| part.segment_ids().all(|id| self.exists(id) || self.view.segments.contains_key(&id));
+        // What was appended in a history that the latest head, or the drop, does not descend from.
+        let is_whole = |part: &Part| {
+            part.segment_ids().all(|id| self.segment(id).is_some_and(|segment| !segment.holders.is_empty()))
+        };
         let mut forks = Vec::new();
         for head in versions.values().flatten() {
             let parts: Vec<_> = head
@@ -67,6 +66,14 @@ impl Evidence<'_> {
             claimed.extend(parts.iter().map(|part| part.id));
             forks.extend((!parts.is_empty()).then(|| Head { table: (self.fresh_id)(), parts, ..(*head).clone() }));
         }
+
+        let dropped: Vec<_> = versions
+            .values()
+            .flatten()
+            .filter(|head| self.gone.contains(&head.table))
+            .flat_map(|head| &head.parts)
+            .collect();
+        self.gone.extend(dropped.into_iter().map(|part| part.id));
 
         let (mut tables, mut renamed) = (BTreeMap::new(), Vec::new());
         let (names, first_fork): (BTreeSet<_>, _) =
@@ -128,6 +135,7 @@ pub(super) fn rebuild(
         evidence.gone.extend(&inventory.gone);
         inventory.copies.iter().for_each(|copy| evidence.found.entry(copy.segment).or_default().push((*worker, *copy)));
     }
+    evidence.gone.extend(view.retirements.values().flat_map(|retirement| &retirement.gone));
     for intent in view.intents.values() {
         if let Phase::Committed(receipt) = &intent.phase {
             evidence.gone.extend(receipt.obsolete_parts.iter().chain(&receipt.dropped_table));
@@ -144,18 +152,30 @@ pub(super) fn rebuild(
             segment.holders.iter().any(|holder| (holder.worker, segment.copy(copy.segment, holder)) == (worker, *copy))
         })
     };
-    let is_silent = |id: &Id| !inventories.contains_key(id) && !view.overview.superseded.contains(id);
-    let silent: Vec<_> = roster
-        .members
-        .iter()
-        .filter(|(id, member)| is_silent(id) && !member.is_removed())
-        .map(|(_, member)| printable(&member.name))
+    // Where a new disk answers, the old one is not expected back.
+let answering: BTreeSet<_> = inventories.keys().filter_map(|id| Some(&roster.members.get(id)?.address)).collect();
+let silent = roster.members.values().filter(|member| !answering.contains(&member.address) && !member.is_removed());
+let silent: Vec<_> = silent.map(|member| printable(&member.name)).collect();
+
+    let in_use: BTreeSet<_> = segments
+        .values()
+        .flat_map(|segment| &segment.holders)
+        .map(|holder| holder.intent)
+        .chain(wanted.keys().copied())
         .collect();
 
-    // Retirements from another history must be gone before any mark lets a worker act again.
+    // Retirements from another history must be amended before any mark lets a worker act again.
     let mut txn = Txn::default();
-    for (worker, id) in view.retirements.iter().filter(|(worker, _)| inventories.contains_key(worker)) {
-        txn = txn.write(&keys::retirement(*worker, *id), None);
+    for ((worker, id), old) in &view.retirements {
+        let copies = old.copies.iter().copied().filter(|copy| !is_held(*worker, copy)).collect();
+        let new = Retirement {
+            copies,
+            aborted: old.aborted.filter(|intent| !in_use.contains(intent)),
+            gone: old.gone.clone(),
+        };
+        if new != *old {
+            txn = txn.put(&keys::retirement(*worker, *id), &new);
+        }
     }
     for (id, segment) in segments.iter().filter(|(id, segment)| view.segments.get(id) != Some(segment)) {
         txn = txn.put(&keys::segment(*id), segment);
@@ -169,15 +189,26 @@ pub(super) fn rebuild(
         .filter(|name| !tables.contains_key(name))
         .fold(txn, |txn, name| txn.write(&keys::head(name), None));
 
-    // What no table has was dropped, or never committed. The second is certain only if nobody is silent.
+    // That no table has a part proves nothing. It must have been dropped, or all who hold it must say
+    // that they never heard of its commit.
+    let claims =
+        found.values().flatten().filter(|(worker, copy)| !inventories[worker].unconfirmed.contains(&copy.segment.part));
+    let confirmed: BTreeSet<_> = claims.map(|(_, copy)| copy.segment.part).collect();
     let is_doomed = |copy: &CopyName| match wanted.get(&copy.segment.part) {
         Some(wanted) => segments.get(&copy.segment).is_some_and(|segment| segment.holders.len() >= *wanted),
-        None => gone.contains(&copy.segment.part) || silent.is_empty(),
+        None => gone.contains(&copy.segment.part) || (silent.is_empty() && !confirmed.contains(&copy.segment.part)),
     };
     let unused: Vec<_> = view.segments.iter().filter(|(id, _)| !wanted.contains_key(&id.part)).collect();
     let unseen = unused
         .iter()
         .flat_map(|(id, segment)| segment.holders.iter().map(|holder| (holder.worker, segment.copy(**id, holder))));
+    let orphans: Vec<_> = confirmed.iter().filter(|part| !wanted.contains_key(part) && !gone.contains(part)).collect();
+    if let Some(first) = orphans.first() {
+        notes.push(format!(
+            "{} part(s) belong to no table that any worker remembers, and are kept: see POOL_DIR/segments/{first}-*",
+            orphans.len()
+        ));
+    }
     let mut doomed: BTreeMap<Id, Vec<CopyName>> = BTreeMap::new();
     for (worker, copy) in
         found.into_values().flatten().chain(unseen.filter(|(worker, _)| !inventories.contains_key(worker)))
@@ -196,12 +227,6 @@ pub(super) fn rebuild(
     }
     txn = unused.iter().fold(txn, |txn, (id, _)| txn.write(&keys::segment(**id), None));
 
-    let in_use: BTreeSet<_> = segments
-        .values()
-        .flat_map(|segment| &segment.holders)
-        .map(|holder| holder.intent)
-        .chain(wanted.keys().copied())
-        .collect();
     for (id, intent) in &view.intents {
         let phase = match intent.phase.clone() {
             Phase::Committed(mut receipt) => {

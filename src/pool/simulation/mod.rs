@@ -260,7 +260,11 @@ impl Run {
             ensure!(copies[0].iter().all(|number| found.insert(*number)), "{} repeats a write", head.name);
         }
         disks.retain(|(worker, _), _| !view.overview.roster.members[worker].is_removed());
-        ensure!(disks.is_empty() && view.live_segments().count() == view.segments.len(), "space has leaked: {disks:?}");
+        ensure!(
+            disks.is_empty() && view.live_segments().count() == view.segments.len(),
+            "space has leaked: {:?}",
+            disks.values()
+        );
         let promises = self.promises.borrow();
         for (number, table) in &promises.written {
             ensure!(

@@ -110,6 +110,7 @@ impl Sim {
 
     fn apply(&self, request: Request) -> Result<Response> {
         let writes = if let Request::Txn(txn) = &request { txn.writes.clone() } else { Vec::new() };
+        let is_commit = matches!(&request, Request::Txn(txn) if txn.guards.contains(&(keys::freeze().0, None)));
         let before =
             if writes.iter().any(|write| write.key.starts_with(keys::HEADS)) { self.heads() } else { Vec::new() };
         let held_before: Vec<_> = writes
@@ -127,9 +128,7 @@ impl Sim {
         let gone =
             before.iter().map(|head| head.table).filter(|table| self.heads().iter().all(|head| head.table != *table));
         // A recovery that drops a table has to answer for it.
-        self.dropped_tables.borrow_mut().extend(
-            gone.filter(|_| writes.iter().any(|write| write.key.starts_with(keys::INTENTS)) && writes.len() <= 3),
-        );
+        self.dropped_tables.borrow_mut().extend(gone.filter(|_| is_commit));
         for write in writes.iter().filter(|write| response.succeeded && write.key.starts_with(keys::RETIRED)) {
             let Some(value) = &write.value else { continue };
             let (worker, retirement): (Id, Retirement) =
@@ -344,13 +343,15 @@ impl Shelf for Disk {
         Ok(())
     }
 
-    async fn save(&self, Memo { heads, forget, gone, charter }: &Memo) -> Result<()> {
+    async fn save(&self, Memo { heads, forget, gone, charter, begun, settled }: &Memo) -> Result<()> {
         self.sim.delay().await;
         let memory = &mut self.platter.borrow_mut().memory;
         memory.heads.retain(|old| heads.iter().all(|new| new.table != old.table));
         memory.heads.extend_from_slice(heads);
         memory.heads.retain(|head| !forget.contains(&head.table));
         memory.gone.extend(gone);
+        memory.unconfirmed.extend(begun);
+        memory.unconfirmed.retain(|part| !settled.contains(part));
         if let Some(charter) = charter {
             (memory.roster, memory.settings) = charter.clone();
         }

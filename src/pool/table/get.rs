@@ -188,7 +188,7 @@ impl Build {
 /// Returns the table's size.
 pub async fn get(net: &Net, lease: Lease, placement: &Placement, name: &TableName, destination: &Path) -> Result<u64> {
     let snapshot = Snapshot::take(net, lease, name).await?;
-    let (segments, files) = (snapshot.stream(false)?, snapshot.listing(net, placement).await?);
+    let (segments, files) = (snapshot.stream(false)?, snapshot.listing(net, placement, &Default::default()).await?);
     let cannot_write = || format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()));
     let (place, head) = (destination.to_owned(), snapshot.head.clone());
     let build =

@@ -1,5 +1,6 @@
 //! `pts table put` and `pts table append`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -90,7 +91,14 @@ impl Put<'_> {
             uploader.clone(),
             async |net: &Net, uploader: &Uploader, index| uploader.store(net, index).await,
         );
-        let segments = match stored.await {
+        let confirmed = async {
+            let mut segments = stored.await?;
+            if segments.len() > 1 {
+                uploader.confirm(self.net, &mut segments).await?;
+            }
+            anyhow::Ok(segments)
+        };
+        let segments = match confirmed.await {
             Ok(segments) => segments,
             Err(error) => bail!(
                 self.net
@@ -98,7 +106,7 @@ impl Put<'_> {
                     .await
                     .ok()
                     .flatten()
-                    .map_or(error, |freeze| freeze.error())
+                    .map_or(error, Into::into)
                     .context(format!("{} was not changed", self.name))
             ),
         };
@@ -141,15 +149,15 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
     let (local, found) = (put.list().await?, net.get(&keys::head(name)).await?);
     let first = existing(name, found.as_ref())?;
     ensure!(first.is_dir || !local.is_dir(), "{name} is a file, so only a file can be appended to it");
-    let mut checked = 0;
+    let mut checked = BTreeSet::new();
     let mut check = async |head: &Head| {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
-        if head.is_dir && head.version > checked {
+        if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
             let snapshot = Snapshot::take(net, lease, name).await?;
-            if let Some(path) = local.listing.clash(&snapshot.listing(net, put.placement).await?) {
+            if let Some(path) = local.listing.clash(&snapshot.listing(net, put.placement, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
             }
-            checked = snapshot.head.version;
+            checked.extend(snapshot.head.parts.iter().map(|part| part.id));
         }
         Ok(())
     };

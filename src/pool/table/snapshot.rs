@@ -1,6 +1,6 @@
 //! One version of a table, kept readable for as long as the reader's lease lasts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +12,7 @@ use super::listing::Listing;
 use crate::engine::Placement;
 use crate::pool::catalogue::{Lease, Txn, keys};
 use crate::pool::commit::vouch;
-use crate::pool::records::{CopyName, Head, Reader, Segment, SegmentId};
+use crate::pool::records::{CopyName, Head, Id, Reader, Segment, SegmentId};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
 use crate::pool::world::{Contact, RENEW_EVERY, persistently};
@@ -117,8 +117,14 @@ impl Snapshot {
         }
     }
 
-    pub async fn listing(self: &Arc<Self>, net: &Net, placement: &Placement) -> Result<Listing> {
-        let ids = self.stream(true)?;
+    pub async fn listing(
+        self: &Arc<Self>,
+        net: &Net,
+        placement: &Placement,
+        skipped_parts: &BTreeSet<Id>,
+    ) -> Result<Listing> {
+        let mut ids = self.stream(true)?;
+        ids.retain(|(id, _)| !skipped_parts.contains(&id.part));
         let read = async |net: &Net, (snapshot, ids): &(Arc<Self>, Vec<(SegmentId, u64)>), index: usize| {
             let mut bytes = Vec::new();
             snapshot

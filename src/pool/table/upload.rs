@@ -1,10 +1,11 @@
 //! Stores one part: reads each segment once, compresses it once, and sends it to all its holders.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -21,6 +22,8 @@ use crate::pool::world::{Contact, Order, Report, Wanted};
 use crate::pool::{Net, World};
 use crate::store::{Doing, content, stat_of};
 use crate::wire::{delimit, encode};
+
+const COPIES_AT_ONCE: usize = 4096;
 
 #[derive(Clone)]
 pub enum Span {
@@ -164,15 +167,57 @@ impl Uploader {
 
     pub async fn store(&self, net: &Net, index: usize) -> Result<Segment> {
         let segment = SegmentId { part: self.intent, index: index as u32 };
-        let (contents, mut holders) = loop {
+        let (contents, holders) = loop {
             if let (contents, holders) = self.stream(net, segment, self.spans[index].clone()).await?
                 && !holders.is_empty()
             {
                 break (contents, holders);
             }
         };
-        // Compressing it again might give other bytes, so a stand-in fetches it from the others.
-        let copy = CopyName { segment, intent: self.intent, contents };
+        self.fill_up(net, CopyName { segment, intent: self.intent, contents }, holders).await
+    }
+
+    /// A worker may have died since it stored an early segment. Others then take its place.
+    pub async fn confirm(&self, net: &Net, segments: &mut [Segment]) -> Result<()> {
+        let mut held: BTreeMap<Id, Vec<CopyName>> = BTreeMap::new();
+        let copy = |index: usize, segment: &Segment| CopyName {
+            segment: SegmentId { part: self.intent, index: index as u32 },
+            intent: self.intent,
+            contents: segment.contents,
+        };
+        for (index, segment) in segments.iter().enumerate() {
+            segment.holders.iter().for_each(|holder| held.entry(holder.worker).or_default().push(copy(index, segment)));
+        }
+        let ask = async |(id, copies): (Id, Vec<CopyName>)| {
+            let worker = self.roster.contact(id)?;
+            let checked = async {
+                for some in copies.chunks(COPIES_AT_ONCE) {
+                    let report = net.order(&worker, Order::Check { copies: some.into(), reread: false }).await?;
+                    ensure!(
+                        matches!(report, Report::Checked(verdicts) if !verdicts.contains(&false)),
+                        "it has lost a segment"
+                    );
+                }
+                Ok(())
+            };
+            self.unless_failed(&worker, checked.await).is_none().then_some(id)
+        };
+        let failed: Vec<_> = join_all(held.into_iter().map(ask)).await.into_iter().flatten().collect();
+        for (index, segment) in segments.iter_mut().enumerate() {
+            let (lost, left): (Vec<_>, Vec<_>) =
+                segment.holders.iter().map(|holder| holder.worker).partition(|worker| failed.contains(worker));
+            self.strays.lock().extend(lost.iter().map(|worker| (*worker, copy(index, segment))));
+            *segment = match left.into_iter().filter_map(|id| self.roster.contact(id)).collect::<Vec<_>>() {
+                holders if holders.is_empty() => self.store(net, index).await?,
+                holders => self.fill_up(net, copy(index, segment), holders).await?,
+            };
+        }
+        if failed.is_empty() { Ok(()) } else { Box::pin(self.confirm(net, segments)).await }
+    }
+
+    /// Compressing it again might give other bytes, so a stand-in fetches it from the others.
+    async fn fill_up(&self, net: &Net, copy: CopyName, mut holders: Vec<Contact>) -> Result<Segment> {
+        let CopyName { segment, contents, .. } = copy;
         while holders.len() < self.holders_wanted {
             let (worker, sources) =
                 (self.choose(segment, holders.iter())?, holders.iter().map(|holder| (holder.clone(), copy)).collect());

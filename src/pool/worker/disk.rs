@@ -23,6 +23,7 @@ use crate::wire::{CHUNK_BYTES, RelPath, decode, encode, hash};
 const IDENTITY: &str = "worker.json";
 const SEGMENTS: &str = "segments";
 const TABLES: &str = "tables";
+const UNCONFIRMED: &str = "unconfirmed";
 const MARK: &str = "mark";
 const GONE: &str = "gone";
 const CHARTER: &str = "charter";
@@ -55,6 +56,12 @@ fn seal(value: &impl Serialize) -> Vec<u8> {
 fn unseal<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
     let bytes = fs::read(path).ok()?;
     bytes.split_last_chunk().filter(|(body, sum)| hash(body) == **sum).and_then(|(body, _)| decode(body).ok())
+}
+
+/// So that the drop which frees a full disk can be witnessed on it.
+fn make_room(gone: &File) {
+    let end = gone.metadata().map_or(0, |found| found.len());
+    let _ = rustix::fs::fallocate(gone, rustix::fs::FallocateFlags::KEEP_SIZE, end, 16 << 10);
 }
 
 fn place(dir: &str, name: impl std::fmt::Display) -> io::Result<RelPath> {
@@ -109,6 +116,7 @@ impl Files {
             return self.write(vec![(RelPath::new(GONE)?, spell(&all[all.len().saturating_sub(REMEMBERED_DROPS)..]))]);
         }
         file.write_all_at(&spell(ids), (count * size_of::<Id>()) as u64)?;
+        make_room(&file);
         Ok(file.sync_data()?)
     }
 
@@ -127,6 +135,7 @@ impl Files {
             settings,
             heads: names(TABLES)?.into_iter().filter_map(|name| unseal(&self.path(TABLES).join(name))).collect(),
             gone: self.gone()?,
+            unconfirmed: names(UNCONFIRMED)?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect(),
             copies: names(SEGMENTS)?.iter().filter_map(|name| CopyName::parse(name.to_str()?)).collect(),
         })
     }
@@ -139,7 +148,7 @@ impl Disk {
 
     /// A directory without an identity becomes a new worker of `pool`.
     pub fn open(dir: &Path, pool: Option<&str>) -> Result<(Self, Id, Identity, Inventory)> {
-        for name in [SEGMENTS, TABLES] {
+        for name in [SEGMENTS, TABLES, UNCONFIRMED] {
             DirBuilder::new().recursive(true).mode(0o700).create(dir.join(name))?;
         }
         let tree = Tree::open(dir)?;
@@ -149,7 +158,7 @@ impl Disk {
         let is_ours =
             (0..200).any(|_| mark.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok());
         ensure!(is_ours, "another ptsd uses it; give each worker its own");
-        open(GONE)?;
+        make_room(&open(GONE)?);
         let identity = match fs::read(dir.join(IDENTITY)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 mark.write_all(&seal(&0u64.to_le_bytes())).and_then(|()| mark.sync_all())?;
@@ -259,18 +268,23 @@ impl Shelf for Disk {
         .await
     }
 
-    async fn save(&self, Memo { heads, forget, gone, charter }: &Memo) -> Result<()> {
+    async fn save(&self, Memo { heads, forget, gone, charter, begun, settled }: &Memo) -> Result<()> {
         let mut written =
             heads.iter().map(|head| Ok((place(TABLES, head.table)?, seal(head)))).collect::<Result<Vec<_>>>()?;
         written.extend(Some(RelPath::new(CHARTER)?).zip(charter.as_ref().map(seal)));
-        let (forget, gone) = (forget.clone(), gone.clone());
+        for part in begun {
+            written.push((place(UNCONFIRMED, part)?, Vec::new()));
+        }
+        let removed =
+            forget.iter().map(|table| place(TABLES, table)).chain(settled.iter().map(|part| place(UNCONFIRMED, part)));
+        let (removed, gone): (Vec<_>, _) = (removed.collect(), gone.clone());
         self.with_files(move |files| {
             // The new head comes first, so that a crash never leaves only word of what it replaced.
             files.write(written)?;
             if !gone.is_empty() {
                 files.add_gone(&gone)?;
             }
-            files.remove(forget.iter().map(|table| place(TABLES, table)))
+            files.remove(removed.into_iter())
         })
         .await
         .context("cannot write in POOL_DIR")

@@ -9,9 +9,11 @@ use anyhow::{Result, bail, ensure};
 use tokio::sync::Mutex;
 
 use crate::pool::catalogue::{Found, MOST_OPS, Txn, keys};
-use crate::pool::records::{Contents, CopyName, Freeze, Head, Id, Intent, Phase, Retirement, Roster, SegmentId};
+use crate::pool::records::{
+    Contents, CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId,
+};
 use crate::pool::settings::{Settings, TableName};
-use crate::pool::world::{Inventory, Order, Report, Wanted, World};
+use crate::pool::world::{Inventory, Order, Report, Wanted, World, persistently};
 
 const RETIREMENTS_AT_ONCE: usize = 64;
 /// A worker that was down for more drops than this may bring a dropped table back in a recovery.
@@ -25,6 +27,9 @@ pub struct Memo {
     pub forget: Vec<Id>,
     pub gone: Vec<Id>,
     pub charter: Option<(Roster, Settings)>,
+    /// Parts that become unconfirmed, and parts that cease to be.
+    pub begun: Vec<Id>,
+    pub settled: Vec<Id>,
 }
 
 /// A worker's disk. Whatever a method changes is synced when it returns.
@@ -58,6 +63,7 @@ struct State {
     stamp: Option<Id>,
     heads: BTreeMap<Id, Head>,
     gone: Vec<Id>,
+    unconfirmed: BTreeSet<Id>,
     copies: BTreeSet<CopyName>,
 }
 
@@ -68,6 +74,10 @@ impl State {
     }
 }
 
+fn lists(heads: &[Head], part: Id) -> bool {
+    heads.iter().flat_map(|head| &head.parts).any(|listed| listed.id == part)
+}
+
 pub struct Keeper<S> {
     pub id: Id,
     pub shelf: S,
@@ -76,13 +86,26 @@ pub struct Keeper<S> {
 }
 
 impl<S: Shelf> Keeper<S> {
-    pub fn new(id: Id, shelf: S, Inventory { mark, roster, settings, heads, gone, copies }: Inventory) -> Self {
+    pub fn new(
+        id: Id,
+        shelf: S,
+        Inventory { mark, roster, settings, heads, gone, unconfirmed, copies }: Inventory,
+    ) -> Self {
         let heads = heads.into_iter().map(|head| (head.table, head)).collect();
         Self {
             id,
             shelf,
-            state: State { mark, roster, settings, stamp: None, heads, gone, copies: copies.into_iter().collect() }
-                .into(),
+            state: State {
+                mark,
+                roster,
+                settings,
+                stamp: None,
+                heads,
+                gone,
+                unconfirmed,
+                copies: copies.into_iter().collect(),
+            }
+            .into(),
         }
     }
 
@@ -112,9 +135,13 @@ impl<S: Shelf> Keeper<S> {
                 return Ok(found);
             }
             match (found.get(&freeze)?, found.get(&key)?) {
-                (Some(freeze), _) => bail!(freeze.error()),
+                (Some(freeze), _) => bail!(freeze),
                 // An earlier step went through, although its answer was lost.
                 (None, Some(theirs)) if theirs > state.mark => state.mark = theirs,
+                // It was emptied before it was removed, so it has nothing to add.
+                (None, _) if state.roster.members.get(&self.id).is_some_and(Member::is_removed) => {
+                    bail!("this worker was removed")
+                }
                 (None, theirs) => {
                     let name = state.roster.members.get(&self.id).map_or("a worker", |member| &member.name);
                     let cause = format!("the catalogue lacks changes that {name} knows of");
@@ -131,11 +158,24 @@ impl<S: Shelf> Keeper<S> {
     }
 
     async fn remember(&self, state: &mut State, mut memo: Memo) -> Result<()> {
+        memo.settled.extend(memo.heads.iter().flat_map(|head| &head.parts).map(|part| part.id));
+        memo.settled.retain(|part| state.unconfirmed.contains(part));
         memo.heads.retain(|head| state.heads.get(&head.table) != Some(head));
         memo.forget.extend(memo.gone.iter().filter(|id| state.heads.contains_key(id)));
+        // A copy that no head here accounts for any longer needs another reason on record.
+        let old =
+            memo.heads.iter().map(|head| &head.table).chain(&memo.forget).filter_map(|table| state.heads.get(table));
+        let listed: BTreeSet<_> = memo.heads.iter().flat_map(|head| &head.parts).map(|part| part.id).collect();
+        let unlisted = old
+            .flat_map(|head| &head.parts)
+            .map(|part| part.id)
+            .filter(|part| !listed.contains(part) && state.holds(*part));
+        memo.gone.extend(unlisted.filter(|part| !memo.gone.contains(part)).collect::<BTreeSet<_>>());
         self.shelf.save(&memo).await?;
         state.heads.extend(memo.heads.into_iter().map(|head| (head.table, head)));
         memo.forget.iter().for_each(|table| drop(state.heads.remove(table)));
+        state.unconfirmed.retain(|part| !memo.settled.contains(part));
+        state.unconfirmed.extend(memo.begun);
         state.gone.extend(memo.gone);
         if state.gone.len() > 2 * REMEMBERED_DROPS {
             state.gone.drain(..state.gone.len() - REMEMBERED_DROPS);
@@ -186,7 +226,7 @@ impl<S: Shelf> Keeper<S> {
         let retired = keys::retirements_of(self.id);
         let found =
             self.consult(world, state, Txn::default().read_under(&retired, None, RETIREMENTS_AT_ONCE), true).await?;
-        let (mut doomed, mut gone, mut done) = (Vec::new(), Vec::new(), Txn::default());
+        let (mut doomed, mut gone, mut aborted, mut done) = (Vec::new(), Vec::new(), Vec::new(), Txn::default());
         for (id, retirement) in found.by_id::<Retirement>(&retired)? {
             doomed.extend(retirement.copies);
             doomed.extend(
@@ -196,6 +236,7 @@ impl<S: Shelf> Keeper<S> {
                     .flat_map(|aborted| state.copies.iter().filter(move |copy| copy.intent == *aborted)),
             );
             gone.extend(retirement.gone);
+            aborted.extend(retirement.aborted);
             done = done.write(&keys::retirement(self.id, id), None);
         }
         // On a full disk this can be noted only once there is room.
@@ -210,8 +251,12 @@ impl<S: Shelf> Keeper<S> {
                 && !head.parts.iter().any(|part| state.holds(part.id))
         };
         let forget = state.heads.values().filter(is_over).map(|head| head.table).collect();
-        self.remember(state, Memo { forget, gone: if noted.is_ok() { Vec::new() } else { gone }, ..Memo::default() })
-            .await?;
+        let settled = parts.into_iter().chain(aborted).filter(|part| !state.holds(*part)).collect();
+        self.remember(
+            state,
+            Memo { forget, settled, gone: if noted.is_ok() { Vec::new() } else { gone }, ..Memo::default() },
+        )
+        .await?;
         world.attempt(done).await.map(drop)
     }
 
@@ -227,13 +272,32 @@ impl<S: Shelf> Keeper<S> {
         let state = &mut *self.state.lock().await;
         let reads =
             tables.iter().fold(Txn::default().read(&keys::intent(intent)), |txn, name| txn.read(&keys::head(name)));
-        let found = self.consult(world, state, reads, !tables.is_empty()).await?;
+        let is_new_part =
+            staged.iter().any(|(_, copy)| copy.segment.part == intent) && !state.unconfirmed.contains(&intent);
+        // A long put should outlast a restart of etcd.
+        let found = persistently(async || {
+            match self.consult(world, state, reads.clone(), is_new_part || !tables.is_empty()).await {
+                Err(error) if !error.is::<Freeze>() => Err(error),
+                outcome => Ok(outcome),
+            }
+        })
+        .await??;
         ensure!(
             found.get(&keys::intent(intent))?.is_some_and(|intent| intent.phase == Phase::Open),
             "the pool has given this write up"
         );
-        let heads = tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect::<Result<_>>()?;
-        self.remember(state, Memo { heads, ..Memo::default() }).await?;
+        let heads =
+            tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect::<Result<Vec<_>>>()?;
+        let gone = staged
+            .iter()
+            .map(|(_, copy)| copy.segment.part)
+            .filter(|part| *part != intent && !lists(&heads, *part))
+            .collect();
+        self.remember(
+            state,
+            Memo { heads, gone, begun: Vec::from_iter(is_new_part.then_some(intent)), ..Memo::default() },
+        )
+        .await?;
         // Listed first, so that an abort finds them even if only some of the renames succeed.
         state.copies.extend(staged.iter().map(|(_, copy)| *copy));
         self.shelf.shelve(staged).await
@@ -247,12 +311,10 @@ impl<S: Shelf> Keeper<S> {
         let Some(Intent { phase: Phase::Committed(receipt), .. }) = found.get(&keys::intent(intent))? else {
             bail!("the catalogue does not know of that commit");
         };
-        let gone = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).collect();
-        self.remember(
-            state,
-            Memo { heads: found.get(&keys::head(table))?.into_iter().collect(), gone, ..Memo::default() },
-        )
-        .await
+        let heads = Vec::from_iter(found.get(&keys::head(table))?);
+        let overtaken = Some(intent).filter(|part| state.holds(*part) && !lists(&heads, *part));
+        let gone = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).chain(overtaken).collect();
+        self.remember(state, Memo { heads, gone, settled: vec![intent], ..Memo::default() }).await
     }
 
     /// Tells the catalogue which of these copies are sound, where it thinks otherwise.
@@ -319,7 +381,7 @@ impl<S: Shelf> Keeper<S> {
                 return Ok(Report::Fetched(outcomes));
             }
             Order::Inventory => {
-                let State { mark, roster, settings, heads, gone, copies, .. } = &*self.state.lock().await;
+                let State { mark, roster, settings, heads, gone, unconfirmed, copies, .. } = &*self.state.lock().await;
                 let (heads, copies) = (heads.values().cloned().collect(), copies.iter().copied().collect());
                 let inventory = Inventory {
                     mark: *mark,
@@ -327,6 +389,7 @@ impl<S: Shelf> Keeper<S> {
                     settings: settings.clone(),
                     heads,
                     gone: gone.clone(),
+                    unconfirmed: unconfirmed.clone(),
                     copies,
                 };
                 return Ok(Report::Inventory(inventory.into()));

@@ -1,12 +1,13 @@
 //! Workers, disks and etcd fail, and nothing that was acknowledged is lost.
 
 use std::fs;
+use std::process::Stdio;
 
 use rustix::process::Signal;
 
 use crate::rig::host::{self, Disk};
 use crate::rig::pool::Pool;
-use crate::rig::{MIB, data, eventually};
+use crate::rig::{MIB, Outcome, data, eventually, trees};
 
 fn any_so_many_workers_can_be_lost_again_and_again(copies: usize) {
     let mut pool = Pool::new(copies + 2);
@@ -167,4 +168,44 @@ fn etcd_comes_back_from_an_old_snapshot_and_then_empty() {
         pool.converge();
         assert_eq!(state(&pool), before);
     }
+}
+
+#[test]
+fn a_worker_that_dies_during_a_put_is_not_counted_as_a_holder() {
+    let mut pool = Pool::new(3);
+    let bytes = data::lineitem(36 * MIB);
+    fs::write(pool.file("source"), &bytes).unwrap();
+    // The put waits for a worker that is stopped, so the other dies in the middle of it.
+    pool.workers[2].signal(Signal::STOP);
+    let mut put = pool.client.command("pts", &[]);
+    let put = put
+        .args(pool.words("table put lib.t @source --param COPIES=0"))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+
+    eventually("one has a segment", || !pool.segment_files(1).is_empty());
+    pool.kill_and_wipe(&[1]);
+    pool.workers[2].signal(Signal::CONT);
+    Outcome::from(put.wait_with_output().unwrap()).expect(0, &["stood in for worker w1"]);
+    assert!(pool.get("lib.t") == bytes);
+}
+
+#[test]
+fn recovery_keeps_segments_whose_table_nobody_remembers() {
+    let mut pool = Pool::new(1);
+    pool.put("lib.t", data::lineitem(MIB), "COPIES=0");
+    pool.workers[0].stop();
+    let heads = trees::files_under(&pool.workers[0].home.join("pool/tables"));
+    data::flip_quietly(&heads[0], 3);
+    pool.etcd.come_back(None);
+    pool.workers[0].start();
+    pool.ok("pool recover").expect(0, &["1 part(s)", "are kept"]);
+    pool.wait();
+    pool.workers[0].stop();
+    data::flip_quietly(&heads[0], 3);
+    pool.workers[0].start();
+    pool.ok("pool recover");
+    pool.converge();
 }
