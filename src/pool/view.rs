@@ -14,6 +14,9 @@ use super::settings::{Mode, Settings, TableName};
 use super::world::{Contact, Sources, World};
 use crate::wire::printable;
 
+/// etcd takes up to 100 ms to start a watch in the past. Fewer records than this are read again sooner.
+const FEWEST_FOLLOWED_RECORDS: usize = 200;
+
 /// The small part of the catalogue.
 #[derive(Clone, Default)]
 pub struct Overview {
@@ -178,6 +181,8 @@ pub struct View {
     pub intents: BTreeMap<Id, Intent>,
     /// Each with its worker first.
     pub retirements: BTreeMap<(Id, Id), Retirement>,
+    /// Once in each refresh, or steady changes could keep it from ever ending.
+    may_reread: bool,
     /// The clock as of these records.
     clock: Option<Entry>,
 }
@@ -216,6 +221,12 @@ impl View {
             (Some(ours), Some(theirs)) if ours.revision <= theirs.revision => (ours, theirs),
             _ => return Ok(false),
         };
+        if ours.value != theirs.value
+            && self.segments.len() + self.heads.len() < FEWEST_FOLLOWED_RECORDS
+            && std::mem::take(&mut self.may_reread)
+        {
+            return Ok(false);
+        }
         if ours.value != theirs.value {
             let changes = world.catalogue(Request::Changes { from: ours.revision, through: theirs.revision }).await?;
             let passes = |clock: &Entry| {
@@ -233,6 +244,7 @@ impl View {
     /// Brings it up to the present, and returns whether any record changed. After an error it must
     /// not be used until this has succeeded.
     pub async fn refresh(&mut self, world: &impl World) -> Result<bool> {
+        self.may_reread = true;
         let before = self.clock.as_ref().map(|clock| clock.value.clone());
         loop {
             let overview = Overview::read(world).await?;

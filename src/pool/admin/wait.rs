@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
 use super::{Tell, roll_call, some_of};
+use crate::pool::catalogue::keys;
 use crate::pool::plan::Standing;
 use crate::pool::planner::STALLED_AFTER;
 use crate::pool::planner::jobs::{Hints, jobs};
@@ -63,17 +64,9 @@ fn is_lost(view: &View, head: &Head) -> bool {
     })
 }
 
-/// What is left to do. An error if that can never be done.
+/// What is left to do when no move is. An error if that can never be done.
 fn outstanding(view: &View, earlier_intents: &BTreeSet<Id>) -> Result<Option<String>> {
     let overview = &view.overview;
-    let planned = jobs(view, overview, &Hints::default());
-    if !planned.is_empty() {
-        return Ok(Some(format!(
-            "{} left to move{}",
-            human_bytes(planned.iter().map(|job| job.bytes).sum()),
-            hindrance(overview)
-        )));
-    }
     let (lost, short): (Vec<_>, Vec<_>) = view
         .heads
         .values()
@@ -112,23 +105,36 @@ fn outstanding(view: &View, earlier_intents: &BTreeSet<Id>) -> Result<Option<Str
 pub async fn wait(world: &impl World, tell: Tell<'_>) -> Result<()> {
     let mut view = View::read(world).await?;
     let earlier_intents = view.intents.keys().copied().collect();
-    let mut is_confirmed = false;
     loop {
         view.overview.check_unfrozen()?;
         let began = Instant::now();
-        let mut pending = outstanding(&view, &earlier_intents)?;
-        let pause = POLL_EVERY.max(5 * began.elapsed());
-        // A worker that has just died is still listed as up, and one that has just started may know better.
-        match pending {
-            None if is_confirmed => return Ok(()),
-            None => pending = roll_call(world, &view.overview).await.err().map(|error| format!("{error:#}")),
-            Some(_) => {}
-        }
-        is_confirmed = pending.is_none();
-        if let Some(pending) = pending {
+        let planned = jobs(&view, &view.overview, &Hints::default());
+        let (bytes_left, pause) = (planned.iter().map(|job| job.bytes).sum(), POLL_EVERY.max(5 * began.elapsed()));
+        if !planned.is_empty() {
+            tell(format!("{} left to move{}", human_bytes(bytes_left), hindrance(&view.overview)));
+            await_bytes(world, view.overview.bytes_moved.saturating_add(bytes_left), 20 * pause).await;
+        } else if let Some(pending) = outstanding(&view, &earlier_intents)? {
             tell(pending);
+            sleep(pause).await;
+        } else {
+            // A worker that has just died is still listed as up, and one that has just started may know better.
+            let Err(error) = roll_call(world, &view.overview).await else { return Ok(()) };
+            tell(format!("{error:#}"));
             sleep(pause).await;
         }
         persistently(async || view.refresh(world).await).await?;
+    }
+}
+
+/// Watching one counter costs etcd far less than following every move.
+async fn await_bytes(world: &impl World, moved: u64, patience: Duration) {
+    let deadline = Instant::now() + patience;
+    loop {
+        sleep(POLL_EVERY / 2).await;
+        if Instant::now() >= deadline
+            || world.get(&keys::bytes_moved()).await.is_ok_and(|now| now.unwrap_or(0) >= moved)
+        {
+            return;
+        }
     }
 }

@@ -81,7 +81,10 @@ impl Board {
         });
         let key = urgent.min_by_key(|key| (busy(key.1), std::cmp::Reverse(self.waiting[key].len())))?;
         let (queue, mut batch) = (self.waiting.get_mut(&key)?, Vec::<Job>::new());
-        let (mut bytes, mut parts, most_bytes) = (0, 0, self.limit.unwrap_or(u64::MAX).min(BATCH_BYTES));
+        // Batches shrink towards the end, because the link is idle while the last ones are synced and committed.
+        let soon: u64 = queue.iter().take(3 * MOST_JOBS).map(|job| job.bytes).sum();
+        let most_bytes = (soon / 3).clamp(BATCH_BYTES / 16, BATCH_BYTES).min(self.limit.unwrap_or(u64::MAX));
+        let (mut bytes, mut parts) = (0, 0);
         while batch.len() < MOST_JOBS
             && bytes < most_bytes
             && parts < BATCH_PARTS / 2

@@ -153,9 +153,9 @@ pub(super) fn rebuild(
         })
     };
     // Where a new disk answers, the old one is not expected back.
-let answering: BTreeSet<_> = inventories.keys().filter_map(|id| Some(&roster.members.get(id)?.address)).collect();
-let silent = roster.members.values().filter(|member| !answering.contains(&member.address) && !member.is_removed());
-let silent: Vec<_> = silent.map(|member| printable(&member.name)).collect();
+    let answering: BTreeSet<_> = inventories.keys().filter_map(|id| Some(&roster.members.get(id)?.address)).collect();
+    let silent = roster.members.values().filter(|member| !answering.contains(&member.address) && !member.is_removed());
+    let silent: Vec<_> = silent.map(|member| printable(&member.name)).collect();
 
     let in_use: BTreeSet<_> = segments
         .values()

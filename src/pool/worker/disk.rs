@@ -29,6 +29,7 @@ const GONE: &str = "gone";
 const CHARTER: &str = "charter";
 /// Left free, so that a worker that is full can still witness commits and drops.
 const MOST_RESERVED_BYTES: u64 = 64 << 20;
+const MOST_HELD_FILES: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
@@ -257,7 +258,15 @@ impl Shelf for Disk {
     }
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
-        self.with_files(move |files| files.remove(copies.iter().map(|copy| place(SEGMENTS, copy)))).await
+        self.with_files(move |files| {
+            // Freeing a file's blocks can be slow, and happens at its last close. The keeper need not wait for that.
+            let open = |copy: &CopyName| files.tree.open_file(&place(SEGMENTS, copy).ok()?).ok();
+            let held: Vec<_> = copies.iter().take(MOST_HELD_FILES).filter_map(open).collect();
+            let removed = files.remove(copies.iter().map(|copy| place(SEGMENTS, copy)));
+            drop(blocking(move || drop(held)));
+            removed
+        })
+        .await
     }
 
     async fn save_mark(&self, mark: u64) -> Result<()> {

@@ -137,7 +137,7 @@ impl Server {
             while let length @ 1.. = left.min(BUFFER_BYTES) {
                 let block = link.recv_payload(length).await?;
                 if let Ok(open) = &mut spool
-                    && let Err(error) = open.push(&block[..length]).await
+                    && let Err(error) = open.push(block, length).await
                 {
                     spool = Err(error);
                 }

@@ -57,8 +57,14 @@ impl Spool {
         Ok(())
     }
 
-    pub async fn push(&mut self, mut bytes: &[u8]) -> Result<()> {
-        self.sum.write(bytes);
+    /// Takes the first `length` bytes of `block`.
+    pub async fn push(&mut self, block: Buffer, length: usize) -> Result<()> {
+        self.sum.write(&block[..length]);
+        if self.buffer.is_none() {
+            (self.buffer, self.filled) = (Some(block), length);
+            return if length == BUFFER_BYTES { self.flush().await } else { Ok(()) };
+        }
+        let mut bytes = &block[..length];
         while let Some(some) =
             bytes.split_off(..bytes.len().min(BUFFER_BYTES - self.filled)).filter(|some| !some.is_empty())
         {
@@ -100,7 +106,7 @@ async fn fetch(
             Err(error) => return Ok(Err(anyhow!("{source}: {error}"))),
         };
         sum.write(&block[..length]);
-        spool.push(&block[..length]).await?;
+        spool.push(block, length).await?;
         left -= length as u64;
         on_progress(length as u64);
     }
