@@ -1,4 +1,4 @@
-//! The checks of the link to each subordinate.
+//! The checks of the link to each subordinate, and of the pool.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use super::host::is_short_of_space;
 use crate::config::{Config, Home};
 use crate::io::sys::sysctl;
 use crate::link::{Dialer, Keys, Link};
+use crate::pool::{Access, status::status};
 use crate::telemetry::human_bytes;
 use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Node, Probe, Reply};
 use crate::wire::{Timestamp, one_line, printable};
@@ -101,6 +102,16 @@ async fn one(dialer: &Dialer, caller: &Node, config: &Config, link_rate: Option<
     ])
 }
 
+async fn pool(home: &Home, config: &Config, keys: Arc<Keys>) -> Result<Finding> {
+    let status = status(&Access::new(home, config, tokio::sync::watch::channel(keys).1, None)?.net()).await?;
+    let count = |state| status.workers.iter().filter(|worker| worker.state == state).count();
+    let short = status.tables.iter().filter(|table| table.failures_survivable < table.copies.into()).count();
+    let found = format!("{} worker(s) up and {} down, {short} table(s) short of copies", count("up"), count("down"));
+    let finding = Finding::ok("pool", found)
+        .warn_if(count("down") + short > 0, "start those that are down, or remove them; `pts pool status` lists them");
+    Ok(status.frozen.map_or(finding, |why| Finding::failure("pool", why)))
+}
+
 pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) -> Vec<Finding> {
     // A fault of the key has its own finding.
     let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)).map(Arc::new) else { return Vec::new() };
@@ -115,5 +126,9 @@ pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) ->
             .map(move |finding| Finding { check: format!("{} {}", dialer.address, finding.check), ..finding })
     };
     let dialers = config.subordinates.iter().map(|address| Dialer::new(address.clone(), keys.clone()));
-    join_all(dialers.map(examine)).await.into_iter().flatten().collect()
+    let mut findings: Vec<_> = join_all(dialers.map(examine)).await.into_iter().flatten().collect();
+    if config.pool.catalogue.is_some() {
+        findings.push(pool(home, config, keys).await.unwrap_or_else(|error| Finding::failure("pool", error)));
+    }
+    findings
 }

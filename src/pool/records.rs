@@ -279,3 +279,38 @@ pub struct Progress {
     /// Why nothing has moved for a while, although something should.
     pub stall: Option<String>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{Timestamp, encode};
+
+    /// What a release has stored must open in every later one.
+    #[test]
+    fn format_1_is_spelled_as_it_was() {
+        let (one, two) = (Id([1; 16]), Id([2; 16]));
+        let segment = Segment {
+            contents: Contents { raw_bytes: 7, stored_bytes: 5, hash: [3; 16] },
+            holders: vec![Holder::new(one, two)],
+        };
+        assert_eq!(encode(&segment), [&[7, 5][..], &[3; 16], &[1], &one.0, &two.0, &[0]].concat());
+        let name = format!("{}-9-{}-7-5-{}", "01".repeat(16), "02".repeat(16), "03".repeat(16));
+        assert_eq!(CopyName::parse(&name), Some(segment.copy(SegmentId { part: one, index: 9 }, &segment.holders[0])));
+        let meta = Meta { mode: 6, uid: 7, gid: 8, mtime: Timestamp { seconds: 5, nanos: 9 } };
+        let parts = vec![Part { id: two, listing_segments: 1, segments: 2, data_bytes: 3 }];
+        let head = Head {
+            name: "a.b".parse().unwrap(),
+            table: one,
+            version: 4,
+            is_dir: true,
+            meta,
+            copies: 2,
+            policy: Policy::NoRedist,
+            parts,
+        };
+        assert_eq!(
+            encode(&head),
+            [&b"\x03a.b"[..], &one.0, &[4, 1, 6, 7, 8, 10, 9, 2, 1, 1], &two.0, &[1, 2, 3]].concat()
+        );
+    }
+}

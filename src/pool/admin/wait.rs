@@ -7,11 +7,11 @@ use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
 use super::{Tell, roll_call, some_of};
-use crate::pool::catalogue::keys;
+use crate::pool::catalogue::{Txn, keys};
 use crate::pool::plan::Standing;
 use crate::pool::planner::STALLED_AFTER;
 use crate::pool::planner::jobs::{Hints, jobs};
-use crate::pool::records::{Head, Id, Phase, Service};
+use crate::pool::records::{Head, Id, Intent, Phase, Service};
 use crate::pool::view::{Overview, View};
 use crate::pool::world::{World, persistently};
 use crate::telemetry::human_bytes;
@@ -112,7 +112,9 @@ pub async fn wait(world: &impl World, tell: Tell<'_>) -> Result<()> {
         let (bytes_left, pause) = (planned.iter().map(|job| job.bytes).sum(), POLL_EVERY.max(5 * began.elapsed()));
         if !planned.is_empty() {
             tell(format!("{} left to move{}", human_bytes(bytes_left), hindrance(&view.overview)));
-            await_bytes(world, view.overview.bytes_moved.saturating_add(bytes_left), 20 * pause).await;
+            // The refresh below meets any error again.
+            let _ =
+                await_lull(world, view.overview.bytes_moved, if bytes_left == 0 { pause } else { 20 * pause }).await;
         } else if let Some(pending) = outstanding(&view, &earlier_intents)? {
             tell(pending);
             sleep(pause).await;
@@ -126,15 +128,17 @@ pub async fn wait(world: &impl World, tell: Tell<'_>) -> Result<()> {
     }
 }
 
-/// Watching one counter costs etcd far less than following every move.
-async fn await_bytes(world: &impl World, moved: u64, patience: Duration) {
+/// Returns when moves were made and none is under way. That costs etcd far less than following each.
+async fn await_lull(world: &impl World, moved_before: u64, patience: Duration) -> Result<()> {
     let deadline = Instant::now() + patience;
     loop {
         sleep(POLL_EVERY / 2).await;
-        if Instant::now() >= deadline
-            || world.get(&keys::bytes_moved()).await.is_ok_and(|now| now.unwrap_or(0) >= moved)
-        {
-            return;
+        let found =
+            world.transact(Txn::default().read(&keys::bytes_moved()).read_under(keys::INTENTS, None, 1)).await?;
+        let is_lull = found.get(&keys::bytes_moved())?.unwrap_or(0) > moved_before
+            && found.by_id::<Intent>(keys::INTENTS)?.is_empty();
+        if is_lull || Instant::now() >= deadline {
+            return Ok(());
         }
     }
 }

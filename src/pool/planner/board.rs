@@ -14,8 +14,8 @@ use crate::pool::records::Id;
 use crate::pool::view::Overview;
 use crate::pool::world::World;
 
-/// One is committed while the other is fetched.
-const BATCHES_PER_TARGET: usize = 2;
+/// One is opened, one fetched and one committed.
+const BATCHES_PER_TARGET: usize = 3;
 const BATCH_BYTES: u64 = 32 << 20;
 /// The heads that one transaction compares.
 const BATCH_PARTS: usize = 20_000;
@@ -83,7 +83,7 @@ impl Board {
         let (queue, mut batch) = (self.waiting.get_mut(&key)?, Vec::<Job>::new());
         // Batches shrink towards the end, because the link is idle while the last ones are synced and committed.
         let soon: u64 = queue.iter().take(3 * MOST_JOBS).map(|job| job.bytes).sum();
-        let most_bytes = (soon / 3).clamp(BATCH_BYTES / 16, BATCH_BYTES).min(self.limit.unwrap_or(u64::MAX));
+        let most_bytes = (soon / 3).clamp(BATCH_BYTES / 8, BATCH_BYTES).min(self.limit.unwrap_or(u64::MAX));
         let (mut bytes, mut parts) = (0, 0);
         while batch.len() < MOST_JOBS
             && bytes < most_bytes

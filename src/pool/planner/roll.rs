@@ -8,7 +8,7 @@ use crate::pool::records::{Downtime, Id, Member, Phase, Service};
 use crate::pool::view::{Overview, View};
 
 /// Downtime is forgiven at this fraction of the rate at which it is earned.
-pub const FORGIVENESS: u32 = 10;
+const FORGIVENESS: u32 = 10;
 /// One long outage does not make a worker unreliable.
 const FLAPPING_OUTAGES: u32 = 3;
 const REMEMBERED_REMOVALS: usize = 1000;

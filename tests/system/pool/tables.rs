@@ -240,5 +240,6 @@ fn the_pool_shows_in_top_and_the_metrics() {
     other.stop();
     terminal.shows(&["1 worker(s) up, 1 down; 1 table(s), 1 short"]);
     assert!(metrics(worker).contains("pts_pool_tables_short_of_copies 1\n"));
+    pool.ok("doctor").expect(0, &["WARN  pool: 1 worker(s) up and 1 down"]);
     pool.run("pool wait --timeout 1").expect(4, &["lib.t", "w1 down"]);
 }
