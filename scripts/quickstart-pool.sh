@@ -4,7 +4,7 @@
 worker() {
     local key=()
     [[ $1 == 1 ]] || key=(-key w1/set.key)
-    show ptsconfigure --home "w$1" -init "${key[@]}" -param "NODE_NAME=w$1,LISTEN=$2.$1,PORT=$3,POOL=$4" >/dev/null
+    show ptsconfigure --home "w$1" -init "${key[@]}" -param "NODE_NAME=w$1,LISTEN=$2.$1,PORT=$3,POOL=$4"
     start "w$1"
     until pts --home "w$1" status 2>/dev/null | grep -q 'this worker is up'; do kill -0 "${daemons[-1]}"; done
 }
