@@ -146,8 +146,10 @@ async fn transfer(home: &Home, arguments: &Arguments, remote: Remote, job: &Job,
                 warn("pts", format_args!("falling back to the ssh channel to {destination}, because {why}; {cure}"));
             }
             let outcome = copy::run(job, &session.peer, user, interruption.wait()).await;
-            session.close().await;
-            outcome
+            match session.close().await {
+                Some(cause) => outcome.context(cause),
+                None => outcome,
+            }
         }
     };
     match outcome {

@@ -127,9 +127,9 @@ impl Client<'_> {
          () = &mut stop => bail!("interrupted"),
         };
         let (link, Reply::Sources { single_file }) = called else { bail!("the reply does not fit a copy") };
-        let policy = Policy::Copy { protected: None, trust_mtime: *trust_mtime };
+        let spot = Space::Anywhere.land(destination, single_file, false)?;
+        let policy = Policy::Copy { protected: None, trust_mtime: *trust_mtime, asked_for: spot.asked_for(sources) };
         if dry_run {
-            let spot = Space::Anywhere.land(destination, single_file, false)?;
             link.send_message(&spot.landing(0)).await?;
             return tokio::select! {
              done = dry_run::judge(link, spot, policy, self.user) => done,

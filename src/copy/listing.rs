@@ -1,5 +1,6 @@
 //! Walks the sources of a copy, and says what should become of each path at the destination.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::places::Item;
@@ -8,7 +9,7 @@ use crate::engine::source::{SourceFile, Submission};
 use crate::store::{self, Doing, Found, Walk};
 use crate::wire::control::{Action, Op};
 use crate::wire::copy::Landing;
-use crate::wire::{Kind, Meta, RelPath};
+use crate::wire::{Kind, Meta, RelPath, hash};
 
 /// The item and all under it that is not excluded, each directory before its entries.
 pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
@@ -57,7 +58,7 @@ pub(super) fn list(
     landing: &Landing,
     mut take: impl FnMut(Submission) -> bool,
 ) -> Option<Meta> {
-    let mut root = None;
+    let (mut root, mut taken) = (None, HashSet::new());
     for item in items {
         let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
         let top = landing.path.join(name);
@@ -73,6 +74,15 @@ pub(super) fn list(
                 (Some(to), Ok((Action::Dir { meta }, _))) if to.is_root() => {
                     root = Some(meta);
                     continue;
+                }
+                (Some(to), Ok((Action::File(_) | Action::Symlink { .. }, _)))
+                    if items.len() > 1 && !taken.insert(hash(to.as_bytes())) =>
+                {
+                    (
+                        Action::Nothing,
+                        None,
+                        Some(format!("an earlier source has a {to} too, which is the one that is copied")),
+                    )
                 }
                 (Some(to), Ok((action, file))) if !to.is_reserved() => (action, file, None),
                 (Some(_), _) => (

@@ -1,6 +1,7 @@
 //! Turns typed paths into what to send and where it lands, by rsync's rules: `dir` is copied as a
 //! directory, and `dir/` means what is in it.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 
 use std::os::unix::ffi::OsStrExt;
@@ -53,6 +54,12 @@ pub(super) struct Spot {
 }
 
 impl Spot {
+    /// The paths under which these sources land. `None` if one stands for whatever is in a directory.
+    pub fn asked_for(&self, sources: &[Vec<u8>]) -> Option<HashSet<RelPath>> {
+        let name = |typed: &Vec<u8>| Some(parent_and_name(as_path(typed)).ok().filter(|_| !means_contents(typed))?.1);
+        if self.is_dir { sources.iter().map(name).collect() } else { Some([self.path.clone()].into()) }
+    }
+
     pub fn landing(&self, window: usize) -> Landing {
         Landing { path: self.path.clone(), is_dir: self.is_dir, window: window as u32 }
     }
@@ -80,11 +87,17 @@ fn as_path(typed: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(if typed.is_empty() { b"." } else { typed }))
 }
 
+/// Such as `/dev/null` or `/dev/stdout`, which a rename would replace.
+fn is_no_file(place: &Path) -> bool {
+    place.metadata().is_ok_and(|found| !found.is_file())
+        || place.read_link().is_ok_and(|target| target.starts_with("/proc"))
+}
+
 impl Space {
     pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Selection> {
         let mut failures = Vec::new();
         let mut items: Vec<Item> = Vec::with_capacity(sources.len());
-        let mut names = std::collections::HashSet::new();
+        let mut names = HashSet::new();
         for typed in sources {
             let item = match self.select_one(typed, items.last()) {
                 Ok(item) => item,
@@ -112,9 +125,8 @@ impl Space {
         let (tree, top) = match self {
             Self::Confined(tree) => (tree.clone(), confined(typed)?),
             Self::Anywhere if contents => (Tree::open(as_path(typed))?, RelPath::ROOT),
-            Self::Anywhere => {
-                parent_and_name(as_path(typed)).and_then(|(parent, name)| Ok((Tree::open(parent)?, name)))?
-            }
+            Self::Anywhere => parent_and_name(as_path(typed))
+                .and_then(|(parent, name)| Ok((Tree::open_for_lookups(parent)?, name)))?,
         };
         // A glob of many files in one directory holds that open once.
         let tree = previous
@@ -160,6 +172,9 @@ impl Space {
                 }
                 Self::Anywhere if wants_dir || place.is_dir() => {
                     Ok(Spot { tree: open(place)?, path: RelPath::ROOT, is_dir: true })
+                }
+                Self::Anywhere if is_no_file(place) => {
+                    bail!("it is a device, a FIFO or the like, and pts writes only files")
                 }
                 Self::Anywhere => {
                     let (parent, path) = parent_and_name(place)?;

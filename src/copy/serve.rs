@@ -50,7 +50,7 @@ pub async fn serve(
         Request::Push { destination, single_file, trust_mtime, purpose: Purpose::DryRun } => {
             let spot = blocking(move || space.land(&destination, single_file, false)).await?;
             let link = accept(Reply::Landing(spot.landing(0))).await?;
-            dry_run::judge(link, spot, Policy::Copy { protected, trust_mtime }, &drop).await
+            dry_run::judge(link, spot, Policy::Copy { protected, trust_mtime, asked_for: None }, &drop).await
         }
         Request::Push { destination, single_file, trust_mtime, purpose } => {
             let (scratch, space, protected, log) = match (purpose, space) {
@@ -62,9 +62,15 @@ pub async fn serve(
                 (Purpose::Discard, Space::Anywhere) => bail!("only a daemon can discard a copy"),
                 (_, space) => (None, space, protected, log),
             };
-            let receiving =
-                Receiving::open(space, destination, single_file, Policy::Copy { protected, trust_mtime }, log, peer)
-                    .await?;
+            let receiving = Receiving::open(
+                space,
+                destination,
+                single_file,
+                Policy::Copy { protected, trust_mtime, asked_for: None },
+                log,
+                peer,
+            )
+            .await?;
             let _listed = switchboard.list(session, End::Sink(receiving.sink.clone(), receivers));
             let link = accept(Reply::Landing(receiving.landing.clone())).await?;
             let ended = receiving.run(link, &drop, std::future::pending()).await;

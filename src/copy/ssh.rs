@@ -149,9 +149,11 @@ async fn dial_directly(
 }
 
 impl Session {
-    /// Returns once the far end has tidied up and gone.
-    pub async fn close(mut self) {
+    /// Returns once the far end has tidied up and gone, with the cause if the tunnel had failed.
+    pub async fn close(mut self) -> Option<std::io::Error> {
         self.tunnel.abort();
+        let failure = self.tunnel.await.ok().filter(|error| error.kind() != std::io::ErrorKind::UnexpectedEof);
         let _ = tokio::time::timeout(FAREWELL, self.child.wait()).await;
+        failure
     }
 }

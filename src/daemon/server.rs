@@ -149,7 +149,11 @@ async fn probe(daemon: &Rc<Daemon>, link: &mut Option<Link>, caller: &Node, port
     let (open_ports, _listeners) = sender_ports(daemon, ports);
     let free_bytes = refuse_if_master(daemon, caller).and_then(|()| {
         Following::load(&daemon.home)?.admit(caller)?;
-        Ok(open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?.space()?.0)
+        let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?;
+rustix::fs::access(tree.location(), rustix::fs::Access::WRITE_OK).map_err(|error| {
+ anyhow!("it cannot write in its DATA_DIR: {error}; give that to ptsd's user, and under systemd add it to ReadWritePaths")
+})?;
+Ok(tree.space()?.0)
     });
     let probe = Probe {
         name: daemon.node.borrow().name.clone(),

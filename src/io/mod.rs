@@ -15,6 +15,6 @@ mod zero_copy;
 pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 pub use queue::Queue;
 pub use ring::submit_queued;
-pub use socket::{Backlog, Socket, Stable, backlog};
+pub use socket::{Backlog, Socket, Stable, backlog, is_local};
 pub use worker::{Backend, Worker, blocking, optional_opcodes, probe_ring, run_main};
 pub use zero_copy::{PATHS, Paths};

@@ -138,7 +138,8 @@ impl Socket {
     }
 }
 
-fn is_local(socket: &OwnedFd) -> bool {
+/// Whether it is one end of a socket pair.
+pub fn is_local(socket: &OwnedFd) -> bool {
     rustix::net::sockopt::socket_domain(socket) == Ok(rustix::net::AddressFamily::UNIX)
 }
 

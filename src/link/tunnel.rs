@@ -27,6 +27,8 @@ const MOST_CHANNELS: usize = 128;
 /// A frame may wait for an offer that is behind it in the pipe, so the pipe must keep being read.
 /// This is more than a source may have unreceived.
 const MOST_UNDELIVERED_BYTES: usize = 128 << 20;
+/// What keeping a tiny piece really takes.
+const SMALLEST_CHARGE: u32 = 128;
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 type Delivery = (Vec<u8>, OwnedSemaphorePermit);
@@ -113,7 +115,8 @@ pub async fn carry(
                     answer(theirs);
                 }
                 length if length as usize <= PIECE_BYTES => {
-                    let permit = room.clone().acquire_many_owned(length).await.map_err(io::Error::other)?;
+                    let permit =
+                        room.clone().acquire_many_owned(length.max(SMALLEST_CHARGE)).await.map_err(io::Error::other)?;
                     let mut bytes = vec![0; length as usize];
                     timeout(SILENCE_LIMIT, input.read_exact(&mut bytes)).await.map_err(silent)??;
                     channels.borrow().get(&channel).map(|deliveries| deliveries.send((bytes, permit)));

@@ -117,7 +117,16 @@ pub struct Tree {
 impl Tree {
     /// `location` itself may be a symlink: the operator chose it.
     pub fn open(location: &Path) -> io::Result<Self> {
-        let fd = fs::open(location, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Self::open_with(location, OFlags::RDONLY)
+    }
+
+    /// Needs no permission to list it. The result cannot be synced.
+    pub fn open_for_lookups(location: &Path) -> io::Result<Self> {
+        Self::open_with(location, OFlags::PATH)
+    }
+
+    fn open_with(location: &Path, access: OFlags) -> io::Result<Self> {
+        let fd = fs::open(location, access | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self { location: location.into(), root: Dir(Arc::new(fd)) })
     }
 

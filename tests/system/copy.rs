@@ -238,3 +238,14 @@ fn auto_compresses_on_a_slow_link_and_leaves_noise_alone() {
     pair.cost_of(|| pair.master.put("noise", data::noise(1, 30 * MIB)));
     assert!(compressions() - before < 9);
 }
+
+#[test]
+fn a_copy_overwrites_nothing_that_was_not_meant() {
+    let node = server("auto");
+    ["a/same", "b/same", "b/other"].iter().for_each(|name| node.write(name, name));
+    let (home, fifo) = (local(&node, "in use"), local(&node, "fifo"));
+    host::sh(&format!("mkdir -m 700 '{home}'; touch '{home}/mine'; mkfifo '{fifo}'"));
+    node.pts(&["copy", &url(&node, "a/"), &url(&node, "b/"), &home]).expect_one_line(3, &["an earlier source"]);
+    assert_eq!(host::sh(&format!("cd '{home}'; stat -c %a .; cat same other")), "700\na/sameb/other");
+    node.pts(&["copy", &url(&node, "a/same"), &fifo]).expect_one_line(1, &["only files"]);
+}

@@ -219,3 +219,41 @@ fn a_thousand_endless_handshakes_are_cut_off_and_keep_nobody_out() {
     }
     assert!(pair.replica.stderr().lines().count() < 30);
 }
+
+#[test]
+fn a_pull_takes_only_what_it_asked_for() {
+    let node = Node::new("east", "auto", None);
+    let (listener, out) = (std::net::TcpListener::bind((node.ip, node.port)).unwrap(), node.path("wanted"));
+    let keys = Keys::new(&SetKey::load(&node.home.join("set.key")).unwrap()).unwrap();
+    let mut pull =
+        node.command("pts", &["copy", "--param", "SENDER_THREADS=1", &format!("pts://{}/wanted", node.address())]);
+    let pull = pull.arg(&out).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let lie = async {
+        let link = loop {
+            if let (link, Hello::Copy { .. }) = pts::link::answer(listener.accept()?.0.into(), &keys).await? {
+                break link;
+            }
+        };
+        link.send_message(&Reply::Sources { single_file: true }).await?;
+        link.recv_delimited(1 << 10).await?;
+        let op = Op {
+            path: RelPath::new("beside")?,
+            lineage: 0,
+            may_replace: true,
+            mark: 0,
+            as_of: 0,
+            action: Action::Dir { meta: Default::default() },
+        };
+        link.send_message(&ToSink::Offer(Offer { lane: Lane::Ordered, number: 0, transfer: 1, op })).await?;
+        loop {
+            match link.recv_message(1 << 20).await? {
+                ToSource::Failed { cause, .. } => return std::io::Result::Ok(cause),
+                ToSource::Durable { .. } => return Ok("it was written".into()),
+                _ => {}
+            }
+        }
+    };
+    let cause = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(lie).unwrap();
+    crate::rig::Outcome::from(pull.wait_with_output().unwrap()).expect(1, &[]);
+    assert!(cause.contains("not asked for") && !node.path("beside").exists(), "{cause}");
+}

@@ -1,5 +1,6 @@
 //! Where a session's files go, and what it may do to those that are there.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -12,7 +13,12 @@ pub enum Policy {
     /// Overwrites only what the ledger says is the master's, and keeps anything else.
     Replica(Arc<Ledger>),
     /// Replaces files, always by a rename. `protected` is the ledger, if this tree is a replica.
-    Copy { protected: Option<Arc<Ledger>>, trust_mtime: bool },
+    Copy {
+        protected: Option<Arc<Ledger>>,
+        trust_mtime: bool,
+        /// In a pull, the paths that were asked for. The other host may write nothing beside them.
+        asked_for: Option<HashSet<RelPath>>,
+    },
 }
 
 pub struct Destination {
@@ -42,6 +48,9 @@ impl Policy {
                 path,
                 io::Error::other("this node's master owns it; copy it to the master instead"),
             )),
+            Self::Copy { asked_for: Some(tops), .. } if !path.ancestry().any(|level| tops.contains(&level)) => {
+                Err(Error::new("write", path, io::Error::other("the other host sends it, and it was not asked for")))
+            }
             _ => Ok(()),
         }
     }

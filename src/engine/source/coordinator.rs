@@ -15,7 +15,7 @@ use super::diagnosis::{Diagnosis, LOOK_EVERY, Look};
 use super::pack::{COMPRESSING, Choice, Spoil};
 use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
 use crate::engine::PROGRESS_EVERY;
-use crate::io::{Backlog, backlog, blocking};
+use crate::io::{Backlog, backlog, blocking, is_local};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Auto, Finished, Flights, Outbox, Suspended};
 use crate::telemetry::TransferLog;
@@ -167,7 +167,10 @@ impl Coordinator<'_> {
             }
             ToSource::Heartbeat(report) => {
                 for stream in self.flights.dark_streams(&report, Instant::now()) {
-                    self.streams.remove(&stream);
+                    // In a tunnel, another stream would only queue behind this one.
+                    if self.streams.get(&stream).is_some_and(|stream| !is_local(&stream.socket)) {
+                        self.streams.remove(&stream);
+                    }
                 }
             }
             ToSource::Latency(summaries) => {

@@ -101,7 +101,7 @@ impl Local {
         let (tree, top) = if path.is_dir() {
             (Tree::open(&path)?, RelPath::ROOT)
         } else {
-            parent_and_name(&path).and_then(|(parent, name)| Ok((Tree::open(parent)?, name)))?
+            parent_and_name(&path).and_then(|(parent, name)| Ok((Tree::open_for_lookups(parent)?, name)))?
         };
         let stat = |path: &RelPath| tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path);
         let mut local = Self { tree: tree.clone(), top: stat(&top)?, listing: Listing::default(), stats: Vec::new() };
