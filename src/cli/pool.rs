@@ -161,6 +161,9 @@ async fn carry_out(net: &Net, command: Command) -> Result<Exit> {
     let reminder =
         Reminder { latest: RefCell::new("the catalogue has not answered".into()), said_at: Cell::new(Instant::now()) };
     let tell = |why| reminder.tell(why);
+    if !matches!(command, Command::Status { .. } | Command::Wait { .. }) {
+        admin::check_key(net).await?;
+    }
     match command {
         Command::Status { json: true } => say(serde_json::to_string_pretty(&status(net).await?)?)?,
         Command::Status { json: false } => say(render(&status(net).await?))?,

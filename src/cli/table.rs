@@ -10,7 +10,7 @@ use super::{Interruption, block_on, columns, say, warn};
 use crate::codec::{Codec, Method};
 use crate::config::{CodecChoice, Config, Home, Invalid, Level, parse_assignments};
 use crate::engine::{Placement, fixed_method};
-use crate::pool::admin::await_turn;
+use crate::pool::admin::{await_turn, check_key};
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::status::{Table, status};
 use crate::pool::table::{self, Put, edits};
@@ -102,6 +102,9 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
         Command::List { json } => {
             let status = status(net).await?;
             status.frozen.iter().for_each(|why| warn("pts", format_args!("this list may be incomplete: {why}")));
+            if status.workers.is_empty() {
+                warn("pts", "no worker has joined this pool; check POOL and POOL_NAME");
+            }
             return say(if *json { serde_json::to_string_pretty(&status.tables)? } else { render(&status.tables) });
         }
         Command::Put { table, param, .. } | Command::Append { table, param, .. } | Command::Alter { table, param } => {
@@ -118,11 +121,14 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
         Command::Alter { .. } if method.is_some() || settings.is_empty() => {
             bail!(Invalid("give COPIES or TABLE_REDIST_UP_POLICY; stored data is not compressed again".into()))
         }
-        Command::Drop { .. } => {}
+        Command::Drop { .. } => check_key(net).await?,
         _ => {
             check_embedded(net, scope.copies)?;
             await_turn(net, &|why| warn("pts", why)).await?;
         }
+    }
+    if let Command::Alter { .. } = command {
+        check_key(net).await?;
     }
     if net.access.is_embedded() {
         scope.copies = Some(0);
@@ -156,7 +162,7 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
     })
     .await;
     match outcome {
-        Err(_) if interruption.has_come() => {
+        Err(_) if interruption.has_come() && !matches!(command, Command::Get { .. }) => {
             bail!("interrupted; it has happened wholly or not at all, and `pts table list` shows the table's size")
         }
         outcome => outcome,

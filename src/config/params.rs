@@ -310,7 +310,9 @@ mod tests {
 
     #[test]
     fn the_listed_defaults_are_the_real_ones() {
-        for param in PARAMS.iter().filter(|param| param.default != "the host name" && param.range != "PATTERN,...") {
+        for param in
+            PARAMS.iter().filter(|param| !param.default.ends_with("the host name") && param.range != "PATTERN,...")
+        {
             let mut config = Config::default();
             param.apply(&mut config, param.default).unwrap();
             assert_eq!(config, Config::default(), "{}", param.name);

@@ -142,9 +142,9 @@ impl Draft {
             tokio::time::sleep(Duration::from_millis((world.fresh_id().0[0] / 8).into()) * (1 + unknown_outcomes))
                 .await;
         };
-        persistently(async || witness(world, &Overview::read(world).await?, self.id, &committed).await)
-            .await
-            .map_err(|error| anyhow!("{name} has changed in the catalogue, but no worker has confirmed it: {error:#}"))
+        persistently(async || witness(world, &Overview::read(world).await?, self.id, &committed).await).await.map_err(
+            |error| anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}"),
+        )
     }
 
     pub fn abort(&self) -> Txn {
@@ -179,6 +179,7 @@ impl Draft {
             name: name.clone(),
             previous: old.map(|old| Reader { table: old.table, version: old.version }),
             witnesses: holders.map(|holder| holder.worker).collect::<BTreeSet<_>>().into_iter().collect(),
+            quorum: upload.segments.first().map_or(1, |segment| segment.holders.len()),
             dropped_table: old.filter(|_| same_table.is_none()).map(|old| old.table),
             obsolete_parts: old
                 .iter()
@@ -235,8 +236,9 @@ pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &I
     {
         outcomes.push(world.order(&other, order()).await);
     }
-    if confirmed(&outcomes) == 0 {
-        return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("none is up")));
+    let staying = overview.roster.members.values().filter(|member| member.is_serving()).count();
+    if confirmed(&outcomes) < receipt.quorum.min(staying).max(1) {
+        return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("too few are up")));
     }
     let rest =
         Intent { phase: Phase::Committed(Receipt { witnesses: Vec::new(), ..receipt.clone() }), ..intent.clone() };

@@ -171,6 +171,8 @@ pub struct Member {
     pub zone: Option<String>,
     pub weight: f64,
     pub scrub_every: Option<Duration>,
+    /// The version of the roster that first listed it.
+    pub joined: u64,
     pub service: Service,
 }
 
@@ -232,6 +234,8 @@ pub struct Receipt {
     pub previous: Option<Reader>,
     /// The workers that are yet to be told.
     pub witnesses: Vec<Id>,
+    /// How many workers must know. Word of new data has to survive as many failures as the data.
+    pub quorum: usize,
     pub dropped_table: Option<Id>,
     pub obsolete_parts: Vec<Id>,
     /// Copies that may have been stored by a worker whose answer never came.

@@ -11,9 +11,10 @@ use super::records::{
     SegmentId, Service,
 };
 use super::settings::{Mode, Settings, TableName};
-use super::world::{Contact, Sources, World};
+use super::world::{Contact, Order, RENEW_EVERY, Sources, World};
 use crate::wire::printable;
 
+pub const NO_WORKER: &str = "the pool has no worker that is up; start a ptsd with the same POOL and POOL_NAME";
 /// etcd takes up to 100 ms to start a watch in the past. Fewer records than this are read again sooner.
 const FEWEST_FOLLOWED_RECORDS: usize = 200;
 
@@ -66,10 +67,18 @@ impl Overview {
                 "the catalogue has format {format} and this release reads format {FORMAT}; run the release that wrote it"
             );
         }
-        let (roster, alive) = (found.get(&keys::roster())?.unwrap_or_default(), found.by_id::<Alive>(keys::ALIVE)?);
-        let answering: BTreeSet<_> = alive.values().map(|alive| &alive.address).collect();
-        let superseded =
-            roster.members.iter().filter(|(id, member)| !alive.contains_key(id) && answering.contains(&member.address));
+        let (roster, alive): (Roster, _) =
+            (found.get(&keys::roster())?.unwrap_or_default(), found.by_id::<Alive>(keys::ALIVE)?);
+        // Only by a later one: the lease of a disk that was wiped outlives it.
+        let mut latest = BTreeMap::new();
+        for member in alive.keys().filter_map(|id| roster.members.get(id)) {
+            latest
+                .entry(&member.address)
+                .and_modify(|joined: &mut u64| *joined = member.joined.max(*joined))
+                .or_insert(member.joined);
+        }
+        let is_replaced = |member: &Member| latest.get(&member.address).is_some_and(|joined| *joined > member.joined);
+        let superseded = roster.members.iter().filter(|(id, member)| !alive.contains_key(id) && is_replaced(member));
         Ok(Self {
             superseded: superseded.map(|(id, _)| *id).collect(),
             roster,
@@ -89,6 +98,26 @@ impl Overview {
 
     pub fn check_unfrozen(&self) -> Result<()> {
         self.freeze.as_ref().map_or(Ok(()), |freeze| Err(freeze.clone().into()))
+    }
+
+    /// Whoever has another key could still change the catalogue, but never the workers to match.
+    pub async fn check_key(&self, world: &impl World, own_address: Option<&str>) -> Result<()> {
+        let mut others = self
+            .alive
+            .keys()
+            .filter_map(|id| self.roster.contact(*id))
+            .filter(|other| Some(&*other.address) != own_address);
+        let Some(other) = others.next() else { return Ok(()) };
+        match tokio::time::timeout(2 * RENEW_EVERY, world.order(&other, Order::Vouch)).await {
+            Ok(Err(error))
+                if error
+                    .downcast_ref::<std::io::Error>()
+                    .is_some_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn is_up(&self, worker: Id) -> bool {
@@ -119,7 +148,7 @@ impl Overview {
 
     pub fn check_room_for(&self, copies: u8) -> Result<()> {
         let (active, wanted) = (self.active().count(), usize::from(copies) + 1);
-        ensure!(active > 0, "the pool has no worker that is up; start a ptsd with the same POOL and POOL_NAME");
+        ensure!(active > 0, NO_WORKER);
         ensure!(
             active >= wanted,
             "COPIES={copies} needs {wanted} workers, and the pool has {active} up; add workers, or lower COPIES"

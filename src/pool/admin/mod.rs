@@ -38,6 +38,10 @@ async fn roll_call(world: &impl World, overview: &Overview) -> Result<()> {
     calls.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
 }
 
+pub async fn check_key(world: &impl World) -> Result<()> {
+    Overview::read(world).await?.check_key(world, None).await
+}
+
 pub async fn configure(world: &impl World, edit: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
     loop {
         let overview = Overview::read(world).await?;

@@ -111,7 +111,9 @@ impl Removal {
         );
 
         let (bytes, settings): (u64, _) = (arriving.values().sum(), &after.settings);
-        let measured = after.progress.as_ref().map(|progress| progress.bytes_per_second).filter(|rate| *rate > 0);
+        // A move that was throttled, or was over in a moment, says little about the link.
+        let least = settings.rebalance_limit.unwrap_or(0).saturating_mul(2).max(ASSUMED_BYTES_PER_SECOND / 20);
+        let measured = after.progress.as_ref().map(|progress| progress.bytes_per_second).filter(|rate| *rate > least);
         let (rate, basis) =
             match (settings.rebalance_limit.filter(|_| settings.scale_down == Mode::Background), measured) {
                 (Some(limit), _) => (limit, "REBALANCE_LIMIT"),

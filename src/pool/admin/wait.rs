@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::{Tell, roll_call, some_of};
@@ -12,7 +12,7 @@ use crate::pool::plan::Standing;
 use crate::pool::planner::STALLED_AFTER;
 use crate::pool::planner::jobs::{Hints, jobs};
 use crate::pool::records::{Head, Id, Intent, Phase, Service};
-use crate::pool::view::{Overview, View};
+use crate::pool::view::{NO_WORKER, Overview, View};
 use crate::pool::world::{World, persistently};
 use crate::telemetry::human_bytes;
 use crate::wire::one_line;
@@ -24,6 +24,7 @@ pub async fn await_turn(world: &impl World, tell: Tell<'_>) -> Result<()> {
     let (mut overview, mut planned_at, mut has_told) = (Overview::read(world).await?, Instant::now(), false);
     loop {
         overview.check_unfrozen()?;
+        ensure!(!overview.roster.members.is_empty(), NO_WORKER);
         let Some(why) = overview.suspending_move() else { return Ok(()) };
         planned_at = if overview.planner.is_some() { Instant::now() } else { planned_at };
         let cause = match overview.progress.as_ref().and_then(|progress| progress.stall.as_deref()) {
@@ -79,7 +80,9 @@ fn outstanding(view: &View, earlier_intents: &BTreeSet<Id>) -> Result<Option<Str
         );
     }
     let mut members = overview.roster.members.iter();
-    Ok(if !short.is_empty() {
+    Ok(if overview.alive.is_empty() {
+        Some(NO_WORKER.into())
+    } else if !short.is_empty() {
         let away: Vec<_> = members
             .filter(|(id, _)| overview.standing(**id) == Standing::Away)
             .map(|(id, _)| overview.name_of(*id))

@@ -115,7 +115,15 @@ pub async fn recover(world: &impl World, is_newcomer: bool) -> Result<Vec<String
             txn = txn.put(&keys::settings(), &settings);
         }
         if world.attempt(txn.write(&keys::freeze(), None)).await? {
-            return Ok(notes);
+            break;
         }
     }
+    // A script's next command needs the workers to have noticed.
+    let deadline = Instant::now() + LEASE_LENGTH / 2;
+    while Instant::now() < deadline
+        && Overview::read(world).await.is_ok_and(|now| !inventories.keys().all(|id| now.is_up(*id)))
+    {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(notes)
 }

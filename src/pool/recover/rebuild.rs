@@ -250,6 +250,7 @@ pub(super) fn rebuild(
             name,
             previous: None,
             witnesses,
+            quorum: 1,
             dropped_table: None,
             obsolete_parts: Vec::new(),
             strays: Vec::new(),

@@ -1,10 +1,10 @@
 //! `pts table get`: builds the file or the directory beside its destination, and renames it there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +21,7 @@ use crate::pool::catalogue::Lease;
 use crate::pool::records::{Head, SegmentId};
 use crate::pool::settings::TableName;
 use crate::store::{self, Doing, Editor, Owner, Staging, Tree, Unsynced, Walk, apply_meta, make_dirs, parent_and_name};
-use crate::wire::{Kind, RelPath, printable};
+use crate::wire::{Kind, Meta, RelPath, printable};
 
 /// The one entry of a table's scratch directory, which becomes the destination.
 const TOP: &str = "table";
@@ -31,11 +31,14 @@ const MOST_OPEN_FILES: usize = 512;
 struct Site {
     parent: Tree,
     staging: Staging,
+    /// For a directory that was filled.
+    meta: OnceLock<Meta>,
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
         self.staging.remove_if_empty(&self.parent);
+        let _ = self.meta.get().map(|meta| apply_meta(self.parent.root(), meta));
     }
 }
 
@@ -60,28 +63,36 @@ impl Drop for LastOwner {
     }
 }
 
-fn check_destination(parent: &Tree, name: &RelPath, is_dir: bool) -> Result<()> {
-    match parent.stat(name)?.map(|found| found.kind) {
-        None => {}
-        Some(Kind::Dir) if is_dir => ensure!(
-            Walk::everything(parent, name.clone()).next().is_none(),
-            "it is a directory that is not empty; name a new one"
+/// The directory to stage in, and the destination's name there. An empty directory is filled, and has
+/// no name: it may be a mount point, a shell's working directory, or all that its user can write in.
+fn locate(destination: &Path, is_dir: bool) -> Result<(Tree, RelPath)> {
+    match destination.metadata() {
+        Ok(found) if found.is_dir() && is_dir => {
+            let tree = Tree::open(destination)?;
+            ensure!(
+                Walk::everything(&tree, RelPath::ROOT).next().is_none(),
+                "it is a directory that is not empty; name a new one"
+            );
+            return Ok((tree, RelPath::ROOT));
+        }
+        Ok(found) if found.is_dir() => bail!("it is a directory, and the table is a file; name the file to write"),
+        Ok(found) if !found.is_file() => bail!("it is a FIFO, a socket or a device; name a file"),
+        Ok(_) => ensure!(!is_dir, "it is a file, and the table is a directory; name a new one"),
+        Err(_) => ensure!(
+            is_dir || !destination.as_os_str().as_encoded_bytes().ends_with(b"/"),
+            "it ends in a slash, and the table is a file; name the file to write"
         ),
-        Some(Kind::Dir) => bail!("it is a directory, and the table is a file; name the file to write"),
-        Some(Kind::Special) => bail!("it is a FIFO, a socket or a device; name a file"),
-        Some(_) => ensure!(!is_dir, "it is a file, and the table is a directory; name a new one"),
     }
-    Ok(())
+    let resolved = destination.canonicalize().unwrap_or_else(|_| destination.into());
+    let (parent, name) = parent_and_name(&resolved)?;
+    ensure!(!name.is_root(), "name a file or a directory to write");
+    Ok((make_dirs(parent).and_then(|()| Tree::open(parent))?, name))
 }
 
 impl Build {
     /// Makes every directory, and every file at its size. Links come last of all, so that no path leads through one.
     fn begin(destination: &Path, head: &Head, files: Listing) -> Result<Self> {
-        let resolved = destination.canonicalize().unwrap_or_else(|_| destination.into());
-        let (parent, name) = parent_and_name(&resolved)?;
-        ensure!(!name.is_root(), "name a file or a directory to write");
-        let parent = make_dirs(parent).and_then(|()| Tree::open(parent))?;
-        check_destination(&parent, &name, head.is_dir)?;
+        let (parent, name) = locate(destination, head.is_dir)?;
         let (top, mut listing) = (RelPath::new(TOP)?, Listing::default());
         listing.push(Entry {
             path: top.clone(),
@@ -92,7 +103,7 @@ impl Build {
             listing.push(Entry { path: top.join(entry.path.as_bytes())?, ..entry })?;
         }
         ensure!(listing.data_bytes() == head.data_bytes(), "the table's listing does not match its size");
-        let site = Site { staging: Staging::open(&parent, Owner::Guest)?, parent };
+        let site = Site { staging: Staging::open(&parent, Owner::Guest)?, parent, meta: OnceLock::new() };
         let (_entry, scratch) = site.staging.temporary_dir(&name)?;
         for Entry { path, body, .. } in &listing.entries {
             let dir = scratch.dir(&path.parent())?;
@@ -165,23 +176,40 @@ impl Build {
                 Body::Dir => {}
             }
         }
-        // Each after those in it, and with the attributes of its last mention.
-        let dirs: BTreeMap<_, _> = self.listing.entries[1..]
+        unsynced.merge(editor.finish());
+        unsynced.sync(&self.scratch)?;
+        self.publish()
+    }
+
+    fn publish(&self) -> Result<()> {
+        let (Entry { path: top, meta, .. }, parent) = (&self.listing.entries[0], &self.site.parent);
+        let dirs: BTreeMap<_, _> = self
+            .listing
+            .entries
             .iter()
             .filter(|entry| entry.body == Body::Dir)
             .map(|entry| (&entry.path, &entry.meta))
             .collect();
-        dirs.into_iter().rev().try_for_each(|(path, meta)| editor.set_dir(path, meta).map(drop))?;
-        unsynced.merge(editor.finish());
-        unsynced.sync(&self.scratch)?;
-
-        let (top, parent) = (&self.listing.entries[0], self.site.parent.root());
-        let dir = (top.body == Body::Dir).then(|| File::open(self.scratch.location().join(TOP))).transpose()?;
-        dir.as_ref().map_or(Ok(()), File::sync_all)?;
-        fs::renameat(self.scratch.root(), TOP, parent, self.name.name()).doing("rename into place", &self.name)?;
-        // A directory must be writable to be moved.
-        dir.map_or(Ok(()), |dir| apply_meta(&dir, &top.meta).and_then(|()| dir.sync_all()))?;
-        Ok(fs::fsync(parent)?)
+        let moved: BTreeSet<_> = match self.name.is_root() {
+            true => self.listing.entries.iter().map(|entry| &entry.path).filter(|path| path.parent() == *top).collect(),
+            false => [top].into(),
+        };
+        // Each after those in it, and with the attributes of its last mention. One that is moved must stay writable until then.
+        let (mut before, mut after) = (Editor::new(&self.scratch, 0o700), Editor::new(parent, 0o700));
+        dirs.iter()
+            .rev()
+            .filter(|(path, _)| !moved.contains(*path) && **path != top)
+            .try_for_each(|(path, meta)| before.set_dir(path, meta).map(drop))?;
+        before.finish().sync(&self.scratch)?;
+        for from in moved {
+            let to = from.rebased(top, &self.name).context("a path is too long")?;
+            fs::renameat(self.scratch.dir(&from.parent())?, from.name(), parent.root(), to.name())
+                .doing("rename into place", &to)?;
+            dirs.get(from).map_or(Ok(()), |meta| after.set_dir(&to, meta).map(drop))?;
+        }
+        after.finish().sync(parent)?;
+        let _ = self.name.is_root().then(|| self.site.meta.set(*meta));
+        Ok(fs::fsync(parent.root())?)
     }
 }
 

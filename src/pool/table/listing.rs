@@ -97,6 +97,10 @@ pub struct Local {
 impl Local {
     /// `path` itself is followed if it is a link.
     pub fn list(typed: &Path) -> Result<Self> {
+        ensure!(
+            typed.metadata().map(|found| found.is_file() || found.is_dir())?,
+            "it is neither a file nor a directory"
+        );
         let path = typed.canonicalize()?;
         let (tree, top) = if path.is_dir() {
             (Tree::open(&path)?, RelPath::ROOT)
@@ -105,7 +109,7 @@ impl Local {
         };
         let stat = |path: &RelPath| tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path);
         let mut local = Self { tree: tree.clone(), top: stat(&top)?, listing: Listing::default(), stats: Vec::new() };
-        ensure!(local.top.kind != Kind::Special, "it is neither a file nor a directory");
+
         let mut walk = Walk::new(&tree);
         walk.shows_reserved = true;
         let mut first = if top.is_root() {

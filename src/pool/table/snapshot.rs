@@ -1,6 +1,7 @@
 //! One version of a table, kept readable for as long as the reader's lease lasts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -105,7 +106,7 @@ impl Snapshot {
             }) {
                 if std::mem::replace(&mut has_waited, true) {
                     bail!(
-                        "the table {} cannot be read: no copy of one of its segments is within reach ({})",
+                        "the table {} cannot be read: no sound copy of one of its segments is within reach ({})",
                         self.head.name,
                         faults.join("; ")
                     );
@@ -164,7 +165,14 @@ async fn read_copy(
             }
             Ok(None) => break,
 
-            Err(error) => return Ok(Err(format!("{holder}: {error}"))),
+            Err(error)
+                if error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() != io::ErrorKind::InvalidData) =>
+            {
+                return Ok(Err(format!("{holder}: {error}")));
+            }
+            Err(_) => return Ok(Err(format!("{holder}: its copy is damaged"))),
         }
     }
     net.keep(&holder.address, link);

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -10,7 +10,7 @@ use super::{Keeper, Shelf};
 use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, Txn, keys};
 use crate::pool::records::{Alive, FORMAT, Id, Member, Progress, Service};
 use crate::pool::view::Overview;
-use crate::pool::world::{Order, RENEW_EVERY, World, leased};
+use crate::pool::world::{RENEW_EVERY, World, leased};
 use crate::wire::{encode, printable};
 
 /// The pool's part of `pts status`.
@@ -36,42 +36,29 @@ pub struct Membership<'a, S: Shelf> {
 }
 
 impl<S: Shelf> Membership<'_, S> {
-    /// Being in the roster with another key would attract moves that can never succeed.
-    async fn check_key(&self, overview: &Overview) -> Result<()> {
-        let mut others = overview
-            .alive
-            .keys()
-            .filter_map(|id| overview.roster.contact(*id))
-            .filter(|other| other.address != self.profile.address);
-        if let Some(other) = others.next()
-            && let Err(error) = self.world.order(&other, Order::Vouch).await
-            && error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
-        {
-            bail!("cannot join: {error:#}");
-        }
-        Ok(())
-    }
-
     /// Makes the roster say what this worker is now.
     async fn enrol(&self) -> Result<Service> {
         let id = self.keeper.id;
         loop {
             let overview = Overview::read(self.world).await?;
             let listed = overview.roster.members.get(&id);
-            let service = match listed {
-                Some(listed) => listed.service,
+            let (joined, service) = match listed {
+                Some(listed) => (listed.joined, listed.service),
                 None => {
-                    self.check_key(&overview).await?;
+                    overview.check_key(self.world, Some(&self.profile.address)).await.context("cannot join")?;
                     ensure!(
                         2 * encode(&overview.roster).len() < MOST_TXN_BYTES - 4096,
                         "cannot join: the pool has as many workers as it can list"
                     );
-                    self.keeper.remembered_roster().await.members.get(&id).map_or(Service::New, |member| member.service)
+                    self.keeper
+                        .remembered_roster()
+                        .await
+                        .members
+                        .get(&id)
+                        .map_or((overview.roster.version + 1, Service::New), |member| (member.joined, member.service))
                 }
             };
-            let member = Member { service, ..self.profile.clone() };
+            let member = Member { joined, service, ..self.profile.clone() };
             let txn = || {
                 overview.roster.change(Txn::default().put(&keys::format(), &FORMAT), |roster| {
                     drop(roster.members.insert(id, member.clone()))
@@ -112,6 +99,9 @@ impl<S: Shelf> Membership<'_, S> {
                 Service::Removed(_) => "removed",
             }
             .into();
+            if state == "removed" && self.presence.borrow().state != state {
+                tracing::warn!("pool: this worker was removed, and stays out until its POOL_DIR is emptied");
+            }
             stamp.set(Some(found.get(&keys::stamp())?.unwrap_or_default()));
         }
         let is_news = listed.is_none_or(|listed| listed.free_bytes.abs_diff(alive.free_bytes) > alive.free_bytes / 16);

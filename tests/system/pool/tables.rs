@@ -39,7 +39,13 @@ fn files_and_directories_come_back_as_they_were() {
     }
     pool.run("table append lib.tree @more3").expect_one_line(1, &["has a deep/new3 already"]);
     eventually("the appends are merged", || pool.column("tables", "segments")[3].as_u64() < Some(15 + 2 * 8));
+    fs::create_dir(pool.file("again")).unwrap();
+    let inode = pool.file("again").metadata().unwrap().ino();
     pool.ok("table get lib.tree @again");
+    assert_eq!(
+        (pool.file("again").metadata().unwrap().ino(), fs::read_dir(pool.file("again")).unwrap().count()),
+        (inode, 4)
+    );
     trees::assert_same(&pool.file("top/tree"), &pool.file("again"));
     ["tree", "empty", "nothing", "sparse"].iter().for_each(|name| drop(pool.ok(&format!("table drop lib.{name}"))));
     pool.put("lib.last", b"x".into(), "COPIES=0");
@@ -86,6 +92,7 @@ fn mistakes_are_named_and_change_nothing() {
         ("table append lib.u @source", 1, "no table lib.u"),
         ("table append lib.t @dir", 1, "only a file"),
         ("table get lib.t @dir", 1, "it is a directory"),
+        ("table get lib.t @new/", 1, "ends in a slash"),
         ("table drop lib.u", 1, "no table lib.u"),
         ("pool set COPIES=5", 1, "needs 6 workers"),
         ("pool set REPAIR_AFTER=1,SCALEDOWNMODE=later", 2, "SUSPEND, BACKGROUND"),
@@ -113,6 +120,7 @@ fn mistakes_are_named_and_change_nothing() {
     let mut stranger = Node::new("stranger", "auto", None);
     stranger.pts(&["table", "list"]).expect_one_line(2, &["set POOL"]);
     stranger.set(&format!("POOL={}", pool.etcd.url()));
+    stranger.pts(&["table", "drop", "lib.t"]).expect_one_line(1, &["different set keys"]);
     stranger.start();
     eventually("it says why it cannot join", || stranger.stderr().contains("different set keys"));
     assert_eq!(state(&pool), before);
