@@ -171,8 +171,7 @@ pub struct Member {
     pub zone: Option<String>,
     pub weight: f64,
     pub scrub_every: Option<Duration>,
-    /// The version of the roster that first listed it.
-    pub joined: u64,
+
     pub service: Service,
 }
 

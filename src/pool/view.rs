@@ -69,16 +69,9 @@ impl Overview {
         }
         let (roster, alive): (Roster, _) =
             (found.get(&keys::roster())?.unwrap_or_default(), found.by_id::<Alive>(keys::ALIVE)?);
-        // Only by a later one: the lease of a disk that was wiped outlives it.
-        let mut latest = BTreeMap::new();
-        for member in alive.keys().filter_map(|id| roster.members.get(id)) {
-            latest
-                .entry(&member.address)
-                .and_modify(|joined: &mut u64| *joined = member.joined.max(*joined))
-                .or_insert(member.joined);
-        }
-        let is_replaced = |member: &Member| latest.get(&member.address).is_some_and(|joined| *joined > member.joined);
-        let superseded = roster.members.iter().filter(|(id, member)| !alive.contains_key(id) && is_replaced(member));
+        let answering: BTreeSet<_> = alive.values().map(|alive| &alive.address).collect();
+        let superseded =
+            roster.members.iter().filter(|(id, member)| !alive.contains_key(id) && answering.contains(&member.address));
         Ok(Self {
             superseded: superseded.map(|(id, _)| *id).collect(),
             roster,

@@ -317,6 +317,9 @@ fn cure(cause: &str) -> Option<&'static str> {
         ),
         ("peer certificate", "; name its authority in ETCD_CA, and use a host name that its certificate has"),
         ("Certificate", "; it wants a client certificate that it trusts, in ETCD_CERT and ETCD_KEY"),
+        // TLS 1.3 refuses a client only after the handshake, and its alert may be lost to the close.
+        ("Broken pipe", "; check that it runs, and whether it wants a client certificate in ETCD_CERT and ETCD_KEY"),
+        ("reset by peer", "; check that it runs, and whether it wants a client certificate in ETCD_CERT and ETCD_KEY"),
         ("user name is empty", "; put USER:PASSWORD in a file, and name it in ETCD_AUTH_FILE"),
         ("authentication failed", "; correct ETCD_AUTH_FILE"),
         ("permission denied", "; grant that user readwrite on the prefix /pts/"),

@@ -166,7 +166,7 @@ impl Sim {
             zone: None,
             weight: 1.0,
             scrub_every: None,
-            joined: 0,
+
             service: Service::New,
         };
         tasks.spawn_local(campaign(world.clone(), id, std::future::pending()));

@@ -42,23 +42,24 @@ impl<S: Shelf> Membership<'_, S> {
         loop {
             let overview = Overview::read(self.world).await?;
             let listed = overview.roster.members.get(&id);
-            let (joined, service) = match listed {
-                Some(listed) => (listed.joined, listed.service),
+            let service = match listed {
+                Some(listed) => listed.service,
                 None => {
                     overview.check_key(self.world, Some(&self.profile.address)).await.context("cannot join")?;
                     ensure!(
                         2 * encode(&overview.roster).len() < MOST_TXN_BYTES - 4096,
                         "cannot join: the pool has as many workers as it can list"
                     );
-                    self.keeper
-                        .remembered_roster()
-                        .await
-                        .members
-                        .get(&id)
-                        .map_or((overview.roster.version + 1, Service::New), |member| (member.joined, member.service))
+                    self.keeper.remembered_roster().await.members.get(&id).map_or(Service::New, |member| member.service)
                 }
             };
-            let member = Member { joined, service, ..self.profile.clone() };
+            // The lease of a disk that was wiped outlives it, and would make this one look like the one replaced.
+            for (other, alive) in
+                overview.alive.iter().filter(|(other, alive)| **other != id && alive.address == self.profile.address)
+            {
+                self.world.attempt(Txn::default().swap(&keys::alive(*other), Some(alive), None)).await?;
+            }
+            let member = Member { service, ..self.profile.clone() };
             let txn = || {
                 overview.roster.change(Txn::default().put(&keys::format(), &FORMAT), |roster| {
                     drop(roster.members.insert(id, member.clone()))

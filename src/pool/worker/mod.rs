@@ -109,7 +109,7 @@ impl Role {
             zone: config.pool.zone.clone(),
             weight: config.pool.weight,
             scrub_every: config.scrub_every,
-            joined: 0,
+
             service: Service::New,
         };
         let (report, presence) = watch::channel(Presence { state: "joining".into(), ..Presence::default() });

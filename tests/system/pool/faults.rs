@@ -216,9 +216,7 @@ fn a_wiped_disk_does_not_displace_the_one_that_came_after_it() {
     pool.kill_and_wipe(&[1]);
     pool.workers[1].start();
     eventually("it has joined", || pool.workers[1].status()["pool"]["state"] == "up");
-    // The old disk's lease now outlasts the new one's.
     pool.workers[1].stop();
-    eventually("both leases are over", || pool.column("workers", "state")[1..] == ["down", "down"]);
     pool.workers[1].start();
     eventually("only the new one is left", || pool.column("workers", "state") == ["up", "up"]);
 }
