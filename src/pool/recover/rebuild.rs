@@ -217,12 +217,23 @@ pub(super) fn rebuild(
             doomed.entry(worker).or_default().push(copy);
         }
     }
+    // Whoever unlinks a copy must know why, in case the catalogue goes back again.
+    let heads = inventories.values().flat_map(|inventory| &inventory.heads).chain(view.heads.values());
+    let owners: BTreeMap<_, _> = heads
+        .filter(|head| gone.contains(&head.table))
+        .flat_map(|head| head.parts.iter().map(|part| (part.id, head.table)))
+        .collect();
     for (worker, copies) in
         doomed.iter().flat_map(|(worker, copies)| copies.chunks(COPIES_PER_RETIREMENT).map(move |some| (worker, some)))
     {
+        let parts = copies
+            .iter()
+            .map(|copy| copy.segment.part)
+            .filter(|part| gone.contains(part) && !wanted.contains_key(part));
+        let reasons: BTreeSet<_> = parts.flat_map(|part| [Some(part), owners.get(&part).copied()]).flatten().collect();
         txn = txn.put(
             &keys::retirement(*worker, fresh_id()),
-            &Retirement { copies: copies.into(), ..Retirement::default() },
+            &Retirement { copies: copies.into(), aborted: None, gone: reasons.into_iter().collect() },
         );
     }
     txn = unused.iter().fold(txn, |txn, (id, _)| txn.write(&keys::segment(**id), None));
