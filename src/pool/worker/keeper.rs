@@ -321,15 +321,21 @@ impl<S: Shelf> Keeper<S> {
     pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, bool)]) -> Result<()> {
         let segments = world.segments(verdicts.iter().map(|(copy, _)| copy.segment).collect::<BTreeSet<_>>()).await?;
         for (copy, is_sound) in verdicts {
-            let Some(old) = segments.get(&copy.segment) else { continue };
-            let mut new = old.clone();
-            let own = new.holders.iter_mut().filter(|holder| (holder.worker, holder.intent) == (self.id, copy.intent));
-            own.for_each(|holder| holder.is_damaged = !is_sound);
-            if new != *old
-                && world.attempt(Txn::unless_frozen().swap(&keys::segment(copy.segment), Some(old), Some(&new))).await?
-                && !is_sound
-            {
-                tracing::warn!("the segment {copy} is damaged or missing, and will be replaced");
+            let (key, mut listed) = (keys::segment(copy.segment), segments.get(&copy.segment).cloned());
+            // Another holder may be reporting on the same segment.
+            while let Some(old) = listed {
+                let mut new = old.clone();
+                let own =
+                    new.holders.iter_mut().filter(|holder| (holder.worker, holder.intent) == (self.id, copy.intent));
+                own.for_each(|holder| holder.is_damaged = !is_sound);
+                if new == old {
+                    break;
+                }
+                let found = world.transact(Txn::unless_frozen().read(&key).swap(&key, Some(&old), Some(&new))).await?;
+                if found.succeeded && !is_sound {
+                    tracing::warn!("the segment {copy} is damaged or missing, and will be replaced");
+                }
+                listed = found.get(&key)?.filter(|now| *now != old);
             }
         }
         Ok(())
