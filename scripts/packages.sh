@@ -17,4 +17,9 @@ need() {
     ((EUID == 0)) || elevate=(sudo)
     "${elevate[@]}" apt-get update -qq
     "${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    # Debian starts what it installs. The scripts start their own, on loopback.
+    [[ -d /run/systemd/system ]] || return 0
+    for pair in etcd-server:etcd prometheus:prometheus openssh-server:ssh; do
+        [[ " ${missing[*]} " != *" ${pair%:*} "* ]] || "${elevate[@]}" systemctl disable --now --quiet "${pair#*:}"
+    done
 }
