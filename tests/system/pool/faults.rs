@@ -118,7 +118,7 @@ fn a_full_disk_is_passed_over_and_a_power_cut_loses_nothing() {
     std::os::unix::fs::symlink(disk.path().join("pool"), pool.workers[1].home.join("pool")).unwrap();
     pool.put("lib.small", data::noise(1, 5 * MIB), "COPIES=1");
     fs::write(pool.file("large"), data::noise(2, 30 * MIB)).unwrap();
-    pool.run("table put lib.large @large").expect_one_line(1, &["w1", "full", "not changed"]);
+    pool.run("table put lib.large @large").expect_one_line(1, &["w1", "POOL_DIR", "not changed"]);
     pool.converge();
 
     pool.put("lib.last", data::noise(3, MIB), "COPIES=1");
