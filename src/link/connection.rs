@@ -21,6 +21,10 @@ const FIRST_INBOUND_BYTES: usize = 4 << 10;
 /// Large enough to spread a system call's cost, small enough to stay in the core's cache.
 const BULK_BYTES: usize = 256 << 10;
 
+/// rustls allocates each record. Taken one at a time they reuse the same memory, while many at once make the
+/// allocator give pages back to the kernel and fault them in again.
+const RECORD_BYTES: usize = 16 << 10;
+
 /// Bytes received and not yet used.
 #[derive(Default)]
 struct Inbound {
@@ -77,7 +81,7 @@ impl Link {
     }
 
     pub(super) async fn handshake(fd: OwnedFd, mut tls: Connection) -> io::Result<Self> {
-        tls.set_buffer_limit(None);
+        tls.set_buffer_limit(Some(RECORD_BYTES));
         let link = Self { tls: Some(Box::new(tls).into()), ..Self::clear(Arc::new(fd))? };
         while let Some(tls) = &link.tls {
             link.flush(tls).await?;
@@ -158,10 +162,8 @@ impl Link {
     pub async fn send(&self, parts: &[&[u8]]) -> io::Result<()> {
         self.send_with(|out| match &self.tls {
             Some(tls) => {
-                let mut tls = tls.borrow_mut();
-                let slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
-                // Without a buffer limit, rustls takes everything.
-                tls.writer().write_vectored(&slices).and_then(|_| drain(&mut tls, out))
+                let mut slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+                seal(&mut tls.borrow_mut(), &mut slices, out)
             }
             None => parts.iter().try_for_each(|part| out.write_all(part)),
         })
@@ -282,6 +284,15 @@ impl Link {
     pub async fn closed(&self) -> io::Error {
         self.read_exact(&mut [0]).await.err().unwrap_or_else(|| Violation("data came the wrong way").into())
     }
+}
+
+fn seal(tls: &mut Connection, mut slices: &mut [IoSlice<'_>], out: &mut Vec<u8>) -> io::Result<()> {
+    while !slices.is_empty() {
+        let taken = tls.writer().write_vectored(slices)?;
+        IoSlice::advance_slices(&mut slices, taken);
+        drain(tls, out)?;
+    }
+    Ok(())
 }
 
 fn drain(tls: &mut Connection, out: &mut Vec<u8>) -> io::Result<()> {
