@@ -32,6 +32,8 @@ class Race:
     # The link takes each (Mbit/s, seconds) in turn while a copy runs.
     schedule: tuple[tuple[int, float], ...] = ()
     to_tmpfs: bool = False
+    # Multiplies the rounds, because runs of about a second vary most.
+    repeats: int = 1
 
     @property
     def meets_the_disk(self) -> bool:
@@ -153,7 +155,7 @@ def run_race(course: Course, race: Race, rounds: int) -> Result:
     heats = measure(course, race, race.hopefuls, race.heat() if race.heat else source, 1)
     best = [next((result["name"] for result in heats if result["kind"] == kind), "") for kind in ("peer", "fixed")]
     promoted = [hopeful for hopeful in race.hopefuls if hopeful.name in best and hopeful not in race.finalists]
-    final = measure(course, race, race.finalists + promoted, source, rounds)
+    final = measure(course, race, race.finalists + promoted, source, rounds * race.repeats)
     limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)} if race.meets_the_disk else {}
     if not race.schedule:
         limits["iperf3"] = round(course.link.iperf() / 1e6, 1)

@@ -27,12 +27,14 @@ def summary(races: list[Results]) -> list[str]:
     return table(rows)
 
 
-def details(results: list[Results]) -> list[str]:
-    rows = [["Contender", "MB/s", "CPU s/GB", "Ratio on the wire", "Seconds"]]
+def details(results: list[Results], iperf3: float | None) -> list[str]:
+    rows = [["Contender", "MB/s", "CPU s/GB", "Ratio on the wire", "Wire against iperf3", "Seconds"]]
     for result in results:
-        ratio = f"{result['bytes'] / result['wire_bytes']:.2f}" if result["wire_bytes"] else ""
+        ratio = result["bytes"] / result["wire_bytes"] if result["wire_bytes"] else None
+        share = f"{result['mb_per_second'] / ratio / iperf3:.0%}" if ratio and iperf3 else ""
         figures = [str(result[key]) for key in ("name", "mb_per_second", "cpu_seconds_per_gb")]
-        rows.append([*figures, ratio, " ".join(f"{seconds:.2f}" for seconds in result["all_seconds"])])
+        runs = " ".join(f"{seconds:.2f}" for seconds in result["all_seconds"])
+        rows.append([*figures, f"{ratio:.2f}" if ratio else "", share, runs])
     return table(rows)
 
 
@@ -77,7 +79,9 @@ def write(results: Results, folder: Path) -> None:
     method = f"Written by `bench/run` on {results['hardware']}. Rates are medians of the runs listed."
     lines = ["# Transfer benchmark", "", method, "", *summary(races), *charts(races, folder)]
     for race in races:
-        lines += [f"## {race['name']}", "", *details(race["final"])]
+        iperf3 = race["limits_mb_per_second"].get("iperf3")
+        lines += [f"## {race['name']}", "", *details(race["final"], iperf3)]
         if race["heats"]:
-            lines += [f"Heats, once each on {race['heats'][0]['bytes'] / 1e6:.0f} MB:", "", *details(race["heats"])]
+            lines += [f"Heats, once each on {race['heats'][0]['bytes'] / 1e6:.0f} MB:", ""]
+            lines += details(race["heats"], iperf3)
     (folder / "README.md").write_text("\n".join(lines))

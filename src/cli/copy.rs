@@ -174,7 +174,8 @@ pub(super) fn run(home: &Home, arguments: &Arguments) -> Result<Exit> {
         would_send: arguments.dry_run.then(Vec::new),
     });
     let user = |note| match note {
-        Note::Progress { done, total } => {
+        Note::Progress { done, total, tally } => {
+            report.borrow_mut().tally = tally;
             bar.set_length(total.max(done));
             bar.set_position(done);
         }

@@ -84,7 +84,8 @@ impl Sending {
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
     /// With `linger` it returns only when the sink has heard the last of them and hung up.
     pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
-        let total = self.shows_progress.then(|| start_counting(self.items.clone(), self.exclude.clone()));
+        let total =
+            if self.shows_progress { start_counting(self.items.clone(), self.exclude.clone()) } else { Arc::default() };
         let Self { source, driver, totals, items, failures, exclude, crews: _crews, .. } = self;
         let tell = |note| match user {
             Some(user) => user(note),
@@ -110,6 +111,12 @@ impl Sending {
             }
             progressed.notify_one();
         };
+        let so_far =
+            || Tally { raw_bytes: totals.raw_bytes.load(Relaxed), wire_bytes: totals.wire.bytes(), ..*tally.borrow() };
+        let tell_progress = || {
+            let done = done_bytes.get().saturating_add(totals.settled_bytes.load(Relaxed));
+            tell(Note::Progress { done, total: total.load(Relaxed), tally: so_far() });
+        };
         let feeding = source.clone();
         let all_acknowledged = Cell::new(false);
         let work = async {
@@ -117,8 +124,7 @@ impl Sending {
             while finished.get() < count {
                 progressed.notified().await;
             }
-            let tally =
-                Tally { raw_bytes: totals.raw_bytes.load(Relaxed), wire_bytes: totals.wire.bytes(), ..*tally.borrow() };
+            let tally = so_far();
             user.inspect(|user| user(Note::Done { tally, root }));
             source.tell(Note::Done { tally, root });
             all_acknowledged.set(true);
@@ -127,14 +133,10 @@ impl Sending {
             }
         };
         let progress = async {
-            let Some(total) = total else { return std::future::pending().await };
             loop {
                 tokio::time::sleep(PROGRESS_EVERY).await;
 
-                tell(Note::Progress {
-                    done: done_bytes.get().saturating_add(totals.settled_bytes.load(Relaxed)),
-                    total: total.load(Relaxed),
-                });
+                tell_progress();
             }
         };
         let log = Arc::default();
@@ -143,6 +145,10 @@ impl Sending {
             () = work => return Ok(()),
             never = progress => never,
         };
-        if all_acknowledged.get() { Ok(()) } else { Err(anyhow!(ended.cause)) }
+        if all_acknowledged.get() {
+            return Ok(());
+        }
+        tell_progress();
+        Err(anyhow!(ended.cause))
     }
 }

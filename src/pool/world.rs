@@ -130,9 +130,7 @@ pub trait World {
         for some in ids.chunks(MOST_OPS) {
             let found =
                 self.transact(some.iter().fold(Txn::default(), |txn, id| txn.read(&keys::segment(*id)))).await?;
-            for id in some {
-                segments.extend(found.get(&keys::segment(*id))?.map(|segment| (*id, segment)));
-            }
+            segments.extend(found.segments()?);
         }
         Ok(segments)
     }

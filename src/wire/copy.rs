@@ -50,10 +50,11 @@ pub struct Tally {
 /// The source's account of the copy, for whichever end has the user.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Note {
-    /// Bytes that the sink has acknowledged, of all that there are.
+    /// Bytes that the sink has acknowledged, of all that have been counted.
     Progress {
         done: u64,
         total: u64,
+        tally: Tally,
     },
     Failure(Failure),
     /// `root` is for the top of the sink's tree, which no operation may name.

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::rig::{MIB, Node, Pair, data, eventually, host, on_both_backends, trees};
+use crate::rig::{MIB, Node, Outcome, Pair, data, eventually, host, on_both_backends, trees};
 
 on_both_backends!(
     a_tree_goes_there_and_back_and_then_costs_nothing,
@@ -166,6 +166,11 @@ fn a_missing_source_or_a_name_like_ours_does_not_go_unmentioned() {
     node.pts(&["copy", &local(&node, "dir/"), &url(&node, "")]).expect_one_line(3, &["cannot land at the top"]);
 }
 
+fn has_staged(top: &Path, start: &[u8]) -> bool {
+    let is_partial = |file: &PathBuf| file.to_str().unwrap().contains("/copy1-") && file.extension().is_none();
+    trees::files_under(top).into_iter().filter(is_partial).flat_map(fs::read).any(|partial| partial.starts_with(start))
+}
+
 fn an_interrupted_copy_resumes(backend: &str) {
     let node = server(backend);
     let (source, bytes) = (local(&node, "source"), data::noise(1, 60 * MIB));
@@ -180,22 +185,33 @@ fn an_interrupted_copy_resumes(backend: &str) {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        eventually("some is staged", || {
-            let staged: Vec<_> = trees::files_under(&top)
-                .into_iter()
-                .filter(|file| file.to_str().unwrap().contains("/copy1-") && file.extension().is_none())
-                .collect();
-            staged
-                .first()
-                .and_then(|partial| fs::read(partial).ok())
-                .is_some_and(|partial| partial.starts_with(&bytes[..4 * MIB]))
-        });
+        eventually("some is staged", || has_staged(&top, &bytes[..4 * MIB]));
         kill_process(Pid::from_child(&slow), Signal::INT).unwrap();
         assert!(String::from_utf8_lossy(&slow.wait_with_output().unwrap().stderr).contains("the same command resumes"));
         assert_eq!(fs::read(top.join("file")).unwrap(), b"the old one");
         assert!(copy(&node, &[&from, &to])["raw_bytes"].as_u64() <= Some(56 * MIB as u64));
         assert!(fs::read(top.join("file")).unwrap() == bytes);
     }
+}
+
+#[test]
+fn a_copy_that_breaks_off_reports_how_far_it_got() {
+    let mut node = server("auto");
+    let source = local(&node, "source");
+    let bytes = data::noise(1, 60 * MIB);
+    fs::write(&source, &bytes).unwrap();
+    let mut slow =
+        node.command("pts", &["copy", "--json", "--param", "BANDWIDTH_LIMIT=2MB/s", &source, &url(&node, "file")]);
+    let slow = slow.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    eventually("some is staged", || has_staged(&node.data, &bytes[..3 * MIB]));
+    node.kill();
+    let outcome = Outcome::from(slow.wait_with_output().unwrap()).expect(1, &["broke off"]);
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert!(
+        report["files_sent"] == 0
+            && ["raw_bytes", "wire_bytes"].iter().all(|count| report[count].as_u64() >= Some(MIB as u64)),
+        "{report}"
+    );
 }
 
 fn the_page_cache_is_left_as_it_was(backend: &str) {

@@ -16,6 +16,7 @@ pub use etcd::Etcd;
 use keys::Key;
 pub use memory::Memory;
 
+use super::records::{Id, Segment, SegmentId};
 use crate::wire::{decode, encode, printable};
 
 /// etcd takes 128 comparisons and 128 operations, and two of those are the clock and the stamp.
@@ -162,11 +163,19 @@ impl Found {
         self.entry(key).map_or(Ok(None), Entry::decode)
     }
 
+    pub fn segments(&self) -> Result<BTreeMap<SegmentId, Segment>> {
+        self.keyed(keys::segment_id)
+    }
+
     /// The records whose key is the prefix and then an id.
-    pub fn by_id<T: DeserializeOwned>(&self, prefix: &str) -> Result<BTreeMap<super::records::Id, T>> {
+    pub fn by_id<T: DeserializeOwned>(&self, prefix: &str) -> Result<BTreeMap<Id, T>> {
+        self.keyed(|key| key.strip_prefix(prefix)?.parse().ok())
+    }
+
+    fn keyed<K: Ord, T: DeserializeOwned>(&self, parse: impl Fn(&str) -> Option<K>) -> Result<BTreeMap<K, T>> {
         let mut records = BTreeMap::new();
         for entry in self.entries.values() {
-            if let Some(id) = entry.key.strip_prefix(prefix).and_then(|id| id.parse().ok()) {
+            if let Some(id) = parse(&entry.key) {
                 records.extend(entry.decode()?.map(|record| (id, record)));
             }
         }

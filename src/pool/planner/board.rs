@@ -16,7 +16,9 @@ use crate::pool::world::World;
 
 /// One is opened, one fetched and one committed.
 const BATCHES_PER_TARGET: usize = 3;
-const BATCH_BYTES: u64 = 32 << 20;
+/// Each batch costs etcd about eight requests, so on a fast link they grow until one takes this long.
+const BATCH_TIME: Duration = Duration::from_secs(2);
+const BATCH_BYTES: (u64, u64) = (32 << 20, 256 << 20);
 /// The heads that one transaction compares.
 const BATCH_PARTS: usize = 20_000;
 const SHUN_FOR: Duration = Duration::from_secs(3);
@@ -35,6 +37,9 @@ pub struct Board {
     failed_at: BTreeMap<Option<Id>, Instant>,
     pub last_fault: Option<String>,
     pub fetched_bytes: u64,
+    /// What the latest batch would have fetched in [`BATCH_TIME`].
+    stride: u64,
+    turn: Rc<tokio::sync::Mutex<()>>,
 }
 
 impl Board {
@@ -81,9 +86,7 @@ impl Board {
         });
         let key = urgent.min_by_key(|key| (busy(key.1), std::cmp::Reverse(self.waiting[key].len())))?;
         let (queue, mut batch) = (self.waiting.get_mut(&key)?, Vec::<Job>::new());
-        // Batches shrink towards the end, because the link is idle while the last ones are synced and committed.
-        let soon: u64 = queue.iter().take(3 * MOST_JOBS).map(|job| job.bytes).sum();
-        let most_bytes = (soon / 3).clamp(BATCH_BYTES / 8, BATCH_BYTES).min(self.limit.unwrap_or(u64::MAX));
+        let most_bytes = self.stride.clamp(BATCH_BYTES.0, BATCH_BYTES.1).min(self.limit.unwrap_or(u64::MAX));
         let (mut bytes, mut parts) = (0, 0);
         while batch.len() < MOST_JOBS
             && bytes < most_bytes
@@ -100,7 +103,8 @@ impl Board {
 }
 
 /// Takes batches until there is none for it.
-pub async fn lane(world: impl World, board: Rc<RefCell<Board>>, turn: Rc<tokio::sync::Mutex<()>>) {
+pub async fn lane(world: impl World, board: Rc<RefCell<Board>>) {
+    let turn = board.borrow().turn.clone();
     loop {
         let Some(jobs) = board.borrow_mut().take() else { return };
         let (intent, began) = (world.fresh_id(), Instant::now());
@@ -133,7 +137,9 @@ pub async fn lane(world: impl World, board: Rc<RefCell<Board>>, turn: Rc<tokio::
                 board.failed_at.remove(&jobs[0].to);
             }
             board.finished.push(jobs);
-            board.running.remove(&intent).map_or(0, |(_, fetched)| fetched)
+            let fetched = board.running.remove(&intent).map_or(0, |(_, fetched)| fetched);
+            board.stride = (fetched as f64 * BATCH_TIME.div_duration_f64(began.elapsed())) as u64;
+            fetched
         };
         // Each segment's pacing starts with a little credit, which many small ones would add up.
         if let Some(limit) = limit {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::join_all;
 
 use super::jobs::Job;
@@ -19,7 +19,16 @@ const MOST_RETIRING_WORKERS: usize = 48;
 const MOST_CONFLICTS: usize = 50;
 
 /// The worker, and its copy.
-type Sound = BTreeSet<(Id, CopyName)>;
+type Copies = BTreeSet<(Id, CopyName)>;
+type Segments = BTreeMap<SegmentId, Segment>;
+
+/// What the holders have said.
+struct Roll {
+    asked: Copies,
+    sound: Copies,
+    /// Why one of them gave no answer.
+    silence: Option<String>,
+}
 
 /// The jobs all have the same target, or none.
 pub struct Batch<'a, W> {
@@ -47,13 +56,12 @@ impl<W: World> Batch<'_, W> {
             Some(target) => self.fetch(&draft, target, &segments).await?,
             None => Default::default(),
         };
-        let (mut sound, silence) = self.confirm(&draft.overview, &segments, target.is_none()).await;
-        // A move has still made its copy, and the trim that follows it will say this.
-        let fault = fault.or(silence.filter(|_| target.is_none()));
-        sound.extend(&fresh);
-        let _turn = self.turn.lock().await;
+        let mut roll = Roll { asked: fresh.clone(), sound: fresh.clone(), silence: None };
+        let mut unasked = self.unasked(&draft.overview, &segments, &roll);
+        let tables: BTreeSet<_> = self.jobs.iter().map(|job| &job.table).collect();
         for _ in 0..MOST_CONFLICTS {
-            let tables: BTreeSet<_> = self.jobs.iter().map(|job| &job.table).collect();
+            self.confirm(&draft.overview, unasked, target.is_none(), &mut roll).await;
+            let _turn = self.turn.lock().await;
             let reads = tables
                 .iter()
                 .fold(Txn::default().read(&keys::bytes_moved()), |txn, table| txn.read(&keys::head(table)));
@@ -61,24 +69,26 @@ impl<W: World> Batch<'_, W> {
                 .world
                 .transact(self.jobs.iter().fold(reads, |txn, job| txn.read(&keys::segment(job.segment))))
                 .await?;
-            let mut txn = self.settlement(&draft, &found, &fresh, &sound)?;
-            for table in tables {
+            let segments = found.segments()?;
+            // Another batch may have moved the other copy meanwhile. Without its word, a trim would have to reread both.
+            unasked = self.unasked(&draft.overview, &segments, &roll);
+            if !unasked.is_empty() {
+                continue;
+            }
+            let mut txn = self.settlement(&draft, &found, &segments, &fresh, &roll.sound)?;
+            for table in &tables {
                 txn = txn.expect(&keys::head(table), found.get(&keys::head(table))?.as_ref());
             }
             if self.world.attempt(txn).await? {
-                return fault.map_or(Ok(()), |fault| Err(anyhow::anyhow!(fault)));
+                // A move has still made its copy, and the trim that follows it will tell of a holder's silence.
+                return fault.or(roll.silence.filter(|_| target.is_none())).map_or(Ok(()), |fault| Err(anyhow!(fault)));
             }
         }
         bail!("its tables change faster than a move can be committed")
     }
 
     /// Returns the new copies, and why some other could not be made.
-    async fn fetch(
-        &self,
-        draft: &Draft,
-        target: Id,
-        segments: &BTreeMap<SegmentId, Segment>,
-    ) -> Result<(Sound, Option<String>)> {
+    async fn fetch(&self, draft: &Draft, target: Id, segments: &Segments) -> Result<(Copies, Option<String>)> {
         let lacks =
             |segment: &&Segment| !segment.holders.iter().any(|holder| holder.worker == target && !holder.is_damaged);
         let want = |job: &Job| {
@@ -109,23 +119,24 @@ impl<W: World> Batch<'_, W> {
         Ok((made.collect(), fault))
     }
 
-    /// A move adds a verified copy for the one that it retires. A trim does not, so it rereads those that stay.
-    async fn confirm(
-        &self,
-        overview: &Overview,
-        segments: &BTreeMap<SegmentId, Segment>,
-        reread: bool,
-    ) -> (Sound, Option<String>) {
-        let mut asked: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (job, segment) in self.jobs.iter().filter_map(|job| Some((job, segments.get(&job.segment)?))) {
-            for holder in segment
+    /// The copies that should stay and can be confirmed, and of which `roll` says nothing yet.
+    fn unasked(&self, overview: &Overview, segments: &Segments, roll: &Roll) -> Copies {
+        let listed = self.jobs.iter().filter_map(|job| Some((job, segments.get(&job.segment)?)));
+        let staying = listed.flat_map(|(job, segment)| {
+            let holders = segment
                 .holders
                 .iter()
-                .filter(|holder| should_stay(overview, job, holder) && overview.is_up(holder.worker))
-            {
-                asked.entry(holder.worker).or_default().push(segment.copy(job.segment, holder));
-            }
-        }
+                .filter(|holder| should_stay(overview, job, holder) && overview.is_up(holder.worker));
+            holders.map(|holder| (holder.worker, segment.copy(job.segment, holder)))
+        });
+        staying.filter(|copy| !roll.asked.contains(copy)).collect()
+    }
+
+    /// A move adds a verified copy for the one that it retires. A trim does not, so it rereads those that stay.
+    async fn confirm(&self, overview: &Overview, copies: Copies, reread: bool, roll: &mut Roll) {
+        let mut by_worker: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        copies.iter().for_each(|(worker, copy)| by_worker.entry(*worker).or_default().push(*copy));
+        roll.asked.extend(copies);
         let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
             let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
             let Report::Checked(verdicts) =
@@ -135,19 +146,27 @@ impl<W: World> Batch<'_, W> {
             };
             Ok(copies.into_iter().zip(verdicts).filter(|(_, is_sound)| *is_sound).map(move |(copy, _)| (worker, copy)))
         };
-        let answers = join_all(asked.into_iter().map(ask)).await;
-        let silence = answers.iter().find_map(|answer| answer.as_ref().err()).map(|error| format!("{error:#}"));
-        (answers.into_iter().flatten().flatten().collect(), silence)
+        for answer in join_all(by_worker.into_iter().map(ask)).await {
+            match answer {
+                Ok(sound) => roll.sound.extend(sound),
+                Err(error) => roll.silence = Some(format!("{error:#}")),
+            }
+        }
     }
 
     /// The transaction that adds the new holders, and retires others where enough sound ones remain.
-    fn settlement(&self, draft: &Draft, found: &Found, fresh: &Sound, sound: &Sound) -> Result<Txn> {
+    fn settlement(
+        &self,
+        draft: &Draft,
+        found: &Found,
+        segments: &Segments,
+        fresh: &Copies,
+        sound: &Copies,
+    ) -> Result<Txn> {
         let (mut txn, mut unused, mut moved) = (draft.txn().write(&keys::intent(draft.id), None), fresh.clone(), 0);
         let mut retired: BTreeMap<Id, Retirement> = BTreeMap::new();
         for job in self.jobs {
-            let (Some(head), Some(old)) =
-                (found.get(&keys::head(&job.table))?, found.get(&keys::segment(job.segment))?)
-            else {
+            let (Some(head), Some(old)) = (found.get(&keys::head(&job.table))?, segments.get(&job.segment)) else {
                 continue;
             };
             if !head.parts.iter().any(|part| part.id == job.segment.part) {
@@ -176,8 +195,8 @@ impl<W: World> Batch<'_, W> {
                     retired.entry(holder.worker).or_default().copies.push(copy(&holder).1);
                 }
             }
-            if new != old {
-                txn = txn.swap(&keys::segment(job.segment), Some(&old), Some(&new));
+            if new != *old {
+                txn = txn.swap(&keys::segment(job.segment), Some(old), Some(&new));
             }
         }
         unused.into_iter().for_each(|(worker, copy)| retired.entry(worker).or_default().copies.push(copy));

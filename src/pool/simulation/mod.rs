@@ -1,6 +1,7 @@
 //! Runs the pool's real logic through seeded schedules of commands and faults, on a virtual clock.
 //! Then it heals everything, and demands that nothing acknowledged is lost and nothing is left over.
 
+mod story;
 mod world;
 
 use std::cell::RefCell;
@@ -25,7 +26,7 @@ use super::view::{Overview, View};
 use super::{World, leased, recover};
 use crate::wire::Meta;
 
-/// `PTS_SEEDS=FIRST..END` runs others.
+/// `PTS_SEEDS=FIRST..END` runs others. A single one prints its story.
 const SEEDS: std::ops::Range<u64> = 0..2000;
 const HOSTS: usize = 5;
 const STEPS: usize = 30;
@@ -140,6 +141,7 @@ impl Run {
         self.writes = numbers.end;
         self.launch(async move |wire, lease| {
             let table = write(wire, lease, &name, numbers.clone(), put_copies).await?;
+            wire.sim.tell(|| format!("writes {numbers:?} are acknowledged"));
             promises.borrow_mut().written.extend(numbers.map(|number| (number, table)));
             Ok(())
         });
@@ -178,23 +180,31 @@ impl Run {
 
     fn fault(&mut self) {
         let (sim, number) = (self.sim.clone(), self.sim.below(HOSTS));
-        let with_host = |change: fn(&mut Host)| change(&mut sim.hosts.borrow_mut()[number]);
+        let with_host = |what: &str, change: fn(&mut Host)| {
+            sim.tell(|| format!("FAULT: w{number} {what}"));
+            change(&mut sim.hosts.borrow_mut()[number]);
+        };
         match sim.below(14) {
-            0..2 => with_host(|host| host.running = None),
+            0..2 => with_host("is killed", |host| host.running = None),
             2..6 => {
-                with_host(|host| (host.is_cut_off, host.is_full) = (false, false));
+                with_host("restarts", |host| (host.is_cut_off, host.is_full) = (false, false));
                 sim.start(number);
             }
-            6 => with_host(|host| host.is_cut_off = true),
-            7 => with_host(|host| host.is_full = true),
+            6 => with_host("is cut off", |host| host.is_cut_off = true),
+            7 => with_host("is full", |host| host.is_full = true),
             8 => sim.is_catalogue_down.set(true),
-            9 if std::mem::take(&mut self.may_destroy) => with_host(|host| *host = Host::default()),
+            9 if std::mem::take(&mut self.may_destroy) => with_host("is wiped", |host| *host = Host::default()),
             10 if std::mem::take(&mut self.may_destroy) => {
-                with_host(|host| host.platter.borrow_mut().copies.values_mut().for_each(|data| data.push(0)))
+                with_host("rots", |host| host.platter.borrow_mut().copies.values_mut().for_each(|data| data.push(0)))
             }
-            11..13 => self.snapshots.push(sim.catalogue.borrow().clone()),
+            11..13 => {
+                sim.tell(|| format!("snapshot {}", self.snapshots.len()));
+                self.snapshots.push(sim.catalogue.borrow().clone());
+            }
             13 if self.may_restore => {
-                sim.catalogue.replace(self.snapshots[sim.below(self.snapshots.len())].clone());
+                let chosen = sim.below(self.snapshots.len());
+                sim.tell(|| format!("FAULT: the catalogue goes back to snapshot {chosen}"));
+                sim.catalogue.replace(self.snapshots[chosen].clone());
                 sim.restores.update(|count| count + 1);
                 self.may_restore = false;
                 let pause = Duration::from_millis(sim.below(4000) as u64);
@@ -209,6 +219,7 @@ impl Run {
 
     async fn heal(&mut self) -> Result<View> {
         let (sim, wire) = (self.sim.clone(), self.wire());
+        sim.tell(|| "all is healed".into());
         sim.loss.set(0);
         sim.is_catalogue_down.set(false);
         // With spares, so that the removals leave enough.
@@ -278,8 +289,10 @@ impl Run {
 }
 
 /// Returns how many writes were acknowledged, how many copies unlinked, and how many bytes moved.
-async fn simulate(seed: u64) -> Result<[u64; 3]> {
-    let sim = Rc::new(Sim::default());
+async fn simulate(seed: u64, is_told: bool) -> Result<[u64; 3]> {
+    let mut sim = Sim::default();
+    sim.told_since = is_told.then(tokio::time::Instant::now);
+    let sim = Rc::new(sim);
     sim.random.borrow_mut().seed(seed);
     sim.hosts.borrow_mut().resize_with(HOSTS, Host::default);
     let may_destroy = sim.below(2) == 0;
@@ -324,7 +337,7 @@ fn no_schedule_of_faults_loses_an_acknowledged_write_or_leaks_a_copy() {
     let (seeds, mut totals, mut failures) = (chosen.unwrap_or(SEEDS), [0; 3], Vec::new());
     for seed in seeds.clone() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        match LocalSet::new().block_on(&runtime, simulate(seed)) {
+        match LocalSet::new().block_on(&runtime, simulate(seed, seeds.end - seeds.start == 1)) {
             Ok(counts) => totals = std::array::from_fn(|index| totals[index] + counts[index]),
             Err(error) => failures.push(format!("seed {seed}: {error:#}")),
         }

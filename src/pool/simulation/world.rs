@@ -11,6 +11,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
+use super::story;
 use crate::pool::catalogue::{Found, Memory, Request, Response, Txn, keys};
 use crate::pool::planner::campaign;
 use crate::pool::records::{Contents, CopyName, Head, Id, Member, Retirement, Segment, Service};
@@ -56,11 +57,19 @@ pub struct Sim {
     pub dropped_tables: RefCell<BTreeSet<Id>>,
     pub unlinks: Cell<usize>,
     pub violations: RefCell<Vec<String>>,
+    /// When the schedule began, if its story is wanted.
+    pub told_since: Option<Instant>,
 }
 
 impl Sim {
     pub fn below(&self, bound: usize) -> usize {
         self.random.borrow_mut().usize(..bound)
+    }
+
+    pub fn tell(&self, event: impl FnOnce() -> String) {
+        if let Some(began) = self.told_since {
+            println!("{:7.3} {}", began.elapsed().as_secs_f64(), event());
+        }
     }
 
     pub async fn delay(&self) {
@@ -125,6 +134,9 @@ impl Sim {
             })
             .collect();
         let response = self.catalogue.borrow_mut().handle(request, Instant::now(), |_| Ok(()))?;
+        if self.told_since.is_some() && response.succeeded {
+            writes.iter().filter_map(story::change).for_each(|change| self.tell(|| change));
+        }
         let gone =
             before.iter().map(|head| head.table).filter(|table| self.heads().iter().all(|head| head.table != *table));
         // A recovery that drops a table has to answer for it.
@@ -169,7 +181,8 @@ impl Sim {
 
             service: Service::New,
         };
-        tasks.spawn_local(campaign(world.clone(), id, std::future::pending()));
+        let (reach, own) = (world.clone(), keeper.clone());
+        tasks.spawn_local(async move { campaign(reach, id, &own.news, std::future::pending()).await });
         let own = keeper.clone();
         tasks.spawn_local(async move {
             Membership { keeper: &own, world: &world, profile: &profile, presence: &watch::Sender::default() }
@@ -310,6 +323,7 @@ impl Shelf for Disk {
         for (data, copy) in staged {
             self.write().await?;
             self.sim.synced.borrow_mut().insert((self.platter.borrow().id, copy));
+            self.sim.tell(|| format!("{:.4} shelves {}: {data:?}", self.platter.borrow().id, story::copies([&copy])));
             self.platter.borrow_mut().copies.insert(copy, data);
         }
         Ok(())
@@ -332,6 +346,7 @@ impl Shelf for Disk {
             sim.demand(is_retired && (!is_counted || sim.restores.get() > 0), || {
                 format!("{copy} was unlinked on {id}: retired {is_retired}, counted {is_counted}")
             });
+            sim.tell(|| format!("{id:.4} unlinks {}", story::copies([&copy])));
             sim.synced.borrow_mut().remove(&(id, copy));
             sim.unlinks.update(|count| count + usize::from(self.platter.borrow_mut().copies.remove(&copy).is_some()));
         }
@@ -346,6 +361,16 @@ impl Shelf for Disk {
 
     async fn save(&self, Memo { heads, forget, gone, charter, begun, settled }: &Memo) -> Result<()> {
         self.sim.delay().await;
+        if !heads.is_empty() || [forget, gone, begun, settled].iter().any(|ids| !ids.is_empty()) {
+            self.sim.tell(|| {
+                let [forget, gone, begun, settled] = [forget, gone, begun, settled].map(story::ids);
+                format!(
+                    "{:.4} notes {} forget={forget} gone={gone} begun={begun} settled={settled}",
+                    self.platter.borrow().id,
+                    story::heads(heads)
+                )
+            });
+        }
         let memory = &mut self.platter.borrow_mut().memory;
         memory.heads.retain(|old| heads.iter().all(|new| new.table != old.table));
         memory.heads.extend_from_slice(heads);

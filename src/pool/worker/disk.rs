@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::keeper::{Memo, REMEMBERED_DROPS, Shelf};
+use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use super::spool::{self, Spool};
 use crate::config::{random, write_atomically};
 use crate::io::{Buffer, blocking};

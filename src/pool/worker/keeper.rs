@@ -6,54 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 
-use crate::pool::catalogue::{Found, MOST_OPS, Txn, keys};
-use crate::pool::records::{
-    Contents, CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId,
-};
+use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
+use crate::pool::catalogue::{Found, Txn, keys};
+use crate::pool::records::{CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId};
 use crate::pool::settings::{Settings, TableName};
-use crate::pool::world::{Inventory, Order, Report, Wanted, World, persistently};
+use crate::pool::world::{Inventory, World, persistently};
 
 const RETIREMENTS_AT_ONCE: usize = 64;
-/// A worker that was down for more drops than this may bring a dropped table back in a recovery.
-pub const REMEMBERED_DROPS: usize = 1 << 16;
-
-/// A change to what a worker remembers.
-#[derive(Default)]
-pub struct Memo {
-    pub heads: Vec<Head>,
-    /// Tables whose heads it no longer needs.
-    pub forget: Vec<Id>,
-    pub gone: Vec<Id>,
-    pub charter: Option<(Roster, Settings)>,
-    /// Parts that become unconfirmed, and parts that cease to be.
-    pub begun: Vec<Id>,
-    pub settled: Vec<Id>,
-}
-
-/// A worker's disk. Whatever a method changes is synced when it returns.
-#[expect(async_fn_in_trait, reason = "no task changes threads")]
-pub trait Shelf {
-    type World: World;
-    /// Verified, synced bytes that have no name yet, and vanish if dropped.
-    type Staged;
-
-    async fn gather(
-        &self,
-        world: &Self::World,
-        wanted: &[Wanted],
-        bytes_per_second: Option<u64>,
-        on_progress: &dyn Fn(u64),
-    ) -> Vec<Result<(Self::Staged, Contents)>>;
-    async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
-    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool>;
-    async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
-    /// Works on a full disk.
-    async fn save_mark(&self, mark: u64) -> Result<()>;
-    async fn save(&self, memo: &Memo) -> Result<()>;
-    fn free_bytes(&self) -> u64;
-}
 
 struct State {
     mark: u64,
@@ -81,6 +42,8 @@ fn lists(heads: &[Head], part: Id) -> bool {
 pub struct Keeper<S> {
     pub id: Id,
     pub shelf: S,
+    /// Notified when the roster or the settings turn out to have changed.
+    pub news: Notify,
     /// Held from asking the catalogue until the disk is changed accordingly.
     state: Mutex<State>,
 }
@@ -95,6 +58,7 @@ impl<S: Shelf> Keeper<S> {
         Self {
             id,
             shelf,
+            news: Notify::new(),
             state: State {
                 mark,
                 roster,
@@ -186,7 +150,7 @@ impl<S: Shelf> Keeper<S> {
         Ok(())
     }
 
-    async fn vouch(&self, world: &S::World) -> Result<()> {
+    pub(super) async fn vouch(&self, world: &S::World) -> Result<()> {
         self.consult(world, &mut *self.state.lock().await, Txn::default(), false).await.map(drop)
     }
 
@@ -201,6 +165,7 @@ impl<S: Shelf> Keeper<S> {
             if !found.by_id::<Retirement>(&retired)?.is_empty() {
                 self.collect(world, state).await?;
             } else if found.get(&keys::stamp())? != state.stamp {
+                self.news.notify_one();
                 let found = self
                     .consult(
                         world,
@@ -303,7 +268,7 @@ impl<S: Shelf> Keeper<S> {
         self.shelf.shelve(staged).await
     }
 
-    async fn witness(&self, world: &S::World, intent: Id, table: &TableName) -> Result<()> {
+    pub(super) async fn witness(&self, world: &S::World, intent: Id, table: &TableName) -> Result<()> {
         let state = &mut *self.state.lock().await;
         let found = self
             .consult(world, state, Txn::default().read(&keys::intent(intent)).read(&keys::head(table)), true)
@@ -317,90 +282,16 @@ impl<S: Shelf> Keeper<S> {
         self.remember(state, Memo { heads, gone, settled: vec![intent], ..Memo::default() }).await
     }
 
-    /// Tells the catalogue which of these copies are sound, where it thinks otherwise.
-    pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, bool)]) -> Result<()> {
-        let segments = world.segments(verdicts.iter().map(|(copy, _)| copy.segment).collect::<BTreeSet<_>>()).await?;
-        for (copy, is_sound) in verdicts {
-            let (key, mut listed) = (keys::segment(copy.segment), segments.get(&copy.segment).cloned());
-            // Another holder may be reporting on the same segment.
-            while let Some(old) = listed {
-                let mut new = old.clone();
-                let own =
-                    new.holders.iter_mut().filter(|holder| (holder.worker, holder.intent) == (self.id, copy.intent));
-                own.for_each(|holder| holder.is_damaged = !is_sound);
-                if new == old {
-                    break;
-                }
-                let found = world.transact(Txn::unless_frozen().read(&key).swap(&key, Some(&old), Some(&new))).await?;
-                if found.succeeded && !is_sound {
-                    tracing::warn!("the segment {copy} is damaged or missing, and will be replaced");
-                }
-                listed = found.get(&key)?.filter(|now| *now != old);
-            }
+    pub(super) async fn inventory(&self) -> Inventory {
+        let State { mark, roster, settings, heads, gone, unconfirmed, copies, .. } = &*self.state.lock().await;
+        Inventory {
+            mark: *mark,
+            roster: roster.clone(),
+            settings: settings.clone(),
+            heads: heads.values().cloned().collect(),
+            gone: gone.clone(),
+            unconfirmed: unconfirmed.clone(),
+            copies: copies.iter().copied().collect(),
         }
-        Ok(())
-    }
-
-    async fn check(
-        &self,
-        world: &S::World,
-        copies: Vec<CopyName>,
-        reread: bool,
-        on_progress: &dyn Fn(u64),
-    ) -> Result<Vec<bool>> {
-        let mut verdicts = Vec::new();
-        for copy in copies {
-            verdicts.push((copy, self.shelf.is_sound(copy, reread).await?));
-            on_progress(if reread { copy.contents.stored_bytes } else { 0 });
-        }
-        // Afterwards, because a catalogue that is behind may list a copy that is about to be unlinked.
-        self.vouch(world).await?;
-        self.testify(world, &verdicts.iter().copied().filter(|(_, is_sound)| reread || !is_sound).collect::<Vec<_>>())
-            .await?;
-        Ok(verdicts.into_iter().map(|(_, is_sound)| is_sound).collect())
-    }
-
-    pub async fn obey(&self, world: &S::World, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
-        match order {
-            Order::Vouch => self.vouch(world).await?,
-            Order::Tidy => self.tidy(world).await?,
-            Order::Witness { intent, table } => self.witness(world, intent, &table).await?,
-            Order::Check { copies, reread } => {
-                return self.check(world, copies, reread, on_progress).await.map(Report::Checked);
-            }
-            Order::Fetch { intent, wanted, tables, bytes_per_second } => {
-                ensure!(wanted.len().max(tables.len()) <= MOST_OPS, "too much is wanted at once");
-                let (mut staged, mut outcomes) = (Vec::new(), Vec::new());
-                for (wanted, gathered) in
-                    wanted.iter().zip(self.shelf.gather(world, &wanted, bytes_per_second, on_progress).await)
-                {
-                    outcomes
-                        .push(gathered.as_ref().map(|(_, contents)| *contents).map_err(|error| format!("{error:#}")));
-                    staged.extend(
-                        gathered
-                            .map(|(bytes, contents)| (bytes, CopyName { segment: wanted.segment, intent, contents })),
-                    );
-                }
-                if !staged.is_empty() {
-                    self.admit(world, intent, staged, &tables).await?;
-                }
-                return Ok(Report::Fetched(outcomes));
-            }
-            Order::Inventory => {
-                let State { mark, roster, settings, heads, gone, unconfirmed, copies, .. } = &*self.state.lock().await;
-                let (heads, copies) = (heads.values().cloned().collect(), copies.iter().copied().collect());
-                let inventory = Inventory {
-                    mark: *mark,
-                    roster: roster.clone(),
-                    settings: settings.clone(),
-                    heads,
-                    gone: gone.clone(),
-                    unconfirmed: unconfirmed.clone(),
-                    copies,
-                };
-                return Ok(Report::Inventory(inventory.into()));
-            }
-        }
-        Ok(Report::Done)
     }
 }

@@ -3,7 +3,9 @@
 mod disk;
 mod keeper;
 mod membership;
+mod orders;
 mod serve;
+mod shelf;
 mod spool;
 
 use std::cell::Cell;
@@ -14,11 +16,13 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
 
 use disk::Disk;
-pub use keeper::{Keeper, Memo, Shelf};
+pub use keeper::Keeper;
 pub use membership::{Membership, Presence};
+pub use shelf::{Memo, Shelf};
 
 use super::catalogue::Embedded;
 use super::records::{Id, Member, Service};
+use super::view::Overview;
 use super::world::{Inventory, RENEW_EVERY};
 use super::{Access, planner, recover};
 use crate::config::{CatalogueChoice, Config, Home};
@@ -90,6 +94,34 @@ async fn stopped(stop: &mut watch::Receiver<bool>) {
     let _ = stop.wait_for(|stop| *stop).await;
 }
 
+/// Recovers unasked where all that the old catalogue knew is on this one disk: in an embedded pool, and once on `entering` etcd's.
+async fn rebuild_alone(
+    access: Access,
+    keeper: Arc<Keeper<Disk>>,
+    mut presence: watch::Receiver<Presence>,
+    mut entering: Option<String>,
+) {
+    while (entering.is_some() || access.is_embedded())
+        && presence
+            .wait_for(|now| now.state != "joining" && (entering.is_some() || now.problem.is_some()))
+            .await
+            .is_ok()
+    {
+        let net = access.net();
+        let rebuilding = async {
+            if entering.is_some() || Overview::read(&net).await?.freeze.is_some_and(|freeze| freeze.by == keeper.id) {
+                recover(&net, entering.is_some()).await?.iter().for_each(|line| tracing::info!("pool: {line}"));
+            }
+            entering.as_deref().map_or(Ok(()), |pool| keeper.shelf.move_to(keeper.id, Some(pool)))
+        };
+        match rebuilding.await {
+            Ok(()) => entering = None,
+            Err(error) => tracing::warn!("pool: cannot rebuild the catalogue yet: {error:#}"),
+        }
+        tokio::time::sleep(RENEW_EVERY).await;
+    }
+}
+
 impl Role {
     /// `None` without `POOL`, and for a node that is only a client.
     pub async fn start(home: &Home, config: &Config, keys: watch::Receiver<Arc<Keys>>) -> Result<Option<Self>> {
@@ -124,34 +156,10 @@ impl Role {
                 .attend(stopped(&mut stopping))
                 .await;
         });
-        let (reach, id, mut stopping) = (access.clone(), keeper.id, stop.subscribe());
-        threads[1].spawn(async move || planner::campaign(reach.net(), id, stopped(&mut stopping)).await);
-        let (reach, own, mut watched) = (access.clone(), keeper.clone(), presence.clone());
-        threads[1].spawn(async move || {
-            // All that its old catalogue knew is on this one disk, so nobody has to be asked.
-            let mut is_newcomer = is_newcomer;
-            while (is_newcomer || reach.is_embedded())
-                && watched
-                    .wait_for(|now| now.state != "joining" && (is_newcomer || now.problem.is_some()))
-                    .await
-                    .is_ok()
-            {
-                let net = reach.net();
-                let rebuilding = async {
-                    if is_newcomer
-                        || super::view::Overview::read(&net).await?.freeze.is_some_and(|freeze| freeze.by == own.id)
-                    {
-                        recover(&net, is_newcomer).await?.iter().for_each(|line| tracing::info!("pool: {line}"));
-                    }
-                    if is_newcomer { own.shelf.move_to(own.id, Some(&pool)) } else { Ok(()) }
-                };
-                is_newcomer &= rebuilding
-                    .await
-                    .inspect_err(|error| tracing::warn!("pool: cannot rebuild the catalogue yet: {error:#}"))
-                    .is_err();
-                tokio::time::sleep(RENEW_EVERY).await;
-            }
-        });
+        let (reach, own, mut stopping) = (access.clone(), keeper.clone(), stop.subscribe());
+        threads[1].spawn(async move || planner::campaign(reach.net(), own.id, &own.news, stopped(&mut stopping)).await);
+        let (reach, own, watched) = (access.clone(), keeper.clone(), presence.clone());
+        threads[1].spawn(move || rebuild_alone(reach, own, watched, is_newcomer.then_some(pool)));
         Ok(Some(Self { access, keeper, presence, stop, calls: Cell::new(0), _threads: threads }))
     }
 

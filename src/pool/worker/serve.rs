@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::convert::Infallible;
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -11,8 +12,8 @@ use tokio::time::timeout;
 
 use super::disk::Disk;
 use super::{Keeper, Shelf};
-use crate::io::file::{Segment, read_at};
-use crate::io::{BUFFER_BYTES, Buffer};
+use crate::io::file::{Segment, read_at, read_direct};
+use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 use crate::link::{HEARTBEAT, Link, Meter, Parked};
 use crate::pool::net::{Answer, Call, IDLE_LIFE, SEND_PATIENCE, Task, block_bytes};
 use crate::pool::records::{Contents, CopyName, Id, SegmentId};
@@ -46,6 +47,23 @@ pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Keeper<Disk>
             Call::Worker(_, Task::Store { intent, segment }) => server.store(intent, segment).await?,
         }
     }
+}
+
+/// Whole pages are read past the page cache, which may be a database's.
+async fn read_block(file: &Arc<File>, direct: Option<&Arc<File>>, offset: u64, length: usize) -> io::Result<Buffer> {
+    let (mut block, mut filled) = (Buffer::take(), 0);
+    if let Some(direct) = direct.filter(|_| length >= PAGE_BYTES && offset.is_multiple_of(PAGE_BYTES as u64)) {
+        let pages = length - length % PAGE_BYTES;
+        let outcome;
+        (block, outcome) = read_direct(block, Segment { file: direct.clone(), offset, range: 0..pages }).await;
+        filled = outcome.map_or(0, |()| pages);
+    }
+    if filled == length {
+        return Ok(block);
+    }
+    let rest = Segment { file: file.clone(), offset: offset + filled as u64, range: filled..length };
+    let (block, outcomes) = read_at(block, vec![rest]).await;
+    outcomes.into_iter().collect::<io::Result<()>>().map(|()| block)
 }
 
 impl Server {
@@ -99,14 +117,13 @@ impl Server {
         };
         let (size, step, mut sum) =
             (copy.contents.stored_bytes, block_bytes(bytes_per_second), twox_hash::XxHash3_128::new());
+        let direct = cache::reopen_direct(&file).map(Arc::new);
         let sending = async {
             self.say(&Answer::Last(Vec::new())).await?;
             self.meter.set_limit(bytes_per_second);
             for offset in (0..size).step_by(step as usize) {
                 let length = step.min(size - offset) as usize;
-                let (block, mut outcomes) =
-                    read_at(Buffer::take(), vec![Segment { file: file.clone(), offset, range: 0..length }]).await;
-                outcomes.pop().transpose()?;
+                let block = read_block(&file, direct.as_ref(), offset, length).await?;
                 sum.write(&block[..length]);
                 timeout(SEND_PATIENCE, self.link.send_frame(&[], &Arc::new(block), length)).await??;
             }
@@ -114,7 +131,7 @@ impl Server {
         };
         let sent = sending.await;
         self.meter.set_limit(None);
-        // The host may also run a database.
+
         cache::evict(&file, &(0..size));
         // A reader that meets a bad frame hangs up.
         let is_sound = if sent.is_ok() {

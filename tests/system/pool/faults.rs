@@ -5,6 +5,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
+use crate::rig::etcd::Etcd;
 use crate::rig::host::{self, Disk};
 use crate::rig::pool::Pool;
 use crate::rig::{MIB, Outcome, data, eventually, trees};
@@ -219,4 +220,29 @@ fn a_wiped_disk_does_not_displace_the_one_that_came_after_it() {
     pool.workers[1].stop();
     pool.workers[1].start();
     eventually("only the new one is left", || pool.column("workers", "state") == ["up", "up"]);
+}
+
+#[test]
+fn the_pool_outlives_the_leader_of_three_etcd_members() {
+    let mut members = Vec::from(Etcd::three());
+    let mut leader = None;
+    eventually("one leads", || {
+        leader = members.iter().position(Etcd::is_leader);
+        leader.is_some()
+    });
+    // Every home asks the leader first.
+    members.swap(0, leader.unwrap());
+    let params = format!("POOL={}", members.iter().map(Etcd::url).collect::<Vec<_>>().join(","));
+    let mut pool = Pool::around(members.pop().unwrap(), params);
+    (0..2).for_each(|_| pool.add(""));
+    pool.put("lib.t", data::lineitem(24 * MIB), "COPIES=1");
+    pool.ok("pool set REBALANCE_LIMIT=500kB/s");
+    pool.add("");
+    eventually("a move is under way", || pool.status()["bytes_moved"] != 0);
+
+    members[0].kill();
+    eventually("another leads", || pool.etcd.is_leader() || members[1].is_leader());
+    pool.append("lib.t", b"more");
+    pool.converge();
+    assert!(pool.loads()[2] > 0 && pool.status()["frozen"].is_null());
 }

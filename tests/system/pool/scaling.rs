@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde_json::Value;
 
 use crate::rig::pool::Pool;
-use crate::rig::{MIB, Outcome, data, eventually};
+use crate::rig::{MIB, Outcome, data, eventually, fresh_address};
 
 /// Puts, appends and gets for as long as `work` takes. None may fail or wait, and no table may lack a copy.
 fn under_load(pool: &mut Pool, work: impl FnOnce(&Pool) + Send) {
@@ -125,6 +125,23 @@ fn in_suspend_mode_commands_wait_for_the_move_unless_it_is_paused() {
         Outcome::from(moving.wait_with_output().unwrap()).expect(0, &[]);
     }
     pool.converge();
+}
+
+#[test]
+fn a_move_that_stalls_lifts_the_suspension_and_names_the_cause() {
+    let mut pool = Pool::new(2);
+    pool.put("big.t", data::lineitem(24 * MIB), "COPIES=1");
+    pool.ok("pool set GLOBAL_TABLE_AUTO_BALANCE=true");
+    // It reaches etcd, and nobody reaches it.
+    pool.add(&format!("ADVERTISE={}", fresh_address()));
+    pool.ok("table get big.t @back")
+        .expect(0, &["suspended while data moves to w2", "lifted", "stalled", "connection refused"]);
+    let progress = &pool.status()["progress"];
+    assert!(progress["suspended"].is_null() && progress["stalled"].as_str().unwrap().contains("w2"));
+
+    pool.workers[2].set("ADVERTISE=");
+    pool.converge();
+    assert!(pool.loads()[2] > 0);
 }
 
 #[test]

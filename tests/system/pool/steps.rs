@@ -150,3 +150,28 @@ fn the_planner_during_a_move() {
 fn etcd_during_a_move() {
     during_a_move(|_, _| Victim::Etcd);
 }
+
+/// The one move that a client waits for is a removal's.
+#[test]
+fn the_client_during_a_move() {
+    let (mut pool, gate) = gated_pool(2);
+    pool.put("lib.t", data::noise(1, MIB), "COPIES=0");
+    let killed_at = |step: &usize| {
+        let source = if pool.segment_files(1).is_empty() { 2 } else { 1 };
+        pool.ok("pool pause");
+        let mut remove = pool.client.command("pts", &["pool", "remove", &format!("w{source}")]);
+        let mut remove = remove.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        eventually("it is being drained", || pool.column("workers", "state").contains(&"draining".into()));
+        gate.kill_at(*step, remove.id());
+        pool.ok("pool resume");
+        let was_killed = !remove.wait().unwrap().success();
+        assert!(gate.disarm() || !was_killed, "step {step}");
+        pool.converge();
+        assert!(pool.column("workers", "state").contains(&"removed".into()), "step {step}");
+        pool.kill_and_wipe(&[source]);
+        pool.workers[source].start();
+        eventually("it has joined again", || pool.column("workers", "state") == ["up"; 3]);
+        was_killed
+    };
+    assert!((0..40).take_while(killed_at).count() >= 4);
+}

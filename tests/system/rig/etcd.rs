@@ -20,6 +20,8 @@ pub struct Etcd {
     pub scheme: &'static str,
     pub options: Vec<String>,
     pub dir: tempfile::TempDir,
+    /// The other members of its cluster.
+    peers: Vec<Ipv4Addr>,
     process: Option<Child>,
 }
 
@@ -30,6 +32,7 @@ impl Etcd {
             scheme: "http",
             options: Vec::new(),
             dir: tempfile::tempdir_in("/var/tmp").unwrap(),
+            peers: Vec::new(),
             process: None,
         }
     }
@@ -43,19 +46,43 @@ impl Etcd {
     }
 
     fn cluster(&self) -> String {
+        let members: Vec<_> = self.peers.iter().chain([&self.ip]).map(|ip| format!("{ip}=http://{ip}:22380")).collect();
         format!(
-            "--data-dir={} --initial-advertise-peer-urls=http://{1}:22380 --initial-cluster=default=http://{1}:22380",
+            "--data-dir={} --name={1} --initial-advertise-peer-urls=http://{1}:22380 --initial-cluster={2}",
             self.path("data").display(),
-            self.ip
+            self.ip,
+            members.join(",")
         )
     }
 
+    /// Running members of one cluster.
+    pub fn three() -> [Self; 3] {
+        let mut members = [(); 3].map(|()| Self::new());
+        let all = members.each_ref().map(|member| member.ip);
+        for member in &mut members {
+            member.peers = all.into_iter().filter(|ip| *ip != member.ip).collect();
+            member.launch();
+        }
+        members.iter().for_each(Self::await_service);
+        members
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.control("endpoint status").split(", ").nth(4) == Some("true")
+    }
+
     pub fn start(&mut self) {
+        self.launch();
+        self.await_service();
+    }
+
+    fn launch(&mut self) {
         let listening = format!(
             "--listen-client-urls={0} --advertise-client-urls={0} --listen-peer-urls=http://{1}:22380",
             self.url(),
             self.ip
         );
+        // A member that is alone need not wait long to elect itself.
         let mut command = Command::new("etcd");
         command
             .env_clear()
@@ -63,10 +90,13 @@ impl Etcd {
             .args(self.cluster().split(' '))
             .args(listening.split(' '));
         command
-            .args(["--heartbeat-interval=20", "--election-timeout=200"])
+            .args(["--heartbeat-interval=20", "--election-timeout=200"].iter().filter(|_| self.peers.is_empty()))
             .args(&self.options)
             .stderr(File::create(self.path("log")).unwrap());
         self.process = Some(command.spawn().unwrap());
+    }
+
+    fn await_service(&self) {
         eventually("etcd serves", || fs::read_to_string(self.path("log")).unwrap().contains("client requests on"));
     }
 

@@ -1,0 +1,51 @@
+//! Fills the catalogue of `HOME`'s pool with records for `SEGMENTS` segments, which exist nowhere.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt};
+use pts::config::Home;
+use pts::link::Keys;
+use pts::pool::catalogue::{MOST_OPS, Txn, keys};
+use pts::pool::records::{Contents, Head, Holder, Part, Segment};
+use pts::pool::settings::Policy;
+use pts::pool::{Access, Net, World};
+use pts::wire::Meta;
+
+/// With its head, a table is one transaction.
+const SEGMENTS_PER_TABLE: usize = MOST_OPS - 1;
+const SEGMENT_BYTES: u64 = 256 << 20;
+
+fn table(net: &Net, number: usize) -> Result<Txn> {
+    let segments = SEGMENTS_PER_TABLE as u32;
+    let part =
+        Part { id: net.fresh_id(), listing_segments: 0, segments, data_bytes: u64::from(segments) * SEGMENT_BYTES };
+    let name = format!("bench.t{number}").parse().map_err(anyhow::Error::msg)?;
+    let head = Head {
+        name,
+        table: net.fresh_id(),
+        version: 1,
+        is_dir: false,
+        meta: Meta::default(),
+        copies: 1,
+        policy: Policy::Defer,
+        parts: vec![part],
+    };
+    Ok(part.segment_ids().fold(Txn::default().put(&keys::head(&head.name), &head), |txn, id| {
+        let contents = Contents { raw_bytes: SEGMENT_BYTES, stored_bytes: SEGMENT_BYTES / 4, hash: net.fresh_id().0 };
+        let holders = [(); 2].map(|()| Holder::new(net.fresh_id(), part.id)).into();
+        txn.put(&keys::segment(id), &Segment { contents, holders })
+    }))
+}
+
+fn main() -> Result<()> {
+    let [home, segments] =
+        std::env::args().skip(1).collect::<Vec<_>>().try_into().ok().context("give HOME SEGMENTS")?;
+    let (home, tables) = (Home::new(Path::new(&home))?, segments.parse::<usize>()?.div_ceil(SEGMENTS_PER_TABLE));
+    let keys = tokio::sync::watch::channel(Arc::new(Keys::new(&home.keys()?)?)).1;
+    let net = Access::new(&home, &home.config_file()?.config()?, keys, None)?.net();
+    let writes =
+        futures_util::stream::iter(0..tables).map(async |number| net.attempt(table(&net, number)?).await.map(drop));
+    pts::io::run_main(writes.buffer_unordered(4).try_collect())?
+}
