@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 
 use super::catalogue::{Lease, MOST_OPS, Txn, keys};
-use super::records::{CopyName, Head, Id, Intent, Phase, Reader, Receipt, Segment, SegmentId};
+use super::records::{CopyName, Head, Id, Intent, Member, Phase, Reader, Receipt, Segment, SegmentId};
 use super::settings::TableName;
 use super::view::Overview;
 use super::world::{Order, World, persistently};
@@ -142,9 +142,12 @@ impl Draft {
             tokio::time::sleep(Duration::from_millis((world.fresh_id().0[0] / 8).into()) * (1 + unknown_outcomes))
                 .await;
         };
-        persistently(async || witness(world, &Overview::read(world).await?, self.id, &committed).await).await.map_err(
-            |error| anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}"),
-        )
+        persistently(async || witness(world, &Overview::read(world).await?, self.id, &committed).await)
+            .await
+            .map(drop)
+            .map_err(|error| {
+                anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}")
+            })
     }
 
     pub fn abort(&self) -> Txn {
@@ -179,6 +182,7 @@ impl Draft {
             name: name.clone(),
             previous: old.map(|old| Reader { table: old.table, version: old.version }),
             witnesses: holders.map(|holder| holder.worker).collect::<BTreeSet<_>>().into_iter().collect(),
+            missed: None,
             quorum: upload.segments.first().map_or(1, |segment| segment.holders.len()),
             dropped_table: old.filter(|_| same_table.is_none()).map(|old| old.table),
             obsolete_parts: old
@@ -218,34 +222,39 @@ pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) {
     join_all(contacts.iter().map(|contact| world.order(contact, Order::Vouch))).await;
 }
 
-/// Has workers record a commit. Any that is up stands in for a witness that fails.
-pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &Intent) -> Result<()> {
-    let Phase::Committed(receipt) = &intent.phase else { return Ok(()) };
-    let (chosen, mut others): (Vec<_>, Vec<_>) = overview
-        .alive
-        .keys()
-        .filter_map(|worker| overview.roster.contact(*worker))
-        .partition(|contact| receipt.witnesses.contains(&contact.id));
-    let order = || Order::Witness { intent: id, table: receipt.name.clone() };
-    let mut outcomes = join_all(chosen.iter().map(|contact| world.order(contact, order()))).await;
-    let confirmed = |outcomes: &[Result<_>]| outcomes.iter().filter(|outcome| outcome.is_ok()).count();
-    others.retain(|other| !overview.roster.members[&other.id].is_removed());
-    others.truncate(2 * receipt.witnesses.len() + 1);
-    while confirmed(&outcomes) < receipt.witnesses.len().max(1)
-        && let Some(other) = others.pop()
-    {
-        outcomes.push(world.order(&other, order()).await);
+/// Has workers record a commit. Any that is staying stands in for a witness that fails, and the planner calls that
+/// one again later. Returns whether every witness has heard.
+pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &Intent) -> Result<bool> {
+    let Phase::Committed(receipt) = &intent.phase else { return Ok(true) };
+    let is_staying = |worker: &Id| overview.roster.members.get(worker).is_some_and(Member::is_serving);
+    let tell = async |worker: Id| {
+        let contact = overview.roster.contact(worker).context("a witness has left the pool")?;
+        world.order(&contact, Order::Witness { intent: id, table: receipt.name.clone() }).await.map(|_| worker)
+    };
+    let (chosen, others): (Vec<_>, Vec<_>) =
+        overview.alive.keys().copied().partition(|worker| receipt.witnesses.contains(worker));
+    let mut outcomes = join_all(chosen.into_iter().map(tell)).await;
+    for other in others.into_iter().filter(is_staying).take(2 * receipt.witnesses.len() + 1) {
+        if outcomes.iter().flatten().filter(|worker| is_staying(worker)).count() < receipt.witnesses.len().max(1) {
+            outcomes.push(tell(other).await);
+        }
     }
-    let staying = overview.roster.members.values().filter(|member| member.is_serving()).count();
-    if confirmed(&outcomes) < receipt.quorum.min(staying).max(1) {
+    let told: Vec<_> = outcomes.iter().flatten().copied().collect();
+    let staying = overview.roster.members.keys().filter(|worker| is_staying(worker)).count();
+    if told.len() < receipt.quorum.min(staying).max(1) {
         return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("too few are up")));
     }
-    let rest =
-        Intent { phase: Phase::Committed(Receipt { witnesses: Vec::new(), ..receipt.clone() }), ..intent.clone() };
-    let rest = Some(&rest).filter(|_| !receipt.obsolete_parts.is_empty() || !receipt.strays.is_empty());
+    let missed: Vec<_> = receipt.witnesses.iter().copied().filter(|worker| !told.contains(worker)).collect();
+    let is_heard = missed.is_empty();
+    let rest = Intent {
+        roster_version: overview.roster.version,
+        phase: Phase::Committed(Receipt { missed: Some(missed), quorum: 1, ..receipt.clone() }),
+        target: intent.target,
+    };
+    let rest = Some(&rest).filter(|_| !is_heard || !receipt.obsolete_parts.is_empty() || !receipt.strays.is_empty());
     // If this fails, the planner does it again.
     let _ = world
         .attempt(Txn::unless_frozen().swap(&keys::intent(id), Some(intent), rest).write(&keys::owner(id), None))
         .await;
-    Ok(())
+    Ok(is_heard)
 }

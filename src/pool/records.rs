@@ -211,7 +211,7 @@ pub struct Downtime {
 /// Every write to a worker happens under one of these, so that it can be undone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Intent {
-    /// The roster from which it chooses its workers.
+    /// The roster from which it chooses its workers, and later its witnesses.
     pub roster_version: u64,
     /// The only worker that it writes to, if that is known.
     pub target: Option<Id>,
@@ -231,14 +231,28 @@ pub struct Receipt {
     pub name: TableName,
     /// The table as it was. Readers of this version or an earlier one need the obsolete parts.
     pub previous: Option<Reader>,
-    /// The workers that are yet to be told.
+    /// The workers that should hear of it.
     pub witnesses: Vec<Id>,
+    /// Those that were out of reach when last called, so that others stood in. `None` until enough have heard.
+    pub missed: Option<Vec<Id>>,
     /// How many workers must know. Word of new data has to survive as many failures as the data.
     pub quorum: usize,
     pub dropped_table: Option<Id>,
     pub obsolete_parts: Vec<Id>,
     /// Copies that may have been stored by a worker whose answer never came.
     pub strays: Vec<(Id, CopyName)>,
+}
+
+impl Intent {
+    /// The receipt of a commit that some witness has yet to hear of.
+    pub fn unheard(&self) -> Option<&Receipt> {
+        match &self.phase {
+            Phase::Committed(receipt) if receipt.missed.as_ref().is_none_or(|missed| !missed.is_empty()) => {
+                Some(receipt)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Kept under a reader's lease.

@@ -59,9 +59,10 @@ pub enum Order {
         tables: Vec<TableName>,
         bytes_per_second: Option<u64>,
     },
-    /// Look for these, and tell the catalogue of any that are damaged.
+    /// Look for these, tell the catalogue of any that are damaged, and have the heads of their tables.
     Check {
         copies: Vec<CopyName>,
+        tables: Vec<TableName>,
         reread: bool,
     },
     Inventory,

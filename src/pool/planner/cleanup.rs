@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
 use crate::pool::commit::witness;
-use crate::pool::records::{Id, Intent, Phase, Receipt, Retirement, Segment, SegmentId};
+use crate::pool::records::{Id, Intent, Phase, Reader, Receipt, Retirement, Segment, SegmentId};
 use crate::pool::view::{Overview, View};
 use crate::pool::world::World;
 
@@ -15,42 +15,62 @@ use crate::pool::world::World;
 const SEGMENTS_AT_ONCE: usize = 40;
 const WORKERS_AT_ONCE: usize = 40;
 
+enum Step {
+    /// Write this phase, and no more.
+    Enter(Phase),
+    Witness,
+    /// Retire what is left, and delete the intent.
+    Finish(Vec<(SegmentId, Segment)>),
+}
+
 pub struct Cleanup {
     id: Id,
     intent: Intent,
     overview: Overview,
-    segments: Vec<(SegmentId, Segment)>,
+    step: Step,
+}
+
+/// A witness that missed a commit is waited for as long as it holds some of the table.
+fn hearing_step(view: &View, intent: &Intent, receipt: &Receipt) -> Option<Step> {
+    let Some(missed) = &receipt.missed else { return Some(Step::Witness) };
+    let parts = view.heads.get(&receipt.name).into_iter().flat_map(|head| &head.parts);
+    let holders = parts.flat_map(|part| view.segments_of(part.id)).flat_map(|(_, segment)| &segment.holders);
+    let mut awaited = holders.map(|holder| holder.worker).filter(|worker| missed.contains(worker)).peekable();
+    if awaited.peek().is_none() {
+        return Some(Step::Enter(Phase::Committed(Receipt { missed: Some(Vec::new()), ..receipt.clone() })));
+    }
+    // With another roster, those that stood in may be leaving.
+    let is_due =
+        intent.roster_version != view.overview.roster.version || awaited.any(|worker| view.overview.is_up(worker));
+    is_due.then_some(Step::Witness)
 }
 
 impl Cleanup {
-    /// `None` while its owner or a reader still needs it.
+    /// `None` while its owner, a witness or a reader still needs it.
     pub fn due(view: &View, id: Id, intent: &Intent) -> Option<Self> {
-        let parts = match &intent.phase {
-            _ if view.overview.owned_intents.contains(&id) => return None,
-            Phase::Open => &[][..],
-            Phase::Aborted => std::slice::from_ref(&id),
-            Phase::Committed(receipt) if !receipt.witnesses.is_empty() => &[],
-            Phase::Committed(Receipt { previous: Some(old), .. })
-                if view
-                    .overview
-                    .readers
-                    .iter()
-                    .any(|reader| reader.table == old.table && reader.version <= old.version) =>
-            {
-                return None;
-            }
-            Phase::Committed(receipt) => &receipt.obsolete_parts,
+        let finish = |parts: &[Id]| {
+            let segments = parts.iter().flat_map(|part| view.segments_of(*part));
+            Step::Finish(segments.map(|(id, segment)| (*id, segment.clone())).collect())
         };
-        let segments =
-            parts.iter().flat_map(|part| view.segments_of(*part)).map(|(id, segment)| (*id, segment.clone())).collect();
-        Some(Self { id, intent: intent.clone(), overview: view.overview.clone(), segments })
+        let is_read = |old: &Reader| {
+            view.overview.readers.iter().any(|reader| reader.table == old.table && reader.version <= old.version)
+        };
+        let step = match &intent.phase {
+            _ if view.overview.owned_intents.contains(&id) => return None,
+            Phase::Open => Step::Enter(Phase::Aborted),
+            Phase::Aborted => finish(&[id]),
+            Phase::Committed(receipt) if intent.unheard().is_some() => hearing_step(view, intent, receipt)?,
+            Phase::Committed(receipt) if receipt.previous.as_ref().is_some_and(is_read) => return None,
+            Phase::Committed(receipt) => finish(&receipt.obsolete_parts),
+        };
+        Some(Self { id, intent: intent.clone(), overview: view.overview.clone(), step })
     }
 
     fn txn(&self) -> Txn {
         Txn::unless_frozen().expect(&keys::intent(self.id), Some(&self.intent))
     }
 
-    async fn step(&self, world: &impl World, txn: Txn) -> Result<()> {
+    async fn apply(&self, world: &impl World, txn: Txn) -> Result<()> {
         ensure!(world.attempt(txn).await?, "the catalogue has changed meanwhile");
         Ok(())
     }
@@ -62,7 +82,7 @@ impl Cleanup {
         retirements: impl IntoIterator<Item = (Id, Retirement)>,
     ) -> Result<()> {
         let key = world.fresh_id();
-        self.step(
+        self.apply(
             world,
             retirements
                 .into_iter()
@@ -73,22 +93,21 @@ impl Cleanup {
 
     pub async fn run(self, world: &impl World) -> Result<()> {
         let key = keys::intent(self.id);
-        match &self.intent.phase {
-            Phase::Open => {
-                return self
-                    .step(world, self.txn().put(&key, &Intent { phase: Phase::Aborted, ..self.intent.clone() }))
-                    .await;
+        let rest = match (&self.step, &self.intent.phase) {
+            (Step::Witness, _) => {
+                ensure!(witness(world, &self.overview, self.id, &self.intent).await?, "a witness is out of reach");
+                return Ok(());
             }
-            Phase::Committed(receipt) if !receipt.witnesses.is_empty() => {
-                return witness(world, &self.overview, self.id, &self.intent).await;
+            (Step::Enter(phase), _) => Some(Intent { phase: phase.clone(), ..self.intent.clone() }),
+            (Step::Finish(segments), Phase::Committed(receipt)) => {
+                self.retire_obsolete(world, receipt, segments).await.map(|()| None)?
             }
-            Phase::Aborted => self.undo(world).await?,
-            Phase::Committed(receipt) => self.retire_obsolete(world, receipt).await?,
-        }
-        self.step(world, self.txn().write(&key, None)).await
+            (Step::Finish(segments), _) => self.undo(world, segments).await.map(|()| None)?,
+        };
+        self.apply(world, self.txn().write(&key, rest.as_ref())).await
     }
 
-    async fn undo(&self, world: &impl World) -> Result<()> {
+    async fn undo(&self, world: &impl World, segments: &[(SegmentId, Segment)]) -> Result<()> {
         let workers: Vec<_> = self
             .intent
             .target
@@ -101,19 +120,25 @@ impl Cleanup {
             )
             .await?;
         }
-        for some in self.segments.chunks(MOST_OPS) {
-            self.step(world, some.iter().fold(self.txn(), |txn, (id, _)| txn.write(&keys::segment(*id), None))).await?;
+        for some in segments.chunks(MOST_OPS) {
+            self.apply(world, some.iter().fold(self.txn(), |txn, (id, _)| txn.write(&keys::segment(*id), None)))
+                .await?;
         }
         Ok(())
     }
 
-    async fn retire_obsolete(&self, world: &impl World, receipt: &Receipt) -> Result<()> {
+    async fn retire_obsolete(
+        &self,
+        world: &impl World,
+        receipt: &Receipt,
+        mut rest: &[(SegmentId, Segment)],
+    ) -> Result<()> {
         for some in receipt.strays.chunks(MOST_OPS) {
             let mut retired: BTreeMap<Id, Retirement> = BTreeMap::new();
             some.iter().for_each(|(worker, copy)| retired.entry(*worker).or_default().copies.push(*copy));
             self.retire(world, self.txn(), retired).await?;
         }
-        let mut rest = &self.segments[..];
+
         while !rest.is_empty() {
             let (mut txn, mut retired, mut count) = (self.txn(), BTreeMap::<Id, Retirement>::new(), 0);
             while count < SEGMENTS_AT_ONCE

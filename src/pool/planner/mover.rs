@@ -10,6 +10,7 @@ use crate::pool::catalogue::{Found, Txn, keys};
 use crate::pool::commit::Draft;
 use crate::pool::plan::Standing;
 use crate::pool::records::{CopyName, Holder, Id, Retirement, Segment, SegmentId};
+use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
 use crate::pool::world::{Order, Report, Wanted, World};
 
@@ -58,7 +59,7 @@ impl<W: World> Batch<'_, W> {
         };
         let mut roll = Roll { asked: fresh.clone(), sound: fresh.clone(), silence: None };
         let mut unasked = self.unasked(&draft.overview, &segments, &roll);
-        let tables: BTreeSet<_> = self.jobs.iter().map(|job| &job.table).collect();
+        let tables = self.tables();
         for _ in 0..MOST_CONFLICTS {
             self.confirm(&draft.overview, unasked, target.is_none(), &mut roll).await;
             let _turn = self.turn.lock().await;
@@ -87,6 +88,10 @@ impl<W: World> Batch<'_, W> {
         bail!("its tables change faster than a move can be committed")
     }
 
+    fn tables(&self) -> Vec<TableName> {
+        self.jobs.iter().map(|job| job.table.clone()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     /// Returns the new copies, and why some other could not be made.
     async fn fetch(&self, draft: &Draft, target: Id, segments: &Segments) -> Result<(Copies, Option<String>)> {
         let lacks =
@@ -103,9 +108,10 @@ impl<W: World> Batch<'_, W> {
         };
         let wanted: Vec<_> = self.jobs.iter().filter_map(want).collect();
         let ids: Vec<_> = wanted.iter().map(|wanted| wanted.segment).collect();
-        let tables = self.jobs.iter().map(|job| job.table.clone()).collect::<BTreeSet<_>>().into_iter().collect();
+
         let contact = draft.overview.roster.contact(target).context("the target has left the pool")?;
-        let order = Order::Fetch { intent: draft.id, wanted, tables, bytes_per_second: self.bytes_per_second };
+        let order =
+            Order::Fetch { intent: draft.id, wanted, tables: self.tables(), bytes_per_second: self.bytes_per_second };
         let Report::Fetched(outcomes) = self.world.order_watched(&contact, order, self.on_progress).await? else {
             bail!("{contact}: its answer does not fit")
         };
@@ -139,8 +145,10 @@ impl<W: World> Batch<'_, W> {
         roll.asked.extend(copies);
         let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
             let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
-            let Report::Checked(verdicts) =
-                self.world.order(&contact, Order::Check { copies: copies.clone(), reread }).await?
+            let Report::Checked(verdicts) = self
+                .world
+                .order(&contact, Order::Check { copies: copies.clone(), tables: self.tables(), reread })
+                .await?
             else {
                 bail!("{contact}: its answer does not fit")
             };

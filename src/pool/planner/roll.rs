@@ -45,11 +45,11 @@ pub fn promotions(view: &View, is_balanced: bool) -> Option<Txn> {
     {
         empty.remove(&holder.worker);
     }
-    // An intent from before the drain may still be writing there.
+    // An intent from before the drain may still be writing there, or count on it as a witness.
     let oldest_intent = view
         .intents
         .values()
-        .filter(|intent| !matches!(intent.phase, Phase::Committed(_)))
+        .filter(|intent| !matches!(intent.phase, Phase::Committed(_)) || intent.unheard().is_some())
         .map(|intent| intent.roster_version)
         .min();
     let next = |(id, member): (&Id, &Member)| match member.service {

@@ -38,7 +38,8 @@ pub fn has_its_moment(copy: &CopyName, period: Duration, from: SystemTime, to: S
 pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<usize> {
     let mut damaged = 0;
     for some in copies.chunks(COPIES_AT_ONCE) {
-        let Report::Checked(verdicts) = world.order(worker, Order::Check { copies: some.into(), reread: true }).await?
+        let Report::Checked(verdicts) =
+            world.order(worker, Order::Check { copies: some.into(), tables: Vec::new(), reread: true }).await?
         else {
             bail!("{worker}: its answer does not fit")
         };

@@ -250,17 +250,26 @@ pub(super) fn rebuild(
         };
         txn = txn.write(&keys::intent(*id), phase.map(|phase| Intent { phase, ..intent.clone() }).as_ref());
     }
-    for name in renamed {
-        let witnesses = segments
-            .get(&tables[&name].anchor())
-            .iter()
-            .flat_map(|anchor| &anchor.holders)
-            .map(|holder| holder.worker)
-            .collect();
+    for (name, head) in &tables {
+        let is_restored = view.heads.get(name) != Some(head);
+        let must_hear = |id: SegmentId, worker: &Id| match inventories.get(worker) {
+            _ if id == head.anchor() && renamed.contains(name) => true,
+            Some(inventory) => inventory.unconfirmed.contains(&id.part),
+            None => is_restored,
+        };
+        let holders = head.segment_ids().flat_map(|id| {
+            segments.get(&id).into_iter().flat_map(|segment| &segment.holders).map(move |holder| (id, holder.worker))
+        });
+        let witnesses: BTreeSet<_> =
+            holders.filter(|(id, worker)| must_hear(*id, worker)).map(|(_, worker)| worker).collect();
+        if witnesses.is_empty() {
+            continue;
+        }
         let receipt = Receipt {
-            name,
+            name: name.clone(),
             previous: None,
-            witnesses,
+            witnesses: witnesses.into_iter().collect(),
+            missed: None,
             quorum: 1,
             dropped_table: None,
             obsolete_parts: Vec::new(),

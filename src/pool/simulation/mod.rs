@@ -251,11 +251,18 @@ impl Run {
             .with_context(|| format!("it never came to rest: {}", why.borrow()))?
     }
 
+    /// Returns how many bytes were moved.
+    async fn heal_and_audit(&mut self) -> Result<u64> {
+        let view = self.heal().await?;
+        self.audit(&view).map(|()| view.overview.bytes_moved)
+    }
+
     fn audit(&self, view: &View) -> Result<()> {
-        let (mut disks, mut found) = (BTreeMap::<_, Data>::new(), BTreeSet::new());
+        let (mut disks, mut known, mut found) = (BTreeMap::<_, Data>::new(), BTreeSet::new(), BTreeSet::new());
         for host in self.sim.hosts.borrow().iter() {
             let platter = host.platter.borrow();
             disks.extend(platter.copies.iter().map(|(copy, data)| ((platter.id, *copy), data.clone())));
+            known.extend(platter.memory.heads.iter().flat_map(|head| &head.parts).map(|part| (platter.id, part.id)));
         }
         for (head, id, segment) in view.live_segments() {
             let copies: Vec<_> = segment
@@ -267,6 +274,11 @@ impl Run {
                 copies.len() == head.holders_wanted() && copies.iter().all(|data| contents(data) == segment.contents),
                 "{} has {copies:?}",
                 head.name
+            );
+            ensure!(
+                segment.holders.iter().all(|holder| known.contains(&(holder.worker, id.part))),
+                "a holder of {:.4} has no head that lists it",
+                id.part
             );
             ensure!(copies[0].iter().all(|number| found.insert(*number)), "{} repeats a write", head.name);
         }
@@ -321,8 +333,17 @@ async fn simulate(seed: u64, is_told: bool) -> Result<[u64; 3]> {
         sim.is_catalogue_down.set(false);
         if sim.below(2) == 0 { run.command() } else { run.fault() }
     }
-    let healed = run.heal().await;
-    let outcome = healed.and_then(|view| run.audit(&view).map(|()| view.overview.bytes_moved));
+    let mut outcome = run.heal_and_audit().await;
+    if outcome.is_ok() && sim.below(4) == 0 {
+        // Once at rest, the pool must be as safe as a new one.
+        sim.tell(|| "FAULT: the catalogue is emptied, and w0 is wiped if that is allowed".into());
+        sim.catalogue.take();
+        sim.restores.update(|count| count + 1);
+        if may_destroy {
+            sim.hosts.borrow_mut()[0] = Host::default();
+        }
+        outcome = run.heal_and_audit().await.and(outcome);
+    }
     // The hosts and the simulation own each other.
     drop(sim.hosts.take());
     ensure!(sim.violations.borrow().is_empty(), "{:?}", sim.violations.borrow());

@@ -32,7 +32,12 @@ fn value(key: &str, bytes: &[u8]) -> Option<String> {
     } else if key.starts_with(keys::INTENTS) {
         match decode::<Intent>(bytes).ok()?.phase {
             Phase::Committed(receipt) => {
-                format!("Committed witnesses={} obsolete={}", ids(&receipt.witnesses), ids(&receipt.obsolete_parts))
+                format!(
+                    "Committed witnesses={} missed={:?} obsolete={}",
+                    ids(&receipt.witnesses),
+                    receipt.missed.as_ref().map(ids),
+                    ids(&receipt.obsolete_parts)
+                )
             }
             phase => format!("{phase:?}"),
         }
@@ -52,7 +57,10 @@ fn value(key: &str, bytes: &[u8]) -> Option<String> {
 
 /// `None` for mere bookkeeping.
 pub fn change(Write { key, value: bytes, .. }: &Write) -> Option<String> {
-    let short: Vec<_> =
-        key.split('/').skip(1).map(|word| if word.parse::<Id>().is_ok() { &word[..4] } else { word }).collect();
+    let short: Vec<_> = key
+        .trim_start_matches(keys::RECORDS)
+        .split('/')
+        .map(|word| if word.parse::<Id>().is_ok() { &word[..4] } else { word })
+        .collect();
     Some(format!("{} = {}", short.join("/"), bytes.as_ref().map_or(Some("-".into()), |bytes| value(key, bytes))?))
 }

@@ -192,7 +192,9 @@ impl Uploader {
             let worker = self.roster.contact(id)?;
             let checked = async {
                 for some in copies.chunks(COPIES_AT_ONCE) {
-                    let report = net.order(&worker, Order::Check { copies: some.into(), reread: false }).await?;
+                    let report = net
+                        .order(&worker, Order::Check { copies: some.into(), tables: Vec::new(), reread: false })
+                        .await?;
                     ensure!(
                         matches!(report, Report::Checked(verdicts) if !verdicts.contains(&false)),
                         "it has lost a segment"

@@ -15,6 +15,7 @@ use crate::pool::settings::{Settings, TableName};
 use crate::pool::world::{Inventory, World, persistently};
 
 const RETIREMENTS_AT_ONCE: usize = 64;
+const MOST_INTENTS: usize = 5000;
 
 struct State {
     mark: u64,
@@ -37,6 +38,14 @@ impl State {
 
 fn lists(heads: &[Head], part: Id) -> bool {
     heads.iter().flat_map(|head| &head.parts).any(|listed| listed.id == part)
+}
+
+fn read_heads(txn: Txn, tables: &[TableName]) -> Txn {
+    tables.iter().fold(txn, |txn, name| txn.read(&keys::head(name)))
+}
+
+fn heads_in(found: &Found, tables: &[TableName]) -> Result<Vec<Head>> {
+    tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect()
 }
 
 pub struct Keeper<S> {
@@ -150,10 +159,6 @@ impl<S: Shelf> Keeper<S> {
         Ok(())
     }
 
-    pub(super) async fn vouch(&self, world: &S::World) -> Result<()> {
-        self.consult(world, &mut *self.state.lock().await, Txn::default(), false).await.map(drop)
-    }
-
     /// Unlinks what is retired, and keeps up with the roster and the settings.
     pub async fn tidy(&self, world: &S::World) -> Result<()> {
         let retired = keys::retirements_of(self.id);
@@ -215,7 +220,18 @@ impl<S: Shelf> Keeper<S> {
             head.parts.iter().any(|part| parts.contains(&part.id))
                 && !head.parts.iter().any(|part| state.holds(part.id))
         };
-        let forget = state.heads.values().filter(is_over).map(|head| head.table).collect();
+        let mut over: Vec<_> =
+            state.heads.values().filter(is_over).map(|head| (head.table, head.name.clone())).collect();
+        if !over.is_empty() {
+            // This worker may be standing in for a holder that has not heard of that head.
+            let found =
+                self.consult(world, state, Txn::default().read_under(keys::INTENTS, None, MOST_INTENTS), false).await?;
+            let intents = found.by_id::<Intent>(keys::INTENTS)?;
+            let unheard: BTreeSet<_> =
+                intents.values().filter_map(Intent::unheard).map(|receipt| &receipt.name).collect();
+            over.retain(|(_, name)| intents.len() < MOST_INTENTS && !unheard.contains(name));
+        }
+        let forget = over.into_iter().map(|(table, _)| table).collect();
         let settled = parts.into_iter().chain(aborted).filter(|part| !state.holds(*part)).collect();
         self.remember(
             state,
@@ -235,8 +251,7 @@ impl<S: Shelf> Keeper<S> {
         tables: &[TableName],
     ) -> Result<()> {
         let state = &mut *self.state.lock().await;
-        let reads =
-            tables.iter().fold(Txn::default().read(&keys::intent(intent)), |txn, name| txn.read(&keys::head(name)));
+        let reads = read_heads(Txn::default().read(&keys::intent(intent)), tables);
         let is_new_part =
             staged.iter().any(|(_, copy)| copy.segment.part == intent) && !state.unconfirmed.contains(&intent);
         // A long put should outlast a restart of etcd.
@@ -251,8 +266,7 @@ impl<S: Shelf> Keeper<S> {
             found.get(&keys::intent(intent))?.is_some_and(|intent| intent.phase == Phase::Open),
             "the pool has given this write up"
         );
-        let heads =
-            tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect::<Result<Vec<_>>>()?;
+        let heads = heads_in(&found, tables)?;
         let gone = staged
             .iter()
             .map(|(_, copy)| copy.segment.part)
@@ -280,6 +294,16 @@ impl<S: Shelf> Keeper<S> {
         let overtaken = Some(intent).filter(|part| state.holds(*part) && !lists(&heads, *part));
         let gone = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).chain(overtaken).collect();
         self.remember(state, Memo { heads, gone, settled: vec![intent], ..Memo::default() }).await
+    }
+
+    /// Vouches, and makes sure that it has the heads that list these copies.
+    pub(super) async fn account_for(&self, world: &S::World, copies: &[CopyName], tables: &[TableName]) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        if tables.is_empty() || !copies.iter().any(|copy| state.unconfirmed.contains(&copy.segment.part)) {
+            return self.consult(world, state, Txn::default(), false).await.map(drop);
+        }
+        let found = self.consult(world, state, read_heads(Txn::default(), tables), true).await?;
+        self.remember(state, Memo { heads: heads_in(&found, tables)?, ..Memo::default() }).await
     }
 
     pub(super) async fn inventory(&self) -> Inventory {

@@ -7,15 +7,18 @@ use anyhow::{Result, ensure};
 use super::{Keeper, Shelf};
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
 use crate::pool::records::CopyName;
+use crate::pool::settings::TableName;
 use crate::pool::world::{Order, Report, World};
 
 impl<S: Shelf> Keeper<S> {
     pub async fn obey(&self, world: &S::World, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
         Ok(match order {
-            Order::Vouch => self.vouch(world).await.map(|()| Report::Done)?,
+            Order::Vouch => self.account_for(world, &[], &[]).await.map(|()| Report::Done)?,
             Order::Tidy => self.tidy(world).await.map(|()| Report::Done)?,
             Order::Witness { intent, table } => self.witness(world, intent, &table).await.map(|()| Report::Done)?,
-            Order::Check { copies, reread } => Report::Checked(self.check(world, copies, reread, on_progress).await?),
+            Order::Check { copies, tables, reread } => {
+                Report::Checked(self.check(world, &copies, &tables, reread, on_progress).await?)
+            }
             Order::Inventory => Report::Inventory(self.inventory().await.into()),
             Order::Fetch { intent, wanted, tables, bytes_per_second } => {
                 ensure!(wanted.len().max(tables.len()) <= MOST_OPS, "too much is wanted at once");
@@ -65,17 +68,18 @@ impl<S: Shelf> Keeper<S> {
     async fn check(
         &self,
         world: &S::World,
-        copies: Vec<CopyName>,
+        copies: &[CopyName],
+        tables: &[TableName],
         reread: bool,
         on_progress: &dyn Fn(u64),
     ) -> Result<Vec<bool>> {
         let mut verdicts = Vec::new();
-        for copy in copies {
+        for &copy in copies {
             verdicts.push((copy, self.shelf.is_sound(copy, reread).await?));
             on_progress(if reread { copy.contents.stored_bytes } else { 0 });
         }
         // Afterwards, because a catalogue that is behind may list a copy that is about to be unlinked.
-        self.vouch(world).await?;
+        self.account_for(world, copies, tables).await?;
         self.testify(world, &verdicts.iter().copied().filter(|(_, is_sound)| reread || !is_sound).collect::<Vec<_>>())
             .await?;
         Ok(verdicts.into_iter().map(|(_, is_sound)| is_sound).collect())
