@@ -183,7 +183,11 @@ impl Draft {
             previous: old.map(|old| Reader { table: old.table, version: old.version }),
             witnesses: holders.map(|holder| holder.worker).collect::<BTreeSet<_>>().into_iter().collect(),
             missed: None,
-            quorum: upload.segments.first().map_or(1, |segment| segment.holders.len()),
+            quorum: upload
+                .segments
+                .first()
+                .map_or(old.map_or(1, Head::holders_wanted), |segment| segment.holders.len()),
+            has_new_data: !upload.segments.is_empty(),
             dropped_table: old.filter(|_| same_table.is_none()).map(|old| old.table),
             obsolete_parts: old
                 .iter()
@@ -223,38 +227,50 @@ pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) {
 }
 
 /// Has workers record a commit. Any that is staying stands in for a witness that fails, and the planner calls that
-/// one again later. Returns whether every witness has heard.
+/// one again later. Returns whether every witness that is up has heard.
 pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &Intent) -> Result<bool> {
     let Phase::Committed(receipt) = &intent.phase else { return Ok(true) };
-    let is_staying = |worker: &Id| overview.roster.members.get(worker).is_some_and(Member::is_serving);
-    let tell = async |worker: Id| {
-        let contact = overview.roster.contact(worker).context("a witness has left the pool")?;
-        world.order(&contact, Order::Witness { intent: id, table: receipt.name.clone() }).await.map(|_| worker)
+    let is_staying = |worker: &&Id| overview.roster.members.get(worker).is_some_and(Member::is_serving);
+    let tell = async |worker: &Id| {
+        let contact = overview.roster.contact(*worker).context("a witness has left the pool")?;
+        world.order(&contact, Order::Witness { intent: id, table: receipt.name.clone() }).await.map(|_| *worker)
     };
-    let (chosen, others): (Vec<_>, Vec<_>) =
-        overview.alive.keys().copied().partition(|worker| receipt.witnesses.contains(worker));
-    let mut outcomes = join_all(chosen.into_iter().map(tell)).await;
-    for other in others.into_iter().filter(is_staying).take(2 * receipt.witnesses.len() + 1) {
-        if outcomes.iter().flatten().filter(|worker| is_staying(worker)).count() < receipt.witnesses.len().max(1) {
-            outcomes.push(tell(other).await);
+    // Those that have heard need no second call, unless some of them may be leaving.
+    let stragglers = receipt.missed.as_ref().filter(|_| intent.roster_version == overview.roster.version);
+    let called = stragglers.unwrap_or(&receipt.witnesses).iter().filter(|worker| overview.is_up(**worker));
+    let mut outcomes = join_all(called.map(tell)).await;
+    if stragglers.is_none() {
+        let wanted = receipt.witnesses.len().max(receipt.quorum);
+        let count = |outcomes: &[Result<Id>]| outcomes.iter().flatten().filter(is_staying).count();
+        let others = overview.alive.keys().filter(is_staying).filter(|worker| !receipt.witnesses.contains(worker));
+        for other in others.take(2 * wanted + 1) {
+            if count(&outcomes) < wanted {
+                outcomes.push(tell(other).await);
+            }
+        }
+        let is_patient = receipt.has_new_data && receipt.missed.is_none();
+        let able =
+            overview.roster.members.keys().filter(is_staying).filter(|worker| is_patient || overview.is_up(**worker));
+        if count(&outcomes) < receipt.quorum.min(able.count()).max(1) {
+            return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("too few are up")));
         }
     }
-    let told: Vec<_> = outcomes.iter().flatten().copied().collect();
-    let staying = overview.roster.members.keys().filter(|worker| is_staying(worker)).count();
-    if told.len() < receipt.quorum.min(staying).max(1) {
-        return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("too few are up")));
-    }
-    let missed: Vec<_> = receipt.witnesses.iter().copied().filter(|worker| !told.contains(worker)).collect();
-    let is_heard = missed.is_empty();
-    let rest = Intent {
+    let mut missed = receipt.missed.clone().unwrap_or_else(|| receipt.witnesses.clone());
+    missed.retain(|worker| !outcomes.iter().flatten().any(|told| told == worker));
+    let is_heard = !missed.iter().any(|worker| overview.is_up(*worker));
+    let is_over = missed.is_empty() && receipt.obsolete_parts.is_empty() && receipt.strays.is_empty();
+    let rest = (!is_over).then(|| Intent {
         roster_version: overview.roster.version,
-        phase: Phase::Committed(Receipt { missed: Some(missed), quorum: 1, ..receipt.clone() }),
         target: intent.target,
-    };
-    let rest = Some(&rest).filter(|_| !is_heard || !receipt.obsolete_parts.is_empty() || !receipt.strays.is_empty());
-    // If this fails, the planner does it again.
-    let _ = world
-        .attempt(Txn::unless_frozen().swap(&keys::intent(id), Some(intent), rest).write(&keys::owner(id), None))
-        .await;
+        phase: Phase::Committed(Receipt { missed: Some(missed), ..receipt.clone() }),
+    });
+    if rest.as_ref() != Some(intent) {
+        // If this fails, the planner does it again.
+        let _ = world
+            .attempt(
+                Txn::unless_frozen().swap(&keys::intent(id), Some(intent), rest.as_ref()).write(&keys::owner(id), None),
+            )
+            .await;
+    }
     Ok(is_heard)
 }

@@ -235,8 +235,10 @@ pub struct Receipt {
     pub witnesses: Vec<Id>,
     /// Those that were out of reach when last called, so that others stood in. `None` until enough have heard.
     pub missed: Option<Vec<Id>>,
-    /// How many workers must know. Word of new data has to survive as many failures as the data.
+    /// How many workers must know, so that word of it survives as many failures as the table.
     pub quorum: usize,
+    /// Only then does the acknowledgement wait for workers that are down.
+    pub has_new_data: bool,
     pub dropped_table: Option<Id>,
     pub obsolete_parts: Vec<Id>,
     /// Copies that may have been stored by a worker whose answer never came.

@@ -11,7 +11,7 @@ use crate::pool::catalogue::{Txn, keys};
 use crate::pool::plan::Standing;
 use crate::pool::planner::STALLED_AFTER;
 use crate::pool::planner::jobs::{Hints, jobs};
-use crate::pool::records::{Head, Id, Intent, Phase, Service};
+use crate::pool::records::{Head, Id, Intent, Phase, Receipt, Service};
 use crate::pool::view::{NO_WORKER, Overview, View};
 use crate::pool::world::{World, persistently};
 use crate::telemetry::human_bytes;
@@ -97,10 +97,15 @@ fn outstanding(view: &View, earlier_intents: &BTreeSet<Id>) -> Result<Option<Str
         Some(format!("{} is being drained{}", overview.name_of(*id), hindrance(overview)))
     } else {
         let is_awaited = |id: &Id, phase: &Phase| earlier_intents.contains(id) || *phase == Phase::Aborted;
-        view.intents
-            .iter()
-            .any(|(id, intent)| is_awaited(id, &intent.phase))
-            .then(|| "an earlier command is still running, or being cleaned up after".into())
+        view.intents.iter().find(|(id, intent)| is_awaited(id, &intent.phase)).map(|(_, intent)| {
+            match intent.unheard() {
+                Some(Receipt { name, missed: Some(missed), .. }) => format!(
+                    "a change to {name} is yet to be recorded by {}; check that host and its disk",
+                    some_of(missed.iter().map(|id| overview.name_of(*id)))
+                ),
+                _ => "an earlier command is still running, or being cleaned up after".into(),
+            }
+        })
     })
 }
 

@@ -37,8 +37,8 @@ pub struct Board {
     failed_at: BTreeMap<Option<Id>, Instant>,
     pub last_fault: Option<String>,
     pub fetched_bytes: u64,
-    /// What the latest batch would have fetched in [`BATCH_TIME`].
-    stride: u64,
+    /// What each target's latest batch would have fetched in [`BATCH_TIME`].
+    strides: BTreeMap<Option<Id>, u64>,
     turn: Rc<tokio::sync::Mutex<()>>,
 }
 
@@ -86,7 +86,8 @@ impl Board {
         });
         let key = urgent.min_by_key(|key| (busy(key.1), std::cmp::Reverse(self.waiting[key].len())))?;
         let (queue, mut batch) = (self.waiting.get_mut(&key)?, Vec::<Job>::new());
-        let most_bytes = self.stride.clamp(BATCH_BYTES.0, BATCH_BYTES.1).min(self.limit.unwrap_or(u64::MAX));
+        let stride = self.strides.get(&key.1).copied().unwrap_or(0);
+        let most_bytes = stride.clamp(BATCH_BYTES.0, BATCH_BYTES.1).min(self.limit.unwrap_or(u64::MAX));
         let (mut bytes, mut parts) = (0, 0);
         while batch.len() < MOST_JOBS
             && bytes < most_bytes
@@ -136,9 +137,9 @@ pub async fn lane(world: impl World, board: Rc<RefCell<Board>>) {
             } else {
                 board.failed_at.remove(&jobs[0].to);
             }
-            board.finished.push(jobs);
             let fetched = board.running.remove(&intent).map_or(0, |(_, fetched)| fetched);
-            board.stride = (fetched as f64 * BATCH_TIME.div_duration_f64(began.elapsed())) as u64;
+            board.strides.insert(jobs[0].to, (fetched as f64 * BATCH_TIME.div_duration_f64(began.elapsed())) as u64);
+            board.finished.push(jobs);
             fetched
         };
         // Each segment's pacing starts with a little credit, which many small ones would add up.

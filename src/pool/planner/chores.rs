@@ -45,7 +45,13 @@ impl<W: World + Clone + 'static> Chores<W> {
         while self.tasks.try_join_next().is_some() {}
         self.running.retain(|_, handle| !handle.is_finished());
         let room = MOST_CLEANUPS.saturating_sub(self.running.keys().filter(|id| view.intents.contains_key(id)).count());
-        let idle = view.intents.iter().filter(|(id, _)| !self.running.contains_key(id) && !is_moving(id));
+        // From a random one on, so that those which keep failing block no other.
+        let first = self.world.fresh_id();
+        let idle = view
+            .intents
+            .range(first..)
+            .chain(view.intents.range(..first))
+            .filter(|(id, _)| !self.running.contains_key(id) && !is_moving(id));
         let due: Vec<_> =
             idle.filter_map(|(id, intent)| Some((*id, Cleanup::due(view, *id, intent)?))).take(room).collect();
         due.into_iter().for_each(|(id, cleanup)| self.start(id, async |world| cleanup.run(world).await));

@@ -33,15 +33,20 @@ pub struct Cleanup {
 /// A witness that missed a commit is waited for as long as it holds some of the table.
 fn hearing_step(view: &View, intent: &Intent, receipt: &Receipt) -> Option<Step> {
     let Some(missed) = &receipt.missed else { return Some(Step::Witness) };
-    let parts = view.heads.get(&receipt.name).into_iter().flat_map(|head| &head.parts);
-    let holders = parts.flat_map(|part| view.segments_of(part.id)).flat_map(|(_, segment)| &segment.holders);
-    let mut awaited = holders.map(|holder| holder.worker).filter(|worker| missed.contains(worker)).peekable();
-    if awaited.peek().is_none() {
-        return Some(Step::Enter(Phase::Committed(Receipt { missed: Some(Vec::new()), ..receipt.clone() })));
+    let holds = |worker: &&Id| {
+        let parts = view.heads.get(&receipt.name).into_iter().flat_map(|head| head.parts.iter().rev());
+        parts
+            .flat_map(|part| view.segments_of(part.id))
+            .flat_map(|(_, segment)| &segment.holders)
+            .any(|holder| holder.worker == **worker)
+    };
+    let awaited: Vec<_> = missed.iter().filter(holds).copied().collect();
+    if awaited.len() < missed.len() {
+        return Some(Step::Enter(Phase::Committed(Receipt { missed: Some(awaited), ..receipt.clone() })));
     }
     // With another roster, those that stood in may be leaving.
-    let is_due =
-        intent.roster_version != view.overview.roster.version || awaited.any(|worker| view.overview.is_up(worker));
+    let is_due = intent.roster_version != view.overview.roster.version
+        || missed.iter().any(|worker| view.overview.is_up(*worker));
     is_due.then_some(Step::Witness)
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::pool::catalogue::{Txn, Write, keys};
 use crate::pool::records::{
-    CopyName, Head, Holder, Id, Intent, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
+    CopyName, Head, Holder, Id, Intent, Member, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
 };
 use crate::pool::settings::TableName;
 use crate::pool::view::View;
@@ -16,6 +16,7 @@ const COPIES_PER_RETIREMENT: usize = 500;
 
 struct Evidence<'a> {
     view: &'a View,
+    roster: &'a Roster,
     inventories: &'a BTreeMap<Id, Inventory>,
     /// Every copy on a worker that answered.
     found: BTreeMap<SegmentId, Vec<(Id, CopyName)>>,
@@ -26,8 +27,10 @@ struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
+    /// A worker that was removed has only leftovers.
     fn exists(&self, id: SegmentId) -> bool {
-        self.found.contains_key(&id)
+        let is_member = |worker| !self.roster.members.get(worker).is_some_and(Member::is_removed);
+        self.found.get(&id).is_some_and(|copies| copies.iter().any(|(worker, _)| is_member(worker)))
     }
 
     /// The tables, and the names of those that workers have yet to hear of in this form.
@@ -129,8 +132,15 @@ pub(super) fn rebuild(
     inventories: &BTreeMap<Id, Inventory>,
     fresh_id: &dyn Fn() -> Id,
 ) -> (Vec<Write>, Vec<String>) {
-    let mut evidence =
-        Evidence { view, inventories, found: BTreeMap::new(), gone: BTreeSet::new(), fresh_id, notes: Vec::new() };
+    let mut evidence = Evidence {
+        view,
+        roster,
+        inventories,
+        found: BTreeMap::new(),
+        gone: BTreeSet::new(),
+        fresh_id,
+        notes: Vec::new(),
+    };
     for (worker, inventory) in inventories {
         evidence.gone.extend(&inventory.gone);
         inventory.copies.iter().for_each(|copy| evidence.found.entry(copy.segment).or_default().push((*worker, *copy)));
@@ -250,11 +260,17 @@ pub(super) fn rebuild(
         };
         txn = txn.write(&keys::intent(*id), phase.map(|phase| Intent { phase, ..intent.clone() }).as_ref());
     }
+    // A holder that has no head for its part would not survive the next loss of the catalogue.
+    let remembered =
+        inventories.iter().flat_map(|(worker, inventory)| inventory.heads.iter().map(move |head| (*worker, head)));
+    let known: BTreeSet<_> = remembered
+        .flat_map(|(worker, head)| head.parts.iter().map(move |part| (worker, head.table, part.id)))
+        .collect();
     for (name, head) in &tables {
         let is_restored = view.heads.get(name) != Some(head);
         let must_hear = |id: SegmentId, worker: &Id| match inventories.get(worker) {
             _ if id == head.anchor() && renamed.contains(name) => true,
-            Some(inventory) => inventory.unconfirmed.contains(&id.part),
+            Some(_) => !known.contains(&(*worker, head.table, id.part)),
             None => is_restored,
         };
         let holders = head.segment_ids().flat_map(|id| {
@@ -271,6 +287,7 @@ pub(super) fn rebuild(
             witnesses: witnesses.into_iter().collect(),
             missed: None,
             quorum: 1,
+            has_new_data: false,
             dropped_table: None,
             obsolete_parts: Vec::new(),
             strays: Vec::new(),

@@ -151,6 +151,7 @@ impl Run {
         let (sim, promises) = (self.sim.clone(), self.promises.clone());
         let (name, copies): (TableName, _) =
             (format!("sim.t{}", sim.below(2)).parse().unwrap(), self.fewest_copies + sim.below(2) as u8);
+        let may_destroy = self.fewest_copies > 0;
         match sim.below(16) {
             0..2 => self.write(name, 1 + sim.below(4), Some(copies)),
             2..8 => self.write(name, 1, None),
@@ -159,15 +160,17 @@ impl Run {
                 edits::alter(wire, lease, &name, &[Setting::Copies(Some(copies))]).await
             }),
             12 => self.launch(async move |wire, lease| {
-                let mut table = None;
-                Draft::open(wire, lease)
-                    .await?
+                let (mut table, draft) = (None, Draft::open(wire, lease).await?);
+                draft
                     .commit(wire, &name, Upload::default(), async |old| {
                         table = Some(old.context("no such table")?.table);
                         Ok(None)
                     })
                     .await?;
-                promises.borrow_mut().dropped.extend(table);
+                // A drop does not wait for workers that are down, so with one up, one wipe can undo it.
+                let is_alone =
+                    [draft.overview, Overview::read(wire).await?].iter().any(|overview| overview.active().count() < 2);
+                promises.borrow_mut().dropped.extend(table.filter(|_| !(may_destroy && is_alone)));
                 Ok(())
             }),
             13 => self.launch(async move |wire, _| {
@@ -280,7 +283,12 @@ impl Run {
                 "a holder of {:.4} has no head that lists it",
                 id.part
             );
-            ensure!(copies[0].iter().all(|number| found.insert(*number)), "{} repeats a write", head.name);
+            // A recovery that overtakes a merge may keep its inputs too, as a table of their own.
+            ensure!(
+                copies[0].iter().all(|number| found.insert((*number, head.table))),
+                "{} repeats a write",
+                head.name
+            );
         }
         disks.retain(|(worker, _), _| !view.overview.roster.members[worker].is_removed());
         ensure!(
@@ -291,7 +299,7 @@ impl Run {
         let promises = self.promises.borrow();
         for (number, table) in &promises.written {
             ensure!(
-                found.contains(number) || self.sim.dropped_tables.borrow().contains(table),
+                found.iter().any(|(kept, _)| kept == number) || self.sim.dropped_tables.borrow().contains(table),
                 "write {number} is lost"
             );
         }
