@@ -142,12 +142,17 @@ impl Draft {
             tokio::time::sleep(Duration::from_millis((world.fresh_id().0[0] / 8).into()) * (1 + unknown_outcomes))
                 .await;
         };
-        persistently(async || witness(world, &Overview::read(world).await?, self.id, &committed).await)
-            .await
-            .map(drop)
-            .map_err(|error| {
-                anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}")
-            })
+        let hearing = async || {
+            let mut overview = Overview::read(world).await?;
+            // Only workers that the holders know of can stand in for them.
+            overview
+                .alive
+                .retain(|worker, _| self.overview.roster.members.contains_key(worker) || upload.segments.is_empty());
+            witness(world, &overview, self.id, &committed).await
+        };
+        persistently(hearing).await.map(drop).map_err(|error| {
+            anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}")
+        })
     }
 
     pub fn abort(&self) -> Txn {

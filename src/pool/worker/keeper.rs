@@ -170,25 +170,22 @@ impl<S: Shelf> Keeper<S> {
             if !found.by_id::<Retirement>(&retired)?.is_empty() {
                 self.collect(world, state).await?;
             } else if found.get(&keys::stamp())? != state.stamp {
-                self.news.notify_one();
-                let found = self
-                    .consult(
-                        world,
-                        state,
-                        Txn::default().read(&keys::stamp()).read(&keys::roster()).read(&keys::settings()),
-                        true,
-                    )
-                    .await?;
-                let charter = (
-                    found.get(&keys::roster())?.unwrap_or_default(),
-                    found.get(&keys::settings())?.unwrap_or_default(),
-                );
-                self.remember(state, Memo { charter: Some(charter), ..Memo::default() }).await?;
-                state.stamp = found.get(&keys::stamp())?;
+                self.learn_charter(world, state).await?;
             } else {
                 return Ok(());
             }
         }
+    }
+
+    async fn learn_charter(&self, world: &S::World, state: &mut State) -> Result<()> {
+        self.news.notify_one();
+        let reads = Txn::default().read(&keys::stamp()).read(&keys::roster()).read(&keys::settings());
+        let found = self.consult(world, state, reads, true).await?;
+        let charter =
+            (found.get(&keys::roster())?.unwrap_or_default(), found.get(&keys::settings())?.unwrap_or_default());
+        self.remember(state, Memo { charter: Some(charter), ..Memo::default() }).await?;
+        state.stamp = found.get(&keys::stamp())?;
+        Ok(())
     }
 
     /// The only place where a copy is unlinked.
@@ -251,7 +248,7 @@ impl<S: Shelf> Keeper<S> {
         tables: &[TableName],
     ) -> Result<()> {
         let state = &mut *self.state.lock().await;
-        let reads = read_heads(Txn::default().read(&keys::intent(intent)), tables);
+        let reads = read_heads(Txn::default().read(&keys::intent(intent)).read(&keys::stamp()), tables);
         let is_new_part =
             staged.iter().any(|(_, copy)| copy.segment.part == intent) && !state.unconfirmed.contains(&intent);
         // A long put should outlast a restart of etcd.
@@ -266,6 +263,10 @@ impl<S: Shelf> Keeper<S> {
             found.get(&keys::intent(intent))?.is_some_and(|intent| intent.phase == Phase::Open),
             "the pool has given this write up"
         );
+        // A recovery must know of every worker that may have witnessed this write's commit.
+        if found.get(&keys::stamp())? != state.stamp {
+            self.learn_charter(world, state).await?;
+        }
         let heads = heads_in(&found, tables)?;
         let gone = staged
             .iter()
