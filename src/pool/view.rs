@@ -61,7 +61,7 @@ impl Roster {
 
 impl Overview {
     pub async fn read(world: &impl World) -> Result<Self> {
-        let found = world.transact(Txn::default().read_under(keys::STATE, None, 1 << 20).read(&keys::clock())).await?;
+        let found = world.transact(Txn::default().read_under(keys::STATE, 1 << 20).read(&keys::clock())).await?;
         if let Some(format) = found.get(&keys::format())?.filter(|format| *format != FORMAT) {
             bail!(
                 "the catalogue has format {format} and this release reads format {FORMAT}; run the release that wrote it"
@@ -280,7 +280,7 @@ impl View {
             }
             // The pages are of different moments. Replaying what happened meanwhile makes them one.
             *self = Self::default();
-            world.scan(keys::RECORDS, |entry| self.apply(entry)).await?;
+            world.scan_records(|entry| self.apply(entry)).await?;
             self.clock = overview.clock;
             if self.clock.is_none() {
                 *self = Self::default();

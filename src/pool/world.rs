@@ -136,17 +136,21 @@ pub trait World {
         Ok(segments)
     }
 
-    /// Visits all that is under a prefix, a page at a time.
-    async fn scan(&self, prefix: &str, mut visit: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
-        let mut after = None;
+    /// Visits all that is under [`keys::RECORDS`], a page at a time.
+    async fn scan_records(&self, mut visit: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
+        let mut txn = Txn::default().read_under(keys::RECORDS, PAGE_ENTRIES);
+        let end = txn.reads[0].to.clone();
         loop {
-            let txn = Txn::default().read_under(prefix, after.as_deref(), PAGE_ENTRIES);
-            let mut entries = self.catalogue(Request::Txn(txn)).await?.entries;
+            let entries = self.catalogue(Request::Txn(txn.clone())).await?.entries;
             entries.iter().try_for_each(&mut visit)?;
-            if entries.len() < PAGE_ENTRIES {
-                return Ok(());
-            }
-            after = entries.pop().map(|last| last.key);
+            let page = &mut txn.reads[0];
+            page.from = match entries.get(PAGE_ENTRIES - 1) {
+                Some(last) => format!("{}\0", last.key),
+                None if page.to == end => return Ok(()),
+                None => page.to.clone(),
+            };
+            // etcd 3.4 walks every key of a range whatever the limit, so pages to the very end would take quadratic time.
+            page.to = keys::segment_slices().find(|start| *start > page.from).unwrap_or_else(|| end.clone());
         }
     }
 

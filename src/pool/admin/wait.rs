@@ -141,8 +141,7 @@ async fn await_lull(world: &impl World, moved_before: u64, patience: Duration) -
     let deadline = Instant::now() + patience;
     loop {
         sleep(POLL_EVERY / 2).await;
-        let found =
-            world.transact(Txn::default().read(&keys::bytes_moved()).read_under(keys::INTENTS, None, 1)).await?;
+        let found = world.transact(Txn::default().read(&keys::bytes_moved()).read_under(keys::INTENTS, 1)).await?;
         let is_lull = found.get(&keys::bytes_moved())?.unwrap_or(0) > moved_before
             && found.by_id::<Intent>(keys::INTENTS)?.is_empty();
         if is_lull || Instant::now() >= deadline {

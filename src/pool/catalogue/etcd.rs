@@ -273,7 +273,7 @@ impl Etcd {
     }
 
     fn changes(&self, from: i64, through: i64) -> Result<Response> {
-        let range = &Txn::default().read_under(keys::RECORDS, None, 0).reads[0];
+        let range = &Txn::default().read_under(keys::RECORDS, 0).reads[0];
         let watch = json!({ "create_request": { "key": self.key(&range.from), "range_end": self.key(&range.to), "start_revision": from.to_string() } });
         let mut response = Response::default();
         self.post("watch", &watch, false, &mut |answer| {

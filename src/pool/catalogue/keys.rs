@@ -94,12 +94,13 @@ pub fn head(name: &TableName) -> Key<Head> {
     key(format!("{HEADS}{name}"))
 }
 
-pub fn segments_of(part: Id) -> String {
-    format!("{SEGMENTS}{part}/")
+/// Keys that cut the segments' records into even slices.
+pub fn segment_slices() -> impl Iterator<Item = String> {
+    (1..=u8::MAX).map(|first_byte| format!("{SEGMENTS}{first_byte:02x}"))
 }
 
 pub fn segment(id: SegmentId) -> Key<Segment> {
-    key(format!("{}{}", segments_of(id.part), id.index))
+    key(format!("{SEGMENTS}{}/{}", id.part, id.index))
 }
 
 pub fn segment_id(key: &str) -> Option<SegmentId> {

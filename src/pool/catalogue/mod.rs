@@ -131,9 +131,12 @@ impl Txn {
     }
 
     /// A prefix ends with a slash.
-    pub fn read_under(mut self, prefix: &str, after: Option<&str>, limit: usize) -> Self {
-        let from = after.map_or(prefix.into(), |after| format!("{after}\0"));
-        self.reads.push(Read { from, to: format!("{}0", prefix.strip_suffix('/').unwrap_or(prefix)), limit });
+    pub fn read_under(mut self, prefix: &str, limit: usize) -> Self {
+        self.reads.push(Read {
+            from: prefix.into(),
+            to: format!("{}0", prefix.strip_suffix('/').unwrap_or(prefix)),
+            limit,
+        });
         self
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use world::{Data, Host, Sim, Wire, contents};
 
 use super::admin::{self, Removal};
-use super::catalogue::Memory;
+use super::catalogue::{MOST_OPS, Memory, Txn, keys};
 use super::commit::{Draft, Upload};
 use super::plan::Placer;
 use super::records::{CopyName, Head, Holder, Id, Part, Segment, SegmentId};
@@ -59,7 +59,7 @@ async fn write(
     numbers: std::ops::Range<u64>,
     put_copies: Option<u8>,
 ) -> Result<Id> {
-    let old = wire.get(&super::catalogue::keys::head(name)).await?;
+    let old = wire.get(&keys::head(name)).await?;
     let (copies, draft) =
         (put_copies.or(old.as_ref().map(|old| old.copies)).context("no such table")?, Draft::open(wire, lease).await?);
     let (mut placer, mut upload, intent) = (Placer::new(draft.overview.active()), Upload::default(), draft.id);
@@ -373,4 +373,34 @@ fn no_schedule_of_faults_loses_an_acknowledged_write_or_leaks_a_copy() {
     }
     assert!(failures.is_empty(), "{} failed: {:#?}", failures.len(), &failures[..failures.len().min(20)]);
     assert!(totals.iter().all(|total| *total >= 3 * (seeds.end - seeds.start)), "too little happened: {totals:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_catalogue_of_many_pages_is_read_whole() {
+    let wire = Wire { sim: Rc::default(), host: None };
+    // Parts of every size, so that pages end both inside a slice and at its edge.
+    let parts = [1, 100, 4999, 5000, 5001, 11_000].map(|segments| Part {
+        id: wire.fresh_id(),
+        listing_segments: 0,
+        segments,
+        data_bytes: 0,
+    });
+    let (ids, segment): (BTreeSet<_>, _) = (
+        parts.iter().flat_map(Part::segment_ids).collect(),
+        Segment { contents: contents(&Vec::new()), holders: Vec::new() },
+    );
+    for some in Vec::from_iter(&ids).chunks(MOST_OPS) {
+        wire.attempt(some.iter().fold(Txn::default(), |txn, id| txn.put(&keys::segment(**id), &segment)))
+            .await
+            .unwrap();
+    }
+    let mut seen = Vec::new();
+    wire.scan_records(|entry| {
+        seen.extend(keys::segment_id(&entry.key));
+        Ok(())
+    })
+    .await
+    .unwrap();
+    seen.sort_unstable();
+    assert!(seen == Vec::from_iter(ids));
 }

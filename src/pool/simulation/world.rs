@@ -90,7 +90,7 @@ impl Sim {
     }
 
     fn heads(&self) -> Vec<Head> {
-        self.peek(Txn::default().read_under(keys::HEADS, None, 99))
+        self.peek(Txn::default().read_under(keys::HEADS, 99))
             .entries
             .iter()
             .flat_map(|entry| entry.decode().unwrap())

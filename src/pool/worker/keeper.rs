@@ -164,9 +164,8 @@ impl<S: Shelf> Keeper<S> {
         let retired = keys::retirements_of(self.id);
         loop {
             let state = &mut *self.state.lock().await;
-            let found = self
-                .consult(world, state, Txn::default().read(&keys::stamp()).read_under(&retired, None, 1), false)
-                .await?;
+            let found =
+                self.consult(world, state, Txn::default().read(&keys::stamp()).read_under(&retired, 1), false).await?;
             if !found.by_id::<Retirement>(&retired)?.is_empty() {
                 self.collect(world, state).await?;
             } else if found.get(&keys::stamp())? != state.stamp {
@@ -191,8 +190,7 @@ impl<S: Shelf> Keeper<S> {
     /// The only place where a copy is unlinked.
     async fn collect(&self, world: &S::World, state: &mut State) -> Result<()> {
         let retired = keys::retirements_of(self.id);
-        let found =
-            self.consult(world, state, Txn::default().read_under(&retired, None, RETIREMENTS_AT_ONCE), true).await?;
+        let found = self.consult(world, state, Txn::default().read_under(&retired, RETIREMENTS_AT_ONCE), true).await?;
         let (mut doomed, mut gone, mut aborted, mut done) = (Vec::new(), Vec::new(), Vec::new(), Txn::default());
         for (id, retirement) in found.by_id::<Retirement>(&retired)? {
             doomed.extend(retirement.copies);
@@ -222,7 +220,7 @@ impl<S: Shelf> Keeper<S> {
         if !over.is_empty() {
             // This worker may be standing in for a holder that has not heard of that head.
             let found =
-                self.consult(world, state, Txn::default().read_under(keys::INTENTS, None, MOST_INTENTS), false).await?;
+                self.consult(world, state, Txn::default().read_under(keys::INTENTS, MOST_INTENTS), false).await?;
             let intents = found.by_id::<Intent>(keys::INTENTS)?;
             let unheard: BTreeSet<_> =
                 intents.values().filter_map(Intent::unheard).map(|receipt| &receipt.name).collect();
