@@ -160,7 +160,9 @@ impl Role {
         threads[1].spawn(async move || planner::campaign(reach.net(), own.id, &own.news, stopped(&mut stopping)).await);
         let (reach, own, watched) = (access.clone(), keeper.clone(), presence.clone());
         threads[1].spawn(move || rebuild_alone(reach, own, watched, is_newcomer.then_some(pool)));
-        Ok(Some(Self { access, keeper, presence, stop, calls: Cell::new(0), _threads: threads }))
+        // Workers that share a host, one for each disk, should not all begin on the same core.
+        let calls = Cell::new(config.port.into());
+        Ok(Some(Self { access, keeper, presence, stop, calls, _threads: threads }))
     }
 
     /// Returns once the pool lists this worker and has its tables, or that is taking long.
