@@ -18,6 +18,7 @@ mod simulation;
 pub mod status;
 pub mod table;
 mod view;
+mod witness;
 pub mod worker;
 mod world;
 

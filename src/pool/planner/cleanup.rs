@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
-use crate::pool::commit::witness;
 use crate::pool::records::{Id, Intent, Phase, Reader, Receipt, Retirement, Segment, SegmentId};
 use crate::pool::view::{Overview, View};
+use crate::pool::witness::witness;
 use crate::pool::world::World;
 
 /// With their holders' retirements, so many fit one transaction.

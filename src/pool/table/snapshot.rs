@@ -12,10 +12,10 @@ use super::in_parallel;
 use super::listing::Listing;
 use crate::engine::Placement;
 use crate::pool::catalogue::{Lease, Txn, keys};
-use crate::pool::commit::vouch;
 use crate::pool::records::{CopyName, Head, Id, Reader, Segment, SegmentId};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
+use crate::pool::witness::vouch;
 use crate::pool::world::{Contact, RENEW_EVERY, persistently};
 use crate::pool::{Net, World};
 
