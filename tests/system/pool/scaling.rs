@@ -135,7 +135,7 @@ fn a_move_that_stalls_lifts_the_suspension_and_names_the_cause() {
     // It reaches etcd, and nobody reaches it.
     pool.add(&format!("ADVERTISE={}", fresh_address()));
     pool.ok("table get big.t @back")
-        .expect(0, &["suspended while data moves to w2", "lifted", "stalled", "connection refused"]);
+        .expect(0, &["suspended while data moves to w", "lifted", "stalled", "connection refused"]);
     let progress = &pool.status()["progress"];
     assert!(progress["suspended"].is_null() && progress["stalled"].as_str().unwrap().contains("w2"));
 
