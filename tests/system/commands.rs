@@ -56,10 +56,8 @@ fn prune_deletes_only_what_is_old_closed_and_confirmed() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_scrub_finds_rot_that_left_no_trace() {
-    if !host::has_root() {
-        return;
-    }
     let disk = Disk::new(32);
     let mut pair = Pair::new("auto", "");
     pair.replica.move_data_to(&disk.path());

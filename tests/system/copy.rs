@@ -15,6 +15,7 @@ on_both_backends!(
     an_interrupted_copy_resumes,
     the_page_cache_is_left_as_it_was
 );
+on_both_backends!(needs root: only_io_uring_uses_registered_buffers_and_zero_copy_sends);
 
 fn server(backend: &str) -> Node {
     let mut node = Node::new("west", backend, None);
@@ -214,7 +215,12 @@ fn a_copy_that_breaks_off_reports_how_far_it_got() {
     );
 }
 
-fn the_page_cache_is_left_as_it_was(backend: &str) {
+fn zero_copy_bytes(node: &Node, path: &str) -> usize {
+    node.status()["zero_copy"][path].as_u64().unwrap() as usize
+}
+
+/// Replicates a large cold file, a small cold one and a hot one, and checks the page cache after each.
+fn replicate_cold_and_hot_files(backend: &str) -> Pair {
     let pair = Pair::running(backend, "ENCRYPTION=off");
     pair.replica.set("ENCRYPTION=off");
     let cached = |name: &str| {
@@ -232,15 +238,23 @@ fn the_page_cache_is_left_as_it_was(backend: &str) {
         pair.master.pts(&["verify", name]).expect(0, &[]);
         assert!(if cold { cached(name) < size / 10 } else { cached(name) == size }, "{name}: {}", cached(name));
     }
-    let count = |node: &Node, path: &str| node.status()["zero_copy"][path].as_u64().unwrap() as usize;
-    assert_eq!(count(&pair.master, "direct_read_bytes"), 16 * MIB);
-    assert_eq!(count(&pair.replica, "direct_write_bytes"), 32 * MIB);
-    if host::is_root() {
-        assert_eq!(count(&pair.master, "registered_read_bytes"), if backend == "io_uring" { 16 * MIB } else { 0 });
-        // Over loopback the kernel always copies, and says so.
-        assert_eq!(count(&pair.master, "send_zc_copied_bytes") > 0, backend == "io_uring");
-        assert!(count(&pair.master, "send_zc_bytes") < 16 * MIB);
-    }
+    pair
+}
+
+fn the_page_cache_is_left_as_it_was(backend: &str) {
+    let pair = replicate_cold_and_hot_files(backend);
+    assert_eq!(zero_copy_bytes(&pair.master, "direct_read_bytes"), 16 * MIB);
+    assert_eq!(zero_copy_bytes(&pair.replica, "direct_write_bytes"), 32 * MIB);
+}
+
+/// Only root may lock enough memory to register every buffer.
+fn only_io_uring_uses_registered_buffers_and_zero_copy_sends(backend: &str) {
+    let pair = replicate_cold_and_hot_files(backend);
+    let count = |path| zero_copy_bytes(&pair.master, path);
+    assert_eq!(count("registered_read_bytes"), if backend == "io_uring" { 16 * MIB } else { 0 });
+    // Over loopback the kernel always copies, and says so.
+    assert_eq!(count("send_zc_copied_bytes") > 0, backend == "io_uring");
+    assert!(count("send_zc_bytes") < 16 * MIB);
 }
 
 #[test]

@@ -6,15 +6,13 @@ use crate::rig::host::{self, Disk, Trace};
 use crate::rig::{MIB, Pair, data, eventually, on_both_backends, trees};
 
 on_both_backends!(
+    needs root:
     all_that_wait_covered_survives_a_power_cut,
     a_full_disk_halts_in_order_until_it_is_mended,
     a_failing_sync_is_never_acknowledged
 );
 
 fn all_that_wait_covered_survives_a_power_cut(backend: &str) {
-    if !host::has_root() {
-        return;
-    }
     let disk = Disk::new(256);
     let mut pair = Pair::new(backend, "SENDER_THREADS=2,PROPAGATE_DELETES=on");
     pair.replica.move_data_to(&disk.path());
@@ -50,10 +48,8 @@ fn all_that_wait_covered_survives_a_power_cut(backend: &str) {
 
 /// A journal can hide a missing directory sync, so the calls themselves are checked.
 #[test]
+#[ignore = "needs root"]
 fn data_is_synced_before_its_rename_and_the_name_before_the_ledger() {
-    if !host::has_root() {
-        return;
-    }
     let pair = Pair::running("auto", "");
     pair.cost_of(|| pair.master.write("dir/first", "x"));
     let trace = Trace::attach(
@@ -78,10 +74,8 @@ fn data_is_synced_before_its_rename_and_the_name_before_the_ledger() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_power_cut_on_the_master_does_not_take_back_what_was_shipped() {
-    if !host::has_root() {
-        return;
-    }
     let disk = Disk::new(64);
     let mut pair = Pair::new("auto", "");
     // The index is on the same disk, so that it may be cut back together with the file.
@@ -109,9 +103,6 @@ fn a_power_cut_on_the_master_does_not_take_back_what_was_shipped() {
 }
 
 fn a_full_disk_halts_in_order_until_it_is_mended(backend: &str) {
-    if !host::has_root() {
-        return;
-    }
     let disk = Disk::new(64);
     let mut pair = Pair::new(backend, "SENDER_THREADS=2");
     pair.replica.move_data_to(&disk.path());
@@ -135,9 +126,6 @@ fn a_full_disk_halts_in_order_until_it_is_mended(backend: &str) {
 }
 
 fn a_failing_sync_is_never_acknowledged(backend: &str) {
-    if !host::has_root() {
-        return;
-    }
     let pair = Pair::running(backend, "");
     let changes: [&dyn Fn(); 2] =
         [&|| pair.master.put("file", data::noise(1, 3 * MIB)), &|| pair.master.append("file", "a tail")];

@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use crate::rig::{MIB, Pair, data, eventually, host, on_both_backends};
 
 on_both_backends!(names_sizes_and_attributes_survive, holes_stay_holes, one_bad_file_does_not_hold_up_a_thousand);
+on_both_backends!(needs root: owners_survive);
 
 fn names_sizes_and_attributes_survive(backend: &str) {
     let mut pair = Pair::new(backend, "COMPRESSION_LEVEL=1,SENDER_THREADS=3");
@@ -24,11 +25,6 @@ fn names_sizes_and_attributes_survive(backend: &str) {
             symlink(target, top.join(link)).unwrap();
         }
         fs::hard_link(top.join("1"), top.join("twin")).unwrap();
-        if host::is_root() {
-            ["-rf", "empty", "dangling"]
-                .iter()
-                .for_each(|name| lchown(top.join(name), Some(1234), Some(5678)).unwrap());
-        }
         for (name, mode) in [("0", 0o400), ("1", 0o6751), ("empty", 0o1750)] {
             fs::set_permissions(top.join(name), Permissions::from_mode(mode)).unwrap();
         }
@@ -47,6 +43,24 @@ fn names_sizes_and_attributes_survive(backend: &str) {
         );
     }
     pair.master.pts(&["verify"]).expect(0, &[]);
+}
+
+fn owners_survive(backend: &str) {
+    let mut pair = Pair::new(backend, "");
+    let fill = |pair: &Pair, top: &str| {
+        let top = pair.master.path(top);
+        pair.master.write(top.join("file"), "owned");
+        fs::create_dir_all(top.join("directory/inner")).unwrap();
+        symlink("../nowhere", top.join("link")).unwrap();
+        for name in ["file", "directory", "link"] {
+            lchown(top.join(name), Some(1234), Some(5678)).unwrap();
+        }
+    };
+    fill(&pair, "at-start");
+    pair.start();
+    fill(&pair, "later");
+    pair.converge();
+    assert_eq!(fs::metadata(pair.replica.path("later/file")).unwrap().uid(), 1234);
 }
 
 fn holes_stay_holes(backend: &str) {

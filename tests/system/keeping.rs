@@ -164,10 +164,8 @@ fn a_subordinate_follows_its_first_master() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_mount_that_is_covered_or_taken_away_deletes_nothing() {
-    if !crate::rig::host::has_root() {
-        return;
-    }
     let disks = [(); 2].map(|()| crate::rig::host::Disk::new(16));
     let pair = Pair::running("auto", "PROPAGATE_DELETES=on");
     let run = |script: String| drop(crate::rig::host::sh(&format!("cd '{}'; {script}", pair.master.data.display())));

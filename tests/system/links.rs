@@ -5,16 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::Signal;
 
-use crate::rig::host::{self, Network};
+use crate::rig::host::Network;
 use crate::rig::proxy::Proxy;
 use crate::rig::{MIB, Node, Pair, data, eventually, on_both_backends, trees};
 
 on_both_backends!(
     flipped_bits_in_clear_streams_are_caught,
     connections_cut_at_random_cost_little,
-    a_dark_stream_and_then_a_dark_link_are_survived,
     a_frozen_subordinate_holds_back_no_other
 );
+on_both_backends!(needs root: a_dark_stream_and_then_a_dark_link_are_survived);
 
 fn flipped_bits_in_clear_streams_are_caught(backend: &str) {
     let mut pair = Pair::new(backend, "ENCRYPTION=off,SENDER_THREADS=2");
@@ -88,9 +88,6 @@ fn connections_cut_at_random_cost_little(backend: &str) {
 }
 
 fn a_dark_stream_and_then_a_dark_link_are_survived(backend: &str) {
-    if !host::has_root() {
-        return;
-    }
     let network = Network::new();
     let mut pair = Pair::new(backend, "SENDER_THREADS=4");
     pair.master.set(&format!(

@@ -271,10 +271,8 @@ fn changes_are_found_after_the_kernel_drops_events() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn scans_stand_in_for_watches_that_the_kernel_refuses() {
-    if !host::has_root() {
-        return;
-    }
     let mut pair = Pair::new("auto", "");
     // The limit is that of a user namespace of the daemon's own.
     let script = "echo 2 > /proc/sys/user/max_inotify_watches && exec \"$0\"";

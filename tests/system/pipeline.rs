@@ -8,11 +8,7 @@ use rustix::process::Signal;
 use crate::rig::host::{self, Trace};
 use crate::rig::{BACKENDS, MIB, Node, Pair, data, eventually, on_both_backends};
 
-on_both_backends!(
-    every_level_and_sender_count_delivers_a_load_file,
-    an_ordinary_user_needs_no_locked_memory,
-    ibms_three_lines_apply_in_mid_file
-);
+on_both_backends!(every_level_and_sender_count_delivers_a_load_file, ibms_three_lines_apply_in_mid_file);
 
 fn ratio_in(log: &str, path: &str) -> f64 {
     let line =
@@ -51,9 +47,19 @@ fn every_level_and_sender_count_delivers_a_load_file(backend: &str) {
     }
 }
 
+/// With so little to lock, some kernels refuse even the first ring, so this cannot demand io_uring.
+#[test]
+fn an_ordinary_user_needs_no_locked_memory_by_default() {
+    an_ordinary_user_needs_no_locked_memory("auto");
+}
+
+#[test]
+fn an_ordinary_user_needs_no_locked_memory_on_epoll() {
+    an_ordinary_user_needs_no_locked_memory("epoll");
+}
+
 fn an_ordinary_user_needs_no_locked_memory(backend: &str) {
-    // With so little to lock, some kernels refuse even the first ring.
-    let mut pair = Pair::new(if backend == "io_uring" { "auto" } else { backend }, "");
+    let mut pair = Pair::new(backend, "");
     pair.master.become_ordinary_user();
     pair.replica.become_ordinary_user();
     pair.start();
@@ -158,10 +164,8 @@ fn epoll_takes_over_when_rings_are_denied() {
 }
 
 #[test]
+#[ignore = "needs root and io_uring"]
 fn file_data_bypasses_plain_system_calls_only_on_io_uring() {
-    if !host::has_root() || !host::has_io_uring() {
-        return;
-    }
     let size = 32 * MIB;
     for backend in BACKENDS {
         let pair = Pair::running(backend, "SENDER_THREADS=2");

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
 use crate::copy::sample_tree;
-use crate::rig::host::{self, Network};
+use crate::rig::host::Network;
 use crate::rig::sshd::Sshd;
 use crate::rig::{MIB, Outcome, data, eventually, fresh_address, trees};
 
@@ -82,14 +82,13 @@ fn a_tree_goes_there_and_back_and_no_path_meets_a_shell() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn behind_a_firewall_the_data_goes_through_ssh() {
-    if host::has_root() {
-        let network = Network::new();
-        network.drop_packets("tcp dport != { 22022, 22023 }");
-        let rig = Rig::new(Some(&network));
-        rig.there_and_back(true);
-        rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], false);
-    }
+    let network = Network::new();
+    network.drop_packets("tcp dport != { 22022, 22023 }");
+    let rig = Rig::new(Some(&network));
+    rig.there_and_back(true);
+    rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], false);
 }
 
 #[test]

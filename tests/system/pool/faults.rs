@@ -109,10 +109,8 @@ fn rot_is_read_around_found_and_mended() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_full_disk_is_passed_over_and_a_power_cut_loses_nothing() {
-    if !host::has_root() {
-        return;
-    }
     let disk = Disk::new(24);
     let mut pool = Pool::new(1);
     pool.add(&format!("POOL_DIR={}/pool", disk.path().display()));

@@ -1,12 +1,12 @@
 //! Disks, namespaces and tracing. Most of it needs root.
 
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::process::{Pid, Signal, kill_process};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule};
 use tempfile::TempDir;
 
 use super::eventually;
@@ -22,34 +22,21 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Written past the harness's capture, so that it shows in a passing run.
-fn or_skip(available: bool, need: &str) -> bool {
-    if !available {
-        let _ = writeln!(
-            std::io::stderr(),
-            "SKIPPED {}: it needs {need}",
-            std::thread::current().name().unwrap_or_default()
-        );
-    }
-    available
-}
-
-pub fn has_root() -> bool {
-    or_skip(is_root(), "root")
-}
-
-pub fn has_io_uring() -> bool {
-    or_skip(pts::io::probe_ring().is_ok(), "io_uring")
-}
-
 /// Runs `work`, and any process that it starts, with `io_uring_setup` denied.
 pub fn without_io_uring(work: impl FnOnce() + Send) {
-    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    let (rules, denial) = ([(libc::SYS_io_uring_setup, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, denial, std::env::consts::ARCH.try_into().unwrap());
+    with_call_failing(libc::SYS_io_uring_setup, vec![], libc::EPERM, work);
+}
+
+/// Runs `work`, and any process that it starts, with a system call failing when one of `rules` matches, or always
+/// if there are none.
+pub fn with_call_failing(call: libc::c_long, rules: Vec<SeccompRule>, errno: i32, work: impl FnOnce() + Send) {
+    let failure = SeccompAction::Errno(errno as u32);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, failure, architecture);
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
     std::thread::scope(|scope| {
-        scope.spawn(|| seccompiler::apply_filter(&program).map(|()| work()).unwrap());
+        let thread = scope.spawn(|| seccompiler::apply_filter(&program).map(|()| work()).unwrap());
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     });
 }
 

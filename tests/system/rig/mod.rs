@@ -27,15 +27,32 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Makes one test for each back end from a function that takes its name.
+/// Makes one test for each back end from a function that takes its name. Begin the list with `needs root:` if they do.
+///
+/// Plain `cargo test` must pass on any host, so it ignores whatever has a need. `scripts/test` reads the reasons, and
+/// runs those that this host can meet.
 macro_rules! on_both_backends {
+    (needs root: $($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            #[ignore = "needs root and io_uring"]
+            fn io_uring() {
+                super::$name("io_uring");
+            }
+
+            #[test]
+            #[ignore = "needs root"]
+            fn epoll() {
+                super::$name("epoll");
+            }
+        }
+    )*};
     ($($name:ident),* $(,)?) => {$(
         mod $name {
             #[test]
+            #[ignore = "needs io_uring"]
             fn io_uring() {
-                if $crate::rig::host::has_io_uring() {
-                    super::$name("io_uring");
-                }
+                super::$name("io_uring");
             }
 
             #[test]

@@ -61,6 +61,7 @@ pub struct Node {
     pub programs: PathBuf,
     /// Words put before the daemon's command, each of which must exec it.
     pub launcher: Vec<String>,
+    backend: String,
     daemon: Option<Child>,
 }
 
@@ -78,6 +79,7 @@ impl Node {
             port: PORT,
             programs,
             launcher: vec![],
+            backend: backend.into(),
             daemon: None,
         };
         let key = sibling.map(|sibling| sibling.home.join("set.key"));
@@ -131,11 +133,24 @@ impl Node {
     pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.programs.join(program));
         command.env("PTS_HOME", &self.home).args(arguments);
+        // A copy takes no parameters from the home.
+        let is_copy = program == "pts" && arguments.first() == Some(&"copy");
+        let has_its_own_say = arguments.iter().any(|word| *word == "--" || word.contains("IO_BACKEND="));
+        if is_copy && self.backend != "auto" && !has_its_own_say {
+            command.args(["--param", &format!("IO_BACKEND={}", self.backend)]);
+        }
         command
     }
 
     pub fn run(&self, program: &str, arguments: &[&str]) -> Outcome {
-        self.command(program, arguments).output().unwrap().into()
+        let outcome = Outcome::from(self.command(program, arguments).output().unwrap());
+        self.demand_backend(&outcome.stderr);
+        outcome
+    }
+
+    /// A single thread that cannot set up its ring carries on with epoll, and only the log tells.
+    fn demand_backend(&self, log: &str) {
+        assert!(self.backend != "io_uring" || !log.contains("uses epoll"), "a thread fell back to epoll: {log}");
     }
 
     pub fn pts(&self, arguments: &[&str]) -> Outcome {
@@ -294,6 +309,7 @@ impl Drop for Node {
             eprintln!("--- {}\n{}", self.address(), last_lines.into_iter().rev().collect::<Vec<_>>().join("\n"));
         } else {
             assert!(exited.is_none(), "ptsd died: {}", self.stderr());
+            self.demand_backend(&self.stderr());
         }
     }
 }
