@@ -5,6 +5,11 @@ use std::ffi::OsStr;
 use crate::config::{Address, Invalid};
 use crate::wire::printable;
 
+/// Other programs' URLs. Any other word before `://` is a host, as in `"$host:/$absolute_path"`.
+const SCHEMES: [&str; 13] =
+    ["file", "ftp", "ftps", "gs", "http", "https", "nfs", "rsync", "s3", "scp", "sftp", "smb", "ssh"];
+const REMOTE_FORMS: &str = "write [USER@]HOST:PATH for ssh, or pts://HOST/PATH for a ptsd";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remote {
     Daemon(Address),
@@ -33,7 +38,9 @@ impl Endpoint {
     pub fn parse(argument: &OsStr) -> Result<Self, Invalid> {
         let bytes = argument.as_encoded_bytes();
         let invalid = |cure: &str| Invalid(format!("{}: {cure}", printable(bytes)));
-        if let Some(rest) = bytes.strip_prefix(b"pts://") {
+        if let Some((scheme, rest)) = bytes.split_at_checked("pts://".len())
+            && scheme.eq_ignore_ascii_case(b"pts://")
+        {
             let (host, path) = rest.split_at(rest.iter().position(|&byte| byte == b'/').unwrap_or(rest.len()));
             let address = String::from_utf8_lossy(host).parse().map_err(|cure: String| invalid(&cure))?;
             return Ok(Self { remote: Some(Remote::Daemon(address)), path: path.into() });
@@ -41,8 +48,16 @@ impl Endpoint {
         let Some((host, path)) = host_end(bytes).map(|end| (&bytes[..end], &bytes[end + 1..])) else {
             return Ok(Self { remote: None, path: bytes.into() });
         };
-        if [&b"ssh"[..], b"scp", b"sftp", b"rsync"].contains(&host) && path.starts_with(b"//") {
-            return Err(invalid("write [USER@]HOST:PATH for ssh, or pts://HOST/PATH for a daemon"));
+        let is_url =
+            path.starts_with(b"//") && SCHEMES.iter().any(|scheme| host.eq_ignore_ascii_case(scheme.as_bytes()));
+        if is_url {
+            return Err(invalid(&format!("pts does not take this kind of URL; {REMOTE_FORMS}")));
+        }
+        if path.starts_with(b":") {
+            return Err(invalid(&format!(
+                "HOST::MODULE names an rsync daemon, which pts cannot talk to; {REMOTE_FORMS}. An IPv6 address goes in \
+                 brackets, and ./ before a name that starts with a colon"
+            )));
         }
         // ssh would take a leading dash for an option, and may put these names into a ProxyCommand.
         let host = String::from_utf8_lossy(host).replace(['[', ']'], "");
@@ -87,5 +102,20 @@ mod tests {
                 .iter()
                 .all(|text| parse(text).is_err())
         );
+    }
+
+    #[test]
+    fn other_programs_addresses_are_not_taken_for_paths() {
+        let parse = |text: &str| Endpoint::parse(text.as_ref());
+        for text in ["h::module", "u@h::module/x", "h::", "[::1]::module", "fe80::1:x"] {
+            assert!(parse(text).unwrap_err().0.contains("rsync daemon"), "{text}");
+        }
+        for text in ["rsync://h/module", "RSYNC://u@h:873/module", "s3://bucket/x", "file:///x"] {
+            assert!(parse(text).unwrap_err().0.contains("URL"), "{text}");
+        }
+        assert_eq!(parse("PTS://h/x").unwrap(), parse("pts://h/x").unwrap());
+        for (text, path) in [("h:./:x", "./:x"), ("h://srv/x", "//srv/x"), ("s3:x", "x")] {
+            assert_eq!(parse(text).unwrap().path, path.as_bytes());
+        }
     }
 }

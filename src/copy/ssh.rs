@@ -21,6 +21,24 @@ use crate::wire::printable;
 /// A firewall that drops packets gives no other sign than this much silence. A slow login earns more.
 const DIRECT_PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
 
+/// How long a program has to say whether it is OpenSSH.
+const VERSION_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What scp turns off, whatever `~/.ssh/config` says, because those settings are meant for logins.
+const OPENSSH_OPTIONS: [&str; 7] = [
+    // The other host gets no way back to this one's display, keys or ports.
+    "-x",
+    "-oForwardAgent=no",
+    "-oClearAllForwardings=yes",
+    // A later login that shared this connection would find those turned off.
+    "-oControlMaster=no",
+    // A terminal would echo the key and mangle the data. This is `RequestTTY=no`, and also overrules `-t`.
+    "-T",
+    // One command would write into the data, and the other would take the far end's place.
+    "-oPermitLocalCommand=no",
+    "-oRemoteCommand=none",
+];
+
 pub struct Ssh {
     /// The program and its options.
     pub command: Vec<String>,
@@ -43,25 +61,37 @@ impl Ssh {
         self.command.first().map_or("ssh", String::as_str)
     }
 
-    fn is_openssh(&self) -> bool {
-        Path::new(self.program()).file_name().is_some_and(|name| name == "ssh")
-    }
-
-    fn command(&self) -> Command {
+    fn as_given(&self) -> Command {
         let mut command = Command::new(self.program());
         command.args(self.command.iter().skip(1)).kill_on_drop(true);
-        // A terminal would echo the key and mangle the data, and the other two would get in the way of the command.
-        command.args(["-T", "-oRemoteCommand=none", "-oClearAllForwardings=yes"].iter().filter(|_| self.is_openssh()));
+        command
+    }
+
+    /// Under another name it may still be OpenSSH, as behind `sshpass` or a script.
+    async fn is_openssh(&self) -> bool {
+        if Path::new(self.program()).file_name().is_some_and(|name| name == "ssh") {
+            return true;
+        }
+        let asking = self.as_given().arg("-V").stdin(Stdio::null()).output();
+        let Ok(Ok(answer)) = tokio::time::timeout(VERSION_PATIENCE, asking).await else { return false };
+        String::from_utf8_lossy(&answer.stderr).contains("OpenSSH_")
+    }
+
+    fn command(&self, is_openssh: bool) -> Command {
+        let mut command = self.as_given();
+        if is_openssh {
+            command.args(OPENSSH_OPTIONS);
+        }
         command
     }
 
     /// The host that ssh's configuration makes of an alias.
-    async fn real_host(&self, destination: &str) -> String {
+    async fn real_host(&self, destination: &str, is_openssh: bool) -> String {
         let typed = destination.rsplit('@').next().unwrap_or_default();
-        if !self.is_openssh() {
+        if !is_openssh {
             return typed.into();
         }
-        let shown = self.command().args(["-G", destination]).stdin(Stdio::null()).output().await;
+        let shown = self.command(is_openssh).args(["-G", destination]).stdin(Stdio::null()).output().await;
         let settings = String::from_utf8_lossy(shown.as_ref().map_or(&[], |shown| &shown.stdout));
         settings.lines().find_map(|line| line.strip_prefix("hostname ")).unwrap_or(typed).into()
     }
@@ -94,9 +124,15 @@ impl Ssh {
 
     pub async fn start(&self, destination: &str, params: &str) -> Result<Session> {
         let remote_command = self.remote_command()?;
-        let (key, began) = (SetKey::generate()?, Instant::now());
-        let spawned =
-            self.command().args([destination, &remote_command]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let is_openssh = self.is_openssh().await;
+        let key = SetKey::generate()?;
+        let began = Instant::now();
+        let spawned = self
+            .command(is_openssh)
+            .args([destination, &remote_command])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn();
         let mut child = spawned
             .map_err(|error| anyhow!("cannot run {}: {error}; install it, or name another with -e", self.program()))?;
         let (mut output, input) = child.stdin.take().zip(child.stdout.take()).context("ssh has no pipes")?;
@@ -112,7 +148,7 @@ impl Ssh {
                 }
             }
         };
-        let (Some(welcome), host) = tokio::join!(greeting, self.real_host(destination)) else {
+        let (Some(welcome), host) = tokio::join!(greeting, self.real_host(destination, is_openssh)) else {
             drop(output);
             bail!(self.explain_early_end(child, destination).await);
         };

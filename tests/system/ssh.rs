@@ -10,8 +10,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
 use crate::copy::sample_tree;
-use crate::rig::host::Network;
-use crate::rig::sshd::Sshd;
+use crate::rig::host::{self, Network};
+use crate::rig::sshd::{Agent, Sshd};
 use crate::rig::{MIB, Outcome, data, eventually, fresh_address, trees};
 
 const AWKWARD: &str = "it's $(touch pwned); `touch pwned` \"*\"";
@@ -19,6 +19,8 @@ const AWKWARD: &str = "it's $(touch pwned); `touch pwned` \"*\"";
 struct Rig {
     sshd: Sshd,
     launcher: Vec<String>,
+    /// The start of the `-e` option.
+    ssh: &'static str,
     /// Also the far end's home.
     scratch: tempfile::TempDir,
 }
@@ -29,7 +31,7 @@ impl Rig {
         symlink(env!("CARGO_BIN_EXE_pts"), scratch.path().join("my pts")).unwrap();
         let launcher = |side| network.map(|network| network.launcher(side)).unwrap_or_default();
         let address = network.map_or_else(fresh_address, |_| Network::ADDRESSES[1].parse().unwrap());
-        Self { sshd: Sshd::start(scratch.path(), address, &launcher(1)), launcher: launcher(0), scratch }
+        Self { sshd: Sshd::start(scratch.path(), address, &launcher(1)), launcher: launcher(0), ssh: "ssh", scratch }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -37,7 +39,8 @@ impl Rig {
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
-        let (mut command, ssh) = (Command::new("env"), format!("ssh -F '{}'", self.sshd.client_config.display()));
+        let mut command = Command::new("env");
+        let ssh = format!("{} -F '{}'", self.ssh, self.sshd.client_config.display());
         command
             .args(&self.launcher)
             .args([env!("CARGO_BIN_EXE_pts"), "copy", "-e", &ssh])
@@ -92,6 +95,47 @@ fn behind_a_firewall_the_data_goes_through_ssh() {
 }
 
 #[test]
+fn what_the_users_configuration_grants_to_logins_is_not_granted_to_a_copy() {
+    let mut rig = Rig::new(None);
+    let dir = rig.scratch.path().display().to_string();
+    let _agent = Agent::start(&rig.path("agent"));
+    let for_logins = format!(
+        "IdentityAgent {dir}/agent\nForwardAgent yes\nForwardX11 yes\nForwardX11Trusted yes\n\
+         RemoteForward {dir}/forwarded {dir}/agent\nPermitLocalCommand yes\nLocalCommand touch {dir}/local-command\n"
+    );
+    let config = fs::read_to_string(&rig.sshd.client_config).unwrap();
+    fs::write(&rig.sshd.client_config, for_logins + &config).unwrap();
+    let requests = ["auth-agent-req", "x11-req", "pty-req", "streamlocal-forward"];
+
+    for ssh in ["ssh", "nice ssh"] {
+        rig.ssh = ssh;
+        assert!(rig.command(&["user", "far:copied"]).env("DISPLAY", ":77").output().unwrap().status.success());
+        for request in requests {
+            assert!(!rig.sshd.log().contains(request), "{ssh} sent {request}");
+        }
+        assert!(!rig.path("local-command").exists(), "{ssh}");
+    }
+
+    // A login shows that each of them would have been seen.
+    host::sh(&format!("DISPLAY=:77 ssh -F '{}' far true", rig.sshd.client_config.display()));
+    for request in requests {
+        eventually(request, || rig.sshd.log().contains(request));
+    }
+    assert!(rig.path("local-command").exists());
+}
+
+#[test]
+fn a_program_that_is_not_openssh_gets_none_of_its_options() {
+    let mut rig = Rig::new(None);
+    // After its own two words, it takes a host and a command as rsh does.
+    rig.ssh = "sh -c 'test $# = 4 && exec ssh \"$@\"' remote-shell";
+    let config = fs::read_to_string(&rig.sshd.client_config).unwrap();
+    let address = config.lines().find_map(|line| line.strip_prefix("HostName ")).unwrap();
+    fs::write(&rig.sshd.client_config, config.replace("Host far", "Host *").replace("RequestTTY force", "")).unwrap();
+    rig.run(&["user", &format!("{address}:copied")]).expect(0, &["1 file(s) sent"]);
+}
+
+#[test]
 fn a_dry_run_lists_the_differences_and_writes_nothing() {
     let rig = Rig::new(None);
     sample_tree(&rig.path("source"));
@@ -139,16 +183,18 @@ fn mistakes_name_their_cure() {
         .and_then(|()| symlink(env!("CARGO_BIN_EXE_pts"), rig.path(".cargo/bin/pts")))
         .unwrap();
     rig.run(&["--remote-pts", "pts", "user", "far:found"]).expect(0, &["1 file(s) sent"]);
-    let cases: [(&[&str], i32, &str); 6] = [
+    let cases: [(&[&str], i32, &str); 8] = [
         (&["--remote-pts", "/absent/pts", "user", "far:"], 1, "--remote-pts PATH"),
         (&["-P", "22021", "user", "far:"], 1, "could not log in"),
         (&["far:absent", "out"], 1, "no such file"),
         (&["user", "far:/proc/absent/x"], 1, "cannot copy to /proc/absent/x"),
         (&["--", "user", "-oProxyCommand=touch pwned:x"], 2, "no [USER@]HOST"),
         (&["--discard", "user", "far:"], 2, "pts://"),
+        (&["user", "far::module/"], 2, "rsync daemon"),
+        (&["user", "rsync://far/module/"], 2, "pts://HOST/PATH"),
     ];
     for (arguments, code, words) in cases {
         rig.run(arguments).expect(code, &[words]);
     }
-    assert!(!rig.path("out").exists() && !rig.path("pwned").exists());
+    assert!(!rig.path("out").exists() && !rig.path("pwned").exists() && !rig.path(":module").exists());
 }

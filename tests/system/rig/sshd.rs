@@ -2,13 +2,15 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use super::{eventually, host};
 
 pub struct Sshd {
     process: Child,
+    log: PathBuf,
     pub client_config: PathBuf,
 }
 
@@ -21,6 +23,7 @@ impl Sshd {
         // The greeting stands for a login script that prints.
         let server = format!(
             "ListenAddress {address}:22022\nHostKey {dir}/host\nAuthorizedKeysFile {dir}/user.pub\nStrictModes no\nPidFile none\n\
+    LogLevel DEBUG1\n\
     SetEnv HOME={dir}\nForceCommand printf 'Welcome!'; cd; echo \"$SSH_ORIGINAL_COMMAND\" >>commands; eval \"$SSH_ORIGINAL_COMMAND\"\n"
         );
         let client = format!(
@@ -32,9 +35,14 @@ impl Sshd {
         fs::write(&server_config, server).and_then(|()| fs::write(&client_config, client)).unwrap();
         let mut command = Command::new("env");
         command.args(launcher).args(["/usr/sbin/sshd", "-D", "-f"]).arg(server_config).arg("-E").arg(&log);
-        let sshd = Self { process: command.spawn().unwrap(), client_config };
-        eventually("sshd listens", || fs::read_to_string(&log).is_ok_and(|log| log.contains("listening")));
+        let sshd = Self { process: command.spawn().unwrap(), log, client_config };
+        eventually("sshd listens", || sshd.log().contains("listening"));
         sshd
+    }
+
+    /// It names every request that a client has made.
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
     }
 }
 
@@ -42,5 +50,23 @@ impl Drop for Sshd {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
+    }
+}
+
+/// An ssh-agent that holds no keys.
+pub struct Agent(Child);
+
+impl Agent {
+    pub fn start(socket: &Path) -> Self {
+        let agent = Self(Command::new("ssh-agent").arg("-Da").arg(socket).stdout(Stdio::null()).spawn().unwrap());
+        eventually("ssh-agent listens", || UnixStream::connect(socket).is_ok());
+        agent
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
