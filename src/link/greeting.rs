@@ -9,7 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{Keys, Link, Tunnel};
+use super::{Keys, Link, Tunnel, dial};
 use crate::config::Address;
 use crate::wire::MAX_MESSAGE_BYTES;
 use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Reply, Versions};
@@ -88,7 +88,7 @@ impl Dialer {
         if let Some(tunnel) = &self.tunnel {
             return tunnel.connect();
         }
-        match TcpStream::connect((self.address.host.as_str(), port)).await {
+        match dial::connect(&self.address.host, port).await {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 Err(io::Error::new(error.kind(), "connection refused; start ptsd there, or check the port"))
             }

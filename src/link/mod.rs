@@ -2,6 +2,7 @@
 
 mod connection;
 mod conversation;
+mod dial;
 mod greeting;
 mod meter;
 mod tls;

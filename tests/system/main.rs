@@ -1,5 +1,6 @@
 //! Tests of the real programs, as separate processes on real sockets and file systems.
 
+mod addresses;
 mod backends;
 mod commands;
 mod configuration;
