@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 pub const BUFFER_BYTES: usize = 1 << 20;
-/// The alignment that `O_DIRECT` needs on any common device.
+/// The alignment that `O_DIRECT` needs on any common device. It is the same on every host, and the kernel's own pages
+/// may be larger.
 pub const PAGE_BYTES: usize = 4096;
 /// The first so many buffers form the arena. They are never unmapped, so rings can register them.
 /// Any further ones are the kernel's again once spare.

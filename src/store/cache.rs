@@ -10,9 +10,22 @@ use std::os::unix::fs::OpenOptionsExt;
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-use crate::io::{PAGE_BYTES, sys};
+use crate::io::sys;
 
-const PAGE: u64 = PAGE_BYTES as u64;
+/// The unit in which the kernel caches files. It is 64 KiB on RHEL 8 for Arm and POWER.
+pub fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+/// The range, widened to the pages that it touches.
+fn whole_pages(range: &Range<u64>, page_bytes: u64) -> Range<u64> {
+    range.start - range.start % page_bytes..range.end.next_multiple_of(page_bytes)
+}
+
+fn is_under_a_quarter(cached_pages: u64, range: &Range<u64>, page_bytes: u64) -> bool {
+    let pages = whole_pages(range, page_bytes);
+    4 * cached_pages * page_bytes < pages.end - pages.start
+}
 
 /// Pages read ahead would make the next range look as if someone wanted it cached.
 pub fn stop_readahead(file: &File) {
@@ -25,18 +38,20 @@ pub fn is_cold(file: &File, range: &Range<u64>) -> bool {
     if length == 0 {
         return false;
     }
-    sys::cached_pages(file, range.start, length).map(|pages| 4 * pages < length.div_ceil(PAGE)).unwrap_or_else(|_| {
-        // Without that call, one byte stands for the range. Asking for it may start a read of its page.
-        stop_readahead(file);
-        let middle = range.start + length / 2;
-        preadv2(file, &mut [IoSliceMut::new(&mut [0])], middle, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
-    })
+    if let Ok(cached_pages) = sys::cached_pages(file, range.start, length) {
+        return is_under_a_quarter(cached_pages, range, page_bytes());
+    }
+    // Without that call, one byte stands for the range. Asking for it may start a read of its page.
+    stop_readahead(file);
+    let middle = range.start + length / 2;
+    preadv2(file, &mut [IoSliceMut::new(&mut [0])], middle, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
 }
 
 /// Drops the pages that a read of this range brought in.
 pub fn evict(file: &File, range: &Range<u64>) {
-    let start = range.start - range.start % PAGE;
-    let _ = fadvise(file, start, NonZeroU64::new(range.end.next_multiple_of(PAGE) - start), Advice::DontNeed);
+    // The kernel keeps a page that the advice covers only in part.
+    let pages = whole_pages(range, page_bytes());
+    let _ = fadvise(file, pages.start, NonZeroU64::new(pages.end - pages.start), Advice::DontNeed);
 }
 
 /// The same file, read past the cache. `None` where the file system cannot.
@@ -50,4 +65,31 @@ pub fn reopen_direct_for_writing(file: &File) -> Option<File> {
 
 fn reopen(file: &File, options: &mut OpenOptions) -> Option<File> {
     options.custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
+
+    #[test]
+    fn a_cached_chunk_is_hot_whatever_the_size_of_a_page() {
+        let chunk = 1 << 20..2 << 20;
+        for page_bytes in PAGE_SIZES {
+            let pages = (1 << 20) / page_bytes;
+            assert!(!is_under_a_quarter(pages, &chunk, page_bytes));
+            assert!(!is_under_a_quarter(pages / 4, &chunk, page_bytes));
+            assert!(is_under_a_quarter(pages / 4 - 1, &chunk, page_bytes));
+            assert!(!is_under_a_quarter(1, &(0..page_bytes - 1), page_bytes));
+        }
+    }
+
+    #[test]
+    fn an_eviction_covers_every_page_that_was_read() {
+        for page_bytes in PAGE_SIZES {
+            let read = 2 * page_bytes - 1..2 * page_bytes + 1;
+            assert_eq!(whole_pages(&read, page_bytes), page_bytes..3 * page_bytes);
+        }
+    }
 }
