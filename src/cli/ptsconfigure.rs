@@ -1,13 +1,17 @@
 //! `ptsconfigure`.
 
+mod rehearsal;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::{ArgGroup, CommandFactory, Parser};
 
-use super::{Exit, HomeOption, columns, finish, reload, say, warn};
+use rehearsal::Rehearsal;
+
+use super::{Exit, HomeOption, columns, finish, reload, say};
 use crate::config::{Home, PARAMS, Param, SetKey, parse_assignments};
 use crate::daemon::running_pid;
 use crate::wire::printable;
@@ -65,18 +69,7 @@ fn run(arguments: &Arguments) -> Result<Exit> {
         say(format_args!("{} is ready; {key}", home.path().display()))?;
     }
     if let Some(assignments) = assignments {
-        let config =
-            home.edit_config(|file| Ok(assignments.iter().try_for_each(|(param, value)| file.set(param, value))?))?;
-        let data_dir = home.data_dir(&config);
-        if !data_dir.is_dir() {
-            warn(
-                "ptsconfigure",
-                format_args!(
-                    "saved, but DATA_DIR {} is not a directory; create it before ptsd needs it",
-                    data_dir.display()
-                ),
-            );
-        }
+        save(&home, &assignments)?;
     }
     if arguments.list {
         list(&home)?;
@@ -90,6 +83,17 @@ fn run(arguments: &Arguments) -> Result<Exit> {
         say(format_args!("ptsd reloaded: {summary}"))?;
     }
     Ok(Exit::Done)
+}
+
+fn save(home: &Home, assignments: &[(&'static Param, String)]) -> Result<()> {
+    home.edit_config(|file| {
+        for (param, value) in assignments {
+            file.set(param, value)?;
+        }
+        let assigned = assignments.iter().map(|(param, _)| *param).collect();
+        Rehearsal { home, config: &file.config()?, assigned }.run().context("nothing was saved")
+    })?;
+    Ok(())
 }
 
 fn list(home: &Home) -> Result<()> {

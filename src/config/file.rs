@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::values::{QUOTES, unquoted};
+use super::values::{QUOTES, lines, unquoted};
 use super::{Config, Invalid, Param, write_atomically};
 
 pub struct ConfigFile {
@@ -76,9 +76,7 @@ impl ConfigFile {
 
     fn parse(path: &Path, text: &str) -> Self {
         let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
-        let lines =
-            text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
-        Self { path: path.into(), lines: lines.map(String::from).collect(), line_end }
+        Self { path: path.into(), lines: lines(text).map(String::from).collect(), line_end }
     }
 
     pub fn config(&self) -> Result<Config, Invalid> {

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::values::lines;
+
 const PREFIX: &str = "pts-key-1:";
 
 #[derive(Clone, PartialEq, Eq)]
@@ -23,7 +25,7 @@ impl SetKey {
         let shown = path.display();
         let text = std::fs::read_to_string(path).with_context(|| format!("cannot read the key file {shown}"))?;
         let mut keys = Vec::new();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        for (number, line) in (1..).zip(lines(&text)) {
             let line = line.split('#').next().unwrap_or_default().trim();
             if line.is_empty() {
                 continue;

@@ -5,6 +5,7 @@ mod home;
 mod key;
 mod params;
 mod pool;
+mod spelling;
 mod values;
 
 pub use file::ConfigFile;
@@ -12,6 +13,7 @@ pub use home::{DEFAULT_HOME, Home, random, write_atomically};
 pub use key::SetKey;
 pub use params::{Affinity, BackendChoice, CodecChoice, Config, Level, PARAMS, Param, parse_assignments};
 pub use pool::{CatalogueChoice, PoolConfig};
+pub use spelling::intended_name;
 pub use values::{Address, DEFAULT_PORT, Patterns, bandwidth, choice, number, parse_duration, unquoted};
 
 /// A parameter or an argument that is wrong. Programs exit with code 2 on it.

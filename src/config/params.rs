@@ -1,12 +1,12 @@
 //! Every parameter: its name, range, default and effect on [`Config`].
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Invalid;
 use super::pool::{self, PoolConfig};
 use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, number, switch};
+use super::{Invalid, intended_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -151,7 +151,7 @@ pub const PARAMS: &[Param] = &[
     param!("SCRUB_EVERY", "7d", "a time, none", scrub_every, |text| unless_none(text, values::parse_duration)),
     param!("IO_BACKEND", "auto", "auto, io_uring, epoll", io_backend, backend),
     param!("CPU_AFFINITY", "auto", "auto, off, cores such as 0-3,8", cpu_affinity, affinity),
-    param!("METRICS_LISTEN", "none", "ADDRESS:PORT, or :PORT for all addresses", metrics_listen, |text| unless_none(
+    param!("METRICS_LISTEN", "none", "PORT on 127.0.0.1, ADDRESS:PORT, all:PORT", metrics_listen, |text| unless_none(
         text,
         metrics_listen
     )),
@@ -243,12 +243,12 @@ fn listen(text: &str) -> Result<Option<IpAddr>, String> {
         .map_err(|_| "use all, or an IPv4 or IPv6 address without a port".into())
 }
 
+/// Metrics are served to anyone, so other hosts get them only if an address says so.
 fn metrics_listen(text: &str) -> Result<(Option<IpAddr>, u16), String> {
-    let cure = |_| "use an address and a port such as 127.0.0.1:9573, or :9573 for all addresses".to_owned();
-    let (host, port) = text.rsplit_once(':').unwrap_or(("localhost", text));
+    let cure = |_| "use a port for this host alone, ADDRESS:PORT, or all:PORT for every address".to_owned();
+    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
     let address = match host {
-        "" => None,
-        "localhost" => Some(std::net::Ipv4Addr::LOCALHOST.into()),
+        _ if host.is_empty() || host.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
         _ if host.contains(':') && !host.starts_with('[') => return Err("write an IPv6 address like [::1]:9573".into()),
         _ => listen(host).map_err(cure)?,
     };
@@ -260,9 +260,12 @@ impl Param {
         let upper = name.trim().to_ascii_uppercase();
         let wanted = if upper == "COMPRESSOR_THREADS" { "COMPRESSION_THREADS" } else { &upper };
         PARAMS.iter().find(|param| param.name == wanted).ok_or_else(|| {
-            let likeness = |param: &&Self| (strsim::jaro_winkler(param.name, wanted) * 1e6) as u32;
-            let nearest = PARAMS.iter().max_by_key(likeness).map_or("", |param| param.name);
-            Invalid(format!("unknown parameter {:?}; did you mean {nearest}?", name.trim()))
+            let names: Vec<_> = PARAMS.iter().map(|param| param.name).collect();
+            let cure = match intended_name(wanted, &names) {
+                Some(intended) => format!("did you mean {intended}?"),
+                None => "`man ptsconfigure` and `ptsconfigure -list` name them all".into(),
+            };
+            Invalid(format!("unknown parameter {:?}; {cure}", name.trim()))
         })
     }
 

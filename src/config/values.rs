@@ -37,6 +37,11 @@ pub(super) fn switch(text: &str) -> Result<bool, String> {
     choice(text, &words).map_err(|_| "use on or off".into())
 }
 
+/// The lines of a file, however an editor has ended them, and without a byte order mark.
+pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.trim_end_matches('\r').split('\r'))
+}
+
 /// The items of a comma-separated list, each of which may be quoted.
 pub(super) fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(|item| unquoted(item.trim())).filter(|item| !item.is_empty())

@@ -1,0 +1,43 @@
+//! Guesses which name a mistyped one was meant to be.
+
+/// Two slips in a long name, and one in a short one. With more, unrelated names begin to match.
+const MOST_SLIPS: usize = 2;
+const LETTERS_PER_SLIP: usize = 4;
+
+/// The name that `typed` misspells, or the only one that it is the first words of. A wrong guess sends the reader
+/// the wrong way, so often there is none.
+pub fn intended_name<'a>(typed: &str, names: &[&'a str]) -> Option<&'a str> {
+    let typed = typed.trim().to_ascii_uppercase().replace(['-', '.', ' '], "_");
+    let slips = |name: &str| strsim::damerau_levenshtein(name, &typed);
+    let is_close = |name: &&str| slips(name) <= MOST_SLIPS.min(name.len() / LETTERS_PER_SLIP);
+    if let Some(closest) = names.iter().copied().filter(is_close).min_by_key(|name| slips(name)) {
+        return Some(closest);
+    }
+    let first_words = format!("{typed}_");
+    let mut longer = names.iter().copied().filter(|name| name.starts_with(&first_words));
+    longer.next().filter(|_| longer.next().is_none())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::PARAMS;
+
+    #[test]
+    fn only_a_close_name_is_suggested() {
+        let names: Vec<_> = PARAMS.iter().map(|param| param.name).collect();
+        for (typed, intended) in [
+            ("PROT", "PORT"),
+            ("sender-threads", "SENDER_THREADS"),
+            ("DATADIR", "DATA_DIR"),
+            ("COMPRESSOR_LEVEL", "COMPRESSION_LEVEL"),
+            ("SUBORDINATE", "SUBORDINATES"),
+            ("BANDWIDTH", "BANDWIDTH_LIMIT"),
+        ] {
+            assert_eq!(intended_name(typed, &names), Some(intended));
+        }
+        for typed in ["ON_RECEIVE", "HOST", "INCLUDE", "LOG_DIR", "RECEIVER_THREADS", "COMPRESSION", "ETCD", ""] {
+            assert_eq!(intended_name(typed, &names), None, "{typed}");
+        }
+    }
+}
