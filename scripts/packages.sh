@@ -23,3 +23,11 @@ need() {
         [[ " ${missing[*]} " != *" ${pair%:*} "* ]] || "${elevate[@]}" systemctl disable --now --quiet "${pair#*:}"
     done
 }
+
+# Installs the tools in a requirements file into a Python environment of their own. Takes its directory and the file.
+need_python_tools() {
+    need python3:python3
+    python3 -c 'import ensurepip' 2>/dev/null || need python3-venv:python3-venv
+    [[ -x $1/bin/pip ]] || python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --disable-pip-version-check -r "$2"
+}

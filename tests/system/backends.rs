@@ -8,7 +8,7 @@ use crate::rig::{Node, Pair, host};
 fn without_worker_rings(work: impl FnOnce() + Send) {
     let is_large = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Gt, 2).unwrap();
     let rules = vec![SeccompRule::new(vec![is_large]).unwrap()];
-    host::with_call_failing(libc::SYS_io_uring_setup, rules, libc::ENOMEM, work);
+    host::with_calls_failing([(libc::SYS_io_uring_setup, rules)].into(), libc::ENOMEM, work);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Disks, namespaces and tracing. Most of it needs root.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -24,15 +25,22 @@ pub fn is_root() -> bool {
 
 /// Runs `work`, and any process that it starts, with `io_uring_setup` denied.
 pub fn without_io_uring(work: impl FnOnce() + Send) {
-    with_call_failing(libc::SYS_io_uring_setup, vec![], libc::EPERM, work);
+    with_calls_failing([(libc::SYS_io_uring_setup, vec![])].into(), libc::EPERM, work);
 }
 
-/// Runs `work`, and any process that it starts, with a system call failing when one of `rules` matches, or always
-/// if there are none.
-pub fn with_call_failing(call: libc::c_long, rules: Vec<SeccompRule>, errno: i32, work: impl FnOnce() + Send) {
+/// Runs `work`, and any process that it starts, without the system calls that came after RHEL 8's Linux 4.18.
+pub fn with_the_calls_of_linux_4_18(work: impl FnOnce() + Send) {
+    // Since then every architecture has numbered new calls alike, from `pidfd_send_signal` on.
+    let later_calls = (libc::SYS_pidfd_send_signal..512).map(|call| (call, vec![]));
+    with_calls_failing(later_calls.collect(), libc::ENOSYS, work);
+}
+
+/// Runs `work`, and any process that it starts, with system calls failing. A call that has rules fails only when one
+/// of them matches.
+pub fn with_calls_failing(calls: BTreeMap<libc::c_long, Vec<SeccompRule>>, errno: i32, work: impl FnOnce() + Send) {
     let failure = SeccompAction::Errno(errno as u32);
     let architecture = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, failure, architecture);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, failure, architecture);
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| seccompiler::apply_filter(&program).map(|()| work()).unwrap());
