@@ -8,10 +8,9 @@ use futures_util::{StreamExt, TryStreamExt};
 use pts::config::Home;
 use pts::link::Keys;
 use pts::pool::catalogue::{MOST_OPS, Txn, keys};
-use pts::pool::records::{Contents, Head, Holder, Part, Segment};
+use pts::pool::records::{Contents, Head, Holder, Meta, Part, Segment};
 use pts::pool::settings::Policy;
 use pts::pool::{Access, Net, World};
-use pts::wire::Meta;
 
 /// With its head, a table is one transaction.
 const SEGMENTS_PER_TABLE: usize = MOST_OPS - 1;

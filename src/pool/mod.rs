@@ -7,6 +7,8 @@
 pub mod admin;
 pub mod catalogue;
 mod commit;
+pub mod format;
+mod frames;
 mod net;
 pub mod plan;
 mod planner;

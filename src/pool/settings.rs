@@ -5,18 +5,13 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+pub use super::format::settings::*;
 use crate::config::{Invalid, bandwidth, choice, number, parse_duration, unquoted};
 
 const MOST_NAME_BYTES: usize = 128;
 pub const MOST_COPIES: u8 = 15;
 /// The settings are one record.
 const MOST_LIBRARIES: usize = 2000;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct TableName(String);
 
 fn is_word(text: &str) -> bool {
     (1..=MOST_NAME_BYTES).contains(&text.len())
@@ -62,42 +57,6 @@ impl TableName {
         let end = self.0.floor_char_boundary(self.library().len() + 100);
         Self(format!("{}_recovered_{id:.8}", &self.0[..end]))
     }
-}
-
-/// `TABLE_REDIST_UP_POLICY`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Policy {
-    #[default]
-    Defer,
-    NoRedist,
-    Rebalance,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Mode {
-    Off,
-    Suspend,
-    Background,
-}
-
-/// What can be set at each of the three levels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Scope {
-    pub copies: Option<u8>,
-    pub policy: Policy,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
-    pub version: u64,
-    pub pool: Scope,
-    pub libraries: BTreeMap<String, Scope>,
-    pub scale_up: Mode,
-    pub scale_down: Mode,
-    pub repair_after: Duration,
-    pub rebalance_limit: Option<u64>,
-    pub is_paused: bool,
 }
 
 impl Default for Settings {

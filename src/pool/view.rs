@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use super::catalogue::{Entry, Request, Txn, keys};
 use super::plan::Standing;
 use super::records::{
-    Alive, Downtime, FORMAT, Freeze, Head, Holder, Id, Intent, Member, Progress, Reader, Retirement, Roster, Segment,
-    SegmentId, Service,
+    Alive, CATALOGUE_FORMAT, Downtime, Freeze, Head, Holder, Id, Intent, Member, Progress, Reader, Retirement, Roster,
+    Segment, SegmentId, Service,
 };
 use super::settings::{Mode, Settings, TableName};
 use super::world::{Contact, Order, RENEW_EVERY, Sources, World};
@@ -62,9 +62,9 @@ impl Roster {
 impl Overview {
     pub async fn read(world: &impl World) -> Result<Self> {
         let found = world.transact(Txn::default().read_under(keys::STATE, 1 << 20).read(&keys::clock())).await?;
-        if let Some(format) = found.get(&keys::format())?.filter(|format| *format != FORMAT) {
+        if let Some(format) = found.get(&keys::format())?.filter(|format| *format != CATALOGUE_FORMAT) {
             bail!(
-                "the catalogue has format {format} and this release reads format {FORMAT}; run the release that wrote it"
+                "the catalogue has format {format} and this release reads format {CATALOGUE_FORMAT}; run the release that wrote it"
             );
         }
         let (roster, alive): (Roster, _) =

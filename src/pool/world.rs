@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
 use super::catalogue::keys::{self, Key};
 use super::catalogue::{Entry, Found, Lease, MOST_OPS, Request, Response, Txn};
+use super::format::Stored;
 use super::records::{Contents, CopyName, Head, Id, Roster, Segment, SegmentId};
 use super::settings::{Settings, TableName};
 use crate::wire::one_line;
@@ -121,7 +122,7 @@ pub trait World {
         Ok(self.transact(txn).await?.succeeded)
     }
 
-    async fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
+    async fn get<T: Stored>(&self, key: &Key<T>) -> Result<Option<T>> {
         self.transact(Txn::default().read(key)).await?.get(key)
     }
 

@@ -2,23 +2,12 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
-use super::decimal::Decimal;
 use super::dictionary::Dictionary;
-use super::pattern::Pattern;
-use super::predict::Predictor;
+use super::format::{Affixes, Form, Recipe};
 use super::split::Table;
 use super::streams::Writer;
 
 pub const MOST_AFFIX_BYTES: usize = 31;
-
-/// What stands before and after every value, such as quotes, a label or a carriage return.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Affixes {
-    pub prefix: Vec<u8>,
-    pub suffix: Vec<u8>,
-}
 
 impl Affixes {
     #[inline(always)]
@@ -33,25 +22,6 @@ impl Affixes {
             && bytes.iter().rev().zip(suffix.iter().rev()).all(|(one, other)| one == other);
         fits.then(|| field.start + prefix.len()..field.end - suffix.len())
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Form {
-    /// Every field is stored as text. A literal is one that lacks the affixes.
-    Text(Affixes),
-    /// A literal is a value's first appearance.
-    Dictionary,
-    /// In these two, a literal is a field that would not print the same again.
-    Decimal(Affixes, Decimal),
-    Pattern(Affixes, Pattern),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Recipe {
-    pub form: Form,
-    pub predictor: Predictor,
-    /// Right guesses are marked in a stream of their own, and only the other rows have a number.
-    pub marks_hits: bool,
 }
 
 impl Recipe {

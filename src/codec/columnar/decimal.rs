@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use super::format::Decimal;
 
 /// Any number of this many digits fits an `i64`.
 pub const MOST_DIGITS: usize = 18;
@@ -71,18 +71,6 @@ fn print_many_digits(value: u64, width: usize, out: &mut [u8]) -> usize {
     let leading = print_digits(value / POWERS[8], width.saturating_sub(8), out);
     out[leading..][..8].copy_from_slice(&(spread(value % POWERS[8]) | ZEROS).to_le_bytes());
     leading + 8
-}
-
-/// How a column writes its numbers. Each number has one spelling, and any other is stored as text.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Decimal {
-    /// The whole part is padded with zeros to this many digits.
-    width: u8,
-    point: u8,
-    /// The most digits after the point.
-    scale: u8,
-    /// Zeros at the end are dropped until this many are left.
-    least_scale: u8,
 }
 
 impl Decimal {

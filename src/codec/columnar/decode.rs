@@ -3,11 +3,11 @@
 //! The input comes from the network. Every count is checked against the chunk's stated size before
 //! anything is allocated for it.
 
-use super::column::{Affixes, Form, MOST_AFFIX_BYTES, Recipe};
+use super::column::MOST_AFFIX_BYTES;
 use super::decimal::PRINT_BYTES;
+use super::format::{Affixes, Form, Header, Layout, Recipe};
 use super::split::{MOST_COLUMNS, find_either};
 use super::streams::{Reader, Scratch};
-use super::{FORMAT, Header, PLAIN_ZSTD};
 
 const BLOCK_BYTES: usize = MOST_AFFIX_BYTES + 1;
 const SHORT_BYTES: usize = 16;
@@ -256,10 +256,9 @@ pub struct Decoder {
 impl Decoder {
     /// Returns how much of `raw` was filled, or `None` for input that no encoder made.
     pub fn decode(&mut self, payload: &[u8], raw: &mut [u8]) -> Option<usize> {
-        match payload.split_first()? {
-            (&PLAIN_ZSTD, rest) => self.scratch.zstd.decompress(raw, rest).ok(),
-            (&FORMAT, _) => self.read_columns(payload, raw.len()).and_then(|rows| self.lay_out(rows, raw)),
-            _ => None,
+        match Layout::of(payload)? {
+            Layout::PlainZstd => self.scratch.zstd.decompress(raw, &payload[1..]).ok(),
+            Layout::Columns => self.read_columns(payload, raw.len()).and_then(|rows| self.lay_out(rows, raw)),
         }
     }
 

@@ -7,6 +7,7 @@ mod column;
 mod decimal;
 mod decode;
 mod dictionary;
+mod format;
 mod pattern;
 mod plan;
 mod predict;
@@ -15,16 +16,11 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
-use serde::{Deserialize, Serialize};
-
-use column::{Recipe, Workspace};
+use column::Workspace;
 pub use decode::Decoder;
+use format::{Header, Layout, Recipe};
 use split::{Shape, Table, middle};
 use streams::Writer;
-
-/// The first byte of a payload.
-const PLAIN_ZSTD: u8 = 0;
-const FORMAT: u8 = 1;
 
 /// Below this, describing the columns costs more than they save.
 const SMALLEST_BYTES: usize = 4096;
@@ -49,16 +45,6 @@ const REMEMBERED_SHAPES: usize = 8;
 const TRIAL_BYTES: usize = 12 << 10;
 /// Lines of source code, prose or indented JSON often split into so many fields by chance.
 const MOST_CHANCE_COLUMNS: usize = 3;
-
-#[derive(Serialize, Deserialize)]
-struct Header {
-    delimiter: u8,
-    /// A byte that the chunk does not contain. It ends each value that is stored as text.
-    terminator: u8,
-    columns: u32,
-    rows: u32,
-    odd_runs: u32,
-}
 
 /// What worked for the last chunks of one shape.
 struct Memory {
@@ -185,7 +171,7 @@ impl Encoder {
 
     fn plain(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
         let (tag, rest) = out.split_first_mut()?;
-        *tag = PLAIN_ZSTD;
+        *tag = Layout::PlainZstd as u8;
         self.writer.zstd.compress(rest, raw, level.into()).ok().map(|length| length + 1)
     }
 

@@ -5,32 +5,13 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::decimal::{POWERS, PRINT_BYTES, digits, print_digits};
+use super::format::{Group, Pattern};
 
 const MOST_GROUPS: usize = 9;
 const MOST_GROUP_DIGITS: usize = 9;
 /// The longest value. A group is written in whole words, which need room after it.
 const MOST_BYTES: usize = PRINT_BYTES - 24;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Group {
-    /// Padded with zeros to the first, and never longer than the second.
-    widths: (u8, u8),
-    /// A fraction of a second, whose zeros are dropped at the end rather than at the start.
-    is_trimmed: bool,
-    least: u16,
-    radix: u32,
-    weight: u64,
-    /// The byte after it. The last group has none.
-    mark: u8,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pattern {
-    groups: Vec<Group>,
-}
 
 /// The runs of digits in a value, and the single bytes between them.
 fn dissect(value: &[u8]) -> Option<(Vec<&[u8]>, Vec<u8>)> {

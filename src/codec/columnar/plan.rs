@@ -3,12 +3,10 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::column::{Affixes, Form, MOST_AFFIX_BYTES, Recipe, Workspace};
-use super::decimal::Decimal;
-use super::pattern::Pattern;
-use super::predict::Predictor;
+use super::column::{MOST_AFFIX_BYTES, Workspace};
+use super::format::{Affixes, Decimal, Form, Pattern, Predictor, Recipe, Scale};
 use super::split::Table;
-use super::streams::{Scale, Writer};
+use super::streams::Writer;
 
 /// How many values a column's spelling is guessed from.
 const SAMPLE_VALUES: usize = 100;

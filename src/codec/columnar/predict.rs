@@ -1,20 +1,9 @@
 //! Guesses each number of a column from what came before, so that only the error is stored.
 
-use serde::{Deserialize, Serialize};
+use super::format::Predictor;
 
 const MOST_KEYS: usize = 1 << 15;
 const UNSEEN: i64 = i64::MIN;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Predictor {
-    Zero,
-    /// The row above.
-    Previous,
-    /// An earlier column of the same row, as a delivery date follows a shipping date.
-    Column(u16),
-    /// The last row that had the same value in an earlier column, as a city has one state.
-    Keyed(u16),
-}
 
 impl Predictor {
     pub fn source(self) -> Option<usize> {

@@ -1,18 +1,12 @@
 //! The byte streams of a payload. A long one is compressed alone, with statistics of its own; short
 //! ones and all descriptions share one pool.
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Serialize, de::DeserializeOwned};
 use zstd::zstd_safe::{CCtx, DCtx};
 
-const SHORTEST_ALONE_BYTES: usize = 256;
+use super::format::{Layout, Scale};
 
-/// Numbers are stored as `(number - least) / step`, one byte plane after another.
-#[derive(Serialize, Deserialize)]
-pub struct Scale {
-    pub least: i64,
-    pub step: u64,
-    pub largest: u64,
-}
+const SHORTEST_ALONE_BYTES: usize = 256;
 
 fn gcd(mut one: u64, mut other: u64) -> u64 {
     while other != 0 {
@@ -76,7 +70,7 @@ impl Writer {
         self.pool.clear();
         self.payload.clear();
         // The format, and then where the pool starts.
-        self.payload.extend([super::FORMAT, 0, 0, 0, 0]);
+        self.payload.extend([Layout::Columns as u8, 0, 0, 0, 0]);
         (self.level, self.failed) = (level, false);
     }
 

@@ -152,7 +152,7 @@ proptest! {
             let mut damaged = payload.clone();
             damaged[at % payload.len()] = byte;
             prop_assert!(decoder.decode(&damaged, &mut back).is_none_or(|length| length <= raw.len()));
-            prop_assert!(payload[0] == PLAIN_ZSTD || decoder.decode(&payload[..at % payload.len()], &mut back).is_none());
+            prop_assert!(Layout::of(&payload) == Some(Layout::PlainZstd) || decoder.decode(&payload[..at % payload.len()], &mut back).is_none());
         }
         prop_assert_eq!(decoder.decode(&payload, &mut back), Some(raw.len()));
         prop_assert!(back == raw);

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use redb::{Database, ReadableTable, TableDefinition};
 
 use super::{Memory, Request, Response, Write};
-use crate::pool::records::FORMAT;
+use crate::pool::records::CATALOGUE_FORMAT;
 use crate::store::database;
 
 const RECORDS: TableDefinition<'_, &str, &[u8]> = TableDefinition::new("records");
@@ -40,7 +40,7 @@ impl Embedded {
     }
 
     fn load(&self) -> Result<(Database, Memory)> {
-        let database = database::open(&self.path, FORMAT.into())?;
+        let database = database::open(&self.path, CATALOGUE_FORMAT.into())?;
         let transaction = database.begin_write()?;
         let table = transaction.open_table(RECORDS)?;
         let records =

@@ -8,16 +8,17 @@ mod memory;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
 
 pub use embedded::Embedded;
 pub use etcd::Etcd;
 use keys::Key;
 pub use memory::Memory;
 
+use super::format::{Stored, Unreadable, decode, encode};
 use super::records::{Id, Segment, SegmentId};
-use crate::wire::{decode, encode, printable};
+use crate::wire::printable;
 
 /// etcd takes 128 comparisons and 128 operations, and two of those are the clock and the stamp.
 pub const MOST_OPS: usize = 120;
@@ -52,13 +53,15 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn decode<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let value = self.value.as_deref().map(decode).transpose().ok();
-        value.with_context(|| {
-            format!(
-                "the catalogue's record {} is unreadable; delete it, and run `pts pool recover`",
-                printable(&self.key)
-            )
+    pub fn decode<T: Stored>(&self) -> Result<Option<T>> {
+        self.value.as_deref().map(decode).transpose().map_err(|fault| {
+            let key = printable(&self.key);
+            match fault {
+                Unreadable::Damaged => {
+                    anyhow!("the catalogue's record {key} is unreadable; delete it, and run `pts pool recover`")
+                }
+                Unreadable::Newer { .. } => anyhow!("cannot read the catalogue's record {key}: {fault}"),
+            }
         })
     }
 }
@@ -101,27 +104,27 @@ impl Txn {
         Self::default().expect(&keys::freeze(), None)
     }
 
-    pub fn expect<T: Serialize>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
+    pub fn expect<T: Stored>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
         self.guards.push((key.0.clone(), value.map(encode)));
         self
     }
 
-    pub fn write<T: Serialize>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
+    pub fn write<T: Stored>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
         self.writes.push(Write { key: key.0.clone(), value: value.map(encode), lease: None });
         self
     }
 
-    pub fn put<T: Serialize>(self, key: &Key<T>, value: &T) -> Self {
+    pub fn put<T: Stored>(self, key: &Key<T>, value: &T) -> Self {
         self.write(key, Some(value))
     }
 
-    pub fn put_leased<T: Serialize>(mut self, key: &Key<T>, value: &T, lease: Lease) -> Self {
+    pub fn put_leased<T: Stored>(mut self, key: &Key<T>, value: &T, lease: Lease) -> Self {
         self.writes.push(Write { key: key.0.clone(), value: Some(encode(value)), lease: Some(lease) });
         self
     }
 
     /// Writes `new` if the value is still `old`.
-    pub fn swap<T: Serialize>(self, key: &Key<T>, old: Option<&T>, new: Option<&T>) -> Self {
+    pub fn swap<T: Stored>(self, key: &Key<T>, old: Option<&T>, new: Option<&T>) -> Self {
         self.expect(key, old).write(key, new)
     }
 
@@ -162,7 +165,7 @@ impl Found {
         self.entries.get(&key.0)
     }
 
-    pub fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
+    pub fn get<T: Stored>(&self, key: &Key<T>) -> Result<Option<T>> {
         self.entry(key).map_or(Ok(None), Entry::decode)
     }
 
@@ -171,11 +174,11 @@ impl Found {
     }
 
     /// The records whose key is the prefix and then an id.
-    pub fn by_id<T: DeserializeOwned>(&self, prefix: &str) -> Result<BTreeMap<Id, T>> {
+    pub fn by_id<T: Stored>(&self, prefix: &str) -> Result<BTreeMap<Id, T>> {
         self.keyed(|key| key.strip_prefix(prefix)?.parse().ok())
     }
 
-    fn keyed<K: Ord, T: DeserializeOwned>(&self, parse: impl Fn(&str) -> Option<K>) -> Result<BTreeMap<K, T>> {
+    fn keyed<K: Ord, T: Stored>(&self, parse: impl Fn(&str) -> Option<K>) -> Result<BTreeMap<K, T>> {
         let mut records = BTreeMap::new();
         for entry in self.entries.values() {
             if let Some(id) = parse(&entry.key) {

@@ -19,12 +19,11 @@ use super::admin::{self, Removal};
 use super::catalogue::{MOST_OPS, Memory, Txn, keys};
 use super::commit::{Draft, Upload};
 use super::plan::Placer;
-use super::records::{CopyName, Head, Holder, Id, Part, Segment, SegmentId};
+use super::records::{CopyName, Head, Holder, Id, Meta, Part, Segment, SegmentId};
 use super::settings::{Policy, Setting, TableName};
 use super::table::edits;
 use super::view::{Overview, View};
 use super::{World, leased, recover};
-use crate::wire::Meta;
 
 /// `PTS_SEEDS=FIRST..END` runs others. A single one prints its story.
 const SEEDS: std::ops::Range<u64> = 0..2000;

@@ -1,8 +1,8 @@
 //! Tells what happens in a schedule, for whoever has to find out why it failed.
 
 use crate::pool::catalogue::{Write, keys};
+use crate::pool::format::decode;
 use crate::pool::records::{CopyName, Freeze, Head, Id, Intent, Phase, Retirement, Roster, Segment};
-use crate::wire::decode;
 
 fn list<T>(items: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
     format!("[{}]", items.into_iter().map(spell).collect::<Vec<_>>().join(" "))
@@ -24,7 +24,7 @@ pub fn heads<'a>(heads: impl IntoIterator<Item = &'a Head>) -> String {
 
 fn value(key: &str, bytes: &[u8]) -> Option<String> {
     Some(if key.starts_with(keys::HEADS) {
-        heads([&decode(bytes).ok()?])
+        heads([&decode::<Head>(bytes).ok()?])
     } else if key.starts_with(keys::SEGMENTS) {
         list(decode::<Segment>(bytes).ok()?.holders, |holder| {
             format!("{:.4}@{:.4}{}", holder.worker, holder.intent, "!".repeat(holder.is_damaged.into()))

@@ -13,11 +13,12 @@ use tokio::time::{Instant, sleep};
 
 use super::story;
 use crate::pool::catalogue::{Found, Memory, Request, Response, Txn, keys};
+use crate::pool::format::decode;
 use crate::pool::planner::campaign;
 use crate::pool::records::{Contents, CopyName, Head, Id, Member, Retirement, Segment, Service};
 use crate::pool::worker::{Keeper, Membership, Memo, Shelf};
 use crate::pool::world::{Contact, Inventory, Order, Report, Wanted, World};
-use crate::wire::{decode, encode, hash};
+use crate::wire::{encode, hash};
 
 /// A segment's data is the numbers of the writes that made it.
 pub type Data = Vec<u64>;
@@ -379,7 +380,8 @@ impl Shelf for Disk {
         memory.unconfirmed.extend(begun);
         memory.unconfirmed.retain(|part| !settled.contains(part));
         if let Some(charter) = charter {
-            (memory.roster, memory.settings) = charter.clone();
+            memory.roster = charter.roster.clone();
+            memory.settings = charter.settings.clone();
         }
         Ok(())
     }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 
-use super::frames::Stretch;
 use super::in_parallel;
 use super::listing::{Body, Entry, Listing};
 use super::snapshot::Snapshot;
@@ -18,6 +17,7 @@ use crate::engine::Placement;
 use crate::io::{blocking, sys};
 use crate::pool::Net;
 use crate::pool::catalogue::Lease;
+use crate::pool::frames::Stretch;
 use crate::pool::records::{Head, SegmentId};
 use crate::pool::settings::TableName;
 use crate::store::{self, Doing, Editor, Owner, Staging, Tree, Unsynced, Walk, apply_meta, make_dirs, parent_and_name};
@@ -96,7 +96,7 @@ impl Build {
         let (top, mut listing) = (RelPath::new(TOP)?, Listing::default());
         listing.push(Entry {
             path: top.clone(),
-            meta: head.meta,
+            meta: head.meta.into(),
             body: if head.is_dir { Body::Dir } else { Body::File(head.data_bytes()) },
         })?;
         for entry in files.entries {

@@ -5,24 +5,42 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
+pub use crate::pool::format::listing::Body;
+use crate::pool::format::{self, listing as stored};
 use crate::store::{Doing, Tree, Walk, parent_and_name};
-use crate::wire::{Kind, MAX_FILE_BYTES, Meta, RelPath, Stat, encode};
+use crate::wire::{Kind, MAX_FILE_BYTES, Meta, RelPath, Stat, Timestamp};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Body {
-    File(u64),
-    Dir,
-    Symlink(Vec<u8>),
-}
-
-/// The listing stream is these, one after another. A directory comes before what is in it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A directory comes before what is in it.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub path: RelPath,
     pub meta: Meta,
     pub body: Body,
+}
+
+impl From<Meta> for format::Meta {
+    fn from(meta: Meta) -> Self {
+        let mtime = format::Time { seconds: meta.mtime.seconds, nanos: meta.mtime.nanos };
+        Self { mode: meta.mode, uid: meta.uid, gid: meta.gid, mtime }
+    }
+}
+
+impl From<format::Meta> for Meta {
+    fn from(meta: format::Meta) -> Self {
+        let mtime = Timestamp { seconds: meta.mtime.seconds, nanos: meta.mtime.nanos };
+        Self { mode: meta.mode, uid: meta.uid, gid: meta.gid, mtime }
+    }
+}
+
+impl Entry {
+    fn to_stored(&self) -> stored::Entry {
+        stored::Entry { path: self.path.as_bytes().into(), meta: self.meta.into(), body: self.body.clone() }
+    }
+
+    fn from_stored(entry: stored::Entry) -> Result<Self> {
+        Ok(Self { path: RelPath::new(entry.path)?, meta: entry.meta.into(), body: entry.body })
+    }
 }
 
 #[derive(Default)]
@@ -50,15 +68,14 @@ impl Listing {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        self.entries.iter().flat_map(encode).collect()
+        self.entries.iter().flat_map(|entry| format::encode(&entry.to_stored())).collect()
     }
 
     pub fn parse(mut bytes: &[u8]) -> Result<Self> {
         let mut listing = Self::default();
         while !bytes.is_empty() {
-            let entry: Entry;
-            (entry, bytes) = postcard::take_from_bytes(bytes).context("the table's listing is unreadable")?;
-            listing.push(entry)?;
+            let entry = format::take(&mut bytes).map_err(Into::into).and_then(Entry::from_stored);
+            listing.push(entry.context("cannot read the table's listing")?)?;
         }
         Ok(listing)
     }

@@ -1,7 +1,6 @@
 //! What a user does to one table.
 
 pub mod edits;
-mod frames;
 mod get;
 mod listing;
 mod put;

@@ -17,10 +17,10 @@ use crate::io::blocking;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::Placer;
-use crate::pool::records::{Head, Part};
+use crate::pool::records::{Head, Meta, Part};
 use crate::pool::settings::{Scope, TableName};
 use crate::pool::{Net, World};
-use crate::wire::{Meta, printable};
+use crate::wire::printable;
 
 /// 64 TiB of data.
 const MOST_SEGMENTS: u64 = 1 << 18;
@@ -136,7 +136,7 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<Stored> {
         table: net.fresh_id(),
         version: 0,
         is_dir: local.is_dir(),
-        meta: local.top.meta,
+        meta: local.top.meta.into(),
         copies,
         policy: scope.policy,
         parts: vec![part],
@@ -173,7 +173,7 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
                 "COPIES of {name} was raised meanwhile, and nothing was appended; run this again"
             );
             head.parts.push(part);
-            head.meta = Meta { mtime: head.meta.mtime.max(local.top.meta.mtime), ..head.meta };
+            head.meta.mtime = head.meta.mtime.max(Meta::from(local.top.meta).mtime);
             Ok(Some(head))
         })
         .await

@@ -1,17 +1,16 @@
 //! One version of a table, kept readable for as long as the reader's lease lasts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::edits::existing;
-use super::frames::{Stretch, Unpacker};
 use super::in_parallel;
 use super::listing::Listing;
 use crate::engine::Placement;
 use crate::pool::catalogue::{Lease, Txn, keys};
+use crate::pool::frames::{Stretch, Unpacker};
 use crate::pool::records::{CopyName, Head, Id, Reader, Segment, SegmentId};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
@@ -164,15 +163,7 @@ async fn read_copy(
                 offset += length;
             }
             Ok(None) => break,
-
-            Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() != io::ErrorKind::InvalidData) =>
-            {
-                return Ok(Err(format!("{holder}: {error}")));
-            }
-            Err(_) => return Ok(Err(format!("{holder}: its copy is damaged"))),
+            Err(fault) => return Ok(Err(format!("{holder}: {fault}"))),
         }
     }
     net.keep(&holder.address, link);

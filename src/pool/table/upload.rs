@@ -10,11 +10,11 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::frames::{Packer, Stretch};
 use super::listing::Local;
 use crate::codec::Method;
 use crate::io::{BUFFER_BYTES, Buffer, blocking};
 use crate::link::Link;
+use crate::pool::frames::{Packer, Stretch};
 use crate::pool::net::{SEND_PATIENCE, Task, hear};
 use crate::pool::plan::Placer;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Roster, Segment, SegmentId};

@@ -8,17 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use super::spool::{self, Spool};
 use crate::config::{random, write_atomically};
 use crate::io::{Buffer, blocking};
 use crate::pool::Net;
-use crate::pool::records::{Contents, CopyName, FORMAT, Id};
+use crate::pool::format::worker::{Charter, Identity, Mark};
+use crate::pool::format::{Stored, Unreadable, seal, unseal};
+use crate::pool::records::{Contents, CopyName, Id};
 use crate::pool::world::{Inventory, Wanted};
 use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced, content};
-use crate::wire::{CHUNK_BYTES, RelPath, decode, encode, hash};
+use crate::wire::{CHUNK_BYTES, RelPath};
 
 const IDENTITY: &str = "worker.json";
 const SEGMENTS: &str = "segments";
@@ -31,14 +32,6 @@ const CHARTER: &str = "charter";
 const MOST_RESERVED_BYTES: u64 = 64 << 20;
 const MOST_HELD_FILES: usize = 256;
 
-#[derive(Serialize, Deserialize)]
-pub struct Identity {
-    format: u32,
-    id: String,
-    /// `None` in an embedded pool.
-    pub pool: Option<String>,
-}
-
 pub struct Files {
     tree: Tree,
     staging: Staging,
@@ -48,15 +41,27 @@ pub struct Files {
 #[derive(Clone)]
 pub struct Disk(Arc<Files>);
 
-fn seal(value: &impl Serialize) -> Vec<u8> {
-    let bytes = encode(value);
-    [&bytes[..], &hash(&bytes)].concat()
+/// `None` for a file that is missing or rotten. Other workers and the catalogue know the same.
+fn read_sealed<T: Stored>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path).map(|bytes| unseal(&bytes)) {
+        Ok(Ok(value)) => Ok(Some(value)),
+        Ok(Err(newer @ Unreadable::Newer { .. })) => Err(newer.into()),
+        Ok(Err(Unreadable::Damaged)) | Err(_) => Ok(None),
+    }
 }
 
-/// `None` for a file that is missing or rotten. Other workers and the catalogue know the same.
-fn unseal<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    let bytes = fs::read(path).ok()?;
-    bytes.split_last_chunk().filter(|(body, sum)| hash(body) == **sum).and_then(|(body, _)| decode(body).ok())
+/// `None` if the directory is no worker's yet.
+fn read_identity(dir: &Path) -> Result<Option<Identity>> {
+    let bytes = match fs::read(dir.join(IDENTITY)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes?,
+    };
+    match Identity::parse(&bytes) {
+        Err(Unreadable::Damaged) => {
+            bail!("its {IDENTITY} is unreadable; delete that file, start ptsd and run `pts pool recover`")
+        }
+        identity => Ok(Some(identity?)),
+    }
 }
 
 /// So that the drop which frees a full disk can be witnessed on it.
@@ -127,14 +132,15 @@ impl Files {
                 .map(|entry| entry.map(|entry| entry.file_name()))
                 .collect::<io::Result<Vec<_>>>()
         };
-        let (roster, settings) = unseal(&self.path(CHARTER)).unwrap_or_default();
+        let Charter { roster, settings } = read_sealed(&self.path(CHARTER))?.unwrap_or_default();
         // A mark that cannot be read might have been any, so no catalogue is trusted until a recovery.
-        let mark = unseal(&self.path(MARK)).map_or(1 << 62, u64::from_le_bytes);
+        let mark = read_sealed(&self.path(MARK))?.map_or(1 << 62, Mark::count);
+        let heads = names(TABLES)?.into_iter().map(|name| read_sealed(&self.path(TABLES).join(name)));
         Ok(Inventory {
             mark,
             roster,
             settings,
-            heads: names(TABLES)?.into_iter().filter_map(|name| unseal(&self.path(TABLES).join(name))).collect(),
+            heads: heads.filter_map(Result::transpose).collect::<Result<_>>()?,
             gone: self.gone()?,
             unconfirmed: names(UNCONFIRMED)?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect(),
             copies: names(SEGMENTS)?.iter().filter_map(|name| CopyName::parse(name.to_str()?)).collect(),
@@ -149,6 +155,8 @@ impl Disk {
 
     /// A directory without an identity becomes a new worker of `pool`.
     pub fn open(dir: &Path, pool: Option<&str>) -> Result<(Self, Id, Identity, Inventory)> {
+        // A directory of a later release is refused before anything is made in it.
+        read_identity(dir)?;
         for name in [SEGMENTS, TABLES, UNCONFIRMED] {
             DirBuilder::new().recursive(true).mode(0o700).create(dir.join(name))?;
         }
@@ -160,31 +168,23 @@ impl Disk {
             (0..200).any(|_| mark.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok());
         ensure!(is_ours, "another ptsd uses it; give each worker its own");
         make_room(&open(GONE)?);
-        let identity = match fs::read(dir.join(IDENTITY)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                mark.write_all(&seal(&0u64.to_le_bytes())).and_then(|()| mark.sync_all())?;
-                let identity = Identity { format: FORMAT, id: Id(random()?).to_string(), pool: pool.map(Into::into) };
+        let identity = match read_identity(dir)? {
+            Some(identity) => identity,
+            None => {
+                mark.write_all(&seal(&Mark::new(0))).and_then(|()| mark.sync_all())?;
+                let identity = Identity::new(Id(random()?), pool);
                 write_atomically(&dir.join(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)?;
                 File::open(dir.join(".."))?.sync_all()?;
                 identity
             }
-            bytes => serde_json::from_slice(&bytes?).with_context(|| {
-                format!("its {IDENTITY} is unreadable; delete that file, start ptsd and run `pts pool recover`")
-            })?,
         };
-        if identity.format != FORMAT {
-            bail!(
-                "it has format {} and this release reads format {FORMAT}; run the release that wrote it",
-                identity.format
-            );
-        }
         let files = Files { staging: Staging::open(&tree, Owner::Copy)?, tree, mark };
         let inventory = files.inventory()?;
         Ok((Self(files.into()), identity.id.parse()?, identity, inventory))
     }
 
     pub fn move_to(&self, id: Id, pool: Option<&str>) -> Result<()> {
-        let identity = Identity { format: FORMAT, id: id.to_string(), pool: pool.map(Into::into) };
+        let identity = Identity::new(id, pool);
         write_atomically(&self.0.path(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)
     }
 
@@ -272,7 +272,7 @@ impl Shelf for Disk {
     async fn save_mark(&self, mark: u64) -> Result<()> {
         // In place, and within one sector.
         self.with_files(move |files| {
-            Ok(files.mark.write_all_at(&seal(&mark.to_le_bytes()), 0).and_then(|()| files.mark.sync_data())?)
+            Ok(files.mark.write_all_at(&seal(&Mark::new(mark)), 0).and_then(|()| files.mark.sync_data())?)
         })
         .await
     }

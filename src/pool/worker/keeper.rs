@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use crate::pool::catalogue::{Found, Txn, keys};
+use crate::pool::format::worker::Charter;
 use crate::pool::records::{CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId};
 use crate::pool::settings::{Settings, TableName};
 use crate::pool::world::{Inventory, World, persistently};
@@ -154,7 +155,8 @@ impl<S: Shelf> Keeper<S> {
             state.gone.drain(..state.gone.len() - REMEMBERED_DROPS);
         }
         if let Some(charter) = memo.charter {
-            (state.roster, state.settings) = charter;
+            state.roster = charter.roster;
+            state.settings = charter.settings;
         }
         Ok(())
     }
@@ -180,8 +182,10 @@ impl<S: Shelf> Keeper<S> {
         self.news.notify_one();
         let reads = Txn::default().read(&keys::stamp()).read(&keys::roster()).read(&keys::settings());
         let found = self.consult(world, state, reads, true).await?;
-        let charter =
-            (found.get(&keys::roster())?.unwrap_or_default(), found.get(&keys::settings())?.unwrap_or_default());
+        let charter = Charter {
+            roster: found.get(&keys::roster())?.unwrap_or_default(),
+            settings: found.get(&keys::settings())?.unwrap_or_default(),
+        };
         self.remember(state, Memo { charter: Some(charter), ..Memo::default() }).await?;
         state.stamp = found.get(&keys::stamp())?;
         Ok(())

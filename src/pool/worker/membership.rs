@@ -8,10 +8,11 @@ use tokio::sync::watch;
 
 use super::{Keeper, Shelf};
 use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, Txn, keys};
-use crate::pool::records::{Alive, FORMAT, Id, Member, Progress, Service};
+use crate::pool::format::encode;
+use crate::pool::records::{Alive, CATALOGUE_FORMAT, Id, Member, Progress, Service};
 use crate::pool::view::Overview;
 use crate::pool::world::{RENEW_EVERY, World, leased};
-use crate::wire::{encode, printable};
+use crate::wire::printable;
 
 /// The pool's part of `pts status`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -61,7 +62,7 @@ impl<S: Shelf> Membership<'_, S> {
             }
             let member = Member { service, ..self.profile.clone() };
             let txn = || {
-                overview.roster.change(Txn::default().put(&keys::format(), &FORMAT), |roster| {
+                overview.roster.change(Txn::default().put(&keys::format(), &CATALOGUE_FORMAT), |roster| {
                     drop(roster.members.insert(id, member.clone()))
                 })
             };

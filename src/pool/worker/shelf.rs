@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use crate::pool::records::{Contents, CopyName, Head, Id, Roster};
-use crate::pool::settings::Settings;
+use crate::pool::format::worker::Charter;
+use crate::pool::records::{Contents, CopyName, Head, Id};
 use crate::pool::world::{Wanted, World};
 
 /// A worker that was down for more drops than this may bring a dropped table back in a recovery.
@@ -16,7 +16,7 @@ pub struct Memo {
     /// Tables whose heads it no longer needs.
     pub forget: Vec<Id>,
     pub gone: Vec<Id>,
-    pub charter: Option<(Roster, Settings)>,
+    pub charter: Option<Charter>,
     /// Parts that become unconfirmed, and parts that cease to be.
     pub begun: Vec<Id>,
     pub settled: Vec<Id>,
