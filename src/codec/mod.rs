@@ -111,6 +111,12 @@ impl Decoder {
         };
         if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
     }
+
+    /// For a stored chunk that does not decode to its checksum. If pts 0.1.0 encoded it wrongly, this fills `raw`
+    /// with a reading that `is_right` accepts, and returns whether it found one.
+    pub fn salvage(&mut self, codec: Codec, packed: &[u8], raw: &mut [u8], is_right: &dyn Fn(&[u8]) -> bool) -> bool {
+        codec == Codec::Columnar && self.columnar.get_or_insert_default().salvage(packed, raw, is_right)
+    }
 }
 
 #[cfg(test)]

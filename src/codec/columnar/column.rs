@@ -8,6 +8,8 @@ use super::split::Table;
 use super::streams::Writer;
 
 pub const MOST_AFFIX_BYTES: usize = 31;
+/// Without it the errors of an earlier column would be written in place of this one's.
+const SOURCE_IS_KEPT: &str = "a column is predicted from an earlier one whose numbers were kept";
 
 impl Affixes {
     #[inline(always)]
@@ -125,34 +127,40 @@ impl Workspace {
         errors.resize(*rows, 0);
         if *literals == 0 && !marks_hits {
             let errors = &mut errors[..*rows];
-            recipe.predictor.run(
+            recipe
+                .predictor
+                .run(
+                    *rows,
+                    earlier,
+                    memory,
+                    #[inline(always)]
+                    |row, guess| {
+                        errors[row] = own[row].wrapping_sub(guess);
+                        own[row]
+                    },
+                )
+                .expect(SOURCE_IS_KEPT);
+            return hits.clear();
+        }
+        let (hit_room, error_room) = (&mut hits[..], &mut errors[..]);
+        // Each row is written and then counted or not, which spares a branch that cannot be foreseen.
+        recipe
+            .predictor
+            .run(
                 *rows,
                 earlier,
                 memory,
                 #[inline(always)]
                 |row, guess| {
-                    errors[row] = own[row].wrapping_sub(guess);
+                    let (is_number, is_hit) = (is_literal[row] == 0, marks_hits & (own[row] == guess));
+                    (hit_room[hit_count], error_room[error_count]) =
+                        (is_hit.into(), own[row].wrapping_sub(guess * keeps_guess));
+                    hit_count += usize::from(is_number & marks_hits);
+                    error_count += usize::from(is_number & !is_hit);
                     own[row]
                 },
-            );
-            return hits.clear();
-        }
-        let (hit_room, error_room) = (&mut hits[..], &mut errors[..]);
-        // Each row is written and then counted or not, which spares a branch that cannot be foreseen.
-        recipe.predictor.run(
-            *rows,
-            earlier,
-            memory,
-            #[inline(always)]
-            |row, guess| {
-                let (is_number, is_hit) = (is_literal[row] == 0, marks_hits & (own[row] == guess));
-                (hit_room[hit_count], error_room[error_count]) =
-                    (is_hit.into(), own[row].wrapping_sub(guess * keeps_guess));
-                hit_count += usize::from(is_number & marks_hits);
-                error_count += usize::from(is_number & !is_hit);
-                own[row]
-            },
-        );
+            )
+            .expect(SOURCE_IS_KEPT);
         hits.truncate(hit_count);
         errors.truncate(error_count);
     }

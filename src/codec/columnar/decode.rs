@@ -3,6 +3,8 @@
 //! The input comes from the network. Every count is checked against the chunk's stated size before
 //! anything is allocated for it.
 
+use std::ops::Range;
+
 use super::column::MOST_AFFIX_BYTES;
 use super::decimal::PRINT_BYTES;
 use super::format::{Affixes, Form, Header, Layout, Recipe};
@@ -238,6 +240,18 @@ impl Column {
     }
 }
 
+pub(super) struct Field {
+    /// In the decoded chunk, with the separator after it.
+    pub range: Range<usize>,
+    pub is_literal: bool,
+}
+
+pub(super) struct LocatedColumn {
+    index: usize,
+    pub form: Form,
+    pub fields: Vec<Field>,
+}
+
 #[derive(Default)]
 pub struct Decoder {
     scratch: Scratch,
@@ -258,12 +272,55 @@ impl Decoder {
     pub fn decode(&mut self, payload: &[u8], raw: &mut [u8]) -> Option<usize> {
         match Layout::of(payload)? {
             Layout::PlainZstd => self.scratch.zstd.decompress(raw, &payload[1..]).ok(),
-            Layout::Columns => self.read_columns(payload, raw.len()).and_then(|rows| self.lay_out(rows, raw)),
+            Layout::Columns => {
+                self.read_columns(payload, raw.len(), &mut |_, _, _| {}).and_then(|rows| self.lay_out(rows, raw))
+            }
         }
     }
 
-    /// Returns the number of rows.
-    fn read_columns(&mut self, payload: &[u8], raw_bytes: usize) -> Option<usize> {
+    /// Like `decode`, and also finds the fields of the columns whose form `is_wanted`.
+    pub(super) fn decode_and_locate(
+        &mut self,
+        payload: &[u8],
+        raw: &mut [u8],
+        is_wanted: fn(&Form) -> bool,
+    ) -> Option<(usize, Vec<LocatedColumn>)> {
+        Layout::of(payload).filter(|layout| *layout == Layout::Columns)?;
+        let mut located = Vec::new();
+        let rows = self.read_columns(payload, raw.len(), &mut |index, form, is_literal| {
+            if is_wanted(form) {
+                let fields = is_literal.iter().map(|&flag| Field { range: 0..0, is_literal: flag != 0 }).collect();
+                located.push(LocatedColumn { index, form: form.clone(), fields });
+            }
+        })?;
+        let length = self.lay_out(rows, raw)?;
+        // `lay_out` has checked the odd runs.
+        let mut offset = 0;
+        let mut next_row = 0;
+        for (&before_row, &odd_bytes) in self.odd_rows.iter().zip(&self.odd_lengths) {
+            for row in next_row..before_row as usize {
+                let mut wanted = located.iter_mut().peekable();
+                for (index, cell) in self.cells[row..].iter().step_by(rows).enumerate() {
+                    let end = offset + cell.length as usize;
+                    if let Some(column) = wanted.next_if(|column| column.index == index) {
+                        column.fields[row].range = offset..end;
+                    }
+                    offset = end;
+                }
+            }
+            offset += odd_bytes as usize;
+            next_row = before_row as usize;
+        }
+        Some((length, located))
+    }
+
+    /// Returns the number of rows. `on_column` sees each column's index, form, and flags for its literals.
+    fn read_columns(
+        &mut self,
+        payload: &[u8],
+        raw_bytes: usize,
+        on_column: &mut dyn FnMut(usize, &Form, &[u8]),
+    ) -> Option<usize> {
         let Self { scratch, column, arena, numbers, cells, has_long_cells, odd_rows, odd_lengths, odd_text } = self;
         let mut reader = Reader::new(scratch, payload, raw_bytes)?;
         let Header { delimiter, terminator, columns, rows, odd_runs } = reader.value()?;
@@ -294,6 +351,7 @@ impl Decoder {
                 Form::Text(_) => numbers.fill(0),
                 _ => column.read_numbers(&mut reader, &recipe, &earlier, numbers)?,
             }
+            on_column(index, &recipe.form, &column.is_literal);
             let separator = if index + 1 == columns { b'\n' } else { delimiter };
             column.print(&recipe.form, numbers, separator, arena, &mut cells[index * rows..][..rows])?;
             has_long_cells

@@ -8,9 +8,12 @@ mod decimal;
 mod decode;
 mod dictionary;
 mod format;
+#[cfg(test)]
+mod grammar;
 mod pattern;
 mod plan;
 mod predict;
+mod salvage;
 mod split;
 mod streams;
 #[cfg(test)]
@@ -198,6 +201,7 @@ impl Encoder {
 
     fn by_column(&mut self, raw: &[u8], shape: Shape, recipes: &[Recipe], level: u8) -> Option<usize> {
         let Self { table, workspace, writer, misfits, .. } = self;
+        assert_eq!(recipes.len(), shape.columns, "a column without a recipe would be left out");
         let terminator = absent_byte(raw)?;
         table.split(raw, shape);
         writer.begin(level);

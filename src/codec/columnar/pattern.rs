@@ -35,6 +35,11 @@ impl Pattern {
         (1..=MOST_BYTES).contains(&longest) && self.groups.iter().all(is_sane)
     }
 
+    /// Only pts 0.1.0 made such a pattern, and `salvage` says what it did wrong with it.
+    pub fn has_trimmed_day(&self) -> bool {
+        matches!(&self.groups[..], [_, month, day, ..] if month.mark == b'.' && day.is_trimmed && day.least == 1)
+    }
+
     pub fn guess(values: &[&[u8]]) -> Option<Self> {
         let mut samples: Vec<_> = values.iter().filter_map(|value| dissect(value)).collect();
         samples.sort_by(|one, other| one.1.cmp(&other.1));
@@ -87,6 +92,8 @@ impl Pattern {
             bound(month, 1, 12);
             bound(day, 1, 31);
             order[..3].copy_from_slice(&[year, month, day]);
+            // In `2024:3.1` the marks are those of a time, but the last group is no fraction.
+            groups[day].is_trimmed = false;
         }
         let mut weight = 1u64;
         for index in order.into_iter().rev() {
@@ -106,11 +113,15 @@ impl Pattern {
                     end += 1;
                 }
             }
-            let mut digit = digits(raw, start..end)?.wrapping_sub(group.least.into());
+            let mut shown = digits(raw, start..end)?;
             if group.is_trimmed {
-                digit = Some(digit * POWERS[usize::from(group.widths.1) - (end - start)])
-                    .filter(|_| end == start + 1 || raw[end - 1] != b'0')?;
+                // `print` would drop a last zero, and keeps only the first digit whatever it is.
+                if (end > start + 1) & (raw[end - 1] == b'0') {
+                    return None;
+                }
+                shown *= POWERS[usize::from(group.widths.1) - (end - start)];
             }
+            let digit = shown.wrapping_sub(group.least.into());
             if end > field.end || digit >= group.radix.into() || (end < field.end && raw[end] != group.mark) {
                 return None;
             }

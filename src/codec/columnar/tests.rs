@@ -5,7 +5,7 @@ use super::*;
 
 /// Round-trips, and returns the payload.
 #[track_caller]
-fn round_trip(encoder: &mut Encoder, raw: &[u8]) -> Vec<u8> {
+pub(super) fn round_trip(encoder: &mut Encoder, raw: &[u8]) -> Vec<u8> {
     let mut payload = vec![0; 2 * raw.len() + 100];
     let length = encoder.encode(raw, 1, &mut payload).unwrap();
     payload.truncate(length);
@@ -195,4 +195,47 @@ fn another_table_of_the_same_shape_soon_gets_recipes_of_its_own() {
         sizes[0] <= zstd::bulk::compress(&second, 1).unwrap().len() as f32 + 1.0 && sizes[5] == size(&second),
         "{sizes:?}"
     );
+}
+
+/// A text, and the payload that pts 0.1.0 made of it.
+fn sample(name: &str) -> [Vec<u8>; 2] {
+    let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/columnar");
+    ["txt", "payload"].map(|extension| std::fs::read(format!("{dir}/{name}.{extension}")).unwrap())
+}
+
+const MISCODED: [&str; 4] = ["miscoded-short-days", "miscoded-calendar", "miscoded-few-days", "miscoded-beyond-repair"];
+
+#[test]
+fn a_day_after_a_colon_and_a_point_is_no_fraction() {
+    for name in MISCODED {
+        let payload = round_trip(&mut Encoder::default(), &sample(name)[0]);
+        assert_eq!(Layout::of(&payload), Some(Layout::Columns));
+    }
+}
+
+#[test]
+fn miscoded_payloads_are_salvaged_where_few_readings_are_likely() {
+    for name in MISCODED {
+        let [text, payload] = sample(name);
+        let mut back = vec![0; text.len()];
+        let mut decoder = Decoder::default();
+        assert_ne!(decoder.decode(&payload, &mut back), Some(text.len()), "{name}");
+        let is_salvaged = decoder.salvage(&payload, &mut back, &|reading| reading == text);
+        assert_eq!(is_salvaged, name != "miscoded-beyond-repair", "{name}");
+        assert_eq!(back == text, is_salvaged);
+    }
+}
+
+#[test]
+fn salvage_gives_only_the_stated_size_of_a_damaged_payload() {
+    let [text, payload] = sample("miscoded-few-days");
+    let mut decoder = Decoder::default();
+    let mut back = vec![0; text.len()];
+    let mut salvaged = 0;
+    for bit in 0..8 * payload.len() {
+        let mut damaged = payload.clone();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        salvaged += usize::from(decoder.salvage(&damaged, &mut back, &|reading| reading.len() == text.len()));
+    }
+    assert!((1..8 * payload.len()).contains(&salvaged));
 }

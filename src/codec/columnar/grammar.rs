@@ -1,0 +1,211 @@
+//! A grammar of the shapes that values have, and the properties that must hold for all of them.
+//!
+//! ```text
+//! value  = text, sign, body, text
+//! body   = number | number mark body | date | date mark body
+//! date   = three numbers in a calendar's ranges, in any order and with any marks
+//! number = a range, a spelling, and a way of going from row to row
+//! ```
+
+use std::ops::RangeInclusive;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::decimal::PRINT_BYTES;
+use super::format::{Decimal, Group, Pattern};
+use super::split::SLACK_BYTES;
+use super::tests::round_trip;
+use super::{Encoder, Layout};
+
+const YEARS: [RangeInclusive<u64>; 3] = [1000..=9999, 1990..=2030, 0..=99];
+const MONTHS: [RangeInclusive<u64>; 2] = [1..=12, 0..=12];
+const DAYS: [RangeInclusive<u64>; 3] = [1..=31, 1..=4, 0..=31];
+const OTHER_RANGES: [RangeInclusive<u64>; 9] =
+    [0..=1, 0..=9, 0..=23, 0..=60, 0..=255, 0..=999_999, 0..=999_999_999, 99_999_990..=100_000_010, 0..=u64::MAX];
+
+#[derive(Clone, Copy, Debug)]
+enum Spelling {
+    Shortest,
+    /// To the width of the range's end.
+    Padded,
+    /// Padded, and then without its last zeros.
+    Fraction,
+    /// Any of those, from row to row.
+    Mixed,
+}
+
+#[derive(Clone, Debug)]
+struct Number {
+    range: RangeInclusive<u64>,
+    spelling: Spelling,
+    /// It counts up after so many rows. With 0 it is random.
+    rows_per_step: u64,
+}
+
+impl Number {
+    fn text(&self, row: u64, random: &mut fastrand::Rng) -> String {
+        let count = (self.range.end() - self.range.start()).saturating_add(1);
+        let value = match row.checked_div(self.rows_per_step) {
+            Some(steps) => self.range.start() + steps % count,
+            None => random.u64(self.range.clone()),
+        };
+        let padded = format!("{value:0width$}", width = self.range.end().to_string().len());
+        let spelling = match self.spelling {
+            Spelling::Mixed => [Spelling::Shortest, Spelling::Padded, Spelling::Fraction][random.usize(..3)],
+            fixed => fixed,
+        };
+        match spelling {
+            Spelling::Shortest | Spelling::Mixed => value.to_string(),
+            Spelling::Padded => padded,
+            Spelling::Fraction => padded[..padded.trim_end_matches('0').len().max(1)].into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Shape {
+    prefix: &'static str,
+    is_signed: bool,
+    /// Each with the mark before it, which the first leaves out.
+    numbers: Vec<(char, Number)>,
+    suffix: &'static str,
+}
+
+impl Shape {
+    fn body(&self, row: u64, random: &mut fastrand::Rng) -> String {
+        let mut text = String::from(if self.is_signed && random.bool() { "-" } else { "" });
+        for (index, (mark, number)) in self.numbers.iter().enumerate() {
+            text.extend((index > 0).then_some(mark));
+            text += &number.text(row, random);
+        }
+        text
+    }
+
+    fn value(&self, row: u64, random: &mut fastrand::Rng) -> String {
+        [self.prefix, &self.body(row, random), self.suffix].concat()
+    }
+}
+
+fn marked_number(ranges: Vec<RangeInclusive<u64>>) -> impl Strategy<Value = (char, Number)> {
+    let marks = prop_oneof![2 => select(&[':', '.'][..]), 1 => select(&['-', '/', ',', ' ', 'T', '\0'][..])];
+    let spellings = select(&[Spelling::Shortest, Spelling::Padded, Spelling::Fraction, Spelling::Mixed][..]);
+    (marks, select(ranges), spellings, select(&[0, 0, 1, 7, 100][..]))
+        .prop_map(|(mark, range, spelling, rows_per_step)| (mark, Number { range, spelling, rows_per_step }))
+}
+
+fn shapes() -> impl Strategy<Value = Shape> {
+    let any_number = || marked_number([&YEARS[..], &MONTHS, &DAYS, &OTHER_RANGES].concat());
+    let calendar = || vec![marked_number(YEARS.into()), marked_number(MONTHS.into()), marked_number(DAYS.into())];
+    let date = prop_oneof![calendar(), calendar().prop_shuffle()];
+    let body = prop_oneof![
+        vec(any_number(), 1..=2),
+        vec(any_number(), 3..=10),
+        (date, vec(any_number(), 0..=4)).prop_map(|(date, rest)| [date, rest].concat()),
+    ];
+    let prefixes = select(&["", "", "", "\"", "v", "Clerk#", "+", "."][..]);
+    let suffixes = select(&["", "", "", "\"", "Z", "+00", " -0800", "%", "\r", "."][..]);
+    (prefixes, prop::bool::weighted(0.15), body, suffixes).prop_map(|(prefix, is_signed, numbers, suffix)| Shape {
+        prefix,
+        is_signed,
+        numbers,
+        suffix,
+    })
+}
+
+/// Values of the shape, and as many that miss it by one byte.
+fn bodies_and_near_misses(shape: &Shape, random: &mut fastrand::Rng) -> [Vec<Vec<u8>>; 2] {
+    let bodies: Vec<_> = (0..40).map(|row| shape.body(row, random).into_bytes()).collect();
+    let mut misses = bodies.clone();
+    for miss in &mut misses {
+        let place = random.usize(..miss.len());
+        let byte = b"0019-.:\0"[random.usize(..8)];
+        match random.u8(..4) {
+            0 => miss[place] = byte,
+            1 => miss.insert(place, byte),
+            2 => miss.push(byte),
+            _ => drop(miss.remove(place)),
+        }
+    }
+    [bodies, misses]
+}
+
+/// Fails if `parse` takes the text for a number that `print` spells otherwise.
+fn check_exact(
+    text: &[u8],
+    parse: impl Fn(&[u8], std::ops::Range<usize>) -> Option<i64>,
+    print: impl Fn(i64, &mut [u8; PRINT_BYTES]) -> usize,
+) -> Result<(), TestCaseError> {
+    // Digits follow, so that a parser which looks past its field is caught.
+    if let Some(number) = parse(&[text, &[b'1'; SLACK_BYTES]].concat(), 0..text.len()) {
+        let mut printed = [0; PRINT_BYTES];
+        let length = print(number, &mut printed);
+        prop_assert_eq!(String::from_utf8_lossy(&printed[..length]), String::from_utf8_lossy(text));
+    }
+    Ok(())
+}
+
+fn cases(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+proptest! {
+    #![proptest_config(cases(4000))]
+
+    #[test]
+    fn whatever_a_guessed_form_reads_it_prints_again(shape in shapes(), seed: u64) {
+        let [bodies, misses] = bodies_and_near_misses(&shape, &mut fastrand::Rng::with_seed(seed));
+        let sample: Vec<_> = bodies.iter().map(Vec::as_slice).collect();
+        let pattern = Pattern::guess(&sample);
+        let decimals = Decimal::guesses(&sample);
+        for text in bodies.iter().chain(&misses) {
+            if let Some(pattern) = &pattern {
+                check_exact(text, |raw, field| pattern.parse(raw, field), |number, out| pattern.print(number, out))?;
+            }
+            for decimal in &decimals {
+                check_exact(text, |raw, field| decimal.parse(raw, field), |number, out| decimal.print(number, out))?;
+            }
+        }
+    }
+
+    /// Whatever bounds a later guess may choose.
+    #[test]
+    fn whatever_any_sane_group_reads_it_prints_again(
+        widths in (1..=3u8, 1..=3u8),
+        is_trimmed: bool,
+        least in 0..20u16,
+        radix in 1..100u32,
+        text in vec(b'0'..=b'3', 1..=3),
+    ) {
+        let pattern = Pattern { groups: vec![Group { widths, is_trimmed, least, radix, weight: 1, mark: 0 }] };
+        if pattern.is_sane() {
+            check_exact(&text, |raw, field| pattern.parse(raw, field), |number, out| pattern.print(number, out))?;
+        }
+    }
+}
+
+/// Each encoder takes a second table too, so that its recipes meet values that they were not made for.
+#[test]
+fn tables_of_any_shapes_come_back_exactly() {
+    const TABLES: u32 = 400;
+    let by_column = std::cell::Cell::new(0);
+    let pairs = (vec((shapes(), shapes()), 1..6), any::<u64>());
+    let outcome = proptest::test_runner::TestRunner::new(cases(TABLES)).run(&pairs, |(columns, seed)| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut encoder = Encoder::default();
+        let (first, second): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+        for shapes in [first, second] {
+            let line = |row| {
+                let values: Vec<_> = shapes.iter().map(|shape| shape.value(row, &mut random)).collect();
+                format!("{row}|{}|AIR|n\n", values.join("|"))
+            };
+            let payload = round_trip(&mut encoder, (0..400).map(line).collect::<String>().as_bytes());
+            by_column.update(|count| count + u32::from(Layout::of(&payload) == Some(Layout::Columns)));
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(by_column.get() > TABLES, "only {} chunks went by column", by_column.get());
+}
