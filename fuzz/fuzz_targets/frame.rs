@@ -1,9 +1,13 @@
-//! Any bytes as a frame and as each kind of message. Run: `cargo fuzz run -s none frame`.
+//! Any bytes as a frame and as each kind of message.
 #![no_main]
 #![allow(dead_code, unused_imports)]
 
 #[path = "../../src/codec/mod.rs"]
 mod codec;
+#[path = "../../src/telemetry"]
+mod telemetry {
+    pub mod latency;
+}
 #[path = "../../src/wire/mod.rs"]
 mod wire;
 
@@ -13,7 +17,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = wire::decode::<wire::control::ToSink>(bytes);
     let _ = wire::decode::<wire::control::ToSource>(bytes);
     let _ = wire::decode::<wire::hello::Hello>(bytes);
-    let Some((body, payload)) = bytes.split_first().and_then(|(&length, rest)| rest.split_at_checked(length.into())) else { return };
+    let Some((body, payload)) = bytes.split_first().and_then(|(&length, rest)| rest.split_at_checked(length.into()))
+    else {
+        return;
+    };
     // The fuzzer cannot guess a hash, so the header is given its right one.
     let Ok(header) = Header::parse(&[body, &wire::hash(body)].concat()) else { return };
     assert!(header.shares().all(|(extent, _)| extent.data_bytes() <= wire::CHUNK_BYTES));
