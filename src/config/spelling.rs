@@ -1,15 +1,18 @@
 //! Guesses which name a mistyped one was meant to be.
 
-/// Two slips in a long name, and one in a short one. With more, unrelated names begin to match.
-const MOST_SLIPS: usize = 2;
-const LETTERS_PER_SLIP: usize = 4;
+/// How far a misspelling of `name` may be from it. Two slips make HOST of PORT, and INCLUDE of EXCLUDE.
+fn most_slips(name: &str, typed: &str) -> usize {
+    const SHORTEST_LONG_NAME: usize = 6;
+    let start_alike = name.chars().next() == typed.chars().next();
+    if start_alike && name.len() >= SHORTEST_LONG_NAME { 2 } else { 1 }
+}
 
 /// The name that `typed` misspells, or the only one that it is the first words of. A wrong guess sends the reader
 /// the wrong way, so often there is none.
 pub fn intended_name<'a>(typed: &str, names: &[&'a str]) -> Option<&'a str> {
     let typed = typed.trim().to_ascii_uppercase().replace(['-', '.', ' '], "_");
     let slips = |name: &str| strsim::damerau_levenshtein(name, &typed);
-    let is_close = |name: &&str| slips(name) <= MOST_SLIPS.min(name.len() / LETTERS_PER_SLIP);
+    let is_close = |name: &&str| slips(name) <= most_slips(name, &typed);
     if let Some(closest) = names.iter().copied().filter(is_close).min_by_key(|name| slips(name)) {
         return Some(closest);
     }
@@ -29,6 +32,7 @@ mod tests {
         for (typed, intended) in [
             ("PROT", "PORT"),
             ("sender-threads", "SENDER_THREADS"),
+            ("WIEGT", "WEIGHT"),
             ("DATADIR", "DATA_DIR"),
             ("COMPRESSOR_LEVEL", "COMPRESSION_LEVEL"),
             ("SUBORDINATE", "SUBORDINATES"),
