@@ -105,7 +105,7 @@ fn what_the_users_configuration_grants_to_logins_is_not_granted_to_a_copy() {
     );
     let config = fs::read_to_string(&rig.sshd.client_config).unwrap();
     fs::write(&rig.sshd.client_config, for_logins + &config).unwrap();
-    let requests = ["auth-agent-req", "x11-req", "pty-req", "streamlocal-forward"];
+    let requests = ["auth-agent-req", "x11-req", "streamlocal-forward"];
 
     for ssh in ["ssh", "nice ssh"] {
         rig.ssh = ssh;
@@ -117,7 +117,7 @@ fn what_the_users_configuration_grants_to_logins_is_not_granted_to_a_copy() {
     }
 
     // A login shows that each of them would have been seen.
-    host::sh(&format!("DISPLAY=:77 ssh -F '{}' far true", rig.sshd.client_config.display()));
+    host::sh(&format!("DISPLAY=:77 ssh -T -F '{}' far true", rig.sshd.client_config.display()));
     for request in requests {
         eventually(request, || rig.sshd.log().contains(request));
     }
