@@ -1,5 +1,6 @@
 # Built from a checkout by packaging/assemble, which sets pts_version and pts_programs.
 %global debug_package %{nil}
+%global _build_id_links none
 # RHEL 8's rpm must be able to read it, whatever the defaults of the one that builds it.
 %global _rpmformat 4
 %global _binary_payload w6.gzdio
