@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use super::{Exit, Interruption, block_on, columns, say, warn};
 use crate::config::{Config, Home, Invalid, parse_duration};
 use crate::link::Keys;
-use crate::pool::admin::{self, Removal};
+use crate::pool::admin::{self, Removal, WorkerScrub};
 use crate::pool::settings::Setting;
 use crate::pool::status::{Status, status};
 use crate::pool::{Access, Net, recover};
@@ -53,7 +53,7 @@ pub(super) enum Command {
     Pause,
     /// Let moves go on
     Resume,
-    /// Have every copy reread now, and those that are damaged replaced
+    /// Have every copy reread and decoded now, and those that are damaged replaced
     Scrub,
     /// Rebuild or reconcile the catalogue from the workers, and unfreeze the pool
     Recover,
@@ -89,7 +89,9 @@ impl Reminder {
     }
 }
 
-fn render(Status { workers, tables, bytes_moved, progress, frozen, planner, settings }: &Status) -> String {
+fn render(
+    Status { workers, tables, bytes_moved, progress, frozen, catalogue_problems, planner, settings }: &Status,
+) -> String {
     let worker_rows = workers.iter().map(|worker| {
         [
             worker.name.clone(),
@@ -120,6 +122,7 @@ fn render(Status { workers, tables, bytes_moved, progress, frozen, planner, sett
     lines.extend(progress.suspended.iter().map(|why| format!("table commands are suspended while {why}")));
     lines.extend(progress.stalled.iter().map(|why| format!("stalled: {why}")));
     lines.extend(frozen.clone());
+    lines.extend_from_slice(catalogue_problems);
     lines.push(format!("planner: {}", planner.as_deref().unwrap_or("none")));
     lines.extend(settings.iter().map(|setting| format!("  {setting}")));
     lines.join("\n")
@@ -146,15 +149,16 @@ async fn remove(net: &Net, nodes: &[String], dry_run: bool, tell: admin::Tell<'_
 }
 
 async fn scrub(net: &Net) -> Result<Exit> {
-    let mut exit = Exit::Done;
-    for (worker, copies, outcome) in admin::scrub(net).await? {
-        exit = if matches!(outcome, Ok(0)) { exit } else { Exit::SomeFilesFailed };
-        match outcome {
-            Ok(damaged) => say(format_args!("{worker}: {copies} copies reread, {damaged} damaged"))?,
+    let report = admin::scrub(net).await?;
+    for WorkerScrub { name, copies, damaged } in &report.workers {
+        match damaged {
+            Ok(damaged) => say(format_args!("{name}: {copies} copies reread, {damaged} damaged"))?,
             Err(error) => warn("pts", format_args!("{error:#}")),
         }
     }
-    Ok(exit)
+    report.tables.iter().try_for_each(|(table, fault)| say(format_args!("{table}: {fault}")))?;
+    let is_sound = report.workers.iter().all(|worker| matches!(worker.damaged, Ok(0)));
+    Ok(if is_sound { Exit::Done } else { Exit::SomeFilesFailed })
 }
 
 async fn carry_out(net: &Net, command: Command) -> Result<Exit> {

@@ -11,6 +11,7 @@ use crate::codec::{Codec, Method};
 use crate::config::{CodecChoice, Config, Home, Invalid, Level, parse_assignments};
 use crate::engine::{Placement, fixed_method};
 use crate::pool::admin::{await_turn, check_key};
+use crate::pool::catalogue::OutOfSpace;
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::status::{Table, status};
 use crate::pool::table::{self, Put, edits};
@@ -67,6 +68,8 @@ pub(super) fn render(tables: &[Table]) -> String {
             table.copies.to_string(),
             if table.failures_survivable < 0 {
                 "UNREADABLE".into()
+            } else if table.zone_failures_survivable < table.failures_survivable {
+                format!("{} failure(s), {} zone(s)", table.failures_survivable, table.zone_failures_survivable)
             } else {
                 format!("{} failure(s)", table.failures_survivable)
             },
@@ -151,7 +154,7 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
                         report("appended to", name, bytes, Some(stored), began)
                     }
                     Command::Get { dest, .. } => {
-                        report("read", name, table::get(net, lease, placement, name, dest).await?, None, began)
+                        report("read", name, table::get(net, Some(lease), placement, name, dest).await?, None, began)
                     }
                     Command::Alter { .. } => edits::alter(net, lease, name, &settings).await,
                     Command::Drop { .. } => edits::drop(net, lease, name).await,
@@ -161,6 +164,18 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
             .await
     })
     .await;
+    let is_out_of_space = outcome.as_ref().is_err_and(|error| error.is::<OutOfSpace>());
+    let outcome = match &command {
+        Command::Get { dest, .. } if is_out_of_space => {
+            warn("pts", OutOfSpace);
+            report("read", name, interruption.or(table::get(net, None, placement, name, dest)).await?, None, began)
+        }
+        Command::Drop { .. } if is_out_of_space => {
+            warn("pts", format_args!("{OutOfSpace}; a table's copies are unlinked once it has room"));
+            interruption.or(edits::drop_through_workers(net, name)).await.map(drop)
+        }
+        _ => outcome,
+    };
     match outcome {
         Err(_) if interruption.has_come() && !matches!(command, Command::Get { .. }) => {
             bail!("interrupted; it has happened wholly or not at all, and `pts table list` shows the table's size")

@@ -45,6 +45,17 @@ impl Default for PoolConfig {
     }
 }
 
+impl PoolConfig {
+    /// Without `ZONE`, the workers under one running kernel are a zone. Host names and machine ids would not do:
+    /// containers on one host differ in them, and cloned machines share them.
+    pub fn zone_or_host(&self) -> String {
+        self.zone.clone().unwrap_or_else(|| match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+            Ok(boot_id) => format!("host:{boot_id:.8}"),
+            Err(_) => format!("host:{}", rustix::system::uname().nodename().to_string_lossy()),
+        })
+    }
+}
+
 impl Config {
     /// Where the pool's other nodes, and this home's own commands, dial this one.
     pub fn advertised(&self) -> Address {

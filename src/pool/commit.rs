@@ -171,16 +171,25 @@ impl Draft {
         let mut new = edit(old).await?;
         let same_table = old.filter(|old| new.as_ref().is_some_and(|new| new.table == old.table));
         if let Some(new) = &mut new {
-            new.version = same_table.map_or(0, |old| old.version) + 1;
+            new.version = same_table.map_or(0, |old| old.version).saturating_add(1);
             ensure!(
                 new.parts.len() <= MOST_PARTS,
                 "{name} has {MOST_PARTS} parts that are too large to merge; get it and put it again with --replace"
             );
         }
         let kept: BTreeSet<_> = new.iter().flat_map(|new| &new.parts).map(|part| part.id).collect();
+        // Whatever is not listed is retired, and a part that is listed twice would be read twice.
+        ensure!(kept.len() == new.as_ref().map_or(0, |new| new.parts.len()), "{name} lists a part twice");
+        let added = new.iter().flat_map(|new| &new.parts).find(|part| part.id == self.id);
+        assert_eq!(
+            added.map_or(0, |part| part.segments as usize),
+            upload.segments.len(),
+            "a head lists what was stored"
+        );
+        assert!(upload.segments.iter().all(|segment| !segment.holders.is_empty()), "every stored segment has a holder");
         let anchors = persistently(async || world.segments(old.map(Head::anchor)).await).await?;
         for anchor in anchors.values() {
-            vouch(world, overview, anchor).await;
+            vouch(world, overview, anchor).await?;
         }
         let holders = upload.segments.iter().chain(anchors.values()).flat_map(|segment| &segment.holders);
         let receipt = Receipt {

@@ -1,7 +1,6 @@
 //! Turns stretches of a stream into a segment's frames, and frames back into stretches.
 
 use std::cell::RefCell;
-use std::io;
 use std::sync::Arc;
 
 use twox_hash::XxHash3_128;
@@ -11,9 +10,11 @@ use super::format::{Stored, Unreadable, checksum, seal, unseal};
 use super::records::Contents;
 use crate::codec::{Codec, Decoder, Encoder, Method, looks_like_noise};
 use crate::io::{BUFFER_BYTES, Buffer, submit_queued};
-use crate::link::Link;
 
 const _: () = assert!(MOST_FRAME_BYTES == BUFFER_BYTES as u64, "a buffer and a frame hold the same");
+
+/// For a chunk that its own codec got wrong.
+const FALLBACK: Method = Method { codec: Codec::Zstd, level: 1 };
 
 thread_local! {
     static ENCODER: RefCell<Encoder> = RefCell::default();
@@ -73,18 +74,56 @@ impl Frame {
         }
     }
 
-    fn of_data(raw: Buffer, length: usize, method: Method) -> Self {
+    /// Nothing is stored that has not been decoded again. `encode` is [`Encoder::encode`].
+    fn of_data(
+        raw: Buffer,
+        length: usize,
+        method: Method,
+        mut encode: impl FnMut(Method, &[u8], &mut [u8]) -> Option<usize>,
+    ) -> Self {
         let content = Content::Data(checksum(&raw[..length]));
         let header = |codec, payload_bytes| {
             FrameHeader::new(content, length as u64, compression_of(codec), payload_bytes as u32)
         };
-        let method = if looks_like_noise(&raw[..length]) { Method::STORED } else { method };
+        let mut method = if looks_like_noise(&raw[..length]) { Method::STORED } else { method };
         let mut packed = Buffer::take();
-        match ENCODER.with_borrow_mut(|encoder| encoder.encode(method, &raw[..length], &mut packed)) {
-            Some(packed_bytes) => Self::new(header(method.codec, packed_bytes), packed),
-            None => Self::new(header(Codec::Stored, length), raw),
+        while let Some(packed_bytes) = encode(method, &raw[..length], &mut packed) {
+            let header = header(method.codec, packed_bytes);
+            if decodes(&header, &packed, &mut Buffer::take()) {
+                return Self::new(header, packed);
+            }
+            let plainer = if method.codec == Codec::Zstd { Method::STORED } else { FALLBACK };
+            tracing::warn!(
+                "a chunk that {method} compressed does not decode, so it gets {plainer}; please report this"
+            );
+            method = plainer;
         }
+        Self::new(header(Codec::Stored, length), raw)
     }
+}
+
+/// Decodes a payload into `raw`, and returns whether that gave what the header promises.
+fn decodes(header: &FrameHeader, payload: &Buffer, raw: &mut Buffer) -> bool {
+    let payload = &payload[..header.payload_bytes as usize];
+    let raw = &mut raw[..header.raw_bytes as usize];
+    DECODER.with_borrow_mut(|decoder| decoder.decode(codec_of(header.compression), payload, raw)).is_ok()
+        && header.content == Content::Data(checksum(raw))
+}
+
+/// The data of a frame that is no hole, if it matches its checksum.
+fn data_of(header: &FrameHeader, payload: Buffer) -> Option<Buffer> {
+    let is_right = |raw: &[u8]| header.content == Content::Data(checksum(raw));
+    let raw_bytes = header.raw_bytes as usize;
+    if header.compression == Compression::None {
+        return is_right(&payload[..raw_bytes]).then_some(payload);
+    }
+    let mut raw = Buffer::take();
+    let is_decoded = decodes(header, &payload, &mut raw)
+        || DECODER.with_borrow_mut(|decoder| {
+            let payload = &payload[..header.payload_bytes as usize];
+            decoder.salvage(codec_of(header.compression), payload, &mut raw[..raw_bytes], &is_right)
+        });
+    is_decoded.then_some(raw)
 }
 
 /// Makes one segment's frames, and keeps its account.
@@ -103,7 +142,9 @@ impl Packer {
             }
             Stretch::Data(raw, length) => {
                 submit_queued().await;
-                Frame::of_data(raw, length, method)
+                ENCODER.with_borrow_mut(|encoder| {
+                    Frame::of_data(raw, length, method, |method, raw, out| encoder.encode(method, raw, out))
+                })
             }
         };
         self.sum.write(&frame.header);
@@ -118,72 +159,157 @@ impl Packer {
 }
 
 /// Why a copy of a segment does not give its data.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Fault {
-    #[error(transparent)]
-    Io(#[from] io::Error),
     #[error("its copy is damaged")]
     Damaged,
+    /// The copy is as it was written, so every other has the same fault.
+    #[error(
+        "pts 0.1.0's columnar codec stored some of it wrongly, and the checksum cannot tell what was meant; \
+         put it again from its source, with --replace"
+    )]
+    Miscoded,
     #[error("its copy cannot be read: {0}")]
     Newer(Unreadable),
+}
+
+/// What comes next in a segment.
+#[derive(Clone, Copy)]
+enum Expected {
+    HeaderLength,
+    Header(usize),
+    Payload(FrameHeader),
+    /// A frame did not decode. The rest only goes into the hash, which tells whether the copy is to blame.
+    Rest,
 }
 
 /// Takes one segment's frames apart. It never gives more than the segment should hold.
 pub struct Unpacker {
     sum: XxHash3_128,
     left: Contents,
+    expected: Expected,
 }
 
 impl Unpacker {
     pub fn new(contents: Contents) -> Self {
-        Self { sum: XxHash3_128::new(), left: contents }
+        Self { sum: XxHash3_128::new(), left: contents, expected: Expected::HeaderLength }
     }
 
-    /// The next `length` stored bytes, which fit a buffer.
-    async fn take(&mut self, link: &Link, length: usize) -> Result<Buffer, Fault> {
-        self.left.stored_bytes = self.left.stored_bytes.checked_sub(length as u64).ok_or(Fault::Damaged)?;
-        let bytes = link.recv_payload(length).await?;
-        self.sum.write(&bytes[..length]);
-        Ok(bytes)
+    fn expected_bytes(&self) -> usize {
+        match self.expected {
+            Expected::HeaderLength => size_of::<u32>(),
+            Expected::Header(length) => length,
+            Expected::Payload(header) => header.payload_bytes as usize,
+            Expected::Rest => self.left.stored_bytes.min(BUFFER_BYTES as u64) as usize,
+        }
     }
 
-    async fn header(&mut self, link: &Link) -> Result<FrameHeader, Fault> {
-        let prefix = self.take(link, size_of::<u32>()).await?;
-        let length = u32::from_le_bytes([prefix[0], prefix[1], prefix[2], prefix[3]]) as usize;
-        drop(prefix);
-        if length > MOST_HEADER_BYTES {
-            return Err(Fault::Damaged);
+    /// How much of the copy to `feed` next. `None` at the end, once the whole has matched its hash.
+    pub fn wanted_bytes(&self) -> Result<Option<usize>, Fault> {
+        if self.left.stored_bytes > 0 {
+            let length = self.expected_bytes();
+            return if length as u64 <= self.left.stored_bytes { Ok(Some(length)) } else { Err(Fault::Damaged) };
         }
-        unseal(&self.take(link, length).await?[..length]).map_err(|fault| match fault {
-            Unreadable::Damaged => Fault::Damaged,
-            Unreadable::Newer { .. } => Fault::Newer(fault),
-        })
+        match self.expected {
+            _ if self.sum.finish_128().to_le_bytes() != self.left.hash => Err(Fault::Damaged),
+            Expected::HeaderLength if self.left.raw_bytes == 0 => Ok(None),
+            Expected::Rest => Err(Fault::Miscoded),
+            _ => Err(Fault::Damaged),
+        }
     }
 
-    /// `None` at the end, once the whole has matched its hash.
-    pub async fn next(&mut self, link: &Link) -> Result<Option<Stretch>, Fault> {
-        if self.left.stored_bytes == 0 {
-            let is_whole = self.left.raw_bytes == 0 && self.sum.finish_128().to_le_bytes() == self.left.hash;
-            return if is_whole { Ok(None) } else { Err(Fault::Damaged) };
+    /// Takes the bytes that were wanted, and returns the stretch that they complete, if they do.
+    pub fn feed(&mut self, block: Buffer) -> Result<Option<Stretch>, Fault> {
+        let bytes = &block[..self.expected_bytes()];
+        self.sum.write(bytes);
+        self.left.stored_bytes -= bytes.len() as u64;
+        match std::mem::replace(&mut self.expected, Expected::HeaderLength) {
+            Expected::HeaderLength => match u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]) as usize {
+                length @ ..=MOST_HEADER_BYTES => self.expected = Expected::Header(length),
+                _ => return Err(Fault::Damaged),
+            },
+            Expected::Header(_) => {
+                let header: FrameHeader = unseal(bytes).map_err(|fault| match fault {
+                    Unreadable::Damaged => Fault::Damaged,
+                    Unreadable::Newer { .. } => Fault::Newer(fault),
+                })?;
+                self.left.raw_bytes = self.left.raw_bytes.checked_sub(header.raw_bytes).ok_or(Fault::Damaged)?;
+                if header.content == Content::Hole {
+                    return Ok(Some(Stretch::Hole(header.raw_bytes)));
+                }
+                self.expected = Expected::Payload(header);
+            }
+            Expected::Payload(header) => match data_of(&header, block) {
+                Some(raw) => return Ok(Some(Stretch::Data(raw, header.raw_bytes as usize))),
+                None => self.expected = Expected::Rest,
+            },
+            Expected::Rest => self.expected = Expected::Rest,
         }
-        let header = self.header(link).await?;
-        self.left.raw_bytes = self.left.raw_bytes.checked_sub(header.raw_bytes).ok_or(Fault::Damaged)?;
-        let Content::Data(stated) = header.content else { return Ok(Some(Stretch::Hole(header.raw_bytes))) };
-        let payload_bytes = header.payload_bytes as usize;
-        let raw_bytes = header.raw_bytes as usize;
-        let mut raw = self.take(link, payload_bytes).await?;
-        if header.compression != Compression::None {
-            submit_queued().await;
-            let packed = std::mem::replace(&mut raw, Buffer::take());
-            let codec = codec_of(header.compression);
-            DECODER
-                .with_borrow_mut(|decoder| decoder.decode(codec, &packed[..payload_bytes], &mut raw[..raw_bytes]))
-                .map_err(|_| Fault::Damaged)?;
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &[u8] = include_bytes!("../../tests/formats/columnar/miscoded-beyond-repair.txt");
+    const MISCODED: &[u8] = include_bytes!("../../tests/formats/columnar/miscoded-beyond-repair.payload");
+    const COLUMNAR: Method = Method { codec: Codec::Columnar, level: 1 };
+
+    fn buffer(bytes: &[u8]) -> Buffer {
+        let mut buffer = Buffer::take();
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        buffer
+    }
+
+    fn stored_bytes(frame: &Frame) -> Vec<u8> {
+        [&frame.header[..], &frame.payload[..frame.payload_bytes]].concat()
+    }
+
+    /// Reads `copy` as a copy of the segment `written`, which holds [`TEXT`].
+    fn unpack(written: &[u8], mut copy: &[u8]) -> Result<Vec<u8>, Fault> {
+        let contents =
+            Contents { raw_bytes: TEXT.len() as u64, stored_bytes: copy.len() as u64, hash: checksum(written) };
+        let mut unpacker = Unpacker::new(contents);
+        let mut data = Vec::new();
+        while let Some(length) = unpacker.wanted_bytes()? {
+            if let Some(Stretch::Data(raw, length)) = unpacker.feed(buffer(copy.split_off(..length).unwrap()))? {
+                data.extend(&raw[..length]);
+            }
         }
-        if checksum(&raw[..raw_bytes]) == stated {
-            Ok(Some(Stretch::Data(raw, raw_bytes)))
-        } else {
-            Err(Fault::Damaged)
+        Ok(data)
+    }
+
+    #[test]
+    fn a_chunk_that_its_codec_gets_wrong_is_stored_with_a_plainer_one() {
+        let cases: [(&[Codec], _); 2] =
+            [(&[Codec::Columnar], Compression::Zstd), (&[Codec::Columnar, Codec::Zstd], Compression::None)];
+        for (faulty, expected) in cases {
+            let frame = Frame::of_data(buffer(TEXT), TEXT.len(), COLUMNAR, |method, raw, out| {
+                if !faulty.contains(&method.codec) {
+                    return Encoder::default().encode(method, raw, out);
+                }
+                out[..MISCODED.len()].copy_from_slice(MISCODED);
+                Some(MISCODED.len())
+            });
+            assert_eq!(unseal::<FrameHeader>(&frame.header[4..]).unwrap().compression, expected);
+            let segment = stored_bytes(&frame);
+            assert!(unpack(&segment, &segment).unwrap() == TEXT);
+        }
+    }
+
+    #[test]
+    fn rot_anywhere_is_damage_and_only_an_intact_copy_is_called_miscoded() {
+        let content = Content::Data(checksum(TEXT));
+        let header = FrameHeader::new(content, TEXT.len() as u64, Compression::Lz4, MISCODED.len() as u32);
+        let segment = stored_bytes(&Frame::new(header, buffer(MISCODED)));
+        assert_eq!(unpack(&segment, &segment), Err(Fault::Miscoded));
+        for offset in 0..segment.len() {
+            let mut rotten = segment.clone();
+            rotten[offset] ^= 0x10;
+            assert_eq!(unpack(&segment, &rotten), Err(Fault::Damaged));
+            assert_eq!(unpack(&segment, &segment[..offset]), Err(Fault::Damaged));
         }
     }
 }

@@ -6,6 +6,7 @@
 
 pub mod admin;
 pub mod catalogue;
+mod channel;
 mod commit;
 pub mod format;
 mod frames;

@@ -1,6 +1,6 @@
 //! The real [`World`]: etcd or the embedded catalogue, and calls to workers over the engine's links.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
@@ -11,14 +11,15 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
 
-use super::catalogue::{Embedded, Etcd, Request, Response};
-use super::records::{CopyName, Id, SegmentId};
+use super::catalogue::{Embedded, Etcd, Lease, Request, Response};
+use super::channel::Channel;
+use super::records::{Contents, CopyName, Id, SegmentId};
 use super::world::{Contact, Order, Report, Sources, World};
 use crate::config::{Address, CatalogueChoice, Config, Home, Invalid};
 use crate::io::blocking;
-use crate::link::{Dialer, Keys, Link};
+use crate::link::{Dialer, Keys};
 use crate::wire::hello::Hello;
-use crate::wire::{CHUNK_BYTES, MAX_MESSAGE_BYTES, decode, one_line};
+use crate::wire::{CHUNK_BYTES, decode, one_line};
 
 const DIAL_PATIENCE: Duration = Duration::from_secs(4);
 /// A worker that is at work says so every second.
@@ -27,7 +28,8 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(8);
 const STUCK_AFTER: Duration = Duration::from_secs(120);
 /// A worker closes a connection that has been idle for twice this.
 pub(super) const IDLE_LIFE: Duration = Duration::from_secs(30);
-pub(super) const SEND_PATIENCE: Duration = Duration::from_secs(20);
+/// A segment's bytes crowd the link, where TCP may hold one stream back for a while. And giving up costs all that was sent.
+const SILENCE_LIMIT_IN_TRANSFER: Duration = Duration::from_secs(20);
 /// The inventory of a worker with ten million copies.
 const MOST_ANSWER_BYTES: usize = 1 << 30;
 
@@ -47,12 +49,22 @@ pub(super) enum Task {
         copy: CopyName,
         bytes_per_second: Option<u64>,
     },
-    /// After the answer the caller sends blocks, each behind its length; a length of 0; and the
-    /// `Contents`. A second answer says that the copy is durable.
+    /// After the answer the caller sends [`Piece`]s. A second answer says that the copy is durable.
     Store {
         intent: Id,
         segment: SegmentId,
+        /// The caller's. The worker renews it too, because the caller's renewals queue behind its data.
+        lease: Lease,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Piece {
+    /// So many bytes of the segment follow.
+    Bytes(u32),
+    /// The caller is alive, and has nothing to send yet.
+    Pause,
+    End(Contents),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,7 +129,7 @@ impl Access {
 
 #[derive(Default)]
 struct Peer {
-    idle: Vec<(Instant, Link)>,
+    idle: Vec<(Instant, Channel)>,
     failed_at: Option<Instant>,
 }
 
@@ -128,17 +140,22 @@ pub struct Net {
     peers: Rc<RefCell<HashMap<String, Peer>>>,
 }
 
-pub(super) async fn hear<T: DeserializeOwned>(link: &Link, on_progress: &dyn Fn(u64)) -> Result<T> {
-    let (mut bytes, mut advanced) = (Vec::new(), Instant::now());
+/// Waits for a worker's answer. `advanced_at` is when the worker last got anywhere, or had nothing to get on with.
+pub(super) async fn hear<T: DeserializeOwned>(
+    channel: &Channel,
+    advanced_at: &Cell<Instant>,
+    on_progress: &dyn Fn(u64),
+) -> Result<T> {
+    let mut bytes = Vec::new();
     loop {
-        match link.recv_message(MAX_MESSAGE_BYTES).await? {
+        match channel.receive().await? {
             Answer::Working(0) => ensure!(
-                advanced.elapsed() < STUCK_AFTER,
+                advanced_at.get().elapsed() < STUCK_AFTER,
                 "it has got nowhere for {} s; check its disk",
                 STUCK_AFTER.as_secs()
             ),
             Answer::Working(done) => {
-                advanced = Instant::now();
+                advanced_at.set(Instant::now());
                 on_progress(done);
             }
             Answer::More(_) if bytes.len() > MOST_ANSWER_BYTES => bail!("its answer is too long"),
@@ -154,13 +171,14 @@ impl Net {
         work(self.peers.borrow_mut().entry(address.into()).or_default())
     }
 
-    /// For a link on which the last exchange is complete.
-    pub(super) fn keep(&self, address: &str, link: Link) {
+    /// For a channel on which the last exchange is complete.
+    pub(super) fn keep(&self, address: &str, mut channel: Channel) {
+        channel.patience = SILENCE_LIMIT;
         self.peers
             .borrow_mut()
             .values_mut()
             .for_each(|peer| peer.idle.retain(|(since, _)| since.elapsed() < IDLE_LIFE));
-        self.with_peer(address, |peer| peer.idle.push((Instant::now(), link)));
+        self.with_peer(address, |peer| peer.idle.push((Instant::now(), channel)));
     }
 
     /// The same sources, with those last that have lately been out of reach.
@@ -172,11 +190,11 @@ impl Net {
         sources
     }
 
-    async fn dial(&self, address: &str) -> Result<Link> {
+    async fn dial(&self, address: &str) -> Result<Channel> {
         let address: Address = address.parse().map_err(|cure: String| anyhow!(cure))?;
         let dialer = Dialer { address, keys: self.access.keys.clone(), tunnel: None };
         let (link, _) = dialer.call(dialer.address.port, &Hello::Pool, DIAL_PATIENCE).await?;
-        Ok(link.park().resume(Arc::default())?.with_patience(SILENCE_LIMIT))
+        Ok(Channel::new(link.park(), Arc::default(), SILENCE_LIMIT)?)
     }
 
     async fn call<T: DeserializeOwned>(
@@ -184,17 +202,17 @@ impl Net {
         address: &str,
         call: &Call,
         on_progress: &dyn Fn(u64),
-    ) -> Result<(Link, T)> {
-        let exchange = async |link: Link| {
-            tokio::time::timeout(SEND_PATIENCE, link.send_message(call)).await??;
-            hear(&link, on_progress).await.map(|answer| (link, answer))
+    ) -> Result<(Channel, T)> {
+        let exchange = async |channel: Channel| {
+            channel.send(call).await?;
+            hear(&channel, &Cell::new(Instant::now()), on_progress).await.map(|answer| (channel, answer))
         };
         let kind = |outcome: &Result<_>| {
             outcome.as_ref().err().and_then(|error| Some(error.downcast_ref::<io::Error>()?.kind()))
         };
         let idle = self.with_peer(address, |peer| peer.idle.pop()).filter(|(since, _)| since.elapsed() < IDLE_LIFE);
         let mut outcome = match idle {
-            Some((_, link)) => Some(exchange(link).await),
+            Some((_, channel)) => Some(exchange(channel).await),
             None => None,
         };
         // It may only have restarted since.
@@ -207,13 +225,20 @@ impl Net {
         outcome
     }
 
-    pub(super) async fn begin(&self, worker: &Contact, task: Task) -> Result<Link> {
+    pub(super) async fn begin(&self, worker: &Contact, task: Task) -> Result<Channel> {
         let called = self.call::<()>(&worker.address, &Call::Worker(worker.id, task), &drop).await;
-        called.map(|(link, ())| link).with_context(|| worker.to_string())
+        let (mut channel, ()) = called.with_context(|| worker.to_string())?;
+        channel.patience = SILENCE_LIMIT_IN_TRANSFER;
+        Ok(channel)
     }
 
-    /// The copy's bytes are next on the link.
-    pub(super) async fn read(&self, worker: &Contact, copy: CopyName, bytes_per_second: Option<u64>) -> Result<Link> {
+    /// The copy's bytes are next on the channel.
+    pub(super) async fn read(
+        &self,
+        worker: &Contact,
+        copy: CopyName,
+        bytes_per_second: Option<u64>,
+    ) -> Result<Channel> {
         self.begin(worker, Task::Read { copy, bytes_per_second }).await
     }
 }
@@ -225,9 +250,9 @@ impl World for Net {
             Route::Embedded(embedded) => blocking(move || embedded.call(request)).await,
             Route::Daemon(address) => {
                 let called = self.call(&address, &Call::Catalogue(request), &drop).await;
-                let (link, response) =
+                let (channel, response) =
                     called.with_context(|| format!("the embedded catalogue of the ptsd at {address}"))?;
-                self.keep(&address, link);
+                self.keep(&address, channel);
                 Ok(response)
             }
         }
@@ -235,9 +260,9 @@ impl World for Net {
 
     async fn order_watched(&self, worker: &Contact, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
         let call = Call::Worker(worker.id, Task::Order(order));
-        let (link, report) =
+        let (channel, report) =
             self.call(&worker.address, &call, on_progress).await.with_context(|| worker.to_string())?;
-        self.keep(&worker.address, link);
+        self.keep(&worker.address, channel);
         Ok(report)
     }
 

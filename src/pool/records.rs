@@ -59,6 +59,14 @@ impl Part {
         let part = self.id;
         (0..self.segments).map(move |index| SegmentId { part, index })
     }
+
+    pub fn listing_ids(&self) -> impl Iterator<Item = SegmentId> + use<> {
+        self.segment_ids().take(self.listing_segments as usize)
+    }
+
+    pub fn data_ids(&self) -> impl Iterator<Item = SegmentId> + use<> {
+        self.segment_ids().skip(self.listing_segments as usize)
+    }
 }
 
 impl Head {

@@ -8,6 +8,7 @@ use std::time::Duration;
 pub use super::format::settings::*;
 use crate::config::{Invalid, bandwidth, choice, number, parse_duration, unquoted};
 
+const SET_ASIDE: &str = "_recovered_";
 const MOST_NAME_BYTES: usize = 128;
 pub const MOST_COPIES: u8 = 15;
 /// The settings are one record.
@@ -55,7 +56,11 @@ impl TableName {
     /// Another name in the same library, for what a recovery finds in conflict with this one.
     pub fn set_aside(&self, id: impl fmt::Display) -> Self {
         let end = self.0.floor_char_boundary(self.library().len() + 100);
-        Self(format!("{}_recovered_{id:.8}", &self.0[..end]))
+        Self(format!("{}{SET_ASIDE}{id:.8}", &self.0[..end]))
+    }
+
+    pub fn is_set_aside(&self) -> bool {
+        self.0.contains(SET_ASIDE)
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::World;
+use super::catalogue::OutOfSpace;
 use super::planner::jobs::{Hints, jobs};
 use super::records::{Head, Id, Service};
 use super::settings::Policy;
@@ -21,6 +22,8 @@ pub struct Status {
     pub progress: Progress,
     /// Why nothing can be committed, moved or deleted.
     pub frozen: Option<String>,
+    /// What keeps etcd from taking writes, or will in time.
+    pub catalogue_problems: Vec<String>,
     pub planner: Option<String>,
     pub settings: Vec<String>,
 }
@@ -45,6 +48,8 @@ pub struct Table {
     pub copies: u8,
     /// -1 if it cannot be read now.
     pub failures_survivable: i64,
+    /// Of whole zones. It is lower where copies have to share one.
+    pub zone_failures_survivable: i64,
     pub bytes: u64,
     /// Of one copy.
     pub stored_bytes: u64,
@@ -71,6 +76,7 @@ fn table(view: &View, head: &Head) -> Table {
         name: head.name.to_string(),
         copies: head.copies,
         failures_survivable: view.failures_survivable(head),
+        zone_failures_survivable: view.zone_failures_survivable(head),
         bytes: head.data_bytes(),
         stored_bytes: segments.clone().fold(0, |sum, (_, segment)| sum.saturating_add(segment.contents.stored_bytes)),
         segments: segments.count(),
@@ -118,7 +124,10 @@ pub async fn status(world: &impl World) -> Result<Status> {
     let paused = overview.settings.is_paused;
     let bytes_per_second =
         if bytes_left == 0 || paused || report.stall.is_some() { 0 } else { report.bytes_per_second };
+    let mut catalogue_problems = Vec::from_iter(world.is_out_of_space().await.then(|| OutOfSpace.to_string()));
+    catalogue_problems.extend(overview.compaction_refusal.as_deref().map(one_line));
     Ok(Status {
+        catalogue_problems,
         workers: workers(&view),
         tables: view.heads.values().map(|head| table(&view, head)).collect(),
         bytes_moved: overview.bytes_moved,

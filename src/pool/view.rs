@@ -34,6 +34,9 @@ pub struct Overview {
     /// Workers that are down, and at whose address another disk now answers.
     pub superseded: BTreeSet<Id>,
     pub revision: i64,
+    pub compaction_refusal: Option<String>,
+    /// Only a command that has found it so sets this.
+    pub is_out_of_space: bool,
     clock: Option<Entry>,
 }
 
@@ -45,7 +48,7 @@ impl Roster {
 
     /// Adds to `txn` the change that `edit` makes, if the roster is still this one.
     pub fn change(&self, txn: Txn, edit: impl FnOnce(&mut Self)) -> Txn {
-        let mut next = Self { version: self.version + 1, members: self.members.clone() };
+        let mut next = Self { version: self.version.saturating_add(1), members: self.members.clone() };
         edit(&mut next);
         txn.swap(&keys::roster(), self.stored(), Some(&next))
     }
@@ -84,6 +87,8 @@ impl Overview {
             bytes_moved: found.get(&keys::bytes_moved())?.unwrap_or(0),
             owned_intents: found.by_id::<bool>(keys::OWNERS)?.into_keys().collect(),
             readers: found.by_id(keys::READERS)?.into_values().collect(),
+            compaction_refusal: found.get(&keys::compaction_refusal())?,
+            is_out_of_space: false,
             revision: found.latest_revision(),
             clock: found.entry(&keys::clock()).cloned(),
         })
@@ -299,6 +304,17 @@ impl View {
                 .iter()
                 .flat_map(move |part| self.segments_of(part.id).map(move |(id, segment)| (head, *id, segment)))
         })
+    }
+
+    /// Like [`Self::failures_survivable`], for whole zones.
+    pub fn zone_failures_survivable(&self, head: &Head) -> i64 {
+        let zones = |id| {
+            let holders = self.segments.get(&id).into_iter().flat_map(|segment| &segment.holders);
+            let reachable = holders.filter(|holder| !holder.is_damaged && self.overview.is_up(holder.worker));
+            let zone = |worker: Id| self.overview.roster.members.get(&worker)?.zone.as_ref();
+            reachable.map(|holder| zone(holder.worker).ok_or(holder.worker)).collect::<BTreeSet<_>>().len()
+        };
+        head.segment_ids().map(zones).min().unwrap_or(0) as i64 - 1
     }
 
     /// How many more workers can fail with the table still readable. -1 if it is not readable now.

@@ -6,14 +6,20 @@ use futures_util::future::join_all;
 use super::catalogue::{Txn, keys};
 use super::records::{Id, Intent, Member, Phase, Receipt, Segment};
 use super::view::Overview;
-use super::world::{Order, World};
+use super::world::{Order, Report, World};
 
-/// The holders of a table's anchor have heard of any later commit. If the catalogue has lost one,
-/// it is frozen by the time that this returns.
-pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) {
-    let up = anchor.holders.iter().filter(|holder| overview.is_up(holder.worker));
-    let contacts: Vec<_> = up.filter_map(|holder| overview.roster.contact(holder.worker)).collect();
-    join_all(contacts.iter().map(|contact| world.order(contact, Order::Vouch))).await;
+/// The holders of a table's anchor have heard of any later commit. This fails if one of them knows of a commit that
+/// the catalogue has lost.
+pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) -> Result<()> {
+    // A worker that starts while etcd is out of space cannot say that it is up.
+    let asked = anchor.holders.iter().filter(|holder| overview.is_up(holder.worker) || overview.is_out_of_space);
+    let contacts: Vec<_> = asked.filter_map(|holder| overview.roster.contact(holder.worker)).collect();
+    for report in join_all(contacts.iter().map(|contact| world.order(contact, Order::Vouch))).await {
+        if let Ok(Report::Frozen(freeze)) = report {
+            return Err(freeze.into());
+        }
+    }
+    Ok(())
 }
 
 /// Has workers record a commit. Any that is staying stands in for a witness that fails, and the planner calls that
@@ -33,7 +39,7 @@ pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &I
         let wanted = receipt.witnesses.len().max(receipt.quorum);
         let count = |outcomes: &[Result<Id>]| outcomes.iter().flatten().filter(is_staying).count();
         let others = overview.alive.keys().filter(is_staying).filter(|worker| !receipt.witnesses.contains(worker));
-        for other in others.take(2 * wanted + 1) {
+        for other in others.take(wanted.saturating_mul(2).saturating_add(1)) {
             if count(&outcomes) < wanted {
                 outcomes.push(tell(other).await);
             }

@@ -3,19 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::keys::{self, Key};
-use super::catalogue::{Entry, Found, Lease, MOST_OPS, Request, Response, Txn};
+use super::catalogue::{Entry, Found, Lease, MOST_OPS, OutOfSpace, Request, Response, Txn};
 use super::format::Stored;
-use super::records::{Contents, CopyName, Head, Id, Roster, Segment, SegmentId};
+use super::format::worker::Lineage;
+use super::records::{Contents, CopyName, Freeze, Head, Id, Roster, Segment, SegmentId};
 use super::settings::{Settings, TableName};
 use crate::wire::one_line;
 
 /// How long a process may be silent before it counts as gone.
 pub const LEASE_LENGTH: Duration = Duration::from_secs(8);
 pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// Counted from the first failure, however long the attempt before it took.
+const RETRY_FOR: Duration = Duration::from_secs(20);
 const PAGE_ENTRIES: usize = 5000;
 
 /// Enough to call a worker, and to name it.
@@ -59,6 +62,8 @@ pub enum Order {
         wanted: Vec<Wanted>,
         tables: Vec<TableName>,
         bytes_per_second: Option<u64>,
+        /// For a merge.
+        lineage: Option<Lineage>,
     },
     /// Look for these, tell the catalogue of any that are damaged, and have the heads of their tables.
     Check {
@@ -67,6 +72,18 @@ pub enum Order {
         reread: bool,
     },
     Inventory,
+    /// Drop this table, although the catalogue has no room for a receipt.
+    Drop(Head),
+}
+
+/// What a worker found when it looked at a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    Sound,
+    /// Missing or rotten.
+    Damaged,
+    /// As it was written, but it does not decode. No other copy does either.
+    Miscoded,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,8 +91,11 @@ pub enum Report {
     Done,
     /// For each that was wanted. It is verified and synced.
     Fetched(Vec<Result<Contents, String>>),
-    /// Whether each is sound.
-    Checked(Vec<bool>),
+    Checked(Vec<Verdict>),
+    /// The worker cannot vouch for the catalogue.
+    Frozen(Freeze),
+    /// False if the table has changed, and was kept.
+    Dropped(bool),
     Inventory(Box<Inventory>),
 }
 
@@ -91,6 +111,10 @@ pub struct Inventory {
     /// Parts of which it took copies, and then heard of no commit.
     pub unconfirmed: BTreeSet<Id>,
     pub copies: Vec<CopyName>,
+    /// The latest merges that it made, oldest first.
+    pub merges: Vec<Lineage>,
+    /// Tables that it was told to drop, and for which it has filed no receipt yet.
+    pub drops: Vec<Head>,
 }
 
 #[expect(async_fn_in_trait, reason = "no task changes threads")]
@@ -155,6 +179,26 @@ pub trait World {
         }
     }
 
+    /// Has a worker look at copies. Returns a verdict for each.
+    async fn check(
+        &self,
+        worker: &Contact,
+        copies: &[CopyName],
+        tables: Vec<TableName>,
+        reread: bool,
+    ) -> Result<Vec<Verdict>> {
+        match self.order(worker, Order::Check { copies: copies.into(), tables, reread }).await? {
+            Report::Checked(verdicts) if verdicts.len() == copies.len() => Ok(verdicts),
+            _ => bail!("{worker}: its answer does not fit"),
+        }
+    }
+
+    /// etcd refuses a write for lack of space before it looks at the guards, so this one is asked for and never made.
+    async fn is_out_of_space(&self) -> bool {
+        let probe = Txn::default().swap(&keys::probe(), Some(&true), Some(&true));
+        self.attempt(probe).await.is_err_and(|error| error.is::<OutOfSpace>())
+    }
+
     async fn grant(&self) -> Result<Lease> {
         let lease = ((u128::from_le_bytes(self.fresh_id().0) as u64 >> 1) as Lease).max(1);
         self.catalogue(Request::Grant(lease, LEASE_LENGTH)).await.map(|_| lease)
@@ -181,11 +225,12 @@ pub async fn leased<T>(world: &impl World, work: impl AsyncFnOnce(Lease) -> Resu
 
 /// Tries again for as long as etcd might take to restart, or to elect a leader.
 pub async fn persistently<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let deadline = tokio::time::Instant::now() + Duration::from_secs(20);
+    let mut first_failure = None;
     loop {
-        match attempt().await {
-            Err(_) if tokio::time::Instant::now() < deadline => tokio::time::sleep(RENEW_EVERY / 4).await,
-            outcome => return outcome,
+        let outcome = attempt().await;
+        if outcome.is_ok() || first_failure.get_or_insert_with(tokio::time::Instant::now).elapsed() >= RETRY_FOR {
+            return outcome;
         }
+        tokio::time::sleep(RENEW_EVERY / 4).await;
     }
 }

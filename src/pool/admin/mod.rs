@@ -3,6 +3,8 @@
 mod remove;
 mod wait;
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use futures_util::StreamExt;
 
@@ -10,10 +12,12 @@ pub use remove::Removal;
 pub use wait::{await_turn, wait};
 
 use super::catalogue::{Txn, keys};
+use super::frames::Fault;
 use super::planner::scrub;
-use super::settings::Settings;
+use super::records::SegmentId;
+use super::settings::{Settings, TableName};
 use super::view::{Overview, View};
-use super::world::{Order, World};
+use super::world::{Order, Verdict, World};
 
 const WORKERS_AT_ONCE: usize = 64;
 
@@ -46,8 +50,10 @@ pub async fn configure(world: &impl World, edit: impl Fn(&mut Settings) -> Resul
     loop {
         let overview = Overview::read(world).await?;
         overview.check_unfrozen()?;
-        let (old, mut new) =
-            (&overview.settings, Settings { version: overview.settings.version + 1, ..overview.settings.clone() });
+        let (old, mut new) = (
+            &overview.settings,
+            Settings { version: overview.settings.version.saturating_add(1), ..overview.settings.clone() },
+        );
         edit(&mut new)?;
         let before = |library| old.libraries.get(library).copied().unwrap_or_default();
         for (old, new) in
@@ -69,15 +75,52 @@ pub async fn configure(world: &impl World, edit: impl Fn(&mut Settings) -> Resul
     }
 }
 
-/// Has every copy reread now. Returns each worker's count of copies, and of damaged ones.
-pub async fn scrub(world: &impl World) -> Result<Vec<(String, usize, Result<usize>)>> {
+pub struct WorkerScrub {
+    pub name: String,
+    pub copies: usize,
+    /// How many of them are not sound.
+    pub damaged: Result<usize>,
+}
+
+#[derive(Default)]
+pub struct Scrub {
+    pub workers: Vec<WorkerScrub>,
+    /// What is wrong with each table that has a copy which is not sound.
+    pub tables: BTreeMap<TableName, String>,
+}
+
+/// Has every copy reread and decoded now.
+pub async fn scrub(world: &impl World) -> Result<Scrub> {
     let view = View::read(world).await?;
     view.overview.check_unfrozen()?;
     let due = scrub::copies(&view, |_, _| true)
         .into_iter()
         .filter_map(|(id, copies)| Some((view.overview.roster.contact(id)?, copies)));
-    let scrubs = futures_util::stream::iter(due).map(async |(contact, copies)| {
-        (view.overview.name_of(contact.id), copies.len(), scrub::reread(world, &contact, &copies).await)
+    let rereads = futures_util::stream::iter(due).map(async |(contact, copies)| {
+        let verdicts = scrub::reread(world, &contact, &copies).await;
+        (contact.id, copies, verdicts)
     });
-    Ok(scrubs.buffered(WORKERS_AT_ONCE).collect().await)
+    let mut report = Scrub::default();
+    let mut unsound: BTreeMap<SegmentId, Vec<Verdict>> = BTreeMap::new();
+    for (worker, copies, verdicts) in rereads.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await {
+        let damaged = verdicts.map(|verdicts| {
+            let faults = copies.iter().zip(verdicts).filter(|(_, verdict)| *verdict != Verdict::Sound);
+            faults.map(|(copy, verdict)| unsound.entry(copy.segment).or_default().push(verdict)).count()
+        });
+        report.workers.push(WorkerScrub { name: view.overview.name_of(worker), copies: copies.len(), damaged });
+    }
+    for (head, id, segment) in view.live_segments() {
+        let Some(verdicts) = unsound.get(&id) else { continue };
+        if verdicts.contains(&Verdict::Miscoded) {
+            report.tables.insert(head.name.clone(), Fault::Miscoded.to_string());
+        } else if verdicts.len() == segment.holders.len() {
+            report.tables.insert(head.name.clone(), "every copy of one of its segments is damaged".into());
+        } else {
+            report
+                .tables
+                .entry(head.name.clone())
+                .or_insert_with(|| "some copies are damaged, and will be replaced".into());
+        }
+    }
+    Ok(report)
 }

@@ -29,6 +29,8 @@ pub async fn await_turn(world: &impl World, tell: Tell<'_>) -> Result<()> {
         planned_at = if overview.planner.is_some() { Instant::now() } else { planned_at };
         let cause = match overview.progress.as_ref().and_then(|progress| progress.stall.as_deref()) {
             _ if overview.settings.is_paused => Some("the move is paused".into()),
+            // The planner could not even report the stall.
+            _ if world.is_out_of_space().await => Some("etcd is out of space".into()),
             Some(stall) => Some(format!("the move has stalled: {}", one_line(stall))),
             None => {
                 (planned_at.elapsed() >= STALLED_AFTER).then(|| "the move has stalled: no worker is planning".into())

@@ -10,14 +10,16 @@ use base64::prelude::*;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use ureq::tls::{ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, RustlsConnector};
 
-use super::{Entry, Request, Response, Txn, keys};
+use super::socket::{Dialer, SILENCE_LIMIT};
+use super::{Entry, OutOfSpace, Read, Request, Response, Txn, Write, keys};
 use crate::config::{Home, PoolConfig};
 use crate::wire::one_line;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
-/// A little more than etcd gives its own members.
-const PATIENCE: Duration = Duration::from_secs(8);
+/// Bounds the memory that a server which never stops talking can take.
+const MOST_ANSWER_BYTES: u64 = 2 << 30;
 /// A member that hangs must leave time to renew a lease at the next.
 const RENEW_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -111,10 +113,15 @@ impl Etcd {
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_PATIENCE))
+            .timeout_resolve(Some(SILENCE_LIMIT))
+            .timeout_connect(Some(SILENCE_LIMIT))
             .max_idle_connections_per_host(8);
         Ok(Self {
-            agent: options.build().into(),
+            agent: ureq::Agent::with_parts(
+                options.build(),
+                Dialer.chain(RustlsConnector::default()),
+                DefaultResolver::default(),
+            ),
             urls: urls.into(),
             current: AtomicUsize::new(0),
             prefix: format!("/pts/{}/", config.name),
@@ -149,8 +156,8 @@ impl Etcd {
         token: Option<&str>,
         take: &mut dyn FnMut(Value) -> bool,
     ) -> Result<(), Fault> {
-        let patience = if path == "lease/keepalive" { RENEW_PATIENCE } else { PATIENCE };
-        let mut request = self.agent.post(format!("{url}/v3/{path}")).config().timeout_global(Some(patience)).build();
+        let patience = (path == "lease/keepalive").then_some(RENEW_PATIENCE);
+        let mut request = self.agent.post(format!("{url}/v3/{path}")).config().timeout_global(patience).build();
         if let Some(token) = token.filter(|token| !token.is_empty()) {
             request = request.header("Authorization", token);
         }
@@ -164,7 +171,7 @@ impl Etcd {
             _ => Fault::Silent(error.to_string()),
         })?;
         let (status, mut last) = (response.status(), Ok(()));
-        for line in BufReader::new(response.into_body().into_reader()).lines() {
+        for line in BufReader::new(response.into_body().into_with_config().limit(MOST_ANSWER_BYTES).reader()).lines() {
             let line = line.map_err(|error| Fault::Silent(error.to_string()))?;
             let Ok(answer) = serde_json::from_str::<Value>(&line) else {
                 return Err(Fault::Refused(format!("{status}: {line:.200}")));
@@ -220,6 +227,9 @@ impl Etcd {
             let url = &self.urls[turn % self.urls.len()];
             let (cause, may_go_on) = match self.log_in_and_exchange(url, path, body, take) {
                 Ok(()) => return Ok(()),
+                Err(Fault::Refused(cause) | Fault::Silent(cause)) if cause.contains("space exceeded") => {
+                    bail!(OutOfSpace)
+                }
                 Err(Fault::Refused(cause)) => {
                     bail!("etcd at {url} refuses: {}{}", one_line(&cause), cure(&cause).unwrap_or_default())
                 }
@@ -247,24 +257,65 @@ impl Etcd {
             .context("what POOL names does not answer as etcd does")
     }
 
-    fn transact(&self, Txn { guards, reads, writes }: &Txn) -> Result<Response> {
-        let compare: Vec<_> = guards.iter().map(|(key, value)| match value {
-   Some(value) => json!({ "key": self.key(key), "result": "EQUAL", "target": "VALUE", "value": BASE64_STANDARD.encode(value) }),
-   None => json!({ "key": self.key(key), "result": "EQUAL", "target": "CREATE", "create_revision": "0" }),
-  }).collect();
-        let failure: Vec<_> = reads.iter().map(|read| {
-   json!({ "request_range": { "key": self.key(&read.from), "range_end": self.key(&read.to), "limit": read.limit.to_string() } })
-  }).collect();
-        let changes = writes.iter().map(|write| match &write.value {
-   Some(value) => json!({ "request_put": { "key": self.key(&write.key), "value": BASE64_STANDARD.encode(value), "lease": write.lease.unwrap_or(0).to_string() } }),
-   None => json!({ "request_delete_range": { "key": self.key(&write.key) } }),
-  });
-        let success: Vec<_> = failure.iter().cloned().chain(changes).collect();
-        let answer = self.ask(
-            "kv/txn",
-            &json!({ "compare": compare, "success": success, "failure": failure }),
-            writes.is_empty(),
-        )?;
+    fn comparison(&self, key: &str, value: Option<&[u8]>) -> Value {
+        let key = self.key(key);
+        match value.map(|value| BASE64_STANDARD.encode(value)) {
+            Some(value) => json!({ "key": key, "result": "EQUAL", "target": "VALUE", "value": value }),
+            None => json!({ "key": key, "result": "EQUAL", "target": "CREATE", "create_revision": "0" }),
+        }
+    }
+
+    fn range(&self, read: &Read) -> Value {
+        json!({ "key": self.key(&read.from), "range_end": self.key(&read.to), "limit": read.limit.to_string() })
+    }
+
+    fn change(&self, write: &Write) -> Value {
+        let key = self.key(&write.key);
+        let lease = write.lease.unwrap_or(0).to_string();
+        match write.value.as_ref().map(|value| BASE64_STANDARD.encode(value)) {
+            Some(value) => json!({ "request_put": { "key": key, "value": value, "lease": lease } }),
+            None => json!({ "request_delete_range": { "key": key } }),
+        }
+    }
+
+    /// Before 3.4.23 and 3.5.7, an etcd that is out of space refuses even the transactions that add nothing, but takes
+    /// their steps one by one. Nobody can write between those steps until an operator has made room.
+    fn transact_in_steps(&self, Txn { guards, reads, writes }: &Txn) -> Result<Response> {
+        let mut revision = 0;
+        let mut fetch = |read: &Read| {
+            let mut range = self.range(read);
+            range["revision"] = revision.to_string().into();
+            let answer = self.ask("kv/range", &range, true)?;
+            if revision == 0 {
+                revision = number(&answer["header"]["revision"]);
+            }
+            list(&answer["kvs"]).iter().map(|pair| self.entry(pair, false)).collect::<Result<Vec<_>>>()
+        };
+        let mut response = Response { succeeded: true, entries: Vec::new() };
+        for read in reads {
+            response.entries.extend(fetch(read)?);
+        }
+        for (key, expected) in guards {
+            response.succeeded &= fetch(&Read::one(key))?.pop().and_then(|entry| entry.value) == *expected;
+        }
+        for write in writes.iter().filter(|_| response.succeeded) {
+            self.ask("kv/deleterange", &json!({ "key": self.key(&write.key) }), false)?;
+        }
+        Ok(response)
+    }
+
+    fn transact(&self, txn: &Txn) -> Result<Response> {
+        let compare: Vec<_> = txn.guards.iter().map(|(key, value)| self.comparison(key, value.as_deref())).collect();
+        let failure: Vec<_> = txn.reads.iter().map(|read| json!({ "request_range": self.range(read) })).collect();
+        let success: Vec<_> =
+            failure.iter().cloned().chain(txn.writes.iter().map(|write| self.change(write))).collect();
+        let body = json!({ "compare": compare, "success": success, "failure": failure });
+        let answer = match self.ask("kv/txn", &body, txn.writes.is_empty()) {
+            Err(error) if error.is::<OutOfSpace>() && txn.writes.iter().all(|write| write.value.is_none()) => {
+                return self.transact_in_steps(txn);
+            }
+            answer => answer?,
+        };
         let pairs = list(&answer["responses"]).iter().flat_map(|response| list(&response["response_range"]["kvs"]));
         Ok(Response {
             succeeded: answer["succeeded"] == true,
@@ -299,7 +350,11 @@ impl Etcd {
             Request::Renew(lease) => self.ask("lease/keepalive", &json!({ "ID": lease.to_string() }), true),
             Request::Revoke(lease) => self.ask("lease/revoke", &json!({ "ID": lease.to_string() }), true),
             Request::Compact(revision) => {
-                self.ask("kv/compaction", &json!({ "revision": revision.to_string() }), false)
+                match self.ask("kv/compaction", &json!({ "revision": revision.to_string() }), false) {
+                    // Another pool, or etcd itself, has got there first.
+                    Err(error) if error.to_string().contains("has been compacted") => Ok(Value::Null),
+                    answer => answer,
+                }
             }
         }?;
         Ok(Response {
@@ -323,7 +378,6 @@ fn cure(cause: &str) -> Option<&'static str> {
         ("user name is empty", "; put USER:PASSWORD in a file, and name it in ETCD_AUTH_FILE"),
         ("authentication failed", "; correct ETCD_AUTH_FILE"),
         ("permission denied", "; grant that user readwrite on the prefix /pts/"),
-        ("space exceeded", "; compact and defragment it, then disarm its alarm"),
         ("Not Found", "; POOL must name the client URL of etcd 3.4 or later, with its JSON gateway enabled"),
     ];
     cures.into_iter().find(|(words, _)| cause.contains(words)).map(|(_, cure)| cure)

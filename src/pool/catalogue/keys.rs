@@ -60,6 +60,16 @@ pub fn progress() -> Key<Progress> {
     key("state/progress")
 }
 
+/// Present while etcd refuses the planner's compactions, with its answer.
+pub fn compaction_refusal() -> Key<String> {
+    key("state/uncompacted")
+}
+
+/// Never present.
+pub fn probe() -> Key<bool> {
+    key("state/probe")
+}
+
 pub fn bytes_moved() -> Key<u64> {
     key("state/moved")
 }

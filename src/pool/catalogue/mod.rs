@@ -4,6 +4,7 @@ mod embedded;
 mod etcd;
 pub mod keys;
 mod memory;
+mod socket;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -27,6 +28,14 @@ pub const MOST_TXN_BYTES: usize = 1400 << 10;
 
 /// Chosen by its holder, and above 0.
 pub type Lease = i64;
+
+/// The catalogue takes only reads and deletes. As after any error, the write may have happened.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "etcd is out of space, so tables can only be read and dropped; run etcdctl's `compact`, `defrag` and \
+     `alarm disarm`, and raise --quota-backend-bytes if that frees too little"
+)]
+pub struct OutOfSpace;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -87,6 +96,12 @@ pub struct Read {
     pub limit: usize,
 }
 
+impl Read {
+    fn one(key: &str) -> Self {
+        Self { from: key.into(), to: format!("{key}\0"), limit: 1 }
+    }
+}
+
 /// The reads always happen, and first. The writes happen if every guard holds.
 ///
 /// Guards compare values and not revisions, because a catalogue restored from a snapshot gives the
@@ -129,7 +144,7 @@ impl Txn {
     }
 
     pub fn read<T>(mut self, key: &Key<T>) -> Self {
-        self.reads.push(Read { from: key.0.clone(), to: format!("{}\0", key.0), limit: 1 });
+        self.reads.push(Read::one(&key.0));
         self
     }
 

@@ -79,6 +79,8 @@ pub struct Part {
     pub listing_segments: u32,
     /// Of both streams. The data has at least one, even if it is empty.
     pub segments: u32,
+    /// The table has the last so many bytes of the data. That is all of it, unless a recovery found the
+    /// beginning of a merged part elsewhere too.
     pub data_bytes: u64,
 }
 

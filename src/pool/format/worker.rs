@@ -9,7 +9,7 @@ use super::{Unreadable, first_format};
 /// Which files the directory has, and how they are named.
 const DIRECTORY_FORMAT: u32 = 1;
 
-first_format!(Charter, Mark);
+first_format!(Charter, Lineage, Mark);
 
 /// `worker.json`.
 #[derive(Serialize, Deserialize)]
@@ -58,4 +58,18 @@ impl Mark {
     pub fn count(self) -> u64 {
         u64::from_le_bytes(self.0)
     }
+}
+
+/// What a merged part was made of.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lineage {
+    pub part: Id,
+    /// In their order.
+    pub inputs: Vec<MergeInput>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct MergeInput {
+    pub part: Id,
+    pub data_bytes: u64,
 }

@@ -25,6 +25,11 @@ impl Placer {
         }
     }
 
+    /// How many workers can still be chosen.
+    pub fn usable(&self) -> usize {
+        self.candidates.iter().filter(|candidate| candidate.weight > 0.0).count()
+    }
+
     /// Gives the worker nothing more.
     pub fn rule_out(&mut self, worker: Id) {
         self.candidates

@@ -11,6 +11,7 @@ use super::jobs::Job;
 use super::mover::{Batch, MOST_JOBS};
 use crate::pool::plan::Reason;
 use crate::pool::records::Id;
+use crate::pool::settings::MOST_COPIES;
 use crate::pool::view::Overview;
 use crate::pool::world::World;
 
@@ -21,6 +22,8 @@ const BATCH_TIME: Duration = Duration::from_secs(2);
 const BATCH_BYTES: (u64, u64) = (32 << 20, 256 << 20);
 /// The heads that one transaction compares.
 const BATCH_PARTS: usize = 20_000;
+/// A segment is fetched again from each of its holders until one has a sound copy.
+const MOST_SOURCES: u64 = MOST_COPIES as u64 + 1;
 const SHUN_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -137,7 +140,9 @@ pub async fn lane(world: impl World, board: Rc<RefCell<Board>>) {
             } else {
                 board.failed_at.remove(&jobs[0].to);
             }
-            let fetched = board.running.remove(&intent).map_or(0, |(_, fetched)| fetched);
+            // The count is the target's word, and the pause below must stay finite.
+            let believable_bytes = jobs.iter().map(|job| job.bytes).sum::<u64>() * MOST_SOURCES;
+            let fetched = board.running.remove(&intent).map_or(0, |(_, fetched)| fetched).min(believable_bytes);
             board.strides.insert(jobs[0].to, (fetched as f64 * BATCH_TIME.div_duration_f64(began.elapsed())) as u64);
             board.finished.push(jobs);
             fetched

@@ -1,7 +1,7 @@
 //! Finishes intents that their owners are done with: aborts the open ones, and retires what the
 //! aborted and the committed ones leave behind.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
@@ -19,6 +19,8 @@ enum Step {
     /// Write this phase, and no more.
     Enter(Phase),
     Witness,
+    /// Delete the intent, and no more.
+    Forget,
     /// Retire what is left, and delete the intent.
     Finish(Vec<(SegmentId, Segment)>),
 }
@@ -53,8 +55,12 @@ fn hearing_step(view: &View, intent: &Intent, receipt: &Receipt) -> Option<Step>
 impl Cleanup {
     /// `None` while its owner, a witness or a reader still needs it.
     pub fn due(view: &View, id: Id, intent: &Intent) -> Option<Self> {
+        // Whatever an intent says, no part that a table lists is retired.
+        let listed =
+            || -> BTreeSet<_> { view.heads.values().flat_map(|head| &head.parts).map(|part| part.id).collect() };
         let finish = |parts: &[Id]| {
-            let segments = parts.iter().flat_map(|part| view.segments_of(*part));
+            let listed = if parts.is_empty() { BTreeSet::new() } else { listed() };
+            let segments = parts.iter().filter(|part| !listed.contains(part)).flat_map(|part| view.segments_of(*part));
             Step::Finish(segments.map(|(id, segment)| (*id, segment.clone())).collect())
         };
         let is_read = |old: &Reader| {
@@ -63,6 +69,7 @@ impl Cleanup {
         let step = match &intent.phase {
             _ if view.overview.owned_intents.contains(&id) => return None,
             Phase::Open => Step::Enter(Phase::Aborted),
+            Phase::Aborted if listed().contains(&id) => Step::Forget,
             Phase::Aborted => finish(&[id]),
             Phase::Committed(receipt) if intent.unheard().is_some() => hearing_step(view, intent, receipt)?,
             Phase::Committed(receipt) if receipt.previous.as_ref().is_some_and(is_read) => return None,
@@ -103,6 +110,7 @@ impl Cleanup {
                 ensure!(witness(world, &self.overview, self.id, &self.intent).await?, "a witness is out of reach");
                 return Ok(());
             }
+            (Step::Forget, _) => None,
             (Step::Enter(phase), _) => Some(Intent { phase: phase.clone(), ..self.intent.clone() }),
             (Step::Finish(segments), Phase::Committed(receipt)) => {
                 self.retire_obsolete(world, receipt, segments).await.map(|()| None)?

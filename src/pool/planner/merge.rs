@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
 use crate::pool::commit::{Draft, Upload};
+use crate::pool::format::worker::{Lineage, MergeInput};
 use crate::pool::plan::Standing;
 use crate::pool::records::{Head, Holder, Id, Part, Segment, SegmentId};
 use crate::pool::table::segment_bytes;
@@ -48,7 +49,9 @@ impl Merge {
         }
         let size = |part: &Part| {
             let raw = view.segments_of(part.id).map(|(_, segment)| segment.contents.raw_bytes);
-            (part.segments == part.listing_segments + 1 && part.listing_segments == u32::from(head.is_dir))
+            // A part that skips its beginning would have it again once merged.
+            let is_whole = raw.clone().last() == Some(part.data_bytes);
+            (is_whole && part.segments == part.listing_segments + 1 && part.listing_segments == u32::from(head.is_dir))
                 .then(|| raw.fold(0, u64::saturating_add))
         };
         let parts = head.parts
@@ -81,6 +84,8 @@ impl Merge {
             .zip(inputs)
             .map(|(index, inputs)| Wanted { segment: SegmentId { part: id, index }, inputs })
             .collect();
+        let inputs = parts.iter().map(|part| MergeInput { part: part.id, data_bytes: part.data_bytes }).collect();
+        let lineage = Lineage { part: id, inputs };
         let assemble = async |target: &Id| {
             let contact = draft.overview.roster.contact(*target).context("a holder has left the pool")?;
             let order = Order::Fetch {
@@ -88,6 +93,7 @@ impl Merge {
                 wanted: wanted.clone(),
                 tables: Vec::new(),
                 bytes_per_second: draft.overview.settings.rebalance_limit,
+                lineage: Some(lineage.clone()),
             };
             let Report::Fetched(outcomes) = world.order(&contact, order).await? else {
                 bail!("{contact}: its answer does not fit")
@@ -102,6 +108,11 @@ impl Merge {
         let holders: Vec<_> = targets.iter().map(|target| Holder::new(*target, id)).collect();
         let segments = made[0].iter().map(|&contents| Segment { contents, holders: holders.clone() }).collect();
         let merged = Part { id, data_bytes: parts.iter().map(|part| part.data_bytes).sum(), ..parts[0] };
+        // The inputs are retired once this is committed.
+        ensure!(
+            made[0].last().is_some_and(|data| data.raw_bytes == merged.data_bytes),
+            "the merged part has another size than its inputs"
+        );
         draft
             .commit(world, &head.name, Upload { segments, strays: Vec::new() }, async |now| {
                 let mut now =

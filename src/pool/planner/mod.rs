@@ -30,7 +30,8 @@ use super::world::{RENEW_EVERY, World, leased};
 const TICK: Duration = Duration::from_millis(200);
 pub const STALLED_AFTER: Duration = Duration::from_secs(30);
 /// etcd keeps every revision until it is compacted. An idle pool leaves it alone.
-const COMPACT_EVERY: (Duration, i64) = (Duration::from_secs(120), 1000);
+const COMPACT_EVERY: Duration = Duration::from_secs(120);
+const FEWEST_COMPACTED_REVISIONS: u64 = 1000;
 
 /// Stands for election until `stop` resolves, and plans while elected. `news` saves the wait for the next tick.
 pub async fn campaign<W: World + Clone + 'static>(world: W, me: Id, news: &Notify, stop: impl Future<Output = ()>) {
@@ -110,6 +111,7 @@ impl<W: World + Clone + 'static> Planner<W> {
                 self.steering.steer(&self.world, &self.view, has_changed, self.gauge.progress.stall.is_some());
                 // Each of these is tried again at the next tick.
                 let _ = self.keep_books().await;
+                self.compact().await;
             }
             tokio::select! {
                 biased;
@@ -140,8 +142,7 @@ impl<W: World + Clone + 'static> Planner<W> {
         chores.start_scrubs(view);
         gauge.measure(view, steering);
         self.last_roll = Instant::now();
-        self.report(elapsed).await?;
-        self.compact().await
+        self.report(elapsed).await
     }
 
     async fn report(&self, elapsed: Duration) -> Result<()> {
@@ -157,14 +158,30 @@ impl<W: World + Clone + 'static> Planner<W> {
     }
 
     /// Only up to the revision of the last time, so that whoever follows the changes can catch up.
-    async fn compact(&mut self) -> Result<()> {
-        let ((then, old), now) = (self.compacted, self.view.overview.revision);
-        if then.elapsed() > COMPACT_EVERY.0 && (now - old).abs() > COMPACT_EVERY.1 {
-            self.compacted = (Instant::now(), now);
-            if (1..now).contains(&old) {
-                self.world.catalogue(Request::Compact(old)).await?;
-            }
+    async fn compact(&mut self) {
+        let (compacted_at, old_revision) = self.compacted;
+        let revision = self.view.overview.revision;
+        if compacted_at.elapsed() <= COMPACT_EVERY || revision.abs_diff(old_revision) <= FEWEST_COMPACTED_REVISIONS {
+            return;
         }
-        Ok(())
+        self.compacted = (Instant::now(), revision);
+        if !(1..revision).contains(&old_revision) {
+            return;
+        }
+        let key = keys::compaction_refusal();
+        let report = match self.world.catalogue(Request::Compact(old_revision)).await {
+            Ok(_) if self.view.overview.compaction_refusal.is_none() => return,
+            Ok(_) => Txn::default().write(&key, None),
+            Err(error) => {
+                let refusal = format!(
+                    "etcd's history cannot be compacted, and will fill it unless etcd runs with \
+                     --auto-compaction-retention: {error:#}"
+                );
+                tracing::warn!("pool: {refusal}");
+                Txn::default().put_leased(&key, &refusal, self.lease)
+            }
+        };
+        // The next compaction reports again.
+        let _ = self.world.attempt(report).await;
     }
 }

@@ -12,7 +12,7 @@ use crate::pool::plan::Standing;
 use crate::pool::records::{CopyName, Holder, Id, Retirement, Segment, SegmentId};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
-use crate::pool::world::{Order, Report, Wanted, World};
+use crate::pool::world::{Order, Report, Verdict, Wanted, World};
 
 /// With a segment and a head for each, and their retirements, a batch fits one transaction.
 pub const MOST_JOBS: usize = 48;
@@ -110,8 +110,13 @@ impl<W: World> Batch<'_, W> {
         let ids: Vec<_> = wanted.iter().map(|wanted| wanted.segment).collect();
 
         let contact = draft.overview.roster.contact(target).context("the target has left the pool")?;
-        let order =
-            Order::Fetch { intent: draft.id, wanted, tables: self.tables(), bytes_per_second: self.bytes_per_second };
+        let order = Order::Fetch {
+            intent: draft.id,
+            wanted,
+            tables: self.tables(),
+            bytes_per_second: self.bytes_per_second,
+            lineage: None,
+        };
         let Report::Fetched(outcomes) = self.world.order_watched(&contact, order, self.on_progress).await? else {
             bail!("{contact}: its answer does not fit")
         };
@@ -145,14 +150,9 @@ impl<W: World> Batch<'_, W> {
         roll.asked.extend(copies);
         let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
             let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
-            let Report::Checked(verdicts) = self
-                .world
-                .order(&contact, Order::Check { copies: copies.clone(), tables: self.tables(), reread })
-                .await?
-            else {
-                bail!("{contact}: its answer does not fit")
-            };
-            Ok(copies.into_iter().zip(verdicts).filter(|(_, is_sound)| *is_sound).map(move |(copy, _)| (worker, copy)))
+            let verdicts = self.world.check(&contact, &copies, self.tables(), reread).await?;
+            let sound = copies.into_iter().zip(verdicts).filter(|(_, verdict)| *verdict == Verdict::Sound);
+            anyhow::Ok(sound.map(move |(copy, _)| (worker, copy)))
         };
         for answer in join_all(by_worker.into_iter().map(ask)).await {
             match answer {
@@ -184,7 +184,7 @@ impl<W: World> Batch<'_, W> {
             if let Some(added) = job.to.map(|to| Holder::new(to, draft.id)).filter(|added| unused.remove(&copy(added)))
             {
                 new.holders.insert(0, added);
-                moved += old.contents.stored_bytes;
+                moved = old.contents.stored_bytes.saturating_add(moved);
             }
             let mut confirmed = BTreeMap::new();
             for holder in new
@@ -202,6 +202,14 @@ impl<W: World> Batch<'_, W> {
                 for holder in new.holders.extract_if(.., goes) {
                     retired.entry(holder.worker).or_default().copies.push(copy(&holder).1);
                 }
+                let left: BTreeSet<_> = new
+                    .holders
+                    .iter()
+                    .map(copy)
+                    .filter(|copy| sound.contains(copy))
+                    .map(|(worker, _)| worker)
+                    .collect();
+                assert!(left.len() >= head.holders_wanted(), "a retirement leaves COPIES+1 confirmed holders");
             }
             if new != *old {
                 txn = txn.swap(&keys::segment(job.segment), Some(old), Some(&new));

@@ -54,9 +54,11 @@ pub fn promotions(view: &View, is_balanced: bool) -> Option<Txn> {
         .min();
     let next = |(id, member): (&Id, &Member)| match member.service {
         Service::Draining(since) if empty.contains(id) && oldest_intent.is_none_or(|oldest| oldest >= since) => {
-            Some((*id, Service::Removed(roster.version + 1)))
+            Some((*id, Service::Removed(roster.version.saturating_add(1))))
         }
-        Service::New | Service::Settled if empty.contains(id) => Some((*id, Service::Draining(roster.version + 1))),
+        Service::New | Service::Settled if empty.contains(id) => {
+            Some((*id, Service::Draining(roster.version.saturating_add(1))))
+        }
         Service::New if is_balanced && overview.is_up(*id) => Some((*id, Service::Settled)),
         _ => None,
     };

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::pool::records::{CopyName, Id};
 use crate::pool::view::View;
-use crate::pool::world::{Contact, Order, Report, World};
+use crate::pool::world::{Contact, Verdict, World};
 use crate::wire::fingerprint;
 
 const COPIES_AT_ONCE: usize = 64;
@@ -34,16 +34,11 @@ pub fn has_its_moment(copy: &CopyName, period: Duration, from: SystemTime, to: S
     passes(to) > passes(from)
 }
 
-/// Returns how many are damaged. The worker tells the catalogue which.
-pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<usize> {
-    let mut damaged = 0;
+/// Returns a verdict for each. The worker tells the catalogue of those that are not sound.
+pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<Vec<Verdict>> {
+    let mut verdicts = Vec::new();
     for some in copies.chunks(COPIES_AT_ONCE) {
-        let Report::Checked(verdicts) =
-            world.order(worker, Order::Check { copies: some.into(), tables: Vec::new(), reread: true }).await?
-        else {
-            bail!("{worker}: its answer does not fit")
-        };
-        damaged += verdicts.iter().filter(|is_sound| !**is_sound).count();
+        verdicts.extend(world.check(worker, some, Vec::new(), true).await?);
     }
-    Ok(damaged)
+    Ok(verdicts)
 }

@@ -1,5 +1,6 @@
 //! `pts pool recover`: freezes the pool, asks every worker what it has, and makes the catalogue say so.
 
+mod overlap;
 mod rebuild;
 
 use std::collections::BTreeMap;
@@ -103,7 +104,7 @@ pub async fn recover(world: &impl World, is_newcomer: bool) -> Result<Vec<String
         ensure!(now.as_ref() == Some(&freeze), overtaken);
         let mut txn = roster.change(guarded(), |roster| {
             merge(roster, &known);
-            roster.version = roster.version.max(known.version + 1);
+            roster.version = roster.version.max(known.version.saturating_add(1));
         });
         let joins_others = is_newcomer && known.members.values().filter(|member| !member.is_removed()).count() > 1;
         if let Some(latest) =

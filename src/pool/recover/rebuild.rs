@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::overlap::Overlap;
 use crate::pool::catalogue::{Txn, Write, keys};
 use crate::pool::records::{
     CopyName, Head, Holder, Id, Intent, Member, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
@@ -33,6 +34,31 @@ impl Evidence<'_> {
         self.found.get(&id).is_some_and(|copies| copies.iter().any(|(worker, _)| is_member(worker)))
     }
 
+    /// Whether each of its segments has a holder, which may be one that did not answer.
+    fn is_whole(&self, part: &Part) -> bool {
+        part.segment_ids().all(|id| self.segment(id).is_some_and(|segment| !segment.holders.is_empty()))
+    }
+
+    fn is_on_disk(&self, part: &Part) -> bool {
+        part.segment_ids().all(|id| self.exists(id)) && self.is_whole(part)
+    }
+
+    /// The head's parts, where one that was not found gives way to others with the same rows. Another history may
+    /// have merged it and unlinked it, or undone the merge that made it.
+    fn mended(&self, head: &Head, versions: &[&Head], overlap: &Overlap<'_>) -> Vec<Part> {
+        if head.parts.iter().all(|part| self.is_on_disk(part)) {
+            return head.parts.clone();
+        }
+        let mut others: Vec<_> = versions.iter().flat_map(|other| &other.parts).copied().collect();
+        others.sort_by_key(|part| part.data_bytes);
+        others.retain(|part| self.is_on_disk(part) && !head.parts.iter().any(|own| own.id == part.id));
+        let mend = |part: &Part| {
+            let substitutes = if self.is_on_disk(part) { None } else { overlap.substitutes(part, &others) };
+            substitutes.unwrap_or_else(|| vec![*part])
+        };
+        head.parts.iter().flat_map(mend).collect()
+    }
+
     /// The tables, and the names of those that workers have yet to hear of in this form.
     fn tables(&mut self) -> (BTreeMap<TableName, Head>, Vec<TableName>) {
         let mut versions: BTreeMap<Id, Vec<&Head>> = BTreeMap::new();
@@ -47,28 +73,37 @@ impl Evidence<'_> {
             .collect();
         latest.retain(|head| !self.gone.contains(&head.table));
         latest.retain(|head| listed.contains_key(&head.table) || head.segment_ids().any(|id| self.exists(id)));
-        // No part may belong to two tables, or dropping one would take it from the other.
-        let mut claimed = BTreeSet::new();
-        latest.sort_by_key(|head| std::cmp::Reverse(head.parts.len()));
-        latest.iter_mut().for_each(|head| head.parts.retain(|part| claimed.insert(part.id)));
+        // No part may belong to two tables, or dropping one would take it from the other. Nor may any row.
+        let mut overlap = Overlap::new(self.inventories.values().flat_map(|inventory| &inventory.merges));
+        latest.sort_by_key(|head| (head.name.is_set_aside(), std::cmp::Reverse(head.parts.len())));
+        // Whichever table gets a part must not skip more of it than another would have.
+        let mut widest: BTreeMap<Id, u64> = BTreeMap::new();
+        let mended: Vec<_> = latest.iter().map(|head| self.mended(head, &versions[&head.table], &overlap)).collect();
+        for part in mended.iter().flatten() {
+            let data_bytes = widest.entry(part.id).or_default();
+            *data_bytes = part.data_bytes.max(*data_bytes);
+        }
+        for (head, parts) in latest.iter_mut().zip(mended) {
+            let claim =
+                |part: Part| overlap.claim(Part { data_bytes: widest[&part.id], ..part }, self.is_on_disk(&part));
+            let parts: Vec<_> = parts.into_iter().filter_map(claim).collect();
+            if parts != head.parts {
+                head.parts = parts;
+                head.version = head.version.saturating_add(1);
+            }
+        }
         latest.retain(|head| !head.parts.is_empty());
         latest.sort_by_key(|head| !listed.contains_key(&head.table));
 
         // What was appended in a history that the latest head, or the drop, does not descend from.
-        let is_whole = |part: &Part| {
-            part.segment_ids().all(|id| self.segment(id).is_some_and(|segment| !segment.holders.is_empty()))
-        };
         let mut forks = Vec::new();
         for head in versions.values().flatten() {
-            let parts: Vec<_> = head
-                .parts
-                .iter()
-                .copied()
-                .filter(|part| !self.gone.contains(&part.id) && !claimed.contains(&part.id) && is_whole(part))
-                .collect();
-            claimed.extend(parts.iter().map(|part| part.id));
+            let kept = head.parts.iter().filter(|part| !self.gone.contains(&part.id) && self.is_whole(part));
+            let parts: Vec<_> = kept.filter_map(|part| overlap.claim(*part, self.is_on_disk(part))).collect();
             forks.extend((!parts.is_empty()).then(|| Head { table: (self.fresh_id)(), parts, ..(*head).clone() }));
         }
+        let all_parts = versions.values().flatten().flat_map(|head| &head.parts);
+        self.gone.extend(all_parts.filter(|part| overlap.is_redundant(part)).map(|part| part.id));
 
         let dropped: Vec<_> = versions
             .values()
@@ -88,7 +123,8 @@ impl Evidence<'_> {
                 || (index >= first_fork && head.name == name)
                 || (head.name != name && names.contains(&head.name))
             {
-                (head.name, head.version) = (name.set_aside((self.fresh_id)()), head.version + 1);
+                head.name = name.set_aside((self.fresh_id)());
+                head.version = head.version.saturating_add(1);
             }
             if head.name != name {
                 self.notes
@@ -157,6 +193,7 @@ pub(super) fn rebuild(
     let Evidence { found, gone, mut notes, .. } = evidence;
     let wanted: BTreeMap<_, _> =
         tables.values().flat_map(|head| head.parts.iter().map(|part| (part.id, head.holders_wanted()))).collect();
+    assert_eq!(wanted.len(), tables.values().map(|head| head.parts.len()).sum::<usize>(), "no part is in two tables");
     let is_held = |worker: Id, copy: &CopyName| {
         segments.get(&copy.segment).is_some_and(|segment| {
             segment.holders.iter().any(|holder| (holder.worker, segment.copy(copy.segment, holder)) == (worker, *copy))

@@ -1,6 +1,7 @@
 //! Runs the pool's real logic through seeded schedules of commands and faults, on a virtual clock.
 //! Then it heals everything, and demands that nothing acknowledged is lost and nothing is left over.
 
+mod scenes;
 mod story;
 mod world;
 
@@ -72,7 +73,7 @@ async fn write(
                 .context("too few workers")?;
             match wire
                 .call(&worker, async move |keeper, wire| {
-                    keeper.admit(wire, intent, vec![(vec![number], copy)], &[]).await
+                    keeper.admit(wire, intent, vec![(vec![number], copy)], &[], None).await
                 })
                 .await
             {
@@ -120,18 +121,26 @@ async fn write(
         .map(|()| table)
 }
 
+/// A drop does not wait for workers that are down, so with one up, one wipe can undo it.
+async fn was_alone(wire: &Wire, before: Overview) -> Result<bool> {
+    Ok([before, Overview::read(wire).await?].iter().any(|overview| overview.active().count() < 2))
+}
+
 impl Run {
     fn wire(&self) -> Wire {
         Wire { sim: self.sim.clone(), host: None }
     }
 
-    /// One in five is killed at some moment.
+    /// One command in five is killed at some moment.
+    fn command_life(&self) -> Duration {
+        Duration::from_millis(if self.sim.below(5) == 0 { self.sim.below(300) as u64 } else { 60_000 })
+    }
+
     fn launch(&mut self, command: impl AsyncFnOnce(&Wire, i64) -> Result<()> + 'static) {
-        let (wire, life_ms) = (self.wire(), if self.sim.below(5) == 0 { self.sim.below(300) as u64 } else { 60_000 });
+        let wire = self.wire();
+        let life = self.command_life();
         self.commands.spawn_local(async move {
-            drop(
-                timeout(Duration::from_millis(life_ms), leased(&wire, async |lease| command(&wire, lease).await)).await,
-            )
+            drop(timeout(life, leased(&wire, async |lease| command(&wire, lease).await)).await)
         });
     }
 
@@ -146,6 +155,25 @@ impl Run {
         });
     }
 
+    /// The catalogue gets room again at the next step, which may be in the middle of the drop.
+    fn drop_with_catalogue_full(&mut self, name: TableName) {
+        self.sim.tell(|| format!("FAULT: the catalogue is full, and {name} is dropped"));
+        self.sim.is_catalogue_full.set(true);
+        let wire = self.wire();
+        let promises = self.promises.clone();
+        let may_destroy = self.fewest_copies > 0;
+        let dropping = async move {
+            let before = Overview::read(&wire).await?;
+            let table = edits::drop_through_workers(&wire, &name).await?;
+            if !(may_destroy && was_alone(&wire, before).await?) {
+                promises.borrow_mut().dropped.insert(table);
+            }
+            anyhow::Ok(())
+        };
+        let life = self.command_life();
+        self.commands.spawn_local(async move { drop(timeout(life, dropping).await) });
+    }
+
     fn command(&mut self) {
         let (sim, promises) = (self.sim.clone(), self.promises.clone());
         let (name, copies): (TableName, _) =
@@ -158,6 +186,7 @@ impl Run {
             10..12 => self.launch(async move |wire, lease| {
                 edits::alter(wire, lease, &name, &[Setting::Copies(Some(copies))]).await
             }),
+            12 if sim.below(2) == 0 => self.drop_with_catalogue_full(name),
             12 => self.launch(async move |wire, lease| {
                 let (mut table, draft) = (None, Draft::open(wire, lease).await?);
                 draft
@@ -166,9 +195,7 @@ impl Run {
                         Ok(None)
                     })
                     .await?;
-                // A drop does not wait for workers that are down, so with one up, one wipe can undo it.
-                let is_alone =
-                    [draft.overview, Overview::read(wire).await?].iter().any(|overview| overview.active().count() < 2);
+                let is_alone = was_alone(wire, draft.overview).await?;
                 promises.borrow_mut().dropped.extend(table.filter(|_| !(may_destroy && is_alone)));
                 Ok(())
             }),
@@ -224,6 +251,7 @@ impl Run {
         sim.tell(|| "all is healed".into());
         sim.loss.set(0);
         sim.is_catalogue_down.set(false);
+        sim.is_catalogue_full.set(false);
         // With spares, so that the removals leave enough.
         sim.hosts.borrow_mut().resize_with(HOSTS + 2, Host::default);
         sim.hosts.borrow_mut().iter_mut().for_each(|host| (host.is_cut_off, host.is_full) = (false, false));
@@ -282,12 +310,9 @@ impl Run {
                 "a holder of {:.4} has no head that lists it",
                 id.part
             );
-            // A recovery that overtakes a merge may keep its inputs too, as a table of their own.
-            ensure!(
-                copies[0].iter().all(|number| found.insert((*number, head.table))),
-                "{} repeats a write",
-                head.name
-            );
+            let part = head.parts.iter().find(|part| part.id == id.part).context("a segment has no part")?;
+            let rows = copies[0].iter().rev().take(part.data_bytes as usize);
+            ensure!(rows.copied().all(|number| found.insert(number)), "{} repeats a write", head.name);
         }
         disks.retain(|(worker, _), _| !view.overview.roster.members[worker].is_removed());
         ensure!(
@@ -298,7 +323,7 @@ impl Run {
         let promises = self.promises.borrow();
         for (number, table) in &promises.written {
             ensure!(
-                found.iter().any(|(kept, _)| kept == number) || self.sim.dropped_tables.borrow().contains(table),
+                found.contains(number) || self.sim.dropped_tables.borrow().contains(table),
                 "write {number} is lost"
             );
         }
@@ -338,6 +363,7 @@ async fn simulate(seed: u64, is_told: bool) -> Result<[u64; 3]> {
         let longest_ms = [30, 300, 2000][sim.below(3)];
         sleep(Duration::from_millis(sim.below(longest_ms) as u64)).await;
         sim.is_catalogue_down.set(false);
+        sim.is_catalogue_full.set(false);
         if sim.below(2) == 0 { run.command() } else { run.fault() }
     }
     let mut outcome = run.heal_and_audit().await;

@@ -12,12 +12,12 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
 use super::story;
-use crate::pool::catalogue::{Found, Memory, Request, Response, Txn, keys};
+use crate::pool::catalogue::{Found, Memory, OutOfSpace, Request, Response, Txn, keys};
 use crate::pool::format::decode;
 use crate::pool::planner::campaign;
 use crate::pool::records::{Contents, CopyName, Head, Id, Member, Retirement, Segment, Service};
 use crate::pool::worker::{Keeper, Membership, Memo, Shelf};
-use crate::pool::world::{Contact, Inventory, Order, Report, Wanted, World};
+use crate::pool::world::{Contact, Inventory, Order, Report, Verdict, Wanted, World};
 use crate::wire::{encode, hash};
 
 /// A segment's data is the numbers of the writes that made it.
@@ -50,6 +50,8 @@ pub struct Sim {
     /// How many in a thousand messages are lost.
     pub loss: Cell<u32>,
     pub is_catalogue_down: Cell<bool>,
+    pub is_catalogue_full: Cell<bool>,
+    pub refuses_compaction: Cell<bool>,
     /// How often the catalogue was restored. Once it was, its word proves nothing.
     pub restores: Cell<u32>,
     /// Copies that were synced and not unlinked, whatever a fault did to them since.
@@ -120,6 +122,9 @@ impl Sim {
 
     fn apply(&self, request: Request) -> Result<Response> {
         let writes = if let Request::Txn(txn) = &request { txn.writes.clone() } else { Vec::new() };
+        let takes_space = matches!(request, Request::Grant(..)) || writes.iter().any(|write| write.value.is_some());
+        ensure!(!(takes_space && self.is_catalogue_full.get()), OutOfSpace);
+        ensure!(!(matches!(request, Request::Compact(_)) && self.refuses_compaction.get()), "permission denied");
         let is_commit = matches!(&request, Request::Txn(txn) if txn.guards.contains(&(keys::freeze().0, None)));
         let before =
             if writes.iter().any(|write| write.key.starts_with(keys::HEADS)) { self.heads() } else { Vec::new() };
@@ -287,7 +292,7 @@ impl Disk {
                     .cloned()
                     .filter(|data| contents(data) == copy.contents);
                 if data.is_none() {
-                    keeper.testify(wire, &[(copy, false)]).await?;
+                    keeper.testify(wire, &[(copy, Verdict::Damaged)]).await?;
                 }
                 data.context("its copy is damaged")
             });
@@ -330,8 +335,10 @@ impl Shelf for Disk {
         Ok(())
     }
 
-    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool> {
-        Ok(self.platter.borrow().copies.get(&copy).is_some_and(|data| !reread || contents(data) == copy.contents))
+    async fn examine(&self, copy: CopyName, reread: bool, _: &dyn Fn(u64)) -> Result<Verdict> {
+        let is_sound =
+            self.platter.borrow().copies.get(&copy).is_some_and(|data| !reread || contents(data) == copy.contents);
+        Ok(if is_sound { Verdict::Sound } else { Verdict::Damaged })
     }
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
@@ -360,7 +367,9 @@ impl Shelf for Disk {
         Ok(())
     }
 
-    async fn save(&self, Memo { heads, forget, gone, charter, begun, settled }: &Memo) -> Result<()> {
+    async fn save(&self, memo: &Memo) -> Result<()> {
+        let Memo { heads, forget, gone, charter, begun, settled, merge, forgotten_merges, begun_drop, ended_drop } =
+            memo;
         self.sim.delay().await;
         if !heads.is_empty() || [forget, gone, begun, settled].iter().any(|ids| !ids.is_empty()) {
             self.sim.tell(|| {
@@ -377,6 +386,10 @@ impl Shelf for Disk {
         memory.heads.extend_from_slice(heads);
         memory.heads.retain(|head| !forget.contains(&head.table));
         memory.gone.extend(gone);
+        memory.merges.extend(merge.clone());
+        memory.merges.retain(|merge| !forgotten_merges.contains(&merge.part));
+        memory.drops.extend(begun_drop.clone());
+        memory.drops.retain(|head| Some(head.table) != *ended_drop);
         memory.unconfirmed.extend(begun);
         memory.unconfirmed.retain(|part| !settled.contains(part));
         if let Some(charter) = charter {

@@ -12,13 +12,14 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 
 use super::in_parallel;
 use super::listing::{Body, Entry, Listing};
-use super::snapshot::Snapshot;
+use super::paths::refuse_streams;
+use super::snapshot::{Placed, Snapshot};
 use crate::engine::Placement;
 use crate::io::{blocking, sys};
 use crate::pool::Net;
 use crate::pool::catalogue::Lease;
 use crate::pool::frames::Stretch;
-use crate::pool::records::{Head, SegmentId};
+use crate::pool::records::Head;
 use crate::pool::settings::TableName;
 use crate::store::{self, Doing, Editor, Owner, Staging, Tree, Unsynced, Walk, apply_meta, make_dirs, parent_and_name};
 use crate::wire::{Kind, Meta, RelPath, printable};
@@ -66,6 +67,7 @@ impl Drop for LastOwner {
 /// The directory to stage in, and the destination's name there. An empty directory is filled, and has
 /// no name: it may be a mount point, a shell's working directory, or all that its user can write in.
 fn locate(destination: &Path, is_dir: bool) -> Result<(Tree, RelPath)> {
+    refuse_streams(destination)?;
     match destination.metadata() {
         Ok(found) if found.is_dir() && is_dir => {
             let tree = Tree::open(destination)?;
@@ -76,7 +78,6 @@ fn locate(destination: &Path, is_dir: bool) -> Result<(Tree, RelPath)> {
             return Ok((tree, RelPath::ROOT));
         }
         Ok(found) if found.is_dir() => bail!("it is a directory, and the table is a file; name the file to write"),
-        Ok(found) if !found.is_file() => bail!("it is a FIFO, a socket or a device; name a file"),
         Ok(_) => ensure!(!is_dir, "it is a file, and the table is a directory; name a new one"),
         Err(_) => ensure!(
             is_dir || !destination.as_os_str().as_encoded_bytes().ends_with(b"/"),
@@ -213,26 +214,39 @@ impl Build {
     }
 }
 
-/// Returns the table's size.
-pub async fn get(net: &Net, lease: Lease, placement: &Placement, name: &TableName, destination: &Path) -> Result<u64> {
+/// Returns the table's size. Without a lease, nothing keeps the table from being dropped meanwhile.
+pub async fn get(
+    net: &Net,
+    lease: Option<Lease>,
+    placement: &Placement,
+    name: &TableName,
+    destination: &Path,
+) -> Result<u64> {
     let snapshot = Snapshot::take(net, lease, name).await?;
-    let (segments, files) = (snapshot.stream(false)?, snapshot.listing(net, placement, &Default::default()).await?);
+    let segments = snapshot.data_segments()?;
+    let files = snapshot.listing(net, placement, &Default::default()).await?;
     let cannot_write = || format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()));
-    let (place, head) = (destination.to_owned(), snapshot.head.clone());
+    let place = destination.to_owned();
+    let head = snapshot.head.clone();
     let build =
         LastOwner(Arc::new(blocking(move || Build::begin(&place, &head, files)).await.with_context(cannot_write)?));
-    let fetch = async |net: &Net,
-                       (snapshot, build, segments): &(Arc<Snapshot>, Arc<Build>, Vec<(SegmentId, u64)>),
-                       index: usize| {
-        let ((id, start), mut reached) = (segments[index], 0);
-        snapshot
-            .read(net, id, async |offset, stretch| {
-                let (build, is_retry) = (build.clone(), offset < reached);
-                reached = reached.max(offset + stretch.bytes());
-                blocking(move || build.write(start + offset, &stretch, is_retry)).await
-            })
-            .await
-    };
+    let fetch =
+        async |net: &Net, (snapshot, build, segments): &(Arc<Snapshot>, Arc<Build>, Vec<Placed>), index: usize| {
+            let Placed { id, start, skipped_bytes } = segments[index];
+            let mut reached = 0;
+            snapshot
+                .read(net, id, async |offset, stretch| {
+                    let Some(offset) = offset.checked_sub(skipped_bytes) else {
+                        ensure!(offset + stretch.bytes() <= skipped_bytes, "a part begins in the middle of a frame");
+                        return Ok(());
+                    };
+                    let is_retry = offset < reached;
+                    reached = reached.max(offset + stretch.bytes());
+                    let build = build.clone();
+                    blocking(move || build.write(start + offset, &stretch, is_retry)).await
+                })
+                .await
+        };
     in_parallel(&net.access, placement, segments.len(), Arc::new((snapshot.clone(), build.0.clone(), segments)), fetch)
         .await?;
     let finishing = build.0.clone();

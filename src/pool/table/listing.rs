@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
+use super::paths::refuse_streams;
 pub use crate::pool::format::listing::Body;
 use crate::pool::format::{self, listing as stored};
 use crate::store::{Doing, Tree, Walk, parent_and_name};
@@ -71,13 +72,20 @@ impl Listing {
         self.entries.iter().flat_map(|entry| format::encode(&entry.to_stored())).collect()
     }
 
-    pub fn parse(mut bytes: &[u8]) -> Result<Self> {
-        let mut listing = Self::default();
+    /// Adds one part's entries, but for the files in the `skipped_bytes` at the start of its data.
+    pub fn add_part(&mut self, mut bytes: &[u8], mut skipped_bytes: u64) -> Result<()> {
         while !bytes.is_empty() {
             let entry = format::take(&mut bytes).map_err(Into::into).and_then(Entry::from_stored);
-            listing.push(entry.context("cannot read the table's listing")?)?;
+            let entry = entry.context("cannot read the table's listing")?;
+            match entry.body {
+                Body::File(size) if skipped_bytes > 0 => {
+                    skipped_bytes = skipped_bytes.checked_sub(size).context("a part begins in the middle of a file")?;
+                }
+                Body::Symlink(_) if skipped_bytes > 0 => {}
+                _ => self.push(entry)?,
+            }
         }
-        Ok(listing)
+        Ok(())
     }
 
     /// The entries that a range of the data stream covers, each with that part of its file.
@@ -114,10 +122,7 @@ pub struct Local {
 impl Local {
     /// `path` itself is followed if it is a link.
     pub fn list(typed: &Path) -> Result<Self> {
-        ensure!(
-            typed.metadata().map(|found| found.is_file() || found.is_dir())?,
-            "it is neither a file nor a directory"
-        );
+        refuse_streams(typed)?;
         let path = typed.canonicalize()?;
         let (tree, top) = if path.is_dir() {
             (Tree::open(&path)?, RelPath::ROOT)

@@ -1,8 +1,10 @@
 //! What a user does to one table.
 
+mod delivery;
 pub mod edits;
 mod get;
 mod listing;
+mod paths;
 mod put;
 mod snapshot;
 mod upload;

@@ -74,6 +74,8 @@ impl Put<'_> {
         let part = Part { id: draft.id, listing_segments, segments: spans.len() as u32, data_bytes };
         let uploader = Arc::new(Uploader {
             intent: draft.id,
+            lease: self.lease,
+            delivered_bytes: Default::default(),
             local: local.clone(),
             listing,
             spans,
@@ -153,7 +155,7 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
     let mut check = async |head: &Head| {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
         if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
-            let snapshot = Snapshot::take(net, lease, name).await?;
+            let snapshot = Snapshot::take(net, Some(lease), name).await?;
             if let Some(path) = local.listing.clash(&snapshot.listing(net, put.placement, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
             }

@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::edits::existing;
 use super::in_parallel;
 use super::listing::Listing;
 use crate::engine::Placement;
+use crate::io::submit_queued;
 use crate::pool::catalogue::{Lease, Txn, keys};
-use crate::pool::frames::{Stretch, Unpacker};
-use crate::pool::records::{CopyName, Head, Id, Reader, Segment, SegmentId};
+use crate::pool::channel::is_timeout;
+use crate::pool::frames::{Fault, Stretch, Unpacker};
+use crate::pool::records::{CopyName, Head, Id, Part, Reader, Segment, SegmentId};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
@@ -22,29 +25,43 @@ pub struct Snapshot {
     pub head: Head,
     overview: Overview,
     segments: BTreeMap<SegmentId, Segment>,
+    /// Of all segments together, with nothing counted twice.
+    read_bytes: AtomicU64,
+}
+
+/// A segment's place in the table's data.
+#[derive(Clone, Copy)]
+pub struct Placed {
+    pub id: SegmentId,
+    pub start: u64,
+    /// So much of its beginning is not the table's.
+    pub skipped_bytes: u64,
 }
 
 impl Snapshot {
-    pub async fn take(net: &Net, lease: Lease, name: &TableName) -> Result<Arc<Self>> {
-        let (key, reader) = (keys::head(name), keys::reader(net.fresh_id()));
+    /// There is no lease while etcd is out of space. No part is retired then either.
+    pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Arc<Self>> {
+        let key = keys::head(name);
+        let reader = keys::reader(net.fresh_id());
         loop {
-            let overview = Overview::read(net).await?;
+            let mut overview = Overview::read(net).await?;
+            overview.is_out_of_space = lease.is_none();
             overview.check_unfrozen()?;
             let head = existing(name, net.get(&key).await?.as_ref())?.clone();
             for anchor in net.segments([head.anchor()]).await?.values() {
-                vouch(net, &overview, anchor).await;
+                vouch(net, &overview, anchor).await?;
             }
             // Any version from this one on is then kept, so the one read in the same step is safe.
-            let pin = Txn::unless_frozen().read(&key).put_leased(
-                &reader,
-                &Reader { table: head.table, version: head.version },
-                lease,
-            );
+            let mut pin = Txn::unless_frozen().read(&key);
+            if let Some(lease) = lease {
+                pin = pin.put_leased(&reader, &Reader { table: head.table, version: head.version }, lease);
+            }
             let found = net.transact(pin).await?;
             if let Some(head) =
                 found.get(&key)?.filter(|now| found.succeeded && now.table == head.table && now.version >= head.version)
             {
-                return Ok(Arc::new(Self { segments: net.segments(head.segment_ids()).await?, head, overview }));
+                let segments = net.segments(head.segment_ids()).await?;
+                return Ok(Arc::new(Self { head, overview, segments, read_bytes: AtomicU64::new(0) }));
             }
         }
     }
@@ -55,26 +72,28 @@ impl Snapshot {
         })
     }
 
-    /// The segments of one stream, each with its offset in it.
-    pub fn stream(&self, of_listing: bool) -> Result<Vec<(SegmentId, u64)>> {
-        let ids = self
-            .head
-            .parts
-            .iter()
-            .flat_map(|part| part.segment_ids().filter(move |id| (id.index < part.listing_segments) == of_listing));
-        let mut end = 0u64;
-        let placed = ids
-            .map(|id| {
-                let start = end;
-                end = end.saturating_add(self.segment(id)?.contents.raw_bytes);
-                Ok((id, start))
-            })
-            .collect::<Result<_>>()?;
-        ensure!(
-            of_listing || end == self.head.data_bytes(),
-            "the segments of {} do not add up to its size; run `pts pool recover`",
-            self.head.name
-        );
+    /// How much of the beginning of a part's data is not the table's. Only a part with one data segment skips any.
+    fn skipped_bytes(&self, part: &Part) -> Result<u64> {
+        let mut raw_bytes = 0u64;
+        for id in part.data_ids() {
+            raw_bytes = raw_bytes.saturating_add(self.segment(id)?.contents.raw_bytes);
+        }
+        let skipped_bytes = raw_bytes.checked_sub(part.data_bytes);
+        skipped_bytes.filter(|skipped| *skipped == 0 || part.data_ids().count() == 1).with_context(|| {
+            format!("the segments of {} do not add up to its size; run `pts pool recover`", self.head.name)
+        })
+    }
+
+    pub fn data_segments(&self) -> Result<Vec<Placed>> {
+        let mut placed = Vec::new();
+        let mut start = 0u64;
+        for part in &self.head.parts {
+            let skipped_bytes = self.skipped_bytes(part)?;
+            for id in part.data_ids() {
+                placed.push(Placed { id, start, skipped_bytes });
+                start = start.saturating_add(self.segment(id)?.contents.raw_bytes - skipped_bytes);
+            }
+        }
         Ok(placed)
     }
 
@@ -86,15 +105,30 @@ impl Snapshot {
         id: SegmentId,
         mut take: impl AsyncFnMut(u64, Stretch) -> Result<()>,
     ) -> Result<()> {
-        let (mut sources, mut faults) = (self.overview.sources(id, self.segment(id)?, id.index as usize), Vec::new());
+        let mut sources = self.overview.sources(id, self.segment(id)?, id.index as usize);
         let mut has_waited = false;
+        let mut reached = 0;
+        let mut take = async |offset: u64, stretch: Stretch| {
+            let end = offset + stretch.bytes();
+            self.read_bytes.fetch_add(end.saturating_sub(reached), Relaxed);
+            reached = reached.max(end);
+            take(offset, stretch).await
+        };
         loop {
-            faults.clear();
+            let read_before = self.read_bytes.load(Relaxed);
+            let mut faults = Vec::new();
             for (holder, copy) in net.by_promise(&sources) {
                 match read_copy(net, &holder, copy, &mut take).await? {
                     Ok(()) => return Ok(()),
+                    Err(fault) if fault.downcast_ref() == Some(&Fault::Miscoded) => {
+                        bail!("the table {} cannot be read: {}", self.head.name, Fault::Miscoded)
+                    }
                     Err(fault) => faults.push(fault),
                 }
+            }
+            // This command's other segments may be what crowds the link.
+            if faults.iter().any(is_timeout) && self.read_bytes.load(Relaxed) != read_before {
+                has_waited = false;
             }
             // It may have moved, or its holder may be restarting.
             let (overview, found) =
@@ -107,7 +141,7 @@ impl Snapshot {
                     bail!(
                         "the table {} cannot be read: no sound copy of one of its segments is within reach ({})",
                         self.head.name,
-                        faults.join("; ")
+                        Vec::from_iter(faults.iter().map(|fault| format!("{fault:#}"))).join("; ")
                     );
                 }
                 tokio::time::sleep(RENEW_EVERY).await;
@@ -123,12 +157,12 @@ impl Snapshot {
         placement: &Placement,
         skipped_parts: &BTreeSet<Id>,
     ) -> Result<Listing> {
-        let mut ids = self.stream(true)?;
-        ids.retain(|(id, _)| !skipped_parts.contains(&id.part));
-        let read = async |net: &Net, (snapshot, ids): &(Arc<Self>, Vec<(SegmentId, u64)>), index: usize| {
+        let parts: Vec<_> = self.head.parts.iter().filter(|part| !skipped_parts.contains(&part.id)).collect();
+        let ids: Vec<_> = parts.iter().flat_map(|part| part.listing_ids()).collect();
+        let read = async |net: &Net, (snapshot, ids): &(Arc<Self>, Vec<SegmentId>), index: usize| {
             let mut bytes = Vec::new();
             snapshot
-                .read(net, ids[index].0, async |offset, stretch| {
+                .read(net, ids[index], async |offset, stretch| {
                     let Stretch::Data(buffer, length) = stretch else { bail!("the table's listing has a hole") };
                     bytes.truncate(offset as usize);
                     bytes.extend_from_slice(&buffer[..length]);
@@ -137,9 +171,14 @@ impl Snapshot {
                 .await
                 .map(|()| bytes)
         };
-        Listing::parse(
-            &in_parallel(&net.access, placement, ids.len(), Arc::new((self.clone(), ids)), read).await?.concat(),
-        )
+        let mut segments =
+            in_parallel(&net.access, placement, ids.len(), Arc::new((self.clone(), ids)), read).await?.into_iter();
+        let mut listing = Listing::default();
+        for part in parts {
+            let bytes = Vec::from_iter(segments.by_ref().take(part.listing_segments as usize)).concat();
+            listing.add_part(&bytes, self.skipped_bytes(part)?)?;
+        }
+        Ok(listing)
     }
 }
 
@@ -149,23 +188,34 @@ async fn read_copy(
     holder: &Contact,
     copy: CopyName,
     take: &mut impl AsyncFnMut(u64, Stretch) -> Result<()>,
-) -> Result<Result<(), String>> {
-    let (mut unpacker, mut offset) = (Unpacker::new(copy.contents), 0);
-    let link = match net.read(holder, copy, None).await {
-        Ok(link) => link,
-        Err(error) => return Ok(Err(format!("{error:#}"))),
+) -> Result<Result<()>> {
+    let channel = match net.read(holder, copy, None).await {
+        Ok(channel) => channel,
+        Err(error) => return Ok(Err(error)),
     };
+    let mut unpacker = Unpacker::new(copy.contents);
+    let mut next_stretch = async || {
+        while let Some(length) = unpacker.wanted_bytes()? {
+            let block = channel.receive_block(length, &drop).await?;
+            submit_queued().await;
+            if let Some(stretch) = unpacker.feed(block)? {
+                return Ok(Some(stretch));
+            }
+        }
+        anyhow::Ok(None)
+    };
+    let mut offset = 0;
     loop {
-        match unpacker.next(&link).await {
+        match next_stretch().await {
             Ok(Some(stretch)) => {
                 let length = stretch.bytes();
                 take(offset, stretch).await?;
                 offset += length;
             }
             Ok(None) => break,
-            Err(fault) => return Ok(Err(format!("{holder}: {fault}"))),
+            Err(error) => return Ok(Err(error.context(holder.to_string()))),
         }
     }
-    net.keep(&holder.address, link);
+    net.keep(&holder.address, channel);
     Ok(Ok(()))
 }

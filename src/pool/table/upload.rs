@@ -1,27 +1,31 @@
 //! Stores one part: reads each segment once, compresses it once, and sends it to all its holders.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join, try_join_all};
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::sync::mpsc;
 
+use super::delivery::{Parcel, deliver};
 use super::listing::Local;
 use crate::codec::Method;
 use crate::io::{BUFFER_BYTES, Buffer, blocking};
-use crate::link::Link;
+use crate::pool::catalogue::Lease;
+use crate::pool::channel::{Channel, is_timeout};
 use crate::pool::frames::{Packer, Stretch};
-use crate::pool::net::{SEND_PATIENCE, Task, hear};
+use crate::pool::net::Task;
 use crate::pool::plan::Placer;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Roster, Segment, SegmentId};
-use crate::pool::world::{Contact, Order, Report, Wanted};
+use crate::pool::world::{Contact, Order, Report, Verdict, Wanted};
 use crate::pool::{Net, World};
 use crate::store::{Doing, content, stat_of};
-use crate::wire::{delimit, encode};
 
 const COPIES_AT_ONCE: usize = 4096;
 
@@ -31,8 +35,18 @@ pub enum Span {
     Data(Range<u64>),
 }
 
+impl Span {
+    fn bytes(&self) -> u64 {
+        match self {
+            Self::Listing(range) => range.len() as u64,
+            Self::Data(range) => range.end - range.start,
+        }
+    }
+}
+
 pub struct Uploader {
     pub intent: Id,
+    pub lease: Lease,
     pub local: Arc<Local>,
     pub listing: Vec<u8>,
     pub spans: Vec<Span>,
@@ -42,6 +56,8 @@ pub struct Uploader {
     pub placer: Mutex<Placer>,
     pub faults: Mutex<Vec<String>>,
     pub strays: Mutex<Vec<(Id, CopyName)>>,
+    /// What all workers together say that they have received.
+    pub delivered_bytes: AtomicU64,
 }
 
 /// The first stretch of a range of the data stream: a hole, or data from as many files as fit.
@@ -123,58 +139,82 @@ impl Uploader {
         })
     }
 
-    /// Returns the workers that have it durably.
-    async fn stream(&self, net: &Net, segment: SegmentId, mut span: Span) -> Result<(Contents, Vec<Contact>)> {
-        let (mut links, mut packer) = (Vec::<(Contact, Link)>::new(), Packer::default());
-        while links.len() < self.holders_wanted {
-            let worker = self.choose(segment, links.iter().map(|(worker, _)| worker))?;
-            let link =
-                self.unless_failed(&worker, net.begin(&worker, Task::Store { intent: self.intent, segment }).await);
-            links.extend(link.map(|link| (worker, link)));
-        }
-        while !links.is_empty()
-            && let Some(stretch) = self.next(&mut span).await?
-        {
-            let (frame, mut lead) = (packer.pack(stretch, self.method).await, Vec::new());
-            delimit(&encode(&((frame.header.len() + frame.payload_bytes) as u32)), &mut lead);
-            lead.extend(frame.header);
-            let send = async |(worker, link): (Contact, Link)| {
-                let sent = async {
-                    Ok(timeout(SEND_PATIENCE, link.send_frame(&lead, &frame.payload, frame.payload_bytes)).await??)
-                };
-                self.unless_failed(&worker, sent.await).map(|()| (worker, link))
+    /// Finds one more worker that is ready to take the segment, and adds it to `chosen`.
+    async fn connect(
+        &self,
+        net: &Net,
+        segment: SegmentId,
+        chosen: &RefCell<Vec<Contact>>,
+    ) -> Result<(Contact, Channel)> {
+        loop {
+            let worker = self.choose(segment, chosen.borrow().iter())?;
+            chosen.borrow_mut().push(worker.clone());
+            let outcome = loop {
+                let delivered_before = self.delivered_bytes.load(Relaxed);
+                let outcome = net.begin(&worker, Task::Store { intent: self.intent, segment, lease: self.lease }).await;
+                // This put's other segments may be what crowds the link.
+                let is_crowded = self.delivered_bytes.load(Relaxed) != delivered_before;
+                let is_needed = self.placer.lock().usable() <= self.holders_wanted;
+                if !(is_crowded && is_needed && outcome.as_ref().is_err_and(is_timeout)) {
+                    break outcome;
+                }
             };
-            links = join_all(links.into_iter().map(send)).await.into_iter().flatten().collect();
-        }
-        let contents = packer.finish();
-        let finish = async |(worker, link): (Contact, Link)| {
-            let stored = async {
-                timeout(SEND_PATIENCE, async {
-                    link.send_message(&0u32).await.and(link.send_message(&contents).await)
-                })
-                .await??;
-                hear::<()>(&link, &drop).await
-            };
-            if self.unless_failed(&worker, stored.await).is_none() {
-                self.strays.lock().push((worker.id, CopyName { segment, intent: self.intent, contents }));
-                return None;
+            match self.unless_failed(&worker, outcome) {
+                Some(channel) => return Ok((worker, channel)),
+                None => chosen.borrow_mut().retain(|other| other.id != worker.id),
             }
-            net.keep(&worker.address, link);
-            Some(worker)
+        }
+    }
+
+    /// Hands each frame to every queue that is still open. `None` if they all closed before the end.
+    async fn pack(&self, mut span: Span, queues: Vec<mpsc::Sender<Parcel>>) -> Result<Option<Contents>> {
+        let span_bytes = span.bytes();
+        let mut packer = Packer::default();
+        loop {
+            let places: Vec<_> =
+                join_all(queues.iter().map(mpsc::Sender::reserve)).await.into_iter().flatten().collect();
+            if places.is_empty() {
+                return Ok(None);
+            }
+            let Some(stretch) = self.next(&mut span).await? else {
+                let contents = packer.finish();
+                assert_eq!(contents.raw_bytes, span_bytes, "a segment holds all of its span");
+                places.into_iter().for_each(|place| place.send(Parcel::End(contents)));
+                return Ok(Some(contents));
+            };
+            let frame = Rc::new(packer.pack(stretch, self.method).await);
+            places.into_iter().for_each(|place| place.send(Parcel::Frame(frame.clone())));
+        }
+    }
+
+    /// Returns the copy and the workers that have it durably, if any has.
+    async fn stream(&self, net: &Net, segment: SegmentId, span: Span) -> Result<Option<(CopyName, Vec<Contact>)>> {
+        let chosen = RefCell::default();
+        let on_progress = |bytes| _ = self.delivered_bytes.fetch_add(bytes, Relaxed);
+        let send = async |parcels| {
+            let (worker, channel) = self.connect(net, segment, &chosen).await?;
+            let delivered = self.unless_failed(&worker, deliver(&channel, parcels, &on_progress).await);
+            delivered.inspect(|()| net.keep(&worker.address, channel));
+            anyhow::Ok(delivered.map(|()| worker))
         };
-        Ok((contents, join_all(links.into_iter().map(finish)).await.into_iter().flatten().collect()))
+        let (queues, receivers): (Vec<_>, Vec<_>) = (0..self.holders_wanted).map(|_| mpsc::channel(1)).unzip();
+        let (contents, holders) =
+            try_join(self.pack(span, queues), try_join_all(receivers.into_iter().map(send))).await?;
+        let Some(contents) = contents else { return Ok(None) };
+        let copy = CopyName { segment, intent: self.intent, contents };
+        let holders: Vec<_> = holders.into_iter().flatten().collect();
+        let failed = chosen.take().into_iter().filter(|worker| holders.iter().all(|holder| holder.id != worker.id));
+        self.strays.lock().extend(failed.map(|worker| (worker.id, copy)));
+        Ok((!holders.is_empty()).then_some((copy, holders)))
     }
 
     pub async fn store(&self, net: &Net, index: usize) -> Result<Segment> {
         let segment = SegmentId { part: self.intent, index: index as u32 };
-        let (contents, holders) = loop {
-            if let (contents, holders) = self.stream(net, segment, self.spans[index].clone()).await?
-                && !holders.is_empty()
-            {
-                break (contents, holders);
+        loop {
+            if let Some((copy, holders)) = self.stream(net, segment, self.spans[index].clone()).await? {
+                return self.fill_up(net, copy, holders).await;
             }
-        };
-        self.fill_up(net, CopyName { segment, intent: self.intent, contents }, holders).await
+        }
     }
 
     /// A worker may have died since it stored an early segment. Others then take its place.
@@ -192,13 +232,8 @@ impl Uploader {
             let worker = self.roster.contact(id)?;
             let checked = async {
                 for some in copies.chunks(COPIES_AT_ONCE) {
-                    let report = net
-                        .order(&worker, Order::Check { copies: some.into(), tables: Vec::new(), reread: false })
-                        .await?;
-                    ensure!(
-                        matches!(report, Report::Checked(verdicts) if !verdicts.contains(&false)),
-                        "it has lost a segment"
-                    );
+                    let verdicts = net.check(&worker, some, Vec::new(), false).await?;
+                    ensure!(verdicts.iter().all(|verdict| *verdict == Verdict::Sound), "it has lost a segment");
                 }
                 Ok(())
             };
@@ -228,6 +263,7 @@ impl Uploader {
                 wanted: vec![Wanted { segment, inputs: vec![sources] }],
                 tables: Vec::new(),
                 bytes_per_second: None,
+                lineage: None,
             };
             let fetched = net.order(&worker, order).await.and_then(|report| match report {
                 Report::Fetched(outcomes) if outcomes == [Ok(contents)] => Ok(()),

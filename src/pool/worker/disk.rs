@@ -9,22 +9,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::examine::examine;
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use super::spool::{self, Spool};
 use crate::config::{random, write_atomically};
-use crate::io::{Buffer, blocking};
+use crate::io::blocking;
 use crate::pool::Net;
 use crate::pool::format::worker::{Charter, Identity, Mark};
 use crate::pool::format::{Stored, Unreadable, seal, unseal};
 use crate::pool::records::{Contents, CopyName, Id};
-use crate::pool::world::{Inventory, Wanted};
-use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced, content};
-use crate::wire::{CHUNK_BYTES, RelPath};
+use crate::pool::world::{Inventory, Verdict, Wanted};
+use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced};
+use crate::wire::RelPath;
 
 const IDENTITY: &str = "worker.json";
 const SEGMENTS: &str = "segments";
 const TABLES: &str = "tables";
 const UNCONFIRMED: &str = "unconfirmed";
+const MERGES: &str = "merges";
+const DROPS: &str = "drops";
 const MARK: &str = "mark";
 const GONE: &str = "gone";
 const CHARTER: &str = "charter";
@@ -126,6 +129,13 @@ impl Files {
         Ok(file.sync_data()?)
     }
 
+    /// The sealed files of a directory, oldest first.
+    fn read_all<T: Stored>(&self, dir: &str) -> Result<Vec<T>> {
+        let mut files = fs::read_dir(self.path(dir))?.collect::<io::Result<Vec<_>>>()?;
+        files.sort_by_cached_key(|file| file.metadata().and_then(|found| found.modified()).ok());
+        files.iter().filter_map(|file| read_sealed(&file.path()).transpose()).collect()
+    }
+
     fn inventory(&self) -> Result<Inventory> {
         let names = |dir| {
             fs::read_dir(self.path(dir))?
@@ -135,12 +145,13 @@ impl Files {
         let Charter { roster, settings } = read_sealed(&self.path(CHARTER))?.unwrap_or_default();
         // A mark that cannot be read might have been any, so no catalogue is trusted until a recovery.
         let mark = read_sealed(&self.path(MARK))?.map_or(1 << 62, Mark::count);
-        let heads = names(TABLES)?.into_iter().map(|name| read_sealed(&self.path(TABLES).join(name)));
         Ok(Inventory {
             mark,
             roster,
             settings,
-            heads: heads.filter_map(Result::transpose).collect::<Result<_>>()?,
+            heads: self.read_all(TABLES)?,
+            merges: self.read_all(MERGES)?,
+            drops: self.read_all(DROPS)?,
             gone: self.gone()?,
             unconfirmed: names(UNCONFIRMED)?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect(),
             copies: names(SEGMENTS)?.iter().filter_map(|name| CopyName::parse(name.to_str()?)).collect(),
@@ -157,7 +168,7 @@ impl Disk {
     pub fn open(dir: &Path, pool: Option<&str>) -> Result<(Self, Id, Identity, Inventory)> {
         // A directory of a later release is refused before anything is made in it.
         read_identity(dir)?;
-        for name in [SEGMENTS, TABLES, UNCONFIRMED] {
+        for name in [SEGMENTS, TABLES, UNCONFIRMED, MERGES, DROPS] {
             DirBuilder::new().recursive(true).mode(0o700).create(dir.join(name))?;
         }
         let tree = Tree::open(dir)?;
@@ -245,16 +256,12 @@ impl Shelf for Disk {
         self.with_files(move |files| Ok(files.publish(&placed)?)).await
     }
 
-    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool> {
-        let Some(file) = self.open_copy(copy).await? else { return Ok(false) };
-        let size = copy.contents.stored_bytes;
-        let matches = move || {
-            let (mut sum, mut buffer) = (twox_hash::XxHash3_128::new(), Buffer::take());
-            let mut chunks = (0..size).step_by(CHUNK_BYTES as usize).map(|start| start..size.min(start + CHUNK_BYTES));
-            chunks.try_for_each(|chunk| content::read(&file, chunk, &mut buffer).map(|bytes| sum.write(bytes))).is_ok()
-                && sum.finish_128().to_le_bytes() == copy.contents.hash
-        };
-        Ok(!reread || blocking(matches).await)
+    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Verdict> {
+        match self.open_copy(copy).await? {
+            None => Ok(Verdict::Damaged),
+            Some(file) if reread => examine(file, copy.contents, on_progress).await,
+            Some(_) => Ok(Verdict::Sound),
+        }
     }
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
@@ -277,16 +284,28 @@ impl Shelf for Disk {
         .await
     }
 
-    async fn save(&self, Memo { heads, forget, gone, charter, begun, settled }: &Memo) -> Result<()> {
-        let mut written =
-            heads.iter().map(|head| Ok((place(TABLES, head.table)?, seal(head)))).collect::<Result<Vec<_>>>()?;
-        written.extend(Some(RelPath::new(CHARTER)?).zip(charter.as_ref().map(seal)));
-        for part in begun {
+    async fn save(&self, memo: &Memo) -> Result<()> {
+        let mut written = Vec::new();
+        for head in &memo.heads {
+            written.push((place(TABLES, head.table)?, seal(head)));
+        }
+        for part in &memo.begun {
             written.push((place(UNCONFIRMED, part)?, Vec::new()));
         }
-        let removed =
-            forget.iter().map(|table| place(TABLES, table)).chain(settled.iter().map(|part| place(UNCONFIRMED, part)));
-        let (removed, gone): (Vec<_>, _) = (removed.collect(), gone.clone());
+        if let Some(charter) = &memo.charter {
+            written.push((RelPath::new(CHARTER)?, seal(charter)));
+        }
+        if let Some(merge) = &memo.merge {
+            written.push((place(MERGES, merge.part)?, seal(merge)));
+        }
+        if let Some(head) = &memo.begun_drop {
+            written.push((place(DROPS, head.table)?, seal(head)));
+        }
+        let mut removed = Vec::from_iter(memo.forget.iter().map(|table| place(TABLES, table)));
+        removed.extend(memo.settled.iter().map(|part| place(UNCONFIRMED, part)));
+        removed.extend(memo.forgotten_merges.iter().map(|part| place(MERGES, part)));
+        removed.extend(memo.ended_drop.map(|table| place(DROPS, table)));
+        let gone = memo.gone.clone();
         self.with_files(move |files| {
             // The new head comes first, so that a crash never leaves only word of what it replaced.
             files.write(written)?;

@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::{Mutex, Notify};
 
-use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
+use super::shelf::{Memo, REMEMBERED_DROPS, REMEMBERED_MERGES, Shelf};
 use crate::pool::catalogue::{Found, Txn, keys};
-use crate::pool::format::worker::Charter;
+use crate::pool::format::worker::{Charter, Lineage};
 use crate::pool::records::{CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId};
 use crate::pool::settings::{Settings, TableName};
 use crate::pool::world::{Inventory, World, persistently};
@@ -18,16 +18,19 @@ use crate::pool::world::{Inventory, World, persistently};
 const RETIREMENTS_AT_ONCE: usize = 64;
 const MOST_INTENTS: usize = 5000;
 
-struct State {
+pub(super) struct State {
     mark: u64,
-    roster: Roster,
+    pub roster: Roster,
     settings: Settings,
     /// The catalogue's, when those two were read.
     stamp: Option<Id>,
     heads: BTreeMap<Id, Head>,
-    gone: Vec<Id>,
+    pub gone: Vec<Id>,
     unconfirmed: BTreeSet<Id>,
     copies: BTreeSet<CopyName>,
+    merges: Vec<Lineage>,
+    /// By table.
+    pub drops: BTreeMap<Id, Head>,
 }
 
 impl State {
@@ -55,14 +58,14 @@ pub struct Keeper<S> {
     /// Notified when the roster or the settings turn out to have changed.
     pub news: Notify,
     /// Held from asking the catalogue until the disk is changed accordingly.
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
 impl<S: Shelf> Keeper<S> {
     pub fn new(
         id: Id,
         shelf: S,
-        Inventory { mark, roster, settings, heads, gone, unconfirmed, copies }: Inventory,
+        Inventory { mark, roster, settings, heads, gone, unconfirmed, copies, merges, drops }: Inventory,
     ) -> Self {
         let heads = heads.into_iter().map(|head| (head.table, head)).collect();
         Self {
@@ -78,6 +81,8 @@ impl<S: Shelf> Keeper<S> {
                 gone,
                 unconfirmed,
                 copies: copies.into_iter().collect(),
+                merges,
+                drops: drops.into_iter().map(|head| (head.table, head)).collect(),
             }
             .into(),
         }
@@ -88,7 +93,7 @@ impl<S: Shelf> Keeper<S> {
     }
 
     /// Reads from a catalogue that is not frozen and has lost nothing. With `acts`, the mark moves on.
-    async fn consult(&self, world: &S::World, state: &mut State, reads: Txn, acts: bool) -> Result<Found> {
+    pub(super) async fn consult(&self, world: &S::World, state: &mut State, reads: Txn, acts: bool) -> Result<Found> {
         let (key, freeze) = (keys::mark(self.id), keys::freeze());
         loop {
             let mut txn = reads
@@ -97,13 +102,14 @@ impl<S: Shelf> Keeper<S> {
                 .read(&freeze)
                 .expect(&freeze, None)
                 .expect(&key, Some(&state.mark).filter(|mark| **mark > 0));
+            let next_mark = state.mark.checked_add(1).context("this worker's mark in the catalogue is impossible")?;
             if acts {
-                txn = txn.put(&key, &(state.mark + 1));
+                txn = txn.put(&key, &next_mark);
             }
             let found = world.transact(txn).await?;
             if found.succeeded {
                 if acts {
-                    state.mark += 1;
+                    state.mark = next_mark;
                     self.shelf.save_mark(state.mark).await?;
                 }
                 return Ok(found);
@@ -119,19 +125,16 @@ impl<S: Shelf> Keeper<S> {
                 (None, theirs) => {
                     let name = state.roster.members.get(&self.id).map_or("a worker", |member| &member.name);
                     let cause = format!("the catalogue lacks changes that {name} knows of");
-                    world
-                        .attempt(
-                            Txn::unless_frozen()
-                                .expect(&key, theirs.as_ref())
-                                .put(&freeze, &Freeze { cause, by: self.id }),
-                        )
-                        .await?;
+                    let ours = Freeze { cause, by: self.id };
+                    let freezing = Txn::unless_frozen().expect(&key, theirs.as_ref()).put(&freeze, &ours);
+                    // A reader must learn of the loss even if the catalogue has no room to record it.
+                    world.attempt(freezing).await.context(ours)?;
                 }
             }
         }
     }
 
-    async fn remember(&self, state: &mut State, mut memo: Memo) -> Result<()> {
+    pub(super) async fn remember(&self, state: &mut State, mut memo: Memo) -> Result<()> {
         memo.settled.extend(memo.heads.iter().flat_map(|head| &head.parts).map(|part| part.id));
         memo.settled.retain(|part| state.unconfirmed.contains(part));
         memo.heads.retain(|head| state.heads.get(&head.table) != Some(head));
@@ -145,7 +148,13 @@ impl<S: Shelf> Keeper<S> {
             .map(|part| part.id)
             .filter(|part| !listed.contains(part) && state.holds(*part));
         memo.gone.extend(unlisted.filter(|part| !memo.gone.contains(part)).collect::<BTreeSet<_>>());
+        let surplus_merges = state.merges.len().saturating_sub(REMEMBERED_MERGES);
+        memo.forgotten_merges = state.merges[..surplus_merges].iter().map(|merge| merge.part).collect();
         self.shelf.save(&memo).await?;
+        state.merges.drain(..surplus_merges);
+        state.merges.extend(memo.merge);
+        state.drops.extend(memo.begun_drop.map(|head| (head.table, head)));
+        state.drops.retain(|table, _| Some(*table) != memo.ended_drop);
         state.heads.extend(memo.heads.into_iter().map(|head| (head.table, head)));
         memo.forget.iter().for_each(|table| drop(state.heads.remove(table)));
         state.unconfirmed.retain(|part| !memo.settled.contains(part));
@@ -163,6 +172,7 @@ impl<S: Shelf> Keeper<S> {
 
     /// Unlinks what is retired, and keeps up with the roster and the settings.
     pub async fn tidy(&self, world: &S::World) -> Result<()> {
+        self.finish_drops(world).await?;
         let retired = keys::retirements_of(self.id);
         loop {
             let state = &mut *self.state.lock().await;
@@ -248,7 +258,9 @@ impl<S: Shelf> Keeper<S> {
         intent: Id,
         staged: Vec<(S::Staged, CopyName)>,
         tables: &[TableName],
+        merge: Option<Lineage>,
     ) -> Result<()> {
+        assert!(staged.iter().all(|(_, copy)| copy.intent == intent), "an abort would not find these copies");
         let state = &mut *self.state.lock().await;
         let reads = read_heads(Txn::default().read(&keys::intent(intent)).read(&keys::stamp()), tables);
         let is_new_part =
@@ -277,7 +289,7 @@ impl<S: Shelf> Keeper<S> {
             .collect();
         self.remember(
             state,
-            Memo { heads, gone, begun: Vec::from_iter(is_new_part.then_some(intent)), ..Memo::default() },
+            Memo { heads, gone, merge, begun: Vec::from_iter(is_new_part.then_some(intent)), ..Memo::default() },
         )
         .await?;
         // Listed first, so that an abort finds them even if only some of the renames succeed.
@@ -310,7 +322,8 @@ impl<S: Shelf> Keeper<S> {
     }
 
     pub(super) async fn inventory(&self) -> Inventory {
-        let State { mark, roster, settings, heads, gone, unconfirmed, copies, .. } = &*self.state.lock().await;
+        let State { mark, roster, settings, heads, gone, unconfirmed, copies, merges, drops, .. } =
+            &*self.state.lock().await;
         Inventory {
             mark: *mark,
             roster: roster.clone(),
@@ -319,6 +332,8 @@ impl<S: Shelf> Keeper<S> {
             gone: gone.clone(),
             unconfirmed: unconfirmed.clone(),
             copies: copies.iter().copied().collect(),
+            merges: merges.clone(),
+            drops: drops.values().cloned().collect(),
         }
     }
 }

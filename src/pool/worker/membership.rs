@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Keeper, Shelf};
-use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, Txn, keys};
+use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, OutOfSpace, Txn, keys};
 use crate::pool::format::encode;
 use crate::pool::records::{Alive, CATALOGUE_FORMAT, Id, Member, Progress, Service};
 use crate::pool::view::Overview;
@@ -107,8 +107,13 @@ impl<S: Shelf> Membership<'_, S> {
             stamp.set(Some(found.get(&keys::stamp())?.unwrap_or_default()));
         }
         let is_news = listed.is_none_or(|listed| listed.free_bytes.abs_diff(alive.free_bytes) > alive.free_bytes / 16);
-        if (is_first || is_news) && self.world.attempt(Txn::default().put_leased(&key, &alive, lease)).await.is_err() {
-            return Ok(false);
+        if is_first || is_news {
+            match self.world.attempt(Txn::default().put_leased(&key, &alive, lease)).await {
+                Ok(_) => {}
+                // A full etcd renews this lease, but would grant no other.
+                Err(error) if error.is::<OutOfSpace>() => return Err(error),
+                Err(_) => return Ok(false),
+            }
         }
         let (is_frozen, is_planner) =
             (found.entry(&keys::freeze()).is_some(), found.get(&keys::planner())? == Some(self.keeper.id));

@@ -1,6 +1,8 @@
 //! A `ptsd` as a worker of a pool.
 
 mod disk;
+mod drops;
+mod examine;
 mod keeper;
 mod membership;
 mod orders;
@@ -138,10 +140,9 @@ impl Role {
         let profile = Member {
             name: config.node_name.clone(),
             address: config.advertised().to_string(),
-            zone: config.pool.zone.clone(),
+            zone: Some(config.pool.zone_or_host()),
             weight: config.pool.weight,
             scrub_every: config.scrub_every,
-
             service: Service::New,
         };
         let (report, presence) = watch::channel(Presence { state: "joining".into(), ..Presence::default() });

@@ -6,21 +6,25 @@ use anyhow::{Result, ensure};
 
 use super::{Keeper, Shelf};
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
-use crate::pool::records::CopyName;
+use crate::pool::records::{CopyName, Freeze};
 use crate::pool::settings::TableName;
-use crate::pool::world::{Order, Report, World};
+use crate::pool::world::{Order, Report, Verdict, World};
 
 impl<S: Shelf> Keeper<S> {
     pub async fn obey(&self, world: &S::World, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
         Ok(match order {
-            Order::Vouch => self.account_for(world, &[], &[]).await.map(|()| Report::Done)?,
+            Order::Vouch => match self.account_for(world, &[], &[]).await {
+                Ok(()) => Report::Done,
+                Err(error) => Report::Frozen(error.downcast::<Freeze>()?),
+            },
+            Order::Drop(head) => Report::Dropped(self.begin_drop(world, head).await?),
             Order::Tidy => self.tidy(world).await.map(|()| Report::Done)?,
             Order::Witness { intent, table } => self.witness(world, intent, &table).await.map(|()| Report::Done)?,
             Order::Check { copies, tables, reread } => {
                 Report::Checked(self.check(world, &copies, &tables, reread, on_progress).await?)
             }
             Order::Inventory => Report::Inventory(self.inventory().await.into()),
-            Order::Fetch { intent, wanted, tables, bytes_per_second } => {
+            Order::Fetch { intent, wanted, tables, bytes_per_second, lineage } => {
                 ensure!(wanted.len().max(tables.len()) <= MOST_OPS, "too much is wanted at once");
                 let (mut staged, mut outcomes) = (Vec::new(), Vec::new());
                 for (wanted, gathered) in
@@ -34,7 +38,7 @@ impl<S: Shelf> Keeper<S> {
                     );
                 }
                 if !staged.is_empty() {
-                    self.admit(world, intent, staged, &tables).await?;
+                    self.admit(world, intent, staged, &tables, lineage).await?;
                 }
                 Report::Fetched(outcomes)
             }
@@ -42,9 +46,10 @@ impl<S: Shelf> Keeper<S> {
     }
 
     /// Tells the catalogue which of these copies are sound, where it thinks otherwise.
-    pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, bool)]) -> Result<()> {
+    pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, Verdict)]) -> Result<()> {
         let segments = world.segments(verdicts.iter().map(|(copy, _)| copy.segment).collect::<BTreeSet<_>>()).await?;
-        for (copy, is_sound) in verdicts {
+        for (copy, verdict) in verdicts {
+            let is_sound = *verdict == Verdict::Sound;
             let (key, mut listed) = (keys::segment(copy.segment), segments.get(&copy.segment).cloned());
             // Another holder may be reporting on the same segment.
             while let Some(old) = listed {
@@ -56,8 +61,14 @@ impl<S: Shelf> Keeper<S> {
                     break;
                 }
                 let found = world.transact(Txn::unless_frozen().read(&key).swap(&key, Some(&old), Some(&new))).await?;
-                if found.succeeded && !is_sound {
-                    tracing::warn!("the segment {copy} is damaged or missing, and will be replaced");
+                match verdict {
+                    Verdict::Damaged if found.succeeded => {
+                        tracing::warn!("the segment {copy} is damaged or missing, and will be replaced")
+                    }
+                    Verdict::Miscoded if found.succeeded => {
+                        tracing::warn!("the segment {copy} does not decode; `pts pool scrub` names its table")
+                    }
+                    _ => {}
                 }
                 listed = found.get(&key)?.filter(|now| *now != old);
             }
@@ -72,16 +83,20 @@ impl<S: Shelf> Keeper<S> {
         tables: &[TableName],
         reread: bool,
         on_progress: &dyn Fn(u64),
-    ) -> Result<Vec<bool>> {
+    ) -> Result<Vec<Verdict>> {
         let mut verdicts = Vec::new();
         for &copy in copies {
-            verdicts.push((copy, self.shelf.is_sound(copy, reread).await?));
-            on_progress(if reread { copy.contents.stored_bytes } else { 0 });
+            verdicts.push((copy, self.shelf.examine(copy, reread, on_progress).await?));
+            // Finding a copy is progress too, although no byte of it is read.
+            on_progress(1);
         }
         // Afterwards, because a catalogue that is behind may list a copy that is about to be unlinked.
         self.account_for(world, copies, tables).await?;
-        self.testify(world, &verdicts.iter().copied().filter(|(_, is_sound)| reread || !is_sound).collect::<Vec<_>>())
-            .await?;
-        Ok(verdicts.into_iter().map(|(_, is_sound)| is_sound).collect())
+        self.testify(
+            world,
+            &verdicts.iter().copied().filter(|(_, verdict)| reread || *verdict != Verdict::Sound).collect::<Vec<_>>(),
+        )
+        .await?;
+        Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
     }
 }

@@ -11,18 +11,22 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use super::disk::Disk;
+use super::spool::Spool;
 use super::{Keeper, Shelf};
 use crate::io::file::{Segment, read_at, read_direct};
 use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
-use crate::link::{HEARTBEAT, Link, Meter, Parked};
-use crate::pool::net::{Answer, Call, IDLE_LIFE, SEND_PATIENCE, Task, block_bytes};
+use crate::link::{HEARTBEAT, Meter, Parked};
+use crate::pool::catalogue::{Lease, Request};
+use crate::pool::channel::Channel;
+use crate::pool::net::{Answer, Call, IDLE_LIFE, Piece, Task, block_bytes};
 use crate::pool::records::{Contents, CopyName, Id, SegmentId};
+use crate::pool::world::{RENEW_EVERY, Verdict};
 use crate::pool::{Access, Net, World};
 use crate::store::cache;
-use crate::wire::{MAX_MESSAGE_BYTES, encode};
+use crate::wire::encode;
 
 struct Server {
-    link: Link,
+    channel: Channel,
     meter: Arc<Meter>,
     net: Net,
     keeper: Arc<Keeper<Disk>>,
@@ -30,11 +34,11 @@ struct Server {
 
 pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Keeper<Disk>>) -> io::Result<Infallible> {
     let meter = Arc::<Meter>::default();
-    let server =
-        Server { link: link.resume(meter.clone())?.with_patience(2 * IDLE_LIFE), meter, net: access.net(), keeper };
-    let Server { link, net, keeper, .. } = &server;
+    let channel = Channel::new(link, meter.clone(), 2 * IDLE_LIFE)?;
+    let server = Server { channel, meter, net: access.net(), keeper };
+    let Server { channel, net, keeper, .. } = &server;
     loop {
-        match link.recv_message(MAX_MESSAGE_BYTES).await? {
+        match channel.receive().await? {
             Call::Catalogue(request) if access.is_embedded() => {
                 server.answer(async |_| net.catalogue(request).await).await?
             }
@@ -44,7 +48,7 @@ pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Keeper<Disk>
                 server.answer(async |on_progress| keeper.obey(net, order, on_progress).await).await?
             }
             Call::Worker(_, Task::Read { copy, bytes_per_second }) => server.read(copy, bytes_per_second).await?,
-            Call::Worker(_, Task::Store { intent, segment }) => server.store(intent, segment).await?,
+            Call::Worker(_, Task::Store { intent, segment, lease }) => server.store(intent, segment, lease).await?,
         }
     }
 }
@@ -68,7 +72,7 @@ async fn read_block(file: &Arc<File>, direct: Option<&Arc<File>>, offset: u64, l
 
 impl Server {
     async fn say(&self, answer: &Answer) -> io::Result<()> {
-        timeout(SEND_PATIENCE, self.link.send_message(answer)).await?
+        self.channel.send(answer).await
     }
 
     async fn refuse(&self, error: anyhow::Error) -> io::Result<()> {
@@ -103,7 +107,7 @@ impl Server {
 
     async fn report_damage(&self, copy: CopyName) {
         // If the catalogue is out of reach, the next read or the scrub finds it again.
-        let _ = self.keeper.testify(&self.net, &[(copy, false)]).await;
+        let _ = self.keeper.testify(&self.net, &[(copy, Verdict::Damaged)]).await;
     }
 
     async fn read(&self, copy: CopyName, bytes_per_second: Option<u64>) -> io::Result<()> {
@@ -125,7 +129,7 @@ impl Server {
                 let length = step.min(size - offset) as usize;
                 let block = read_block(&file, direct.as_ref(), offset, length).await?;
                 sum.write(&block[..length]);
-                timeout(SEND_PATIENCE, self.link.send_frame(&[], &Arc::new(block), length)).await??;
+                self.channel.send_block(&[], &Arc::new(block), length).await?;
             }
             Ok(())
         };
@@ -137,7 +141,7 @@ impl Server {
         let is_sound = if sent.is_ok() {
             sum.finish_128().to_le_bytes() == copy.contents.hash
         } else {
-            self.keeper.shelf.is_sound(copy, true).await.unwrap_or(true)
+            !matches!(self.keeper.shelf.examine(copy, true, &drop).await, Ok(Verdict::Damaged))
         };
         if !is_sound {
             self.report_damage(copy).await;
@@ -145,29 +149,55 @@ impl Server {
         sent
     }
 
-    async fn store(&self, intent: Id, segment: SegmentId) -> io::Result<()> {
-        let Self { link, net, keeper, .. } = self;
-        // After a failure the rest is still taken, so that the caller gets to hear the cause.
-        let mut spool = keeper.shelf.spool().await;
-        self.say(&Answer::Last(Vec::new())).await?;
-        while let mut left @ 1.. = link.recv_message::<u32>(8).await? as usize {
+    /// After a failure of the disk the rest is still taken, so that the caller gets to hear the cause.
+    async fn receive_segment(&self, spool: &mut Result<Spool>, on_progress: &dyn Fn(u64)) -> io::Result<Contents> {
+        loop {
+            let mut left = match self.channel.receive().await? {
+                Piece::Bytes(count) => count as usize,
+                Piece::Pause => continue,
+                Piece::End(contents) => return Ok(contents),
+            };
             while let length @ 1.. = left.min(BUFFER_BYTES) {
-                let block = link.recv_payload(length).await?;
-                if let Ok(open) = &mut spool
+                let block = self.channel.receive_block(length, on_progress).await?;
+                if let Ok(open) = spool
                     && let Err(error) = open.push(block, length).await
                 {
-                    spool = Err(error);
+                    *spool = Err(error);
                 }
                 left -= length;
             }
         }
-        let stated: Contents = link.recv_message(64).await?;
-        self.answer(async |_| {
+    }
+
+    async fn renew_while_bytes_arrive(&self, lease: Lease) -> Infallible {
+        loop {
+            let received_before = self.channel.received_bytes();
+            tokio::time::sleep(2 * RENEW_EVERY).await;
+            if self.channel.received_bytes() > received_before {
+                // The caller finds out for itself if its lease has run out.
+                let _ = self.net.catalogue(Request::Renew(lease)).await;
+            }
+        }
+    }
+
+    async fn store(&self, intent: Id, segment: SegmentId, lease: Lease) -> io::Result<()> {
+        let Self { net, keeper, .. } = self;
+        let mut spool = keeper.shelf.spool().await;
+        self.say(&Answer::Last(Vec::new())).await?;
+        let mut has_all_arrived = false;
+        self.answer(async |on_progress| {
+            let stated = tokio::select! {
+                stated = self.receive_segment(&mut spool, on_progress) => stated?,
+                never = self.renew_while_bytes_arrive(lease) => match never {},
+            };
+            has_all_arrived = true;
             let (staged, contents) = spool?.finish(stated.raw_bytes).await?;
             ensure!(contents == stated, "the segment did not arrive as it was sent");
             keeper.shelf.sync([&staged].into_iter()).await.context("cannot write in POOL_DIR")?;
-            keeper.admit(net, intent, vec![(staged, CopyName { segment, intent, contents })], &[]).await
+            keeper.admit(net, intent, vec![(staged, CopyName { segment, intent, contents })], &[], None).await
         })
-        .await
+        .await?;
+        // Otherwise the channel is somewhere in the middle of a piece.
+        if has_all_arrived { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
     }
 }

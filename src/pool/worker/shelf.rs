@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 
-use crate::pool::format::worker::Charter;
+use crate::pool::format::worker::{Charter, Lineage};
 use crate::pool::records::{Contents, CopyName, Head, Id};
-use crate::pool::world::{Wanted, World};
+use crate::pool::world::{Verdict, Wanted, World};
 
 /// A worker that was down for more drops than this may bring a dropped table back in a recovery.
 pub const REMEMBERED_DROPS: usize = 1 << 16;
+/// A recovery can tell the rows of so many of a worker's merges from those of their inputs.
+pub const REMEMBERED_MERGES: usize = 4096;
 
 /// A change to what a worker remembers.
 #[derive(Default)]
@@ -20,6 +22,11 @@ pub struct Memo {
     /// Parts that become unconfirmed, and parts that cease to be.
     pub begun: Vec<Id>,
     pub settled: Vec<Id>,
+    pub merge: Option<Lineage>,
+    pub forgotten_merges: Vec<Id>,
+    pub begun_drop: Option<Head>,
+    /// By its table.
+    pub ended_drop: Option<Id>,
 }
 
 /// A worker's disk. Whatever a method changes is synced when it returns.
@@ -37,7 +44,8 @@ pub trait Shelf {
         on_progress: &dyn Fn(u64),
     ) -> Vec<Result<(Self::Staged, Contents)>>;
     async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
-    async fn is_sound(&self, copy: CopyName, reread: bool) -> Result<bool>;
+    /// Without `reread` it only looks for the copy.
+    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Verdict>;
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
     /// Works on a full disk.
     async fn save_mark(&self, mark: u64) -> Result<()>;

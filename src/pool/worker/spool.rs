@@ -95,22 +95,21 @@ async fn fetch(
     on_progress: &dyn Fn(u64),
 ) -> Result<Result<()>> {
     let (mut left, mut sum) = (copy.contents.stored_bytes, XxHash3_128::new());
-    let link = match net.read(source, *copy, limit).await {
-        Ok(link) => link,
+    let channel = match net.read(source, *copy, limit).await {
+        Ok(channel) => channel,
         Err(error) => return Ok(Err(error)),
     };
     while left > 0 {
         let length = left.min(block_bytes(limit)) as usize;
-        let block = match link.recv_payload(length).await {
+        let block = match channel.receive_block(length, on_progress).await {
             Ok(block) => block,
             Err(error) => return Ok(Err(anyhow!("{source}: {error}"))),
         };
         sum.write(&block[..length]);
         spool.push(block, length).await?;
         left -= length as u64;
-        on_progress(length as u64);
     }
-    net.keep(&source.address, link);
+    net.keep(&source.address, channel);
     Ok(if sum.finish_128().to_le_bytes() == copy.contents.hash {
         Ok(())
     } else {

@@ -1,6 +1,10 @@
 //! The pool, with real workers and a real etcd.
 
 mod faults;
+mod formats;
+mod full_etcd;
 mod scaling;
+mod slow_links;
 mod steps;
+mod streams;
 mod tables;

@@ -152,3 +152,17 @@ fn copies_go_to_different_zones_and_shares_follow_weights() {
     pool.converge();
     assert_eq!([0, 1, 2].map(|worker| pool.segment_files(worker).len()), [4, 12, 16]);
 }
+
+#[test]
+fn workers_on_one_host_are_one_zone_unless_they_name_another() {
+    let mut pool = Pool::new(3);
+    pool.put("lib.old", vec![7; 32 * MIB], "COPIES=1");
+    assert_eq!(pool.column("tables", "zone_failures_survivable"), [0]);
+    pool.ok("table list").expect(0, &["1 failure(s), 0 zone(s)"]);
+    pool.add("ZONE=elsewhere");
+    pool.put("lib.new", vec![8; 32 * MIB], "COPIES=1");
+    pool.converge();
+    assert_eq!(pool.column("tables", "zone_failures_survivable"), [1, 1]);
+    pool.kill_and_wipe(&[0, 1, 2]);
+    pool.check_tables();
+}

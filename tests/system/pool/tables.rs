@@ -53,6 +53,18 @@ fn files_and_directories_come_back_as_they_were() {
 }
 
 #[test]
+fn dates_with_the_marks_of_a_time_come_back() {
+    let mut pool = Pool::new(1);
+    let row = |row: u32| format!("{row}|{}:{}.{}|AIR|n\n", 1000 + row, 1 + row * 7 % 12, 1 + row * row % 4);
+    let rows: String = (0..5000).map(row).collect();
+    fs::write(pool.file("rows"), &rows).unwrap();
+    assert_eq!(pool.ok("table put lib.t @rows --param COPIES=0").stderr, "");
+    pool.tables.insert("lib.t".into(), rows.into());
+    pool.ok("pool scrub").expect(0, &["0 damaged"]);
+    pool.check_tables();
+}
+
+#[test]
 fn appends_at_the_same_time_all_arrive_whole_and_are_merged() {
     let mut pool = Pool::new(3);
     pool.put("logs.all", Vec::new(), "COPIES=1");

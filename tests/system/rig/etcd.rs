@@ -2,14 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::*;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{eventually, fresh_address, host};
 
@@ -39,6 +40,20 @@ impl Etcd {
 
     pub fn url(&self) -> String {
         format!("{}://{}:{PORT}", self.scheme, self.ip)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (self.ip, PORT).into()
+    }
+
+    /// Fails with etcd's answer.
+    pub fn put(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        let body = json!({ "key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(value) }).to_string();
+        let mut stream = TcpStream::connect(self.address()).unwrap();
+        let request = format!("POST /v3/kv/put HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(request.as_bytes()).unwrap();
+        let answer = std::io::read_to_string(stream).unwrap();
+        if answer.starts_with("HTTP/1.0 200") { Ok(()) } else { Err(answer) }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -141,6 +156,7 @@ type Trap = Arc<Mutex<Option<(usize, u32)>>>;
 pub struct Gate {
     ip: Ipv4Addr,
     trap: Trap,
+    refuses_transactions: Arc<AtomicBool>,
 }
 
 fn is_step(request: &Value) -> bool {
@@ -155,7 +171,7 @@ fn is_step(request: &Value) -> bool {
     })
 }
 
-fn relay(near: TcpStream, etcd: Ipv4Addr, trap: Trap) -> std::io::Result<()> {
+fn relay(near: TcpStream, etcd: Ipv4Addr, trap: Trap, refuses_transactions: &AtomicBool) -> std::io::Result<()> {
     let (mut far, victim) = (TcpStream::connect((etcd, PORT))?, Arc::new(Mutex::new(None)));
     let (mut answers, mut back, doomed, sprung) = (far.try_clone()?, near.try_clone()?, victim.clone(), trap.clone());
     near.set_nodelay(true).and(far.set_nodelay(true))?;
@@ -187,6 +203,13 @@ fn relay(near: TcpStream, etcd: Ipv4Addr, trap: Trap) -> std::io::Result<()> {
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap();
         let mut body = vec![0; length];
         requests.read_exact(&mut body)?;
+        if refuses_transactions.load(Relaxed) && head.starts_with("POST /v3/kv/txn") {
+            let refusal = json!({ "message": "etcdserver: mvcc: database space exceeded", "code": 8 }).to_string();
+            let answer =
+                format!("HTTP/1.1 429 Too Many Requests\r\ncontent-length: {}\r\n\r\n{refusal}", refusal.len());
+            requests.get_mut().write_all(answer.as_bytes())?;
+            continue;
+        }
         if is_step(&serde_json::from_slice(&body)?)
             && let Some((left, pid)) = &mut *trap.lock().unwrap()
         {
@@ -199,12 +222,14 @@ fn relay(near: TcpStream, etcd: Ipv4Addr, trap: Trap) -> std::io::Result<()> {
 
 impl Gate {
     pub fn new(etcd: &Etcd) -> Self {
-        let gate = Self { ip: fresh_address(), trap: Trap::default() };
+        let gate = Self { ip: fresh_address(), trap: Trap::default(), refuses_transactions: Arc::default() };
+        let refuses_transactions = gate.refuses_transactions.clone();
         let (listener, trap, etcd) = (TcpListener::bind((gate.ip, PORT)).unwrap(), gate.trap.clone(), etcd.ip);
         std::thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 let trap = trap.clone();
-                std::thread::spawn(move || relay(near, etcd, trap));
+                let refuses_transactions = refuses_transactions.clone();
+                std::thread::spawn(move || relay(near, etcd, trap, &refuses_transactions));
             }
         });
         gate
@@ -212,6 +237,11 @@ impl Gate {
 
     pub fn url(&self) -> String {
         format!("http://{}:{PORT}", self.ip)
+    }
+
+    /// As an etcd before 3.4.23 or 3.5.7 does when it is out of space.
+    pub fn refuse_transactions(&self) {
+        self.refuses_transactions.store(true, Relaxed);
     }
 
     pub fn kill_at(&self, step: usize, pid: u32) {

@@ -1,13 +1,17 @@
-//! Workers around one etcd, and a home that only runs commands.
+//! Workers around one etcd, a home that only runs commands, and a slow link to put between them.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use serde_json::Value;
 
 use super::etcd::Etcd;
-use super::{Node, Outcome, PATIENCE, eventually, trees};
+use super::{Node, Outcome, PATIENCE, eventually, fresh_address, trees};
 
 pub struct Pool {
     pub workers: Vec<Node>,
@@ -144,5 +148,60 @@ impl Pool {
     pub fn kill_and_wipe(&mut self, workers: &[usize]) {
         workers.iter().for_each(|&worker| self.workers[worker].kill());
         workers.iter().for_each(|&worker| fs::remove_dir_all(self.workers[worker].home.join("pool")).unwrap());
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slowness {
+    bytes_per_second: usize,
+    seconds: usize,
+}
+
+/// A relay that can be slow for the first bytes of each connection, in both directions.
+pub struct Throttle {
+    pub address: SocketAddr,
+    slowness: Arc<Mutex<Slowness>>,
+}
+
+fn trickle(mut from: TcpStream, mut to: TcpStream, slowness: Arc<Mutex<Slowness>>) {
+    std::thread::spawn(move || {
+        let mut block = [0; 16 << 10];
+        let mut slowed_bytes = 0;
+        while let Ok(length @ 1..) = from.read(&mut block)
+            && to.write_all(&block[..length]).is_ok()
+        {
+            let Slowness { bytes_per_second, seconds } = *slowness.lock().unwrap();
+            if slowed_bytes < bytes_per_second * seconds {
+                slowed_bytes += length;
+                std::thread::sleep(Duration::from_secs_f64(length as f64 / bytes_per_second as f64));
+            }
+        }
+        let _ = to.shutdown(Shutdown::Both);
+    });
+}
+
+impl Throttle {
+    pub fn new(target: SocketAddr) -> Self {
+        let listener = TcpListener::bind((fresh_address(), target.port())).unwrap();
+        let throttle = Self { address: listener.local_addr().unwrap(), slowness: Arc::default() };
+        let slowness = throttle.slowness.clone();
+        std::thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let Ok(far) = TcpStream::connect(target) else { continue };
+                for socket in [&near, &far] {
+                    // A link holds little, so its senders have to wait.
+                    socket2::SockRef::from(socket).set_recv_buffer_size(64 << 10).unwrap();
+                    socket.set_nodelay(true).unwrap();
+                }
+                trickle(far.try_clone().unwrap(), near.try_clone().unwrap(), slowness.clone());
+                trickle(near, far, slowness.clone());
+            }
+        });
+        throttle
+    }
+
+    /// Each connection has this rate until it has carried so many seconds' worth.
+    pub fn slow_down(&self, bytes_per_second: usize, seconds: usize) {
+        *self.slowness.lock().unwrap() = Slowness { bytes_per_second, seconds };
     }
 }
