@@ -14,6 +14,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.subordinate }} is not receiving; `pts status` says why"
+      - alert: PtsMasterDown
+        expr: pts_master_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "This subordinate has no master connected; `pts status` says why"
       - alert: PtsFilesFailing
         expr: pts_failing_files > 0
         for: 5m

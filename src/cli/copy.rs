@@ -187,7 +187,8 @@ pub(super) fn run(home: &Home, arguments: &Arguments) -> Result<Exit> {
                     .then(|| Failure { path: one_line(&path), cause: one_line(&cause) }),
             );
         }
-        Note::Done { tally, .. } => report.borrow_mut().tally = tally,
+        Note::Done(tally) => report.borrow_mut().tally = tally,
+        Note::Top { .. } => {}
         Note::WouldSend { path, .. } if arguments.json => {
             report.borrow_mut().would_send.iter_mut().for_each(|paths| paths.push(path.to_string()))
         }

@@ -3,6 +3,7 @@
 mod calls;
 mod copy;
 mod doctor;
+mod follow;
 mod foreground;
 mod histograms;
 mod manuals;

@@ -9,11 +9,11 @@ use clap::{Parser, Subcommand};
 
 use super::calls::{STATUS_PATIENCE, ask, fetch_status};
 use super::paths::under_data_dir;
-use super::{Exit, HomeOption, block_on, finish, reload, say, status, warn};
-use crate::config::{Config, Home, Invalid, Param, SetKey, parse_duration};
+use super::{Exit, HomeOption, block_on, finish, say, status, warn};
+use crate::config::{Home, SetKey, parse_duration};
 use crate::daemon::control::{Call, Request, Response, TimedOut};
-use crate::daemon::running_pid;
-use crate::replication::subordinate::Following;
+use crate::replication::master::PruneTerms;
+use crate::store::KnownVolumes;
 use crate::wire::RelPath;
 
 /// Copies files, and watches and steers ptsd.
@@ -78,12 +78,20 @@ enum Command {
         /// List what would be deleted
         #[arg(long)]
         dry_run: bool,
+        /// Where it cannot be told whether a file is open for writing, as on NFS, go by its age alone
+        #[arg(long)]
+        trust_age: bool,
     },
     /// Make this node that master's subordinate, and bar the previous master
     Follow {
         /// The master's NODE_NAME
         node_name: String,
+        /// Step down as master even if no subordinate has that name
+        #[arg(long)]
+        force: bool,
     },
+    /// On a subordinate whose data disk is gone for good: refill DATA_DIR on the volume that it is on now
+    AcceptDisk,
     /// Store and fetch tables in the pool
     #[command(subcommand)]
     Table(super::table::Command),
@@ -120,10 +128,16 @@ fn run(home: &Home, command: Command) -> Result<Exit> {
         Command::Verify { paths, repair } => {
             return on_paths(home, &paths, None, say, |paths| Request::Verify { paths, repair });
         }
-        Command::Prune { paths, older_than, dry_run } => {
-            return on_paths(home, &paths, None, say, |paths| Request::Prune { paths, older_than, dry_run });
+        Command::Prune { paths, older_than, dry_run, trust_age } => {
+            let terms = PruneTerms { older_than, dry_run, trust_age };
+            return on_paths(home, &paths, None, say, |paths| Request::Prune { paths, terms });
         }
-        Command::Follow { node_name } => follow(home, &node_name)?,
+        Command::Follow { node_name, force } => super::follow::run(home, &node_name, force)?,
+        Command::AcceptDisk => {
+            let data_dir = home.data_dir(&home.config_file()?.config()?);
+            KnownVolumes::forget_all(home)?;
+            say(format_args!("the replica may now be filled where {} is", data_dir.display()))?;
+        }
     }
     Ok(Exit::Done)
 }
@@ -162,41 +176,11 @@ fn wait(home: &Home, paths: &[PathBuf], timeout: Option<Duration>) -> Result<Exi
     };
     match on_paths(home, paths, deadline, complain, |paths| Request::Wait { paths }) {
         Err(error) if error.is::<TimedOut>() => {
-            let subordinates =
-                fetch_status(home, Duration::from_secs(1)).map(|status| status.subordinates).unwrap_or_default();
-            let reasons: String =
-                subordinates.iter().map(|subordinate| format!("; {}", status::describe(subordinate))).collect();
+            let reasons = fetch_status(home, Duration::from_secs(1)).map(|status| status::reasons_for_waiting(&status));
+            let reasons: String = reasons.unwrap_or_default().iter().map(|reason| format!("; {reason}")).collect();
             warn("pts", format_args!("timed out{reasons}"));
             Ok(Exit::TimedOut)
         }
         other => other,
     }
-}
-
-fn follow(home: &Home, name: &str) -> Result<()> {
-    if name.is_empty() {
-        bail!(Invalid("give the NODE_NAME of the master to follow".into()));
-    }
-    Param::named("NODE_NAME")?.apply(&mut Config::default(), name)?;
-    let config = home.config_file()?.config()?;
-    let was_master = !config.subordinates.is_empty();
-    if was_master && config.node_name == name {
-        bail!(Invalid(format!(
-            "{name} is this master itself; run this on the node that should follow it, or give the two different NODE_NAMEs"
-        )));
-    }
-    let is_running = running_pid(home).is_some();
-    if is_running {
-        ask(home, &Request::Follow { name: name.into() }, None)?;
-    } else {
-        home.make_dirs()?;
-        Following::choose(home, name)?;
-    }
-    if was_master {
-        home.edit_config(|file| Ok(file.set(Param::named("SUBORDINATES")?, "")?))?;
-    }
-    if is_running && fetch_status(home, STATUS_PATIENCE)?.role == "master" {
-        reload(home)?;
-    }
-    say(format_args!("this node {}follows {name}", if was_master { "has stepped down, and " } else { "now " }))
 }

@@ -20,9 +20,18 @@ pub fn describe(subordinate: &SubordinateStatus) -> String {
     };
     let lag = match &subordinate.waiting_on {
         Some(path) => format!("{} and {seconds_behind:.1} s behind, waiting on {path}", human_bytes(*bytes_behind)),
+        None if *seconds_behind > 0.0 => {
+            format!("{} and {seconds_behind:.1} s behind, in files that were passed over", human_bytes(*bytes_behind))
+        }
         None => "nothing to send".into(),
     };
     format!("subordinate {address}: {link}; {lag}")
+}
+
+/// What a `pts wait` that timed out was waiting for.
+pub fn reasons_for_waiting(status: &Status) -> Vec<String> {
+    let own_fault = status.errors.iter().find(|error| error.subordinate.is_none());
+    status.subordinates.iter().map(describe).chain(own_fault.map(|error| error.cause.clone())).collect()
 }
 
 /// Lines on this worker and its pool, each with whether it is bad news.

@@ -174,7 +174,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8], new_mode: u32) -> Result<()> 
         }
         temporary.as_file().sync_all()?;
         temporary.persist(&path)?;
-        File::open(dir)?.sync_all()
+        crate::io::sys::sync_dir(File::open(dir)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -137,8 +137,7 @@ impl Client<'_> {
             };
         }
         let receiving =
-            Receiving::open(Space::Anywhere, destination.clone(), single_file, policy, Arc::default(), String::new())
-                .await?;
+            Receiving::open(Space::Anywhere, destination.clone(), single_file, policy, Arc::default(), None).await?;
         let _ = self.end.set(End::Sink(receiving.sink.clone(), receivers));
         link.send_message(&receiving.landing).await?;
         receiving.run(link, self.user, stop).await.map_err(|error| self.broke_off(&error))

@@ -5,20 +5,28 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use tokio::sync::mpsc;
 
-use super::listing::list;
+use super::listing::{Listed, list};
 use super::places::{Selection, Spot};
 use crate::config::Patterns;
 use crate::engine::sink::Policy;
 use crate::engine::source::Submission;
 use crate::io::blocking;
 use crate::link::Link;
-use crate::store::{self, Doing, Tree, content};
-use crate::wire::control::{Action, Op};
+use crate::store::{self, Doing, Spelling, Tree, content};
+use crate::wire::control::{Action, FileOffer, Op};
 use crate::wire::copy::{Failure, Landing, Note, Proposal, Tally, Verdict};
 use crate::wire::{Kind, MAX_MESSAGE_BYTES};
 
 /// With the longest paths and link targets, this many still fit a message.
 const OPS_AT_ONCE: usize = 200;
+
+/// They are not compared, and could overfill a message.
+fn without_xattrs(mut op: Op) -> Op {
+    if let Action::File(FileOffer { attributes, .. }) | Action::Dir(attributes) = &mut op.action {
+        attributes.xattrs.clear();
+    }
+    op
+}
 
 /// What the source has to tell the user about one operation.
 fn conclude(Submission { op, file, fault }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
@@ -59,12 +67,19 @@ pub(super) async fn propose(
         tell(Note::Failure(failure)).await?;
     }
     let (listed, mut submissions) = mpsc::channel(OPS_AT_ONCE);
-    drop(blocking(move || list(&items, &exclude, &landing, |submission| listed.blocking_send(submission).is_ok())));
+    let take = move |found| match found {
+        Listed::Op(submission) => listed.blocking_send(*submission).is_ok(),
+        Listed::Top(_) => true,
+    };
+    drop(blocking(move || list(&items, &exclude, &landing, take)));
     let mut tally = Tally::default();
     while let mut batch = Vec::new()
         && submissions.recv_many(&mut batch, OPS_AT_ONCE).await > 0
     {
-        link.send_message(&Proposal::Ops(batch.iter().map(|submission| submission.op.clone()).collect())).await?;
+        link.send_message(&Proposal::Ops(
+            batch.iter().map(|submission| without_xattrs(submission.op.clone())).collect(),
+        ))
+        .await?;
         let verdicts: Vec<Verdict> = link.recv_message(MAX_MESSAGE_BYTES).await?;
         ensure!(verdicts.len() == batch.len(), "the reply does not fit the question");
         let notes: Vec<_>;
@@ -83,24 +98,25 @@ pub(super) async fn propose(
             tell(note).await?;
         }
     }
-    tell(Note::Done { tally, root: None }).await?;
+    tell(Note::Done(tally)).await?;
     link.closed().await;
     Ok(())
 }
 
-fn examine(tree: &Tree, policy: &Policy, Op { path, action, .. }: &Op) -> store::Result<Verdict> {
+fn examine(tree: &Tree, policy: &Policy, spelling: &Spelling, Op { path, action, .. }: &Op) -> store::Result<Verdict> {
     let Some(found) = tree.stat(path)? else { return policy.check_unprotected(path).map(|()| Verdict::New) };
-    if !matches!((action, found.kind), (Action::Dir { .. }, Kind::Dir)) {
+    if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
         policy.check_unprotected(path)?;
     }
+    spelling.check(tree, path)?;
     Ok(match (action, found.kind) {
-        (Action::Dir { .. }, Kind::Dir) => Verdict::Same,
-        (Action::Dir { .. }, _) | (_, Kind::Dir) if !policy.keeps() && !is_empty_dir(tree, path, found.kind) => {
+        (Action::Dir(_), Kind::Dir) => Verdict::Same,
+        (Action::Dir(_), _) | (_, Kind::Dir) if !policy.keeps() && !is_empty_dir(tree, path, found.kind) => {
             Verdict::Refused(format!("something of another kind is in the way of {path}; remove it first"))
         }
         (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Verdict::Same,
         (Action::File(offer), Kind::File) if offer.size == found.size => match policy {
-            Policy::Copy { trust_mtime: true, .. } if offer.meta.mtime == found.meta.mtime => Verdict::Same,
+            Policy::Copy { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
             _ => Verdict::Compare(content::digest(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
         },
         _ => Verdict::Differs,
@@ -113,10 +129,10 @@ fn is_empty_dir(tree: &Tree, path: &crate::wire::RelPath, kind: Kind) -> bool {
 
 /// The sink's end.
 pub(super) async fn judge(link: Link, spot: Spot, policy: Policy, user: &dyn Fn(Note)) -> Result<()> {
-    let shared = Arc::new((spot.tree, policy));
+    let shared = Arc::new((spot.tree, policy, Spelling::default()));
     loop {
         match link.recv_message(MAX_MESSAGE_BYTES).await? {
-            Proposal::Note(note @ Note::Done { .. }) => break user(note),
+            Proposal::Note(note @ Note::Done(_)) => break user(note),
             Proposal::Note(note) => user(note),
             Proposal::Ops(ops)
                 if ops.len() > OPS_AT_ONCE
@@ -128,9 +144,8 @@ pub(super) async fn judge(link: Link, spot: Spot, policy: Policy, user: &dyn Fn(
                 let shared = shared.clone();
                 let verdicts = blocking(move || {
                     let verdict = |op: &Op| match &shared.0 {
-                        Some(tree) if op.action != Action::Nothing => {
-                            examine(tree, &shared.1, op).unwrap_or_else(|error| Verdict::Refused(error.to_string()))
-                        }
+                        Some(tree) if op.action != Action::Nothing => examine(tree, &shared.1, &shared.2, op)
+                            .unwrap_or_else(|error| Verdict::Refused(error.to_string())),
                         _ => Verdict::New,
                     };
                     ops.iter().map(verdict).collect::<Vec<_>>()

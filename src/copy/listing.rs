@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::places::Item;
 use crate::config::Patterns;
-use crate::engine::source::{SourceFile, Submission};
-use crate::store::{self, Doing, Found, Walk};
+use crate::engine::source::{Scope, SourceFile, Submission};
+use crate::store::attributes::{has_default_acl, read_dir_xattrs};
+use crate::store::{self, Doing, Found, Walk, companions, outlast_lease};
 use crate::wire::control::{Action, Op};
-use crate::wire::copy::Landing;
-use crate::wire::{Kind, Meta, RelPath, hash};
+use crate::wire::copy::{Landing, Note};
+use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
 
 /// The item and all under it that is not excluded, each directory before its entries.
 pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
@@ -18,6 +19,7 @@ pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterato
     let base = if item.contents { item.top.clone() } else { item.top.parent() };
     let wanted = move |found: &Found| {
         !found.path.as_bytes().starts_with(b".nzptstmp")
+            && !found.path.name().starts_with(OWN_NAME_PREFIX.as_bytes())
             && found
                 .path
                 .rebased(&base, &RelPath::ROOT)
@@ -33,71 +35,97 @@ pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterato
     })
 }
 
-fn describe(item: &Item, Found { path, kind }: &Found) -> store::Result<(Action, Option<SourceFile>)> {
-    if *kind == Kind::File {
-        let (file, stat) = item.tree.open_file(path)?;
-        return SourceFile::whole(Arc::new(file), stat, None, true)
-            .map(|(file, action)| (action, Some(file)))
-            .doing("read", path);
-    }
-    let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
-    Ok((
-        if *kind == Kind::Dir {
-            Action::Dir { meta }
-        } else {
-            Action::Symlink { meta, target: item.tree.read_link(path)? }
-        },
-        None,
-    ))
+/// What the walk has for the sink.
+pub(super) enum Listed {
+    Op(Box<Submission>),
+    Top(Note),
 }
 
-/// Hands `take` each operation until it returns false. Returns the attributes for the sink's root.
-pub(super) fn list(
-    items: &[Item],
-    exclude: &Patterns,
-    landing: &Landing,
-    mut take: impl FnMut(Submission) -> bool,
-) -> Option<Meta> {
-    let (mut root, mut taken) = (None, HashSet::new());
-    for item in items {
-        let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
-        let top = landing.path.join(name);
-        for found in entries(item, exclude) {
-            if let Ok(Found { path, kind: Kind::Special }) = &found {
-                tracing::warn!("skipping {path}: FIFOs, sockets and devices are not copied");
-                continue;
-            }
-            let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
-            let to = top.as_ref().ok().and_then(|top| from.rebased(&item.top, top));
-            let (action, file, fault) = match (&to, found.and_then(|found| describe(item, &found))) {
-                (_, Err(error)) => (Action::Nothing, None, Some(error.to_string())),
-                (Some(to), Ok((Action::Dir { meta }, _))) if to.is_root() => {
-                    root = Some(meta);
-                    continue;
-                }
-                (Some(to), Ok((Action::File(_) | Action::Symlink { .. }, _)))
-                    if items.len() > 1 && !taken.insert(hash(to.as_bytes())) =>
-                {
-                    (
-                        Action::Nothing,
-                        None,
-                        Some(format!("an earlier source has a {to} too, which is the one that is copied")),
-                    )
-                }
-                (Some(to), Ok((action, file))) if !to.is_reserved() => (action, file, None),
-                (Some(_), _) => (
-                    Action::Nothing,
-                    None,
-                    Some(format!("{from} cannot land at the top, where names that start with .nzpts are pts's own")),
-                ),
-                (None, _) => (Action::Nothing, None, Some(format!("{from} would get a path of over 4095 bytes"))),
-            };
+/// One walk over all the sources.
+struct Lister<'a> {
+    landing: &'a Landing,
+    /// The paths at the destination that a source has claimed. Kept only if there are several sources.
+    taken: Option<HashSet<Hash>>,
+    /// The directories of the present source that have a default ACL.
+    with_default_acl: HashSet<RelPath>,
+}
 
-            let op = Op { path: to.unwrap_or(from), lineage: 0, may_replace: true, mark: 0, as_of: 0, action };
-            if !take(Submission { op, file, fault }) {
-                return None;
+fn refusal(path: RelPath, cause: String) -> Listed {
+    Listed::Op(Box::new(Submission { op: Op::new(path, 0, Action::Nothing), file: None, fault: Some(cause) }))
+}
+
+impl Lister<'_> {
+    fn describe(&mut self, item: &Item, Found { path, kind }: &Found, to: RelPath) -> store::Result<Submission> {
+        let under_default_acl = !self.with_default_acl.is_empty() && self.with_default_acl.contains(&path.parent());
+        if *kind == Kind::File {
+            let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
+            let absent_companions = companions::absent_suffixes(&item.tree, path, &file, &stat);
+            let (file, action) = SourceFile::whole(Arc::new(file), stat, Scope::Everything, true, under_default_acl)
+                .doing("read", path)?;
+            return Ok(Submission {
+                op: Op { absent_companions, ..Op::new(to, 0, action) },
+                file: Some(file),
+                fault: None,
+            });
+        }
+        let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
+        let action = if *kind == Kind::Dir {
+            let xattrs = read_dir_xattrs(&item.tree.dir(path)?).doing("read the attributes of", path)?;
+            if has_default_acl(&xattrs) {
+                self.with_default_acl.insert(path.clone());
             }
+            Action::Dir(Attributes { meta, xattrs, under_default_acl })
+        } else {
+            Action::Symlink { meta, target: item.tree.read_link(path)? }
+        };
+        Ok(Submission { op: Op::new(to, 0, action), file: None, fault: None })
+    }
+
+    /// `top` is where the item's own top lands. `None` if there is nothing to send.
+    fn list_one(&mut self, item: &Item, top: Option<&RelPath>, found: store::Result<Found>) -> Option<Listed> {
+        let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
+        let Some(to) = top.and_then(|top| from.rebased(&item.top, top)) else {
+            return Some(refusal(from.clone(), format!("{from} would get a path of over 4095 bytes")));
+        };
+        if found.as_ref().is_ok_and(|found| found.kind == Kind::Special) {
+            tracing::warn!("skipping {from}: FIFOs, sockets and devices are not copied");
+            return None;
+        }
+        let submission = match found.and_then(|found| self.describe(item, &found, to.clone())) {
+            Ok(submission) => submission,
+            Err(error) => return Some(refusal(to, error.to_string())),
+        };
+        let is_first = self.taken.as_mut().is_none_or(|taken| taken.insert(hash(to.as_bytes())));
+        match submission.op.action {
+            // Directories of one name are merged, with the attributes of the first.
+            Action::Dir(_) if !is_first => None,
+            Action::Dir(attributes) if to.is_root() => {
+                let source = fingerprint(&item.tree.stat(&from).ok().flatten().map(|stat| stat.inode));
+                Some(Listed::Top(Note::Top { attributes, source }))
+            }
+            Action::Dir(_) if to == self.landing.path && !self.landing.takes_attributes => None,
+            _ if !is_first => {
+                Some(refusal(to.clone(), format!("an earlier source has a {to} too, which is the one that is copied")))
+            }
+            _ if to.is_reserved() => {
+                let cause = format!("{from} cannot land at the top, where names that start with .nzpts are pts's own");
+                Some(refusal(to, cause))
+            }
+            _ => Some(Listed::Op(Box::new(submission))),
         }
     }
-    root
+}
+
+/// Hands `take` all that there is to send, until it returns false.
+pub(super) fn list(items: &[Item], exclude: &Patterns, landing: &Landing, mut take: impl FnMut(Listed) -> bool) {
+    let taken = (items.len() > 1).then(HashSet::new);
+    let mut lister = Lister { landing, taken, with_default_acl: HashSet::new() };
+    for item in items {
+        let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
+        let top = landing.path.join(name).ok();
+        lister.with_default_acl.clear();
+        if !entries(item, exclude).filter_map(|found| lister.list_one(item, top.as_ref(), found)).all(&mut take) {
+            return;
+        }
+    }
 }

@@ -10,6 +10,7 @@ mod receive;
 mod send;
 mod serve;
 mod ssh;
+mod top;
 
 pub use client::{Job, Peer, run};
 pub use endpoint::{Endpoint, Remote};

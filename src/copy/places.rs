@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::store::{Tree, make_dirs, parent_and_name};
+use super::top::is_unused;
+use crate::store::{Tree, make_dirs, names_a_descriptor, parent_and_name};
 use crate::wire::copy::{Failure, Landing};
 use crate::wire::{Kind, RelPath, printable};
 
@@ -51,6 +53,7 @@ pub(super) struct Spot {
     pub tree: Option<Tree>,
     pub path: RelPath,
     pub is_dir: bool,
+    takes_attributes: bool,
 }
 
 impl Spot {
@@ -61,7 +64,12 @@ impl Spot {
     }
 
     pub fn landing(&self, window: usize) -> Landing {
-        Landing { path: self.path.clone(), is_dir: self.is_dir, window: window as u32 }
+        Landing {
+            path: self.path.clone(),
+            is_dir: self.is_dir,
+            takes_attributes: self.takes_attributes,
+            window: window as u32,
+        }
     }
 }
 
@@ -89,9 +97,17 @@ fn as_path(typed: &[u8]) -> &Path {
 
 /// Such as `/dev/null` or `/dev/stdout`, which a rename would replace.
 fn is_no_file(place: &Path) -> bool {
-    place.metadata().is_ok_and(|found| !found.is_file())
-        || place.read_link().is_ok_and(|target| target.starts_with("/proc"))
+    place.metadata().is_ok_and(|found| !found.is_file()) || names_a_descriptor(place)
 }
+
+/// Whether a copy into `dir` can work even if its mode forbids writing: we own it, or a directory in it may be open.
+fn may_hold_open_dirs(dir: &Path) -> bool {
+    let is_ours = dir.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw());
+    is_ours || dir.read_dir().into_iter().flatten().flatten().any(|entry| entry.path().is_dir())
+}
+
+const NOT_A_FILE: &str =
+    "it is a pipe, a device or the like, and pts copies only files; write its data to a file first";
 
 impl Space {
     pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Selection> {
@@ -125,6 +141,7 @@ impl Space {
         let (tree, top) = match self {
             Self::Confined(tree) => (tree.clone(), confined(typed)?),
             Self::Anywhere if contents => (Tree::open(as_path(typed))?, RelPath::ROOT),
+            Self::Anywhere if names_a_descriptor(as_path(typed)) => bail!(NOT_A_FILE),
             Self::Anywhere => parent_and_name(as_path(typed))
                 .and_then(|(parent, name)| Ok((Tree::open_for_lookups(parent)?, name)))?,
         };
@@ -139,6 +156,7 @@ impl Space {
                 bail!("there is no such file, and wildcards are not expanded on the other host")
             }
             None => bail!("there is no such file or directory"),
+            Some(Kind::Special) => bail!(NOT_A_FILE),
             Some(Kind::Symlink) if contents => bail!("it is a link, and links under DATA_DIR are not followed"),
             Some(kind) if contents && kind != Kind::Dir => bail!("it is not a directory"),
             Some(kind) => Ok(Item { tree, top, kind, contents, in_data_dir: matches!(self, Self::Confined(_)) }),
@@ -151,7 +169,7 @@ impl Space {
         let open = |dir: &Path| {
             if create {
                 make_dirs(dir)?;
-            } else {
+            } else if !may_hold_open_dirs(dir) {
                 let nearest = dir.ancestors().find(|level| level.exists()).unwrap_or(Path::new("."));
                 rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)?;
             }
@@ -168,17 +186,24 @@ impl Space {
                     if wants_dir && kind.is_some_and(|kind| kind != Kind::Dir) {
                         bail!("it is not a directory");
                     }
-                    Ok(Spot { tree: Some(tree.clone()), path, is_dir: wants_dir || kind == Some(Kind::Dir) })
+                    if kind == Some(Kind::Special) {
+                        bail!("it is a device, a FIFO or the like, and pts writes only files");
+                    }
+                    let is_dir = wants_dir || kind == Some(Kind::Dir);
+                    Ok(Spot { tree: Some(tree.clone()), takes_attributes: is_unused(tree, &path), path, is_dir })
                 }
                 Self::Anywhere if wants_dir || place.is_dir() => {
-                    Ok(Spot { tree: open(place)?, path: RelPath::ROOT, is_dir: true })
+                    let is_new = !place.exists();
+                    let tree = open(place)?;
+                    let takes_attributes = is_new || tree.as_ref().is_some_and(|tree| is_unused(tree, &RelPath::ROOT));
+                    Ok(Spot { tree, path: RelPath::ROOT, is_dir: true, takes_attributes })
                 }
                 Self::Anywhere if is_no_file(place) => {
                     bail!("it is a device, a FIFO or the like, and pts writes only files")
                 }
                 Self::Anywhere => {
                     let (parent, path) = parent_and_name(place)?;
-                    Ok(Spot { tree: open(parent)?, path, is_dir: false })
+                    Ok(Spot { tree: open(parent)?, path, is_dir: false, takes_attributes: false })
                 }
             }
         };

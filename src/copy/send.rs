@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use crossbeam::channel::{Sender, bounded};
 use tokio::sync::{Notify, watch};
 
-use super::listing::{entries, list};
+use super::listing::{Listed, entries, list};
 use super::places::{Item, Selection};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Driver, Source, Totals};
@@ -17,9 +17,9 @@ use crate::engine::{Crew, Placement, window_for};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::session::Finished;
+use crate::wire::Kind;
 use crate::wire::control::{Action, Lane};
 use crate::wire::copy::{Failure, Landing, Note, Tally};
-use crate::wire::{Kind, Meta};
 
 const OFFERS_AT_ONCE: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
@@ -35,17 +35,17 @@ pub(super) struct Sending {
     shows_progress: bool,
 }
 
-/// Offers everything, as fast as `places` has room. Returns how many operations that was, and the
-/// attributes for the sink's root.
-fn feed(
-    items: &[Item],
-    exclude: &Patterns,
-    landing: &Landing,
-    source: &Source,
-    places: &Sender<()>,
-) -> (u64, Option<Meta>) {
+/// Offers everything, as fast as `places` has room. Returns how many operations that was.
+fn feed(items: &[Item], exclude: &Patterns, landing: &Landing, source: &Source, places: &Sender<()>) -> u64 {
     let (mut batch, mut count) = (Vec::new(), 0);
-    let root = list(items, exclude, landing, |submission| {
+    list(items, exclude, landing, |listed| {
+        let submission = match listed {
+            Listed::Op(submission) => *submission,
+            Listed::Top(note) => {
+                source.tell(note);
+                return true;
+            }
+        };
         if batch.len() == OFFERS_AT_ONCE || places.is_full() {
             source.submit(Lane::Ordered, std::mem::take(&mut batch));
         }
@@ -54,7 +54,7 @@ fn feed(
         places.send(()).is_ok()
     });
     source.submit(Lane::Ordered, batch);
-    (count, root)
+    count
 }
 
 /// Adds up the sizes beside the transfer, for the progress bar alone.
@@ -120,13 +120,13 @@ impl Sending {
         let feeding = source.clone();
         let all_acknowledged = Cell::new(false);
         let work = async {
-            let (count, root) = blocking(move || feed(&items, &exclude, &landing, &feeding, &places)).await;
+            let count = blocking(move || feed(&items, &exclude, &landing, &feeding, &places)).await;
             while finished.get() < count {
                 progressed.notified().await;
             }
             let tally = so_far();
-            user.inspect(|user| user(Note::Done { tally, root }));
-            source.tell(Note::Done { tally, root });
+            user.inspect(|user| user(Note::Done(tally)));
+            source.tell(Note::Done(tally));
             all_acknowledged.set(true);
             if linger {
                 std::future::pending().await

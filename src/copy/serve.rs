@@ -68,7 +68,7 @@ pub async fn serve(
                 single_file,
                 Policy::Copy { protected, trust_mtime, asked_for: None },
                 log,
-                peer,
+                Some(peer),
             )
             .await?;
             let _listed = switchboard.list(session, End::Sink(receiving.sink.clone(), receivers));

@@ -18,7 +18,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use super::{Daemon, Status, running_pid};
 use crate::config::Home;
 use crate::io::blocking;
-use crate::replication::master::{Client, Finding, Master};
+use crate::replication::master::{Client, Finding, Master, PruneTerms};
 use crate::replication::subordinate::Following;
 use crate::telemetry::latency::Latencies;
 use crate::wire::RelPath;
@@ -41,8 +41,7 @@ pub enum Request {
     },
     Prune {
         paths: Vec<RelPath>,
-        older_than: Duration,
-        dry_run: bool,
+        terms: PruneTerms,
     },
     Follow {
         name: String,
@@ -201,8 +200,8 @@ async fn respond(daemon: &Daemon, line: &str, client: &std::sync::Arc<Connected>
         Request::Verify { paths, repair } => {
             on_master(daemon, client, move |master, client| master.verify(&paths, repair, client)).await
         }
-        Request::Prune { paths, older_than, dry_run } => {
-            on_master(daemon, client, move |master, client| master.prune(&paths, older_than, dry_run, client)).await
+        Request::Prune { paths, terms } => {
+            on_master(daemon, client, move |master, client| master.prune(&paths, terms, client)).await
         }
         Request::Follow { name } => {
             Following::choose(&daemon.home, &name)?;

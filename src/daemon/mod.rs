@@ -29,7 +29,7 @@ use crate::engine::{Crew, Placement, Receivers};
 use crate::link::Keys;
 use crate::pool::worker;
 use crate::replication::master::{Dialling, Role};
-use crate::replication::subordinate::Subordinate;
+use crate::replication::subordinate::{Following, Subordinate};
 use crate::store::Tree;
 use crate::wire::hello::Node;
 
@@ -82,7 +82,7 @@ struct Daemon {
     receivers: RefCell<Rc<Receivers>>,
     subordinate: Subordinate,
     master: RefCell<Option<Role>>,
-    /// Why there is no master although the parameters call for one.
+    /// Why the master last failed. A new one can fail the same way, so this stays until it has saved its first scan.
     problem: RefCell<Option<String>>,
     /// The outcome of the latest reload.
     reloads: watch::Sender<Result<(), String>>,
@@ -119,14 +119,14 @@ async fn serve(home: &Home) -> Result<()> {
         started: Instant::now(),
         config: config.clone().into(),
         placement: placement.clone().into(),
-        node: watch::Sender::new(Node { id: home.node_id()?, name: config.node_name.clone() }),
+        node: watch::Sender::new(Node { id: home.node_id()?, name: config.node_name.clone(), term: 0 }),
         keys: watch::Sender::new(keys.clone()),
         receivers: Rc::new(Receivers::new(placement)).into(),
         subordinate: Subordinate::new(home),
         master: RefCell::default(),
         problem: RefCell::default(),
         reloads: watch::Sender::new(Ok(())),
-        server: server::Server::new(),
+        server: server::Server::new()?,
         pool: RefCell::default(),
     });
     let mut supervisor = Supervisor {
@@ -216,7 +216,10 @@ impl Supervisor {
 
         let old = daemon.config.replace(config.clone());
         daemon.keys.send_replace(keys);
-        daemon.node.send_modify(|node| node.name.clone_from(&config.node_name));
+        daemon.node.send_modify(|node| {
+            node.name.clone_from(&config.node_name);
+            node.term = Following::load(&daemon.home).unwrap_or_default().term_as_master();
+        });
         let moved_workers = daemon.placement.replace(placement.clone()) != placement;
         if moved_workers {
             daemon.receivers.replace(Rc::new(Receivers::new(&placement)));
@@ -258,8 +261,8 @@ impl Supervisor {
         if let Some(role) = self.daemon.master.take()
             && let Err(error) = role.stop().await
         {
-            tracing::error!("the index failed: {error:#}");
-            self.daemon.problem.replace(Some(format!("the index failed: {error:#}")));
+            tracing::error!("{error:#}");
+            self.daemon.problem.replace(Some(format!("{error:#}")));
         }
     }
 
@@ -267,6 +270,10 @@ impl Supervisor {
     async fn supervise(&mut self) {
         let daemon = self.daemon.clone();
         self.pool.supervise(&daemon).await;
+        let has_recovered = daemon.master.borrow().as_ref().is_some_and(|role| role.master.has_saved_first_scan());
+        if has_recovered && daemon.problem.take().is_some() {
+            tracing::warn!("replication has started again");
+        }
         let healthy = daemon.master.borrow().as_ref().map(|role| {
             role.master.sample_rates();
             role.is_healthy()
@@ -275,12 +282,11 @@ impl Supervisor {
             Some(false) => self.stop_master().await,
             None if daemon.is_master() => {
                 let data_dir = daemon.home.data_dir(&daemon.config.borrow());
-                let problem = async { self.run_master(open_data_dir(&daemon.home, &data_dir)?).await }
-                    .await
-                    .err()
-                    .map(|error| format!("{error:#}"));
-                if daemon.problem.replace(problem.clone()) != problem {
-                    tracing::warn!("{}", problem.unwrap_or("replication has started again".into()));
+                if let Err(error) = async { self.run_master(open_data_dir(&daemon.home, &data_dir)?).await }.await {
+                    let problem = format!("{error:#}");
+                    if daemon.problem.replace(Some(problem.clone())).as_ref() != Some(&problem) {
+                        tracing::warn!("{problem}");
+                    }
                 }
             }
             _ => {}

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
@@ -17,7 +17,8 @@ use super::{Daemon, open_data_dir};
 use crate::copy::{self, Host, Space};
 use crate::engine::{End, Switchboard};
 use crate::link::{self, GREETING_PATIENCE, Link, PublicKey};
-use crate::replication::subordinate::Following;
+use crate::replication::subordinate::{Following, open_volumes};
+use crate::store::KnownVolumes;
 use crate::wire::copy::Request;
 use crate::wire::hello::{Hello, MAX_STREAMS, Node, Probe, Reply, StreamHello, Token};
 use crate::wire::{Timestamp, printable};
@@ -43,14 +44,25 @@ pub struct Server {
     /// Dropping a sender cuts that caller off.
     strangers: RefCell<BTreeMap<u64, oneshot::Sender<()>>>,
     calls: Cell<u64>,
+    /// Tells this process from any other.
+    token: Token,
     last_complaint: Cell<Option<Instant>>,
 }
 
 impl Server {
-    pub fn new() -> Self {
-        let (switchboard, replication, ports, strangers, calls, last_complaint) = Default::default();
-        Self { switchboard, copies: Semaphore::new(MOST_COPIES), replication, ports, strangers, calls, last_complaint }
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            switchboard: Switchboard::default(),
+            copies: Semaphore::new(MOST_COPIES),
+            replication: RefCell::default(),
+            ports: RefCell::default(),
+            strangers: RefCell::default(),
+            calls: Cell::default(),
+            token: crate::config::random()?,
+            last_complaint: Cell::default(),
+        })
     }
+
     fn complain(&self, caller: SocketAddr, why: impl std::fmt::Display) {
         if self.last_complaint.get().is_none_or(|last| last.elapsed() >= COMPLAIN_EVERY) {
             self.last_complaint.set(Some(Instant::now()));
@@ -79,12 +91,20 @@ async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Link, Hello
 async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
     let (link, hello) = match authenticate(&daemon, stream).await {
         Ok(greeted) => greeted,
-        Err(error) => return daemon.server.complain(caller, error),
+        Err(error) => {
+            // Only another pts has a wrong key or another protocol. A port scan is no trouble of ours.
+            let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+            if matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::Unsupported)) {
+                let cause = format!("a call from {} was refused: {error}", caller.ip().to_canonical());
+                daemon.subordinate.troubles.note_refusal(cause);
+            }
+            return daemon.server.complain(caller, error);
+        }
     };
     // The link is still here if the call was refused.
     let mut link = Some(link);
     let served = match hello {
-        Hello::Replicate { master, via } => replicate(&daemon, &mut link, master, via).await,
+        Hello::Replicate { master, via, runs } => replicate(&daemon, &mut link, master, via, &runs).await,
         Hello::Ports { session, count } => open_ports(&daemon, &mut link, &session, count).await,
         Hello::Copy { session, request } => serve_copy(&daemon, &mut link, session, request, caller).await,
         Hello::Probe { caller, ports } => probe(&daemon, &mut link, &caller, ports).await,
@@ -104,19 +124,28 @@ async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
 
 fn refuse_if_master(daemon: &Daemon, caller: &Node) -> Result<()> {
     if daemon.is_master() {
-        let (own, name) = (&daemon.node.borrow().name, printable(&caller.name));
-        bail!("{own} is a master itself and takes no replication; to make it step down, run `pts follow {name}` on it");
+        let own = daemon.node.borrow();
+        let advice = Following::load(&daemon.home).unwrap_or_default().advice_between_masters(&own, caller);
+        bail!("{} is a master itself and takes no replication; {advice}", own.name);
     }
     Ok(())
 }
 
-async fn replicate(daemon: &Rc<Daemon>, link: &mut Option<Link>, master: Node, via: String) -> Result<()> {
+async fn replicate(
+    daemon: &Rc<Daemon>,
+    link: &mut Option<Link>,
+    master: Node,
+    via: String,
+    runs: &[u64],
+) -> Result<()> {
     let node = daemon.node.borrow().clone();
     let name = printable(&master.name);
     refuse_if_master(daemon, &master)?;
     let (token, data_dir) = (crate::config::random()?, daemon.home.data_dir(&daemon.config.borrow()));
-    let admitted = daemon.subordinate.admit(&master, via, &data_dir).await?;
-    let Some(link) = link.take() else { return Ok(()) };
+    let note_refusal =
+        |error: &_| daemon.subordinate.troubles.note_refusal(format!("the master {name} was refused: {error:#}"));
+    let admitted = daemon.subordinate.admit(&master, via, runs, &data_dir).await.inspect_err(note_refusal)?;
+    let link = link.take().context("the connection is gone")?;
     let key_withdrawn = key_withdrawn(daemon, link.peer_key());
     let _listed =
         daemon.server.switchboard.list(token, End::Sink(admitted.sink.clone(), daemon.receivers.borrow().clone()));
@@ -144,20 +173,26 @@ fn sender_ports(daemon: &Rc<Daemon>, count: u8) -> (Vec<u8>, Vec<Rc<Listener>>) 
     (1..=count.min(MAX_STREAMS)).filter_map(open).unzip()
 }
 
+/// The free bytes for this master's files, or why it would be refused.
+fn room_for(daemon: &Daemon, caller: &Node) -> Result<u64> {
+    refuse_if_master(daemon, caller)?;
+    Following::load(&daemon.home)?.admit(caller)?;
+    let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?;
+    KnownVolumes::load(&daemon.home, tree.location())?.check()?;
+    let cure = "give that to ptsd's user, and under systemd add it to ReadWritePaths";
+    rustix::fs::access(tree.location(), rustix::fs::Access::WRITE_OK)
+        .map_err(|error| anyhow!("it cannot write in its DATA_DIR: {error}; {cure}"))?;
+    Ok(tree.space()?.0)
+}
+
 async fn probe(daemon: &Rc<Daemon>, link: &mut Option<Link>, caller: &Node, ports: u8) -> Result<()> {
     let Some(link) = link.take() else { return Ok(()) };
     let (open_ports, _listeners) = sender_ports(daemon, ports);
-    let free_bytes = refuse_if_master(daemon, caller).and_then(|()| {
-        Following::load(&daemon.home)?.admit(caller)?;
-        let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?;
-rustix::fs::access(tree.location(), rustix::fs::Access::WRITE_OK).map_err(|error| {
- anyhow!("it cannot write in its DATA_DIR: {error}; give that to ptsd's user, and under systemd add it to ReadWritePaths")
-})?;
-Ok(tree.space()?.0)
-    });
+    let free_bytes = room_for(daemon, caller);
     let probe = Probe {
         name: daemon.node.borrow().name.clone(),
         objection: free_bytes.as_ref().err().map(|error| format!("{error:#}")),
+        process: daemon.server.token,
         open_ports,
         free_bytes: free_bytes.unwrap_or(0),
         receive_buffer_bytes: crate::io::sys::sysctl("net/ipv4/tcp_rmem", 2).unwrap_or(0),
@@ -197,6 +232,9 @@ async fn serve_copy(
     let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&config))?;
     let is_guarded =
         matches!(request, Request::Push { .. }) && !daemon.is_master() && daemon.subordinate.has_followed();
+    if is_guarded {
+        open_volumes(&daemon.home, tree.location())?;
+    }
     let protected = if is_guarded { Some(daemon.subordinate.ledger().await?) } else { None };
     let (receivers, log) = (daemon.receivers.borrow().clone(), daemon.subordinate.log.clone());
     let host = Host {

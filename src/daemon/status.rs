@@ -11,9 +11,9 @@ use crate::io::{PATHS, Paths, blocking};
 use crate::pool::worker::Presence;
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
-use crate::store::{Tree, kept_bytes};
+use crate::store::{KnownVolumes, Tree, kept_bytes};
 use crate::telemetry::latency::{Latencies, Summaries};
-use crate::wire::printable;
+use crate::wire::{RelPath, printable};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -56,10 +56,19 @@ impl Daemon {
         let (io_backend, uptime_seconds) =
             (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
         let pool = self.pool.borrow().as_ref().map(|role| role.presence());
+        let refusals = if is_master { Vec::new() } else { self.subordinate.troubles.list(connected) };
         blocking(move || {
+            let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
             let (subordinates, mut errors) =
-                master.as_ref().map(|master| master.status()).transpose()?.unwrap_or_default();
-            errors.extend(problem.map(|cause| FileError { path: ".".into(), cause, subordinate: None }));
+                master.as_ref().map_or(Ok(Default::default()), |master| master.status()).unwrap_or_else(|error| {
+                    (Vec::new(), vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))])
+                });
+            errors.extend(problem.map(|cause| own_error(&RelPath::ROOT, cause)));
+            errors.extend(refusals.into_iter().map(|(path, cause)| own_error(&path, cause)));
+            if !is_master && errors.is_empty() {
+                let fallen = KnownVolumes::load(&home, &data_dir).and_then(|volumes| Ok(volumes.check()?)).err();
+                errors.extend(fallen.map(|error| own_error(&RelPath::ROOT, format!("{error:#}"))));
+            }
             let following = Following::load(&home).ok().filter(|_| !is_master).unwrap_or_default();
             let followed = following.master.map(|master| master.name).or(following.awaited);
             Ok(Status {

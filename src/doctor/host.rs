@@ -96,6 +96,10 @@ pub(super) fn is_short_of_space(free_bytes: u64) -> bool {
     free_bytes < 1_000_000_000
 }
 
+pub(super) fn is_full(free_bytes: u64) -> bool {
+    free_bytes < 1 << 20
+}
+
 fn space(check: &str, tree: &Tree) -> Finding {
     let place = tree.location().display();
     match tree.space() {
@@ -106,7 +110,7 @@ fn space(check: &str, tree: &Tree) -> Finding {
                     is_short_of_space(free) || free < size / 20,
                     "free some space; on a master, `pts prune` deletes what is replicated",
                 )
-                .fail_if(free < 1 << 20, "free some space; nothing more can be written there")
+                .fail_if(is_full(free), "free some space; nothing more can be written there")
         }
     }
 }
@@ -154,8 +158,11 @@ fn port(config: &Config) -> Finding {
 
 pub(super) fn home(home: &Home, config: &Config, daemon: Option<&str>) -> Vec<Finding> {
     let running = daemon.map_or("not running".into(), |pid| format!("running, pid {pid}"));
+    let cure = "start it with `ptsd &` or `service ptsd start`";
+    // Before its first run, the doctor is checking a set-up, and no file is expected to arrive.
+    let has_replicated = ["index.redb", "ledger.redb"].iter().any(|name| home.state(name).exists());
     let mut findings = vec![
-        Finding::ok("ptsd", running).warn_if(daemon.is_none(), "start it with `ptsd &` or `service ptsd start`"),
+        Finding::ok("ptsd", running).warn_if(daemon.is_none(), cure).fail_if(daemon.is_none() && has_replicated, cure),
         key(home),
         port(config),
     ];

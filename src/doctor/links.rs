@@ -1,5 +1,7 @@
 //! The checks of the link to each subordinate, and of the pool.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,13 +9,14 @@ use anyhow::{Result, bail};
 use futures_util::future::join_all;
 
 use super::Finding;
-use super::host::is_short_of_space;
-use crate::config::{Config, Home};
+use super::host::{is_full, is_short_of_space};
+use crate::config::{Address, Config, Home};
 use crate::io::sys::sysctl;
 use crate::link::{Dialer, Keys, Link};
 use crate::pool::{Access, status::status};
+use crate::replication::subordinate::Following;
 use crate::telemetry::human_bytes;
-use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Node, Probe, Reply};
+use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Node, Probe, Reply, Token};
 use crate::wire::{Timestamp, one_line, printable};
 
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -76,12 +79,36 @@ fn buffers(config: &Config, probe: &Probe, round_trip: f64, link_rate: Option<u6
   "raise SENDER_THREADS, or the last number of net.ipv4.tcp_wmem here and tcp_rmem there to {wanted}, as `tune-host --mbit {mbit} --rtt-ms {:.0} --apply` does", (round_trip * 1e3).ceil()))
 }
 
-async fn one(dialer: &Dialer, caller: &Node, config: &Config, link_rate: Option<u64>) -> Result<Vec<Finding>> {
-    let ports = if config.single_threaded() { 0 } else { config.sender_threads };
-    let hello = Hello::Probe { caller: caller.clone(), ports };
-    let (link, Reply::Probe(probe)) = dialer.call(dialer.address.port, &hello, PATIENCE).await? else {
-        bail!("its reply does not fit")
+async fn call(dialer: &Dialer, caller: &Node, ports: u8) -> Result<(Link, Probe)> {
+    match dialer.call(dialer.address.port, &Hello::Probe { caller: caller.clone(), ports }, PATIENCE).await? {
+        (link, Reply::Probe(probe)) => Ok((link, probe)),
+        _ => bail!("its reply does not fit"),
+    }
+}
+
+/// The `NODE_NAME` of each subordinate. `None` for one that does not answer.
+pub async fn names_of_subordinates(home: &Home, config: &Config) -> Result<Vec<Option<String>>> {
+    let keys = Arc::new(Keys::new(&home.keys()?)?);
+    let ask = async |address: &Address| {
+        let answer = call(&Dialer::new(address.clone(), keys.clone()), &Node::default(), 0).await;
+        answer.ok().map(|(_, probe)| printable(probe.name))
     };
+    Ok(join_all(config.subordinates.iter().map(ask)).await)
+}
+
+/// `reached` has the address under which each daemon has answered so far.
+async fn one(
+    dialer: &Dialer,
+    caller: &Node,
+    config: &Config,
+    link_rate: Option<u64>,
+    reached: &RefCell<HashMap<Token, Address>>,
+) -> Result<Vec<Finding>> {
+    let ports = if config.single_threaded() { 0 } else { config.sender_threads };
+    let (link, probe) = call(dialer, caller, ports).await?;
+    if let Some(other) = reached.borrow_mut().insert(probe.process, dialer.address.clone()) {
+        bail!("it is the same node as {other}; list it only once in SUBORDINATES");
+    }
     let (round_trip, offset) = ping(&link).await?;
     Ok(vec![
         match &probe.objection {
@@ -90,7 +117,8 @@ async fn one(dialer: &Dialer, caller: &Node, config: &Config, link_rate: Option<
                 "replication",
                 format!("{} takes it, and has {} free", printable(&probe.name), human_bytes(probe.free_bytes)),
             )
-            .warn_if(is_short_of_space(probe.free_bytes), "free some space in its DATA_DIR"),
+            .warn_if(is_short_of_space(probe.free_bytes), "free some space in its DATA_DIR")
+            .fail_if(is_full(probe.free_bytes), "free some space in its DATA_DIR; nothing more can be written there"),
         },
         sender_ports(dialer, caller, ports, &probe).await,
         Finding::ok("round trip", format!("{:.2} ms", round_trip * 1e3)),
@@ -116,9 +144,11 @@ pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) ->
     // A fault of the key has its own finding.
     let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)).map(Arc::new) else { return Vec::new() };
     let id = std::fs::read_to_string(home.state("node.id")).unwrap_or_default().trim().into();
-    let caller = Node { id, name: config.node_name.clone() };
+    let term = Following::load(home).unwrap_or_default().term_as_master();
+    let caller = Node { id, name: config.node_name.clone(), term };
+    let reached = RefCell::default();
     let examine = async |dialer: Dialer| {
-        let findings = one(&dialer, &caller, config, link_rate)
+        let findings = one(&dialer, &caller, config, link_rate, &reached)
             .await
             .unwrap_or_else(|error| vec![Finding::failure("connection", error)]);
         findings

@@ -1,9 +1,12 @@
 //! `pts doctor`: checks this host and its links, and changes nothing.
 
+mod daemon;
 mod host;
 mod links;
 
 use serde::Serialize;
+
+pub use links::names_of_subordinates;
 
 use crate::config::{Config, Home};
 
@@ -55,6 +58,10 @@ pub async fn examine(home: &Home, link_rate: Option<u64>) -> Vec<Finding> {
         Ok(config) => {
             findings.extend(host::home(home, &config, daemon.as_deref()));
             findings.extend(links::all(home, &config, link_rate).await);
+            if daemon.is_some() {
+                let home = home.clone();
+                findings.extend(crate::io::blocking(move || daemon::troubles(&home)).await);
+            }
         }
     }
     findings

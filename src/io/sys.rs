@@ -3,8 +3,9 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 fn check(result: libc::c_int) -> io::Result<libc::c_int> {
@@ -52,6 +53,22 @@ pub fn finish_write_back(file: &File) -> io::Result<()> {
     check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) }).map(drop)
 }
 
+/// Writes back every dirty page of the file, without flushing the drive's cache.
+pub fn write_back(file: &File) -> io::Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the call takes only numbers and an open descriptor.
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) }).map(drop)
+}
+
+/// Syncs a directory. File systems that have no such call, such as SMB before Linux 4.17 and some
+/// on FUSE, make changes to names durable by themselves or not at all.
+pub fn sync_dir(dir: impl AsFd) -> io::Result<()> {
+    match rustix::fs::fsync(dir) {
+        Err(Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
 /// How many pages of a range are in the page cache. Needs Linux 6.5, and may need write permission.
 pub fn cached_pages(file: &File, offset: u64, length: u64) -> io::Result<u64> {
     const SYS_CACHESTAT: libc::c_long = 451;
@@ -73,6 +90,10 @@ pub fn take_read_lease(file: &File) -> io::Result<()> {
     // A broken lease raises SIGIO, which would end the process. SIGURG is ignored by default.
     fcntl(file, F_SETSIG, libc::SIGURG)?;
     fcntl(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+}
+
+pub fn release_lease(file: &File) {
+    let _ = fcntl(file, libc::F_SETLEASE, libc::F_UNLCK);
 }
 
 /// False once someone has begun to open the leased file for writing.

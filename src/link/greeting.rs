@@ -52,19 +52,19 @@ pub fn tuned(stream: TcpStream) -> io::Result<OwnedFd> {
     Ok(stream.into_std()?.into())
 }
 
-/// Returns whether the version agreed is the newest that the peer speaks.
-async fn agree(link: &Link) -> io::Result<bool> {
+async fn check_version(link: &Link) -> io::Result<()> {
     let theirs: Versions = link.recv_message(MAX_GREETING_BYTES).await?;
-    Versions::ours().agree(&theirs).map(|version| version == theirs.newest).map_err(io::Error::other)
+    Versions::ours().check(&theirs).map_err(|refusal| io::Error::new(io::ErrorKind::Unsupported, refusal))
 }
 
 /// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
 pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Link, Hello)> {
     let link = Link::handshake(socket, keys.answering()?).await?;
     link.send_message(&Versions::ours()).await?;
-    // To save a round trip, a caller says hello in its newest version at once, and again if it must.
-    if !agree(&link).await? {
-        link.recv_delimited(MAX_MESSAGE_BYTES).await?;
+    if let Err(refusal) = check_version(&link).await {
+        // Closing with the hello unread would reset the connection, and the caller might not learn our version.
+        let _ = link.recv_delimited(MAX_MESSAGE_BYTES).await;
+        return Err(refusal);
     }
     let hello = link.recv_message(MAX_MESSAGE_BYTES).await?;
     Ok((link, hello))
@@ -105,7 +105,7 @@ impl Dialer {
             let link = Link::handshake(socket, tls).await?;
             link.send_message(&Versions::ours()).await?;
             link.send_message(hello).await?;
-            agree(&link).await.map(|_| link)
+            check_version(&link).await.map(|()| link)
         };
         let silent =
             |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use super::format::settings::*;
-use crate::config::{Invalid, bandwidth, choice, number, parse_duration, unquoted};
+use crate::config::{Invalid, bandwidth, choice, intended_name, number, parse_duration, unquoted};
 
 const SET_ASIDE: &str = "_recovered_";
 const MOST_NAME_BYTES: usize = 128;
@@ -104,11 +104,11 @@ impl Setting {
         let upper = key.trim().to_ascii_uppercase();
         let bare = ["CAS_", "CAS."].iter().find_map(|prefix| upper.strip_prefix(prefix)).unwrap_or(&upper);
         let Some(name) = NAMES.into_iter().find(|name| name.replace('_', "") == bare.replace('_', "")) else {
-            let nearest = NAMES
-                .into_iter()
-                .max_by_key(|name| (strsim::jaro_winkler(name, bare) * 1e6) as u32)
-                .unwrap_or_default();
-            return Err(Invalid(format!("unknown setting {:?}; did you mean {nearest}?", key.trim())));
+            let cure = match intended_name(bare, &NAMES) {
+                Some(intended) => format!("did you mean {intended}?"),
+                None => format!("use one of {}", NAMES.join(", ")),
+            };
+            return Err(Invalid(format!("unknown setting {:?}; {cure}", key.trim())));
         };
         let value = unquoted(value.trim());
         let or = |default| if value.is_empty() { default } else { value };

@@ -27,6 +27,10 @@ struct Flight<F> {
     pieces: Vec<Piece<F>>,
     bytes: u64,
     state: State,
+    /// The sink could not decode it, so it goes uncompressed from now on.
+    is_plain: bool,
+    /// Word of that came before the sender had reported the frame as sent.
+    is_refused: bool,
 }
 
 #[derive(Default)]
@@ -42,6 +46,7 @@ struct Load {
 pub struct Planned<F> {
     pub id: FrameId,
     pub pieces: Vec<Piece<F>>,
+    pub is_plain: bool,
 }
 
 pub struct Flights<F> {
@@ -73,15 +78,16 @@ impl<F: Layout> Flights<F> {
                 let bytes = pieces.iter().map(Piece::read_bytes).sum();
                 load.frames += 1;
                 load.bytes += bytes;
-                self.flights.insert(self.next_id, Flight { lane, pieces, bytes, state: State::Requeued });
+                let flight = Flight { lane, pieces, bytes, state: State::Requeued, is_plain: false, is_refused: false };
+                self.flights.insert(self.next_id, flight);
                 self.next_id += 1;
                 self.next_id - 1
             }
         };
         self.set_state(id, State::Packing);
-        let pieces = &mut self.flights.get_mut(&id)?.pieces;
-        pieces.retain(|piece| outbox.is_live(piece.transfer));
-        Some(Planned { id, pieces: pieces.clone() })
+        let flight = self.flights.get_mut(&id)?;
+        flight.pieces.retain(|piece| outbox.is_live(piece.transfer));
+        Some(Planned { id, pieces: flight.pieces.clone(), is_plain: flight.is_plain })
     }
 
     /// Whether the ordered lane has frames that the sink has not received.
@@ -113,7 +119,19 @@ impl<F: Layout> Flights<F> {
     }
 
     pub fn sent(&mut self, id: FrameId, stream: StreamId) {
-        self.set_state(id, State::Sent(stream));
+        let is_refused = self.flights.get_mut(&id).is_some_and(|flight| std::mem::take(&mut flight.is_refused));
+        self.set_state(id, if is_refused { State::Requeued } else { State::Sent(stream) });
+    }
+
+    /// The sink could not decode the frame.
+    pub fn undecodable(&mut self, id: FrameId) {
+        let Some(flight) = self.flights.get_mut(&id) else { return };
+        flight.is_plain = true;
+        match flight.state {
+            State::Sent(_) => self.set_state(id, State::Requeued),
+            State::Packing | State::Sending(_) => flight.is_refused = true,
+            State::Requeued => {}
+        }
     }
 
     /// The frame was thrown away before any stream took it.

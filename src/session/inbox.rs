@@ -59,7 +59,9 @@ pub struct Inbox {
 fn reach(op: &Op) -> (Vec<RelPath>, bool) {
     let paths = match &op.action {
         Action::Nothing => vec![],
-        Action::Rename { from, .. } => vec![op.path.clone(), from.clone()],
+        Action::Rename { from: other, .. } | Action::Supersede { by: other, .. } => {
+            vec![op.path.clone(), other.clone()]
+        }
         _ => vec![op.path.clone()],
     };
     (paths, matches!(op.action, Action::Rename { is_dir: true, .. }))
@@ -81,7 +83,7 @@ impl Inbox {
     pub fn offer(&mut self, offer: &Offer, now: Instant) -> Result<Offered, Violation> {
         let Offer { number, transfer, ref op, .. } = *offer;
         let needs = match op.action {
-            Action::File(file) if file.size <= file.size_now && file.size_now <= MAX_FILE_BYTES => None,
+            Action::File(ref file) if file.size <= file.size_now && file.size_now <= MAX_FILE_BYTES => None,
             Action::Append { from, size, .. } if from <= size && size <= MAX_FILE_BYTES => Some(from..size),
             Action::File(_) | Action::Append { .. } => return Err(Violation("a file's sizes are impossible")),
             _ => Some(0..0),

@@ -84,7 +84,7 @@ impl<F: Layout> Outbox<F> {
         let queue = &mut self.lanes[lane];
         let (action, volatile_before) = (op.action.clone(), queue.volatile_total);
         queue.volatile_total += match action {
-            Action::File(offer) if offer.size <= CHUNK_BYTES => offer.size,
+            Action::File(ref offer) if offer.size <= CHUNK_BYTES => offer.size,
             Action::Append { from, size, .. } => size - from,
             _ => 0,
         };
@@ -158,7 +158,8 @@ impl<F: Layout> Outbox<F> {
         let Some(&(lane, number)) = self.transfers.get(&want.transfer) else { return Ok(()) };
         let Some(slot) = self.lanes[lane].slot(number) else { return Ok(()) };
         match slot.op.action {
-            Action::File(offer) if want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size) => {}
+            Action::File(ref offer) if want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size) => {
+            }
             _ => return Err(Violation("the sink wants bytes that were not offered")),
         }
         if slot.plan.is_none() {
@@ -181,7 +182,8 @@ impl<F: Layout> Outbox<F> {
                 Some(Slot { plan: Some(plan), file: Some(file), transfer: Some(transfer), started, .. }) => {
                     started.get_or_insert(now);
                     plan.peek(file).map(|(range, treatment)| {
-                        (Piece { transfer: *transfer, file: file.clone(), range, treatment }, plan)
+                        let wanted = plan.wanted.clone();
+                        (Piece { transfer: *transfer, file: file.clone(), range, treatment, wanted }, plan)
                     })
                 }
                 _ => None,

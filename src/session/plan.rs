@@ -26,6 +26,8 @@ pub struct Piece<F> {
     pub file: F,
     pub range: Range<u64>,
     pub treatment: Treatment,
+    /// What the pieces of this transfer cover together.
+    pub wanted: Range<u64>,
 }
 
 impl<F> Piece<F> {
@@ -35,6 +37,7 @@ impl<F> Piece<F> {
 }
 
 pub(super) struct Plan {
+    pub wanted: Range<u64>,
     /// What is left to cut.
     rest: Range<u64>,
     /// What the sink has, from `rest.start` on.
@@ -45,7 +48,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(range: Range<u64>) -> Self {
-        Self { described: range.start, rest: range, spans: VecDeque::new() }
+        Self { described: range.start, wanted: range.clone(), rest: range, spans: VecDeque::new() }
     }
 
     /// For a range of which the sink has nothing.

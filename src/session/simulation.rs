@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 
 use super::{Flights, Inbox, Layout, Offered, Outbox, Piece, Planned};
 use crate::wire::control::{Action, FileOffer, FrameId, Lane, Offer, Op, Span, StreamId, ToSource, TransferId, Want};
-use crate::wire::{CHUNK_BYTES, Meta, RelPath};
+use crate::wire::{Attributes, CHUNK_BYTES, RelPath};
 
 const WINDOW: usize = 12;
 const LANE: Lane = Lane::Ordered;
@@ -69,7 +69,7 @@ struct World {
 }
 
 fn whole(size: u64) -> Action {
-    Action::File(FileOffer { meta: Meta::default(), size, size_now: size, sparse: false, version: 0 })
+    Action::File(FileOffer { attributes: Attributes::default(), size, size_now: size, sparse: false, version: 0 })
 }
 
 impl World {
@@ -118,19 +118,18 @@ impl World {
         let action = match self.random.u8(..6) {
             0 => Action::Rename { from: self.path(), is_dir: self.random.bool(), replaces: 0 },
             1 => Action::Delete,
-            2 | 3 => Action::Append { meta: Meta::default(), from: 77, size: 77 + size, sparse: false, guard: [0; 16] },
+            2 | 3 => Action::Append {
+                attributes: Attributes::default(),
+                from: 77,
+                size: 77 + size,
+                sparse: false,
+                guard: [0; 16],
+            },
             _ => whole(size),
         };
         let file = matches!(action, Action::File(_) | Action::Append { .. })
             .then(|| Striped(self.random.bool().then_some(700_000)));
-        let op = Op {
-            path: self.path(),
-            lineage: 0,
-            may_replace: true,
-            mark: self.submitted.len() as u64,
-            as_of: 0,
-            action,
-        };
+        let op = Op { mark: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
         self.submitted.push(op.clone());
         self.to_sink.extend(self.outbox.push(LANE, op, file, None));
     }
@@ -148,7 +147,7 @@ impl World {
         let (Some(stream), Some(index)) = (self.random.choice(open), self.random.choice(0..self.packing.len())) else {
             return;
         };
-        let Planned { id, mut pieces } = self.packing.swap_remove(index);
+        let Planned { id, mut pieces, is_plain } = self.packing.swap_remove(index);
         if self.fault(40) {
             return self.flights.dropped(id);
         }
@@ -159,6 +158,15 @@ impl World {
         {
             let suspended = self.outbox.suspend_transfer(spoiled.transfer);
             self.suspend(suspended);
+        }
+        // The codec fails on these frames every time. Word of that may overtake the sender's own report.
+        if id % 7 == 3 && !is_plain {
+            if self.random.bool() {
+                self.flights.undecodable(id);
+            } else {
+                self.to_source.push_back(ToSource::Undecodable(id));
+            }
+            return self.flights.sent(id, stream);
         }
         self.flights.sent(id, stream);
         self.streams.get_mut(&stream).unwrap().frames.push_back((id, pieces));
@@ -272,6 +280,7 @@ impl World {
     fn source_hears(&mut self) {
         match self.to_source.pop_front() {
             Some(ToSource::Want(want)) => self.outbox.want(want).unwrap(),
+            Some(ToSource::Undecodable(frame)) => self.flights.undecodable(frame),
             Some(ToSource::Received(frame)) => self.flights.received(&mut self.outbox, frame),
             Some(ToSource::Redo { lane, number }) => {
                 let suspended = self.outbox.suspend(lane, number);

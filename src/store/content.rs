@@ -25,7 +25,7 @@ pub fn chunk_end(offset: u64) -> u64 {
 pub fn next_data(file: &File, offset: u64) -> io::Result<u64> {
     match seek(file, SeekFrom::Data(offset)) {
         Err(Errno::NXIO) => Ok(u64::MAX),
-        Err(Errno::INVAL) => Ok(offset),
+        Err(Errno::INVAL | Errno::OPNOTSUPP) => Ok(offset),
         other => Ok(other?),
     }
 }
@@ -141,6 +141,18 @@ pub fn copy(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Overwrites the data in `range` with zeros, where a hole cannot be made.
+pub fn write_zeros(file: &File, range: Range<u64>) -> io::Result<()> {
+    let zeros = vec![0; CHUNK_BYTES as usize];
+    let write = |piece: Range<u64>| file.write_all_at(&zeros[..(piece.end - piece.start) as usize], piece.start);
+    each_chunk(&[file], range, |piece| write(piece).map(|()| true)).map(drop)
+}
+
+pub fn is_all_zeros(file: &File, range: Range<u64>) -> io::Result<bool> {
+    let mut buffer = Buffer::take();
+    each_chunk(&[file], range, |piece| read(file, piece, &mut buffer).map(is_zero))
 }
 
 #[cfg(test)]

@@ -37,12 +37,45 @@ impl Error {
         self.is(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
     }
 
+    pub fn is_missing(&self) -> bool {
+        self.is(&[Errno::NOENT])
+    }
+
     pub fn is_io_error(&self) -> bool {
         self.is(&[Errno::IO])
     }
 
     pub fn is_out_of_space(&self) -> bool {
         self.is(&[Errno::NOSPC, Errno::DQUOT])
+    }
+
+    pub fn is_denial(&self) -> bool {
+        self.is(&[Errno::ACCESS, Errno::PERM])
+    }
+
+    /// Someone holds a lease on the file. The kernel has asked for it, and takes it within 45 s by default.
+    pub fn is_leased(&self) -> bool {
+        self.is(&[Errno::AGAIN])
+    }
+
+    /// Whether trying again may work without anyone changing the file, its name or its permissions.
+    pub fn may_pass(&self) -> bool {
+        const LASTING: [Errno; 9] = [
+            Errno::INVAL,
+            Errno::NAMETOOLONG,
+            Errno::ILSEQ,
+            Errno::FBIG,
+            Errno::OPNOTSUPP,
+            Errno::NOSYS,
+            Errno::MLINK,
+            Errno::ISDIR,
+            Errno::XDEV,
+        ];
+        match self.cause.raw_os_error() {
+            _ if self.general => true,
+            Some(_) => !self.is(&LASTING) && !self.is_denial() && !self.is_absence(),
+            None => self.cause.kind() == io::ErrorKind::ResourceBusy,
+        }
     }
 
     /// The fault is the disk's or the process's, so the next file would fare no better.

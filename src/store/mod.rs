@@ -1,20 +1,39 @@
 //! Files on disk: a tree that cannot be left, staging, syncs, and the record of what is ours.
 
+mod acl;
+mod areas;
+pub mod attributes;
 pub mod cache;
+pub mod carry;
+pub mod companions;
 pub mod content;
 pub mod database;
+mod descriptors;
 mod digest;
 mod editor;
+mod entered;
 mod error;
+mod known_volumes;
 mod ledger;
+mod spelling;
 mod staging;
+pub mod stored;
 mod tree;
+mod unsynced;
+mod volume;
 mod walk;
+pub mod writers;
 
+pub use areas::StagingAreas;
+pub use descriptors::names_a_descriptor;
 pub use digest::digest;
-pub use editor::{Editor, KEPT_DIR, Unsynced, apply_meta, kept_bytes};
+pub use editor::{Editor, KEPT_DIR, apply_meta, kept_bytes};
 pub use error::{Doing, Error, Result};
-pub use ledger::{Change, Ledger, Record, Trust};
+pub use known_volumes::KnownVolumes;
+pub use ledger::{Change, Intent, Ledger, Record, Trust};
+pub use spelling::{Clash, Spelling};
 pub use staging::{Entry, Owner, Staged, Staging};
-pub use tree::{Dir, Tree, make_dirs, parent_and_name, stat_of};
+pub use tree::{Dir, Tree, make_dirs, outlast_lease, parent_and_name, stat_of};
+pub use unsynced::Unsynced;
+pub use volume::{FileSystem, Mount};
 pub use walk::{Found, Walk};

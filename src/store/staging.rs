@@ -14,15 +14,15 @@ use std::time::{Duration, Instant};
 use rustix::fs::{self, AtFlags, FallocateFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of};
+use super::carry::Place;
+use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of, stored};
 use crate::io::PAGE_BYTES;
-use crate::wire::{self, Hash, Kind, RelPath, Timestamp};
+use crate::wire::{self, Hash, Kind, OWN_NAME_PREFIX, RelPath, Timestamp};
 
 const STAGING_DIR: &str = ".nzptstmp";
 
 const TEMPORARY: &str = "temporary-";
-/// Most files will have this mode, and the directory keeps them private meanwhile.
-const USUAL_MODE: Mode = Mode::from_raw_mode(0o644);
+const PRIVATE_MODE: u32 = 0o600;
 const CHECKPOINT: &str = ".checkpoint";
 /// The writes of a transfer that just ended may still be in flight.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
@@ -40,11 +40,13 @@ pub enum Owner {
 }
 
 impl Owner {
-    fn dir_name(self) -> String {
-        match self {
-            Self::Guest => format!("{STAGING_DIR}-{}", rustix::process::geteuid().as_raw()),
-            _ => STAGING_DIR.into(),
+    /// Where the staging directory is, if it is in `host`.
+    fn dir_in(self, host: &RelPath) -> Result<RelPath> {
+        let mut name = if host.is_root() { STAGING_DIR.into() } else { format!("{OWN_NAME_PREFIX}tmp") };
+        if self == Self::Guest {
+            name += &format!("-{}", rustix::process::geteuid().as_raw());
         }
+        host.join(name.as_bytes()).doing("stage in", host)
     }
 
     /// The 1 is the format version of a partial file and its checkpoint.
@@ -57,31 +59,60 @@ impl Owner {
 #[derive(Clone)]
 pub struct Staging {
     dir: Dir,
+    path: RelPath,
     owner: Owner,
+}
+
+/// Runs `change` in the directory that holds `path`, and leaves that directory's mode and mtime as they were.
+fn in_parent<T>(tree: &Tree, path: &RelPath, change: impl FnOnce(&Dir) -> T) -> Result<T> {
+    let parent = path.parent();
+    let entered = tree.originals.enter(&tree.dir(&parent)?, true).doing("enter", &parent)?;
+    Ok(change(&entered.dir))
+}
+
+/// The owner that the file system gives to what we make in `dir`. exFAT and NFS may choose another than us.
+fn owner_of_new_entries(dir: &Dir) -> Option<u32> {
+    stat_of(tempfile::tempfile_in(dir.proc_path()).ok()?).ok().map(|stat| stat.meta.uid)
 }
 
 impl Staging {
     pub fn open(tree: &Tree, owner: Owner) -> Result<Self> {
-        let path = RelPath::new(owner.dir_name()).doing("name", &RelPath::ROOT)?;
-        match fs::mkdirat(tree.root(), path.name(), Mode::RWXU) {
-            Err(Errno::EXIST) => {}
-            made => made.doing("create", &path)?,
+        Self::open_in(tree, &RelPath::ROOT, owner)
+    }
+
+    pub(super) fn exists_in(tree: &Tree, host: &RelPath, owner: Owner) -> bool {
+        owner.dir_in(host).is_ok_and(|path| tree.dir(&path).is_ok())
+    }
+
+    /// The staging directory in `host`, which is made if it is missing.
+    pub(super) fn open_in(tree: &Tree, host: &RelPath, owner: Owner) -> Result<Self> {
+        let path = owner.dir_in(host)?;
+        let parent = tree.dir(host)?;
+        if parent.stat(&path)?.is_none() {
+            match in_parent(tree, &path, |parent| fs::mkdirat(parent, path.name(), Mode::RWXU))? {
+                Err(Errno::EXIST) => {}
+                made => made.doing("create", &path)?,
+            }
         }
-        let staging = Self { dir: tree.root().enter(path.name(), OFlags::RDONLY).doing("enter", &path)?, owner };
+        let dir = parent.enter(path.name(), OFlags::RDONLY).doing("enter", &path)?;
         // In a directory such as /tmp, anyone could have made it first.
-        let is_shared = stat_of(tree.root()).doing("look at", &RelPath::ROOT)?.meta.mode & 0o002 != 0;
-        if is_shared
-            && stat_of(&staging.dir).doing("look at", &path)?.meta.uid != rustix::process::geteuid().as_raw()
-            && owner == Owner::Guest
-        {
+        let is_shared = stat_of(&parent).doing("look at", host)?.meta.mode & 0o002 != 0;
+        let uid = stat_of(&dir).doing("look at", &path)?.meta.uid;
+        let is_ours = || uid == rustix::process::geteuid().as_raw() || Some(uid) == owner_of_new_entries(&parent);
+        if is_shared && owner == Owner::Guest && !is_ours() {
             return Err(Error::new("use", &path, io::Error::other("it belongs to another user; have it removed")));
         }
+        let staging = Self { dir, path, owner };
         if staging.take_alone() {
-            staging.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| staging.remove(&name));
+            staging.remove_all_named(TEMPORARY);
         }
-        let _ = fs::flock(&staging.dir, FlockOperation::LockShared);
+        staging.share();
         // Its last user may have removed it while we were coming in.
-        if staging.is_in_place() { Ok(staging) } else { Self::open(tree, owner) }
+        if staging.is_in_place() { Ok(staging) } else { Self::open_in(tree, host, owner) }
+    }
+
+    fn share(&self) {
+        let _ = fs::flock(&self.dir, FlockOperation::LockShared);
     }
 
     fn take_alone(&self) -> bool {
@@ -99,9 +130,35 @@ impl Staging {
     /// For the end of a copy into a directory that is not a `DATA_DIR`.
     pub fn remove_if_empty(&self, tree: &Tree) {
         if self.take_alone() {
-            self.names().filter(|name| name.starts_with(TEMPORARY)).for_each(|name| self.remove(&name));
-            let _ = fs::unlinkat(tree.root(), self.owner.dir_name(), AtFlags::REMOVEDIR);
+            self.remove_all_named(TEMPORARY);
         }
+        self.try_remove(tree);
+    }
+
+    /// Removes the directory if it is empty and no other process uses it. Returns whether it is gone.
+    pub(super) fn try_remove(&self, tree: &Tree) -> bool {
+        let is_in_use = fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
+        if !is_in_use && self.names().all(|name| name == "." || name == "..") {
+            let remove = |parent: &Dir| fs::unlinkat(parent, self.path.name(), AtFlags::REMOVEDIR).is_ok();
+            if in_parent(tree, &self.path, remove).unwrap_or(false) {
+                return true;
+            }
+        }
+        self.share();
+        !self.is_in_place()
+    }
+
+    /// Whether the directory has an empty file of this name.
+    pub fn has_flag(&self, name: &str) -> bool {
+        self.dir.stat_name(name.as_bytes()).is_ok()
+    }
+
+    pub fn set_flag(&self, name: &str) -> Result<()> {
+        self.open_entry(name, OFlags::WRONLY | OFlags::CREATE).map(drop).doing("write in", &self.path)
+    }
+
+    pub fn remove_all_named(&self, prefix: &str) {
+        self.names().filter(|name| name.starts_with(prefix)).for_each(|name| self.remove(&name));
     }
 
     pub fn is_in_place(&self) -> bool {
@@ -109,7 +166,11 @@ impl Staging {
     }
 
     fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(fs::openat(&self.dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, USUAL_MODE)?.into())
+        self.open_with_mode(name, flags, PRIVATE_MODE)
+    }
+
+    fn open_with_mode(&self, name: &str, flags: OFlags, mode: u32) -> io::Result<File> {
+        Ok(fs::openat(&self.dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::from_raw_mode(mode))?.into())
     }
 
     fn remove(&self, name: &str) {
@@ -128,8 +189,14 @@ impl Staging {
 
     /// An empty file that is removed unless it is published.
     pub fn temporary(&self, destination: &RelPath) -> Result<Staged> {
+        self.temporary_with_mode(destination, PRIVATE_MODE)
+    }
+
+    /// Starting with the final mode saves a call for each small file.
+    pub fn temporary_with_mode(&self, destination: &RelPath, mode: u32) -> Result<Staged> {
         let name = Self::temporary_name();
-        let file = self.open_entry(&name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL).doing("stage", destination)?;
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
+        let file = self.open_with_mode(&name, flags, mode).doing("stage", destination)?;
         Ok(Staged { entry: self.entry(name, false), file: Arc::new(file), direct: None, resumed: false })
     }
 
@@ -139,12 +206,6 @@ impl Staging {
         fs::mkdirat(&self.dir, &name, Mode::RWXU).doing("stage", destination)?;
         let tree = Tree::open(&self.dir.proc_path().join(&name)).doing("stage", destination)?;
         Ok((self.entry(name, false), tree))
-    }
-
-    pub fn symlink(&self, destination: &RelPath, target: &[u8]) -> Result<Entry> {
-        let name = Self::temporary_name();
-        fs::symlinkat(target, &self.dir, &name).doing("stage the link", destination)?;
-        Ok(self.entry(name, false))
     }
 
     /// The partial file for `destination`, with whatever an earlier transfer left in it.
@@ -162,7 +223,8 @@ impl Staging {
                 Err(error) => return Err(Error::new("stage", destination, error)),
                 Ok(None) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
                 Ok(None) => {
-                    return Err(Error::new("stage", destination, io::Error::other("another transfer is writing it")));
+                    let cause = io::Error::new(io::ErrorKind::ResourceBusy, "another transfer is writing it");
+                    return Err(Error::new("stage", destination, cause));
                 }
             }
         };
@@ -188,6 +250,9 @@ impl Staging {
         let file = self.open_entry(name, OFlags::RDWR | create)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
+            // NFS without its lock daemon, and some FUSE file systems, have no locks.
+            Err(TryLockError::Error(error)) if error.raw_os_error() == Some(libc::ENOLCK) => {}
+            Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => {}
             locked => locked?,
         }
         let inode = stat_of(&file)?.inode;
@@ -236,8 +301,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub(super) fn location(&self) -> (&Dir, &[u8]) {
-        (&self.staging.dir, self.name.as_bytes())
+    pub(super) fn place(&self) -> Place<'_> {
+        Place { dir: &self.staging.dir, name: self.name.as_bytes() }
     }
 
     /// Call once the name has been renamed away.
@@ -289,7 +354,9 @@ impl Staged {
 
     /// The same file opened with `O_DIRECT`, if this write is aligned for it.
     pub fn direct_for(&self, offset: u64, range: &Range<usize>) -> Option<&Arc<File>> {
-        let aligned = (offset as usize | range.start | range.end).is_multiple_of(PAGE_BYTES);
+        // A page shared with a buffered write could later be written back over this one's bytes.
+        let covers_whole_pages = (offset | range.len() as u64).is_multiple_of(super::cache::page_bytes());
+        let aligned = covers_whole_pages && range.start.is_multiple_of(PAGE_BYTES);
         self.direct.as_ref().filter(|_| aligned)
     }
 
@@ -297,11 +364,11 @@ impl Staged {
     pub fn reserve(&self, range: Range<u64>) -> io::Result<()> {
         // On tmpfs a claim costs as much as writing the pages, so it is made only when space is short.
         let space = fs::fstatfs(&self.file)?;
-        if space.f_type as u64 == libc::TMPFS_MAGIC as u64 && space.f_bavail * PAGE_BYTES as u64 / 4 > range.end {
+        if space.f_type as u64 == libc::TMPFS_MAGIC as u64 && space.f_bavail * space.f_bsize as u64 / 4 > range.end {
             return Ok(());
         }
         match fs::fallocate(&self.file, FallocateFlags::empty(), range.start, range.end - range.start) {
-            Err(Errno::OPNOTSUPP) => Ok(()),
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
             other => Ok(other?),
         }
     }
@@ -309,7 +376,10 @@ impl Staged {
     /// Makes a range read as zeros.
     pub fn clear(&self, range: Range<u64>) -> io::Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(fs::fallocate(&self.file, punch, range.start, range.end - range.start)?)
+        match fs::fallocate(&self.file, punch, range.start, range.end - range.start) {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => super::content::write_zeros(&self.file, range),
+            punched => Ok(punched?),
+        }
     }
 
     /// Syncs the file. With a version, records that the first `length` bytes are those of `version`, so that neither end has to
@@ -318,7 +388,7 @@ impl Staged {
         // A write error is reported once to each open file, and the sync before publication must see it.
         self.entry.staging.open_entry(&self.entry.name, OFlags::RDONLY)?.sync_data()?;
         let Some(version) = version.filter(|_| !self.entry.gone.load(Relaxed)) else { return Ok(()) };
-        let mut bytes = wire::encode(&(version.to_le_bytes(), length.to_le_bytes()));
+        let mut bytes = stored::encode(&(version.to_le_bytes(), length.to_le_bytes()));
         bytes.extend(wire::hash(&bytes));
         let flags = OFlags::WRONLY | OFlags::CREATE;
         self.entry.staging.open_entry(&self.entry.checkpoint_name(), flags)?.write_all_at(&bytes, 0)
@@ -333,7 +403,7 @@ impl Staged {
         let intact =
             bytes[..length].split_last_chunk::<{ size_of::<Hash>() }>().filter(|(body, sum)| wire::hash(body) == **sum);
         match intact
-            .and_then(|(body, _)| wire::decode(body).ok())
+            .and_then(|(body, _)| stored::decode(body).ok())
             .map(|(version, length)| (u64::from_le_bytes(version), u64::from_le_bytes(length)))
         {
             Some((stated, length)) if stated == version => Ok(length),

@@ -5,14 +5,17 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
+use super::entered::Originals;
 use super::error::if_present;
-use super::{Doing, Error, Result};
+use super::volume::{FileSystem, Mount};
+use super::{Doing, Error, Result, stored};
 use crate::io::sys;
-use crate::wire::{self, Kind, Meta, RelPath, Stat, Timestamp};
+use crate::wire::{Kind, Meta, RelPath, Stat, Timestamp};
 
 pub(super) fn kind_of(file_type: FileType) -> Kind {
     match file_type {
@@ -34,8 +37,27 @@ fn convert(raw: fs::Stat) -> Stat {
     }
 }
 
+/// Asks the server of a network file system, whose cached answer may be a minute old.
+fn stat_at(dir: impl AsFd, name: &[u8]) -> rustix::io::Result<Stat> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+    let raw = match fs::statx(&dir, name, flags | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS) {
+        // Some containers deny the call.
+        Err(Errno::NOSYS) => return fs::statat(dir, name, flags).map(convert),
+        other => other?,
+    };
+    let time = |time: fs::StatxTimestamp| Timestamp { seconds: time.tv_sec, nanos: time.tv_nsec };
+    let mode = u32::from(raw.stx_mode);
+    Ok(Stat {
+        kind: kind_of(FileType::from_raw_mode(mode)),
+        inode: raw.stx_ino,
+        size: raw.stx_size,
+        meta: Meta { mode: mode & 0o7777, uid: raw.stx_uid, gid: raw.stx_gid, mtime: time(raw.stx_mtime) },
+        ctime: time(raw.stx_ctime),
+    })
+}
+
 pub fn stat_of(fd: impl AsFd) -> io::Result<Stat> {
-    Ok(convert(fs::fstat(fd)?))
+    Ok(stat_at(fd, b"")?)
 }
 
 /// The directory that holds a path's last name, and that name.
@@ -49,7 +71,24 @@ pub fn make_dirs(path: &Path) -> io::Result<()> {
     let missing: Vec<_> =
         path.ancestors().take_while(|level| !level.as_os_str().is_empty() && !level.exists()).collect();
     std::fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(|level| File::open(level.join(".."))?.sync_all())
+    missing.into_iter().try_for_each(|level| sys::sync_dir(File::open(level.join(".."))?))
+}
+
+/// Tries `open` until whoever holds a lease on the file gives it up, or the kernel takes it away.
+pub fn outlast_lease<T>(open: impl Fn() -> Result<T>) -> Result<T> {
+    let mut deadline = None;
+    loop {
+        match open() {
+            Err(error) if error.is_leased() => {
+                let break_time = || Duration::from_secs(sys::sysctl("fs/lease-break-time", 0).unwrap_or(45) + 5);
+                if Instant::now() > *deadline.get_or_insert_with(|| Instant::now() + break_time()) {
+                    return Err(error);
+                }
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            opened => return opened,
+        }
+    }
 }
 
 /// An open directory. Its methods take whole paths, for their errors, and act on the last name.
@@ -69,21 +108,42 @@ impl Dir {
     }
 
     pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {
-        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-        if_present(fs::statat(self, path.name(), flags).map(convert).doing("look at", path))
+        if_present(self.stat_name(path.name()).doing("look at", path))
+    }
+
+    pub fn stat_name(&self, name: &[u8]) -> rustix::io::Result<Stat> {
+        stat_at(self, name)
+    }
+
+    /// The directory `path` in this one, good for looking up names in it.
+    pub fn child(&self, path: &RelPath) -> Result<Self> {
+        self.enter(if path.is_root() { b"." } else { path.name() }, OFlags::PATH).doing("enter", path)
+    }
+
+    /// Whether `path` in this directory is a volume's `lost+found`, with nothing in it for us.
+    pub fn is_lost_and_found(&self, path: &RelPath) -> bool {
+        if path.name() != b"lost+found" {
+            return false;
+        }
+        let is_beyond_us = match self.enter(path.name(), OFlags::RDONLY).and_then(fs::Dir::read_from) {
+            Ok(entries) => entries.take(3).count() <= 2,
+            Err(error) => error == Errno::ACCESS,
+        };
+        let above = self.enter(b"..", OFlags::PATH).ok().and_then(|above| Mount::of(above).ok());
+        is_beyond_us && above != Mount::of(self).ok()
     }
 
     /// Names the file for its whole life, whatever it is called. `None` where the file system
     /// offers no handles.
     pub fn identity(&self, path: &RelPath) -> Option<u64> {
-        sys::file_handle(self.as_fd(), path.name()).ok().map(|handle| wire::fingerprint(&handle))
+        sys::file_handle(self.as_fd(), path.name()).ok().map(|handle| stored::token(&handle))
     }
 
     /// Names the file system mounted on the directory `path`, if one is.
     pub fn mounted_at(&self, path: &RelPath) -> Option<u64> {
         let inner = self.enter(path.name(), OFlags::PATH).ok()?;
         let crosses = fs::fstat(&inner).ok()?.st_dev != fs::fstat(self).ok()?.st_dev;
-        crosses.then(|| fs::fstatvfs(&inner).ok().map(|found| wire::fingerprint(&found.f_fsid)))?
+        crosses.then(|| fs::fstatvfs(&inner).ok().map(|found| stored::token(&found.f_fsid)))?
     }
 
     pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
@@ -93,7 +153,10 @@ impl Dir {
     /// Opens a regular file, and does not hang if a FIFO has taken its place.
     pub fn open(&self, path: &RelPath, access: OFlags) -> Result<(File, Stat)> {
         let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let fd = fs::openat(self, path.name(), flags, Mode::empty()).doing("open", path)?;
+        let fd = fs::openat(self, path.name(), flags, Mode::empty()).map_err(|error| {
+            let doing = if error == Errno::AGAIN { "break another program's lease on" } else { "open" };
+            Error::new(doing, path, error)
+        })?;
         let stat = stat_of(&fd).doing("look at", path)?;
         if stat.kind != Kind::File {
             return Err(Error::new("open", path, io::Error::other("it is not a regular file")));
@@ -112,6 +175,7 @@ impl Dir {
 pub struct Tree {
     location: PathBuf,
     root: Dir,
+    pub(super) originals: Originals,
 }
 
 impl Tree {
@@ -127,7 +191,7 @@ impl Tree {
 
     fn open_with(location: &Path, access: OFlags) -> io::Result<Self> {
         let fd = fs::open(location, access | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { location: location.into(), root: Dir(Arc::new(fd)) })
+        Ok(Self { location: location.into(), root: Dir(Arc::new(fd)), originals: Originals::default() })
     }
 
     pub fn location(&self) -> &Path {
@@ -162,6 +226,16 @@ impl Tree {
         .doing("enter", path)
     }
 
+    /// The deepest directory above `path` that exists.
+    pub fn nearest_dir_above(&self, path: &RelPath) -> Result<(RelPath, Dir)> {
+        for above in path.parent().ancestry() {
+            if let Some(dir) = if_present(self.dir(&above))? {
+                return Ok((above, dir));
+            }
+        }
+        Ok((RelPath::ROOT, self.root.clone()))
+    }
+
     pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {
         if_present(self.dir(&path.parent()))?.map_or(Ok(None), |dir| dir.stat(path))
     }
@@ -172,7 +246,8 @@ impl Tree {
 
     /// Syncs the directory that holds `path`.
     pub fn sync_name(&self, path: &RelPath) -> Result<()> {
-        self.dir(&path.parent())?.enter(b".", OFlags::RDONLY).and_then(fs::fsync).doing("sync the name of", path)
+        let dir = self.dir(&path.parent())?.enter(b".", OFlags::RDONLY).doing("enter", path)?;
+        sys::sync_dir(dir).doing("sync the name of", path)
     }
 
     /// The bytes that an ordinary user may still write, and the size of the file system.
@@ -183,21 +258,7 @@ impl Tree {
 
     /// Whether other hosts may change it without this kernel's knowledge.
     pub fn is_remote(&self) -> bool {
-        // NFS, SMB (three magic numbers), FUSE, Ceph, GPFS, Lustre, GFS2, OCFS2 and 9p.
-        const MAGIC: [u32; 11] = [
-            0x6969,
-            0x517b,
-            0xff53_4d42,
-            0xfe53_4d42,
-            0x6573_5546,
-            0x00c3_6400,
-            0x4750_4653,
-            0x0bd0_0bd0,
-            0x0116_1970,
-            0x7461_636f,
-            0x0102_1997,
-        ];
-        fs::fstatfs(&self.root).is_ok_and(|found| MAGIC.contains(&(found.f_type as u32)))
+        FileSystem::of(&self.root) == FileSystem::Remote
     }
 
     pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {

@@ -12,7 +12,8 @@ pub struct Found {
     pub kind: Kind,
 }
 
-/// Yields the entries of the directories that it is told to `descend` into, without reserved names.
+/// Yields the entries of the directories that it is told to `descend` into, without reserved
+/// names or a volume's `lost+found`.
 pub struct Walk {
     tree: Tree,
     /// For a tree that is no `DATA_DIR`.
@@ -69,6 +70,9 @@ impl Walk {
                 FileType::Unknown => self.tree.stat(&path)?.map(|stat| stat.kind),
                 known => Some(kind_of(known)),
             };
+            if name == b"lost+found" && self.tree.dir(dir)?.is_lost_and_found(&path) {
+                continue;
+            }
             if let Some(kind) = kind.filter(|_| self.shows_reserved || !path.is_reserved() || dir.is_reserved()) {
                 return Ok(Some(Found { path, kind }));
             }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::Note;
 use super::query::{Answer, Query};
-use super::{Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Violation, decode, encode};
+use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
 use crate::telemetry::latency::Summaries;
 
@@ -56,6 +56,15 @@ pub struct Op {
     /// The journal position whose loss would leave the master ignorant of these bytes.
     pub as_of: u64,
     pub action: Action,
+    /// For a database: the suffixes of the journals that the source does not have beside it.
+    pub absent_companions: Vec<String>,
+}
+
+impl Op {
+    /// An operation that stands for no position in a journal.
+    pub fn new(path: RelPath, lineage: u64, action: Action) -> Self {
+        Self { path, lineage, may_replace: true, mark: 0, as_of: 0, action, absent_companions: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,15 +73,13 @@ pub enum Action {
     File(FileOffer),
     /// Add `from..size`, which follows unasked, if the bytes before `from` give this guard.
     Append {
-        meta: Meta,
+        attributes: Attributes,
         from: u64,
         size: u64,
         sparse: bool,
         guard: Hash,
     },
-    Dir {
-        meta: Meta,
-    },
+    Dir(Attributes),
     Symlink {
         meta: Meta,
         target: Vec<u8>,
@@ -86,6 +93,19 @@ pub enum Action {
     Delete,
     /// The master no longer has this file. The sink leaves it be and stops vouching for it.
     Forget,
+    /// The master no longer has this file, whose name is that of a database's journal. If it is one, it
+    /// must go: deleted if the master `was_watched` doing so, and otherwise kept. If not, `propagate` decides.
+    Withdraw {
+        was_watched: bool,
+        propagate: bool,
+    },
+    /// The file was renamed to `by`, and sent under that name in the other lane with that `lineage`.
+    /// The old name is deleted if it arrived. If not, the file is moved there or kept.
+    Supersede {
+        by: RelPath,
+        lineage: u64,
+        may_move: bool,
+    },
     /// This lineage should be here already. If it is not, the sink records a doubt.
     Expect,
     /// The source could not send this change. The sink records a doubt.
@@ -94,9 +114,9 @@ pub enum Action {
     Nothing,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileOffer {
-    pub meta: Meta,
+    pub attributes: Attributes,
     pub size: u64,
     /// The file may have grown past `size`. A sink that already holds more keeps up to this much.
     pub size_now: u64,
@@ -173,11 +193,30 @@ impl ToSink {
     }
 }
 
+/// A fault that may pass, behind which a lane must wait.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Halt {
+    pub lane: Lane,
+    pub path: RelPath,
+    pub lineage: u64,
+    pub cause: String,
+    /// For a full disk, the room without which another try is pointless.
+    pub needed_bytes: u64,
+}
+
+impl Halt {
+    pub fn new(lane: Lane, path: &RelPath, cause: impl std::fmt::Display) -> Self {
+        Self { lane, path: path.clone(), lineage: 0, cause: cause.to_string(), needed_bytes: 0 }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToSource {
     Want(Want),
     /// The frame passed its hashes and is written, though not yet synced.
     Received(FrameId),
+    /// The frame does not decode to bytes that match its hashes. Send it again, uncompressed.
+    Undecodable(FrameId),
     /// The file at the sink is not what the operation assumed. Offer it again, whole.
     Redo {
         lane: Lane,
@@ -201,10 +240,9 @@ pub enum ToSource {
     /// The bytes that each stream has delivered so far.
     Heartbeat(Vec<(StreamId, u64)>),
     /// The sink cannot go on. The session ends.
-    Halted {
-        path: RelPath,
-        cause: String,
-    },
+    Halted(Halt),
+    /// Something for the source's user to know, such as that owners cannot be set.
+    Notice(String),
     /// In a copy: the file was there already.
     Unchanged {
         lane: Lane,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::control::Op;
-use super::{Hash, Meta, RelPath};
+use super::{Attributes, Hash, RelPath};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -30,6 +30,8 @@ pub struct Landing {
     pub path: RelPath,
     /// Whether the sources go into `path`, or the single file becomes it.
     pub is_dir: bool,
+    /// Whether `path`, as a directory, is free to take the attributes of a source.
+    pub takes_attributes: bool,
     pub window: u32,
 }
 
@@ -57,11 +59,13 @@ pub enum Note {
         tally: Tally,
     },
     Failure(Failure),
-    /// `root` is for the top of the sink's tree, which no operation may name.
-    Done {
-        tally: Tally,
-        root: Option<Meta>,
+    /// The attributes for the top of the sink's tree, which no operation may name. It comes before any
+    /// file. `source` tells the directory that they are from apart from others.
+    Top {
+        attributes: Attributes,
+        source: u64,
     },
+    Done(Tally),
     /// In a dry run.
     WouldSend {
         path: RelPath,

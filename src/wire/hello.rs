@@ -1,14 +1,12 @@
 //! The first words on a connection, spoken inside TLS.
 
-use std::ops::RangeInclusive;
-
 use serde::{Deserialize, Serialize};
 
 use super::control::StreamId;
 use super::copy::{Landing, Request};
 
-/// The protocol versions that this release speaks.
-pub const VERSIONS: RangeInclusive<u32> = 1..=1;
+/// The one protocol version that this release speaks.
+pub const PROTOCOL: u32 = 2;
 /// The largest message before a session has begun, but for a hello, which may list many paths.
 pub const MAX_GREETING_BYTES: usize = 16 << 10;
 /// Data streams are numbered from 1 to this. Stream 0 carries the urgent lane.
@@ -24,22 +22,26 @@ pub struct Versions {
 
 impl Versions {
     pub fn ours() -> Self {
-        Self { oldest: *VERSIONS.start(), newest: *VERSIONS.end(), release: env!("CARGO_PKG_VERSION").into() }
+        Self { oldest: PROTOCOL, newest: PROTOCOL, release: env!("CARGO_PKG_VERSION").into() }
     }
 
-    /// The newest version that both speak.
-    pub fn agree(&self, theirs: &Self) -> Result<u32, String> {
-        let version = self.newest.min(theirs.newest);
-        if version >= self.oldest.max(theirs.oldest) {
-            return Ok(version);
-        }
-        Err(format!("no common protocol: this node {self}, the peer {theirs}; upgrade the older one"))
+    /// Refuses a peer that speaks another version.
+    pub fn check(&self, theirs: &Self) -> Result<(), String> {
+        let older = match theirs.newest.cmp(&self.newest) {
+            std::cmp::Ordering::Equal => return Ok(()),
+            std::cmp::Ordering::Less => "the peer",
+            std::cmp::Ordering::Greater => "this node",
+        };
+        Err(format!(
+            "no common protocol: this node {self}, the peer {theirs}; install the newer release on {older} and \
+             restart any ptsd there, and transfers carry on where they stopped"
+        ))
     }
 }
 
 impl std::fmt::Display for Versions {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "runs pts {} (protocol {} to {})", super::printable(&self.release), self.oldest, self.newest)
+        write!(out, "runs pts {} (protocol {})", super::printable(&self.release), self.newest)
     }
 }
 
@@ -49,6 +51,8 @@ pub type Token = [u8; 16];
 pub struct Node {
     pub id: String,
     pub name: String,
+    /// For a master: one more than the term of the master that it took over from.
+    pub term: u64,
 }
 
 /// What the dialling end wants.
@@ -59,6 +63,8 @@ pub enum Hello {
     Replicate {
         master: Node,
         via: String,
+        /// The master's latest runs, newest first, by which a clone of it is noticed.
+        runs: Vec<u64>,
     },
     /// Listen on `PORT`+1 to `PORT`+`count` for this session's streams.
     Ports {
@@ -112,6 +118,8 @@ pub enum Reply {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Probe {
     pub name: String,
+    /// Names the running daemon, so that one which is listed under two addresses is noticed.
+    pub process: Token,
     /// Why it would not take the caller's replication.
     pub objection: Option<String>,
     pub open_ports: Vec<u8>,
@@ -142,10 +150,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn releases_agree_on_the_newest_shared_version_or_name_both() {
-        let speaking = |oldest, newest, release: &str| Versions { oldest, newest, release: release.into() };
-        assert_eq!(speaking(1, 3, "a").agree(&speaking(2, 5, "b")), Ok(3));
-        let refusal = speaking(1, 1, "0.1.0").agree(&speaking(2, 3, "9.0.0")).unwrap_err();
-        assert!(refusal.contains("0.1.0 (protocol 1 to 1)") && refusal.contains("9.0.0 (protocol 2 to 3)"));
+    fn another_protocol_is_refused_with_both_versions_and_the_cure() {
+        let speaking = |version, release: &str| Versions { oldest: version, newest: version, release: release.into() };
+        assert_eq!(speaking(2, "a").check(&speaking(2, "b")), Ok(()));
+        let refusal = speaking(2, "0.2.0").check(&speaking(1, "0.1.0")).unwrap_err();
+        for words in ["0.1.0 (protocol 1)", "0.2.0 (protocol 2)", "install the newer release on the peer"] {
+            assert!(refusal.contains(words), "{refusal}");
+        }
     }
 }

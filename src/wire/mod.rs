@@ -1,6 +1,7 @@
 //! What travels between two nodes. docs/protocol.md describes it; the order of fields and variants
 //! in this module is the format.
 
+mod attributes;
 pub mod control;
 pub mod copy;
 pub mod frame;
@@ -11,7 +12,8 @@ mod stat;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use path::{RelPath, one_line, printable};
+pub use attributes::{Attributes, Outline, Xattrs};
+pub use path::{OWN_NAME_PREFIX, RelPath, one_line, printable};
 pub use stat::{Kind, Meta, Stat, Timestamp};
 
 /// Hashes lie on a grid of this size in each file, and no frame carries more.

@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4095;
+/// Names that start with this belong to pts at the top of a tree.
 const RESERVED_PREFIX: &[u8] = b".nzpts";
+/// Names that start with this belong to pts at any depth.
+pub const OWN_NAME_PREFIX: &str = ".nzptsown-";
 
 /// Names joined by `/`, none of them empty, `.` or `..`. The empty path is the tree's root.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,9 +55,9 @@ impl RelPath {
         self.0.is_empty()
     }
 
-    /// Whether this lies under a top-level name that pts keeps for itself.
+    /// Whether this is, or lies under, a name that pts keeps for itself.
     pub fn is_reserved(&self) -> bool {
-        self.0.starts_with(RESERVED_PREFIX)
+        self.0.starts_with(RESERVED_PREFIX) || self.names().any(|name| name.starts_with(OWN_NAME_PREFIX.as_bytes()))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {

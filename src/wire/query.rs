@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Hash, RelPath, Stat};
+use super::control::Lane;
+use super::{Attributes, Hash, Outline, RelPath, Stat};
 
 /// The most paths in one question or answer. With the longest paths it still fits a message.
 pub const PAGE_ENTRIES: usize = 256;
@@ -26,6 +27,10 @@ pub enum Query {
     /// The master has nothing left to send, so partial files that were not touched for this long
     /// are abandoned.
     Reclaim { idle: std::time::Duration },
+    /// Whether the lane that halted at this path is worth another try. If not, the answer is an error.
+    Ready { lane: Lane, path: RelPath, needed_bytes: u64 },
+    /// The master's `DATA_DIR` has these attributes. Let nobody into the replica whom they keep out.
+    Restrict(Attributes),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,6 +55,7 @@ pub struct Doubt {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Digest {
     pub stat: Stat,
+    pub outline: Outline,
     /// Of the range, or of a link's target. `None` if the file ends before the range does.
     pub hash: Option<Hash>,
 }

@@ -49,6 +49,7 @@ fn a_value_that_would_keep_the_daemon_from_starting_is_not_saved() {
         ("DATA_DIR=.", 2, "set.key"),
         ("DATA_DIR=state", 2, "never be replicated"),
         ("CPU_AFFINITY=1023", 2, "core 1023"),
+        ("LISTEN=192.0.2.77", 2, "not an address of this host"),
         ("METRICS_LISTEN=192.0.2.77:9573", 2, "not an address of this host"),
         (&format!("METRICS_LISTEN={}", node.address()), 2, "METRICS_LISTEN and PORT"),
         (&format!("METRICS_LISTEN={taken}"), 1, "already in use"),

@@ -17,16 +17,6 @@ on_both_backends!(
 );
 on_both_backends!(needs root: only_io_uring_uses_registered_buffers_and_zero_copy_sends);
 
-fn server(backend: &str) -> Node {
-    let mut node = Node::new("west", backend, None);
-    node.start();
-    node
-}
-
-fn url(node: &Node, path: &str) -> String {
-    format!("pts://{}/{path}", node.address())
-}
-
 fn local(node: &Node, path: &str) -> String {
     format!("{}/{path}", node.scratch().display())
 }
@@ -48,11 +38,11 @@ pub fn sample_tree(top: &Path) {
 }
 
 fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
-    let (node, params) = (server(backend), format!("IO_BACKEND={backend}"));
+    let (node, params) = (Node::serving(backend), format!("IO_BACKEND={backend}"));
     let (source, back) = (local(&node, "source"), local(&node, "back"));
     sample_tree(&Path::new(&source).join("tree"));
     for (from, to, landed) in
-        [(format!("{source}/tree"), url(&node, ""), node.data.clone()), (url(&node, "tree"), back.clone(), back.into())]
+        [(format!("{source}/tree"), node.url(""), node.data.clone()), (node.url("tree"), back.clone(), back.into())]
     {
         let first = copy(&node, &["--param", &params, &from, &to]);
         trees::assert_same(source.as_ref(), &landed);
@@ -75,7 +65,7 @@ fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
 
 #[test]
 fn paths_mean_what_they_do_to_rsync() {
-    let node = server("auto");
+    let node = Node::serving("auto");
     node.write("from/dir/inner", "x");
     node.write("from/file", "x");
     let cases: [(&[&str], &str, &[&str]); 7] = [
@@ -93,7 +83,7 @@ fn paths_mean_what_they_do_to_rsync() {
             let top = node.path(&case);
             fs::create_dir_all(top.join("existing")).unwrap();
             let place = |remote: bool, path: String| {
-                if remote { url(&node, &path) } else { format!("{}/{path}", node.data.display()) }
+                if remote { node.url(&path) } else { format!("{}/{path}", node.data.display()) }
             };
             let sources = sources.iter().map(|source| place(!push, format!("from/{source}")));
             let arguments: Vec<_> = sources.chain([place(push, format!("{case}/{destination}"))]).collect();
@@ -107,28 +97,28 @@ fn paths_mean_what_they_do_to_rsync() {
 
 #[test]
 fn mistakes_are_named_and_change_nothing() {
-    let (node, stranger) = (server("auto"), Node::new("north", "auto", None));
+    let (node, stranger) = (Node::serving("auto"), Node::new("north", "auto", None));
     let (file, out) = (local(&node, "file"), local(&node, "out"));
     fs::write(&file, "x").unwrap();
     symlink(node.scratch(), node.path("link")).unwrap();
     let wrong_key = stranger.home.join("set.key");
     let cases: [(&[&str], i32, &str); 11] = [
         (&[&file, &out], 2, "exactly one side"),
-        (&["--param", "PORT=1", &file, &url(&node, "")], 2, "does not apply to a copy"),
-        (&[&out, &url(&node, "")], 1, "no such file"),
-        (&[&file, &file, &url(&node, "")], 1, "two sources are named file"),
-        (&[&url(&node, "absent"), &out], 1, "no such file"),
-        (&[&url(&node, "../set.key"), &out], 1, "`..` is not allowed"),
-        (&[&url(&node, "link/file"), &out], 1, "no such file"),
-        (&[&file, &url(&node, "link/out")], 3, "Not a directory"),
-        (&[&file, &url(&node, ".nzptskept/x")], 1, "own names"),
-        (&["--key", wrong_key.to_str().unwrap(), &file, &url(&node, "")], 1, "different set keys"),
-        (&[&file, &url(&stranger, "")], 1, "connection refused"),
+        (&["--param", "PORT=1", &file, &node.url("")], 2, "does not apply to a copy"),
+        (&[&out, &node.url("")], 1, "no such file"),
+        (&[&file, &file, &node.url("")], 1, "two sources are named file"),
+        (&[&node.url("absent"), &out], 1, "no such file"),
+        (&[&node.url("../set.key"), &out], 1, "`..` is not allowed"),
+        (&[&node.url("link/file"), &out], 1, "no such file"),
+        (&[&file, &node.url("link/out")], 3, "Not a directory"),
+        (&[&file, &node.url(".nzptskept/x")], 1, "own names"),
+        (&["--key", wrong_key.to_str().unwrap(), &file, &node.url("")], 1, "different set keys"),
+        (&[&file, &stranger.url("")], 1, "connection refused"),
     ];
     for (arguments, code, words) in cases {
         node.pts(&[&["copy"], arguments].concat()).expect_one_line(code, &[words]);
     }
-    node.pts(&["copy", "--home", &out, &file, &url(&node, "")]).expect_one_line(1, &["--key"]);
+    node.pts(&["copy", "--home", &out, &file, &node.url("")]).expect_one_line(1, &["--key"]);
     assert!(!Path::new(&out).exists() && trees::files_under(&node.data).is_empty());
 }
 
@@ -139,7 +129,7 @@ fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
     let source = PathBuf::from(local(&pair.master, "dir"));
     fs::create_dir(&source).unwrap();
     ["owned", "free"].iter().for_each(|name| fs::write(source.join(name), "copied").unwrap());
-    let push_to = |node: &Node| node.pts(&["copy", "--json", source.to_str().unwrap(), &url(node, "")]);
+    let push_to = |node: &Node| node.pts(&["copy", "--json", source.to_str().unwrap(), &node.url("")]);
     let refused = push_to(&pair.replica).expect(3, &["master owns it"]);
     assert_eq!(serde_json::from_str::<Value>(&refused.stdout).unwrap()["errors"][0]["path"], "dir/owned");
     assert_eq!(
@@ -158,13 +148,13 @@ fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
 
 #[test]
 fn a_missing_source_or_a_name_like_ours_does_not_go_unmentioned() {
-    let node = server("auto");
+    let node = Node::serving("auto");
     fs::create_dir(local(&node, "dir")).unwrap();
     fs::write(local(&node, "dir/.nzpts-notes"), "x").unwrap();
-    node.pts(&["copy", &local(&node, "absent"), &local(&node, "dir/"), &url(&node, "new/place")])
+    node.pts(&["copy", &local(&node, "absent"), &local(&node, "dir/"), &node.url("new/place")])
         .expect_one_line(3, &["absent"]);
     assert!(node.read("new/place/.nzpts-notes").is_some());
-    node.pts(&["copy", &local(&node, "dir/"), &url(&node, "")]).expect_one_line(3, &["cannot land at the top"]);
+    node.pts(&["copy", &local(&node, "dir/"), &node.url("")]).expect_one_line(3, &["cannot land at the top"]);
 }
 
 fn has_staged(top: &Path, start: &[u8]) -> bool {
@@ -173,13 +163,12 @@ fn has_staged(top: &Path, start: &[u8]) -> bool {
 }
 
 fn an_interrupted_copy_resumes(backend: &str) {
-    let node = server(backend);
+    let node = Node::serving(backend);
     let (source, bytes) = (local(&node, "source"), data::noise(1, 60 * MIB));
     fs::write(&source, &bytes).unwrap();
-    for (from, to, top) in [
-        (source, url(&node, "file"), node.data.clone()),
-        (url(&node, "file"), local(&node, "file"), node.scratch().into()),
-    ] {
+    for (from, to, top) in
+        [(source, node.url("file"), node.data.clone()), (node.url("file"), local(&node, "file"), node.scratch().into())]
+    {
         fs::write(top.join("file"), "the old one").unwrap();
         let slow = node
             .command("pts", &["copy", "--param", "BANDWIDTH_LIMIT=5MB/s", &from, &to])
@@ -197,12 +186,12 @@ fn an_interrupted_copy_resumes(backend: &str) {
 
 #[test]
 fn a_copy_that_breaks_off_reports_how_far_it_got() {
-    let mut node = server("auto");
+    let mut node = Node::serving("auto");
     let source = local(&node, "source");
     let bytes = data::noise(1, 60 * MIB);
     fs::write(&source, &bytes).unwrap();
     let mut slow =
-        node.command("pts", &["copy", "--json", "--param", "BANDWIDTH_LIMIT=2MB/s", &source, &url(&node, "file")]);
+        node.command("pts", &["copy", "--json", "--param", "BANDWIDTH_LIMIT=2MB/s", &source, &node.url("file")]);
     let slow = slow.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     eventually("some is staged", || has_staged(&node.data, &bytes[..3 * MIB]));
     node.kill();
@@ -271,11 +260,11 @@ fn auto_compresses_on_a_slow_link_and_leaves_noise_alone() {
 
 #[test]
 fn a_copy_overwrites_nothing_that_was_not_meant() {
-    let node = server("auto");
+    let node = Node::serving("auto");
     ["a/same", "b/same", "b/other"].iter().for_each(|name| node.write(name, name));
     let (home, fifo) = (local(&node, "in use"), local(&node, "fifo"));
     host::sh(&format!("mkdir -m 700 '{home}'; touch '{home}/mine'; mkfifo '{fifo}'"));
-    node.pts(&["copy", &url(&node, "a/"), &url(&node, "b/"), &home]).expect_one_line(3, &["an earlier source"]);
+    node.pts(&["copy", &node.url("a/"), &node.url("b/"), &home]).expect_one_line(3, &["an earlier source"]);
     assert_eq!(host::sh(&format!("cd '{home}'; stat -c %a .; cat same other")), "700\na/sameb/other");
-    node.pts(&["copy", &url(&node, "a/same"), &fifo]).expect_one_line(1, &["only files"]);
+    node.pts(&["copy", &node.url("a/same"), &fifo]).expect_one_line(1, &["only files"]);
 }

@@ -112,8 +112,7 @@ fn a_full_disk_halts_in_order_until_it_is_mended(backend: &str) {
         pair.master.append("first", data::noise(2, 12 * MIB))
     }];
     for (round, change) in changes.iter().enumerate() {
-        let ballast = disk.path().join(".nzpts-ballast");
-        host::sh(&format!("fallocate -l 64M '{0}' || truncate -s -6M '{0}'; sync -f '{0}'", ballast.display()));
+        let ballast = disk.fill_but(6);
         change(&pair);
         pair.master.write(format!("after-{round}"), "small enough to fit");
         pair.master.await_problem("No space left on device");

@@ -29,8 +29,11 @@ impl Rogue {
     async fn connect(victim: &Node) -> Self {
         let keys = Arc::new(Keys::new(&SetKey::load(&victim.home.join("set.key")).unwrap()).unwrap());
         let dialer = Dialer::new(victim.address().parse().unwrap(), keys);
-        let hello =
-            Hello::Replicate { master: hello::Node { id: "1".into(), name: "rogue".into() }, via: String::new() };
+        let hello = Hello::Replicate {
+            master: hello::Node { id: "1".into(), name: "rogue".into(), term: 1 },
+            via: String::new(),
+            runs: vec![1],
+        };
         let (control, Reply::Welcome(welcome)) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap() else {
             panic!()
         };
@@ -40,7 +43,7 @@ impl Rogue {
 
     fn next_offer(&mut self, path: &str, action: Action) -> ToSink {
         self.offered += 1;
-        let op = Op { path: RelPath::new(path).unwrap(), lineage: 1, may_replace: true, mark: 0, as_of: 0, action };
+        let op = Op::new(RelPath::new(path).unwrap(), 1, action);
         ToSink::Offer(Offer { lane: Lane::Ordered, number: self.offered - 1, transfer: self.offered, op })
     }
 
@@ -74,7 +77,7 @@ impl Rogue {
 
 fn file(size: u64) -> Action {
     Action::File(FileOffer {
-        meta: Meta { mode: 0o644, ..Meta::default() },
+        attributes: Meta { mode: 0o644, ..Meta::default() }.into(),
         size,
         size_now: size,
         sparse: false,
@@ -131,7 +134,7 @@ fn nothing_is_written_or_read_through_a_symlink() {
         let target = victim.scratch().join("outside").into_os_string().into_encoded_bytes();
         rogue.offer("link", Action::Symlink { meta: Meta::default(), target }).await;
         rogue.offer("link/file", file(0)).await;
-        rogue.offer("link/dir/below", Action::Dir { meta: Meta::default() }).await;
+        rogue.offer("link/dir/below", Action::Dir(Meta::default().into())).await;
         rogue.offer("link/private", Action::Delete).await;
         rogue
             .offer("stolen", Action::Rename { from: RelPath::new("link/private").unwrap(), is_dir: false, replaces: 0 })
@@ -157,7 +160,7 @@ fn nothing_is_written_or_read_through_a_symlink() {
 }
 
 #[test]
-fn frames_that_lie_about_their_size_end_the_stream() {
+fn frames_that_lie_about_their_size_are_never_written() {
     against_a_subordinate(async |victim| {
         let mut rogue = Rogue::connect(victim).await;
         rogue.offer("file", file(8000)).await;
@@ -166,7 +169,7 @@ fn frames_that_lie_about_their_size_end_the_stream() {
             let extents = vec![Extent { transfer: 1, range, content: Content::Data(wire::hash(&[0; 8000])) }];
             [&Header { id: 0, codec, payload_bytes, extents }.to_bytes(), payload].concat()
         };
-        let mut frames = vec![
+        let frames = [
             u32::MAX.to_le_bytes().to_vec(),
             frame(0..8000, Codec::Stored, b"", u32::MAX),
             frame(1..8001, Codec::Stored, &[0; 8000], 8000),
@@ -174,7 +177,10 @@ fn frames_that_lie_about_their_size_end_the_stream() {
         for codec in [Codec::Deflate, Codec::Zstd, Codec::Lz4, Codec::Columnar] {
             let mut bomb = vec![0; MIB];
             let length = Encoder::default().encode(Method { codec, level: 9 }, &vec![0; MIB], &mut bomb).unwrap();
-            frames.push(frame(0..8000, codec, &bomb[..length], length as u32));
+            let stream = rogue.stream().await;
+            stream.send(&[&frame(0..8000, codec, &bomb[..length], length as u32)]).await.unwrap();
+            assert_eq!(rogue.hear().await, Some(ToSource::Undecodable(0)));
+            assert!(victim.read("file").is_none());
         }
         for bytes in frames {
             let stream = rogue.stream().await;
@@ -242,7 +248,8 @@ fn a_pull_takes_only_what_it_asked_for() {
             may_replace: true,
             mark: 0,
             as_of: 0,
-            action: Action::Dir { meta: Default::default() },
+            absent_companions: Vec::new(),
+            action: Action::Dir(Default::default()),
         };
         link.send_message(&ToSink::Offer(Offer { lane: Lane::Ordered, number: 0, transfer: 1, op })).await?;
         loop {

@@ -32,8 +32,7 @@ fn a_growing_file_shows_only_true_prefixes(backend: &str) {
             assert!(log.starts_with(&pair.replica.read("log").unwrap_or_default()));
         }
     });
-    // A write that is caught between its new mtime and its new size looks like a rewrite, and some tails then go twice.
-    assert!(cost < 2 * log.len(), "{cost}");
+    assert!(cost < log.len() + log.len() / 4, "{cost}");
     assert_eq!(inodes.len(), 1);
 }
 

@@ -1,18 +1,24 @@
 //! Tests of the real programs, as separate processes on real sockets and file systems.
 
+mod access;
 mod addresses;
 mod backends;
 mod commands;
 mod configuration;
 mod copy;
+mod databases;
+mod destinations;
 mod disks;
 mod files;
 mod hostile;
+mod identity;
 mod keeping;
 mod links;
 mod live;
+mod model;
 mod old_kernels;
 mod operating;
+mod order;
 mod packages;
 mod pipeline;
 mod pool;
@@ -20,4 +26,7 @@ mod random;
 mod restarts;
 mod rig;
 mod ssh;
+mod troubles;
+mod upgrade;
+mod versions;
 mod watching;

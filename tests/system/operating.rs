@@ -46,7 +46,8 @@ fn the_init_script_runs_a_home_that_root_set_up_as_its_owner() {
     let init = |action| script(node, "packaging/ptsd.init", &[action]);
     host::sh(&format!("rm -r '{home}'/*"));
     init("start").expect(6, &["ptsconfigure -init"]);
-    node.run("ptsconfigure", &["-init", "-param", "LISTEN=192.0.2.77"]).expect(0, &[]);
+    node.run("ptsconfigure", &["-init"]).expect(0, &[]);
+    fs::write(node.home.join("pts.conf"), "LISTEN=192.0.2.77\n").unwrap();
     init("start").expect(1, &["not an address of this host"]);
     node.set(&format!("LISTEN={},PORT={}", node.ip, node.port));
     init("start").expect(0, &["running"]);

@@ -101,7 +101,8 @@ fn a_wiped_or_swapped_replica_is_refilled() {
     pair.converge();
     for wipe in ["rm -r data/*", "rm -r data; mkdir data", "mv data old; mkdir data"] {
         host::sh(&format!("cd '{}'; {wipe}", pair.replica.home.display()));
-        pair.cost_of(|| ());
+        pair.converge_by_waiting();
+        assert_eq!(pair.replica.kept().len(), 0);
     }
     pair.replica.stop();
     pair.replica.remove("renamed/log");

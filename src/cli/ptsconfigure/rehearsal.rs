@@ -89,6 +89,9 @@ impl Rehearsal<'_> {
     }
 
     fn try_listeners(&self) -> Result<()> {
+        if self.assigns(&["LISTEN"]) {
+            try_address("LISTEN", self.config.listen)?;
+        }
         let Some((metrics_address, metrics_port)) = self.config.metrics_listen else { return Ok(()) };
         if self.assigns(&["METRICS_LISTEN"]) {
             try_address("METRICS_LISTEN", metrics_address)?;

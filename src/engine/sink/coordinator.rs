@@ -1,6 +1,7 @@
 //! Connects the sink's state machines to the control connection, the receivers and the pool.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,12 +17,13 @@ use crate::io::blocking;
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
 use crate::store::Error;
+use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::telemetry::Moved;
 use crate::telemetry::latency::{Latencies, Stage, record};
-use crate::wire::Violation;
-use crate::wire::control::{Action, Lane, Offer, ToSink, ToSource, TransferId};
+use crate::wire::control::{Action, Halt, Lane, Offer, ToSink, ToSource, TransferId};
 use crate::wire::copy::Note;
 use crate::wire::query::MOST_QUESTIONS;
+use crate::wire::{RelPath, Violation};
 
 const PREPARED_AT_ONCE: usize = 512;
 
@@ -30,6 +32,12 @@ const PREPARED_AT_ONCE: usize = 512;
 const CHECKPOINT_BYTES: u64 = 16 << 20;
 /// How long a source has to hear why the sink halted.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// Why a session ended.
+pub struct Ended {
+    pub cause: io::Error,
+    pub halt: Option<Halt>,
+}
 
 /// The half of a [`Sink`](super::Sink) that does the work.
 pub struct Driver {
@@ -58,7 +66,9 @@ struct Coordinator<'a> {
     closing: bool,
     /// Nothing is acknowledged after a sync or a commit has failed.
     broken: bool,
-    halt: Option<Error>,
+    halt: Option<Halt>,
+    /// Each is told once.
+    told_shortfalls: Shortfalls,
     last_progress_line: Instant,
     /// As last told to the source, and whether anything has happened since.
     told: (Latencies, bool),
@@ -67,7 +77,7 @@ struct Coordinator<'a> {
 impl Driver {
     /// Runs the session until it fails or `stop` resolves, and returns why it ended. Whatever was
     /// published is synced and recorded first.
-    pub async fn run(self, control: Link, stop: impl Future<Output = ()>, on_note: impl Fn(Note)) -> io::Error {
+    pub async fn run(self, control: Link, stop: impl Future<Output = ()>, on_note: impl Fn(Note)) -> Ended {
         let Self { shared, mut inbox, window, answerer } = self;
         let outgoing = Outgoing::default();
         let lane = |_| LaneState {
@@ -86,6 +96,7 @@ impl Driver {
             closing: false,
             broken: false,
             halt: None,
+            told_shortfalls: Shortfalls::new(),
             last_progress_line: Instant::now(),
             told: (Latencies::now(), false),
         });
@@ -107,8 +118,8 @@ impl Driver {
                 outcomes.into_iter().collect::<Result<(), _>>()?;
                 coordinator.borrow_mut().advance();
             }
-            if let Some(error) = &coordinator.borrow().halt {
-                outgoing.push(&ToSource::Halted { path: error.path.clone(), cause: error.to_string() });
+            if let Some(halt) = &coordinator.borrow().halt {
+                outgoing.push(&ToSource::Halted(halt.clone()));
             }
             tokio::time::sleep(FAREWELL).await;
             Ok::<_, Violation>(())
@@ -130,7 +141,8 @@ impl Driver {
             let _ = inbox.recv().await.map(|event| coordinator.handle(event));
         }
         coordinator.release().await;
-        coordinator.halt.map_or(error, io::Error::other)
+        let cause = coordinator.halt.as_ref().map_or(error, |halt| io::Error::other(halt.cause.clone()));
+        Ended { cause, halt: coordinator.halt }
     }
 }
 
@@ -153,6 +165,7 @@ impl Coordinator<'_> {
     }
 
     fn hear(&mut self, message: ToSink, on_note: &impl Fn(Note)) -> Result<(), Violation> {
+        self.shared.messages_heard.fetch_add(1, Relaxed);
         match message {
             _ if self.closing => {}
             ToSink::Offer(offer) => self.accept(offer)?,
@@ -216,12 +229,17 @@ impl Coordinator<'_> {
                 }
                 self.outgoing.push(&ToSource::Received(frame));
             }
-            Event::Published(lane, published) => self.published(lane, published),
+            Event::Undecodable(frame) => self.outgoing.push(&ToSource::Undecodable(frame)),
+            Event::Published(lane, published) => self.published(lane, *published),
             Event::Synced(lane, result) => {
                 self.lanes[lane].syncing = false;
                 match result {
                     Ok(()) => self.outgoing.push(&ToSource::Durable { lane, below: self.lanes[lane].inbox.synced() }),
-                    Err(error) => (self.closing, self.broken, self.halt) = (true, true, Some(error)),
+                    Err(error) => {
+                        self.closing = true;
+                        self.broken = true;
+                        self.halt = Some(Halt::new(lane, &error.path, &error));
+                    }
                 }
             }
             Event::Answered(id, answer) => {
@@ -236,6 +254,7 @@ impl Coordinator<'_> {
         for number in unacknowledged.adopted.drain(..).filter(|_| self.shared.destination.ledger().is_none()) {
             self.outgoing.push(&ToSource::Unchanged { lane, number });
         }
+        self.tell_shortfalls(std::mem::take(&mut unacknowledged.shortfalls));
         let state = &mut self.lanes[lane];
         let mut batch = std::mem::take(&mut state.batch);
         state.unacknowledged.merge(unacknowledged);
@@ -247,11 +266,7 @@ impl Coordinator<'_> {
             self.outgoing.push(&ToSource::Redo { lane, number });
         }
         if let Some(Stop::Halt(error)) = stop {
-            if let Some(halted) = batch.get(count).filter(|_| error.is_out_of_space()) {
-                self.free_space_after(halted);
-            }
-            self.closing = true;
-            self.halt.get_or_insert(error);
+            self.halt_at(lane, batch.get(count), &error);
         }
         batch.truncate(count + usize::from(redo.is_some()));
         let mut transfers = self.shared.transfers.lock();
@@ -259,17 +274,44 @@ impl Coordinator<'_> {
         drop(blocking(move || drop(batch)));
     }
 
+    fn tell_shortfalls(&mut self, shortfalls: BTreeMap<Shortfall, RelPath>) {
+        let destination = &self.shared.destination;
+        for (shortfall, path) in shortfalls.into_iter().filter(|(shortfall, _)| self.told_shortfalls.insert(*shortfall))
+        {
+            let notice = format!("{path}: {shortfall}; this is not repeated for other files");
+            if destination.has_the_user || destination.ledger().is_some() {
+                tracing::warn!("{notice}");
+            }
+            if !destination.has_the_user {
+                self.outgoing.push(&ToSource::Notice(notice));
+            }
+        }
+    }
+
+    fn halt_at(&mut self, lane: Lane, halted: Option<&Arc<Incoming>>, error: &Error) {
+        let mut halt = Halt::new(lane, &error.path, error);
+        if let Some(halted) = halted.filter(|_| !error.path.is_root()) {
+            halt.lineage = halted.offer.op.lineage;
+        }
+        if let Some(halted) = halted.filter(|_| error.is_out_of_space()) {
+            halt.needed_bytes = halted.needed_bytes();
+            self.free_space_after(halted);
+        }
+        self.closing = true;
+        self.halt.get_or_insert(halt);
+    }
+
     /// Files later in the order must not hold the space that an earlier one needs.
     fn free_space_after(&self, halted: &Arc<Incoming>) {
         let is_later =
             |other: &&Arc<Incoming>| other.offer.lane == halted.offer.lane && other.offer.number > halted.offer.number;
         let later: Vec<_> = self.shared.transfers.lock().values().filter(is_later).cloned().collect();
-        let staging = self.shared.destination.staging.clone();
+        let destination = self.shared.destination.clone();
         // The halted file stays locked meanwhile, and so keeps what it has.
         let halted = halted.clone();
         drop(blocking(move || {
             later.iter().for_each(|later| later.discard());
-            staging.reclaim(Duration::ZERO);
+            destination.staging.reclaim(Duration::ZERO);
             drop(halted);
         }));
     }
@@ -295,7 +337,7 @@ impl Coordinator<'_> {
                 complete.iter().for_each(|(_, since)| record(Stage::PublishQueue, since.elapsed()));
                 let batch = self.lookup(complete.into_iter().map(|(transfer, _)| transfer));
                 self.lanes[lane].batch.clone_from(&batch);
-                self.spawn(move |shared| Event::Published(lane, publish(shared, &batch)));
+                self.spawn(move |shared| Event::Published(lane, publish(shared, lane, &batch).into()));
             }
             if !self.lanes[lane].preparing {
                 let offers = self.lanes[lane].inbox.next_to_prepare(PREPARED_AT_ONCE);

@@ -1,17 +1,21 @@
 //! Where a session's files go, and what it may do to those that are there.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use crate::store::{Doing, Error, Ledger, Record, Result, Staging, Tree, Trust};
+use crate::store::attributes::Inheritance;
+use crate::store::{
+    Doing, Error, KnownVolumes, Ledger, Record, Result, Spelling, StagingAreas, Tree, Trust, outlast_lease,
+};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Action, FileOffer, Op};
 use crate::wire::{RelPath, Stat};
 
 pub enum Policy {
     /// Overwrites only what the ledger says is the master's, and keeps anything else.
-    Replica(Arc<Ledger>),
+    Replica { ledger: Arc<Ledger>, volumes: KnownVolumes },
     /// Replaces files, always by a rename. `protected` is the ledger, if this tree is a replica.
     Copy {
         protected: Option<Arc<Ledger>>,
@@ -23,11 +27,49 @@ pub enum Policy {
 
 pub struct Destination {
     pub tree: Tree,
-    pub staging: Staging,
+    pub staging: StagingAreas,
+    pub spelling: Spelling,
     pub policy: Policy,
     pub log: Arc<TransferLog>,
     /// The source's name, for the log.
     pub peer: String,
+    /// The command was given on this host, so what its user should know is not sent to the source.
+    pub has_the_user: bool,
+}
+
+/// What each file's directory hands down, remembered from one file to the next.
+pub(super) struct Heritage<'a> {
+    destination: &'a Destination,
+    latest: Option<(RelPath, Inheritance)>,
+}
+
+impl<'a> Heritage<'a> {
+    pub fn new(destination: &'a Destination) -> Self {
+        Self { destination, latest: None }
+    }
+
+    /// A directory that is still to be made hands down what the nearest one above it does.
+    pub fn of(&mut self, path: &RelPath) -> Result<&Inheritance> {
+        let parent = path.parent();
+        let latest = match self.latest.take() {
+            Some(latest) if latest.0 == parent => latest,
+            _ => {
+                let (nearest, dir) = self.destination.tree.nearest_dir_above(path)?;
+                let mut inherited = Inheritance::of(&dir).doing("look at", &nearest)?;
+                // A replica that may mirror every group does so.
+                inherited
+                    .group
+                    .take_if(|_| self.destination.ledger().is_some() && rustix::process::geteuid().is_root());
+                (parent, inherited)
+            }
+        };
+        Ok(&self.latest.insert(latest).1)
+    }
+
+    /// Call when the attributes of `dir` change.
+    pub fn forget(&mut self, dir: &RelPath) {
+        self.latest.take_if(|(parent, _)| parent.is_within(dir));
+    }
 }
 
 fn look_up(ledger: Option<&Ledger>, path: &RelPath) -> Result<Option<Record>> {
@@ -60,14 +102,31 @@ impl Destination {
     /// The ledger that this session writes.
     pub(super) fn ledger(&self) -> Option<&Ledger> {
         match &self.policy {
-            Policy::Replica(ledger) => Some(ledger),
+            Policy::Replica { ledger, .. } => Some(ledger),
             Policy::Copy { .. } => None,
         }
     }
 
     pub(super) fn allows(&self, action: &Action) -> bool {
-        self.ledger().is_some()
-            || !matches!(action, Action::Append { .. } | Action::Rename { .. } | Action::Delete | Action::Forget)
+        let only_creates = matches!(
+            action,
+            Action::File(_) | Action::Dir(_) | Action::Symlink { .. } | Action::Missed | Action::Nothing
+        );
+        only_creates || self.ledger().is_some()
+    }
+
+    /// A replica holds its order for any fault that may pass. A copy promises none, and goes on if it can.
+    pub(super) fn halts_on(&self, error: &Error) -> bool {
+        if self.ledger().is_some() { error.may_pass() } else { error.is_general() }
+    }
+
+    /// The file that is at `path`, to compare with. `None` if we may not read it.
+    pub(super) fn open_old(&self, path: &RelPath) -> Result<Option<(File, Stat)>> {
+        let open = || self.tree.open_file(path);
+        match if self.ledger().is_some() { open() } else { outlast_lease(open) } {
+            Err(error) if error.is_denial() => Ok(None),
+            opened => opened.map(Some),
+        }
     }
 
     pub(super) fn record(&self, path: &RelPath) -> Result<Option<Record>> {
@@ -82,16 +141,19 @@ impl Destination {
     /// Whether a file of the right size is known to be the offered one without reading it.
     pub(super) fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
         Ok(match self.policy {
-            Policy::Copy { trust_mtime, .. } => trust_mtime && found.meta.mtime == offer.meta.mtime,
+            Policy::Copy { trust_mtime, .. } => trust_mtime && found.meta.mtime == offer.attributes.meta.mtime,
             // An offer without the right to replace is a repair, which takes nothing on trust.
-            Policy::Replica(_) if offer.version == 0 || !op.may_replace => false,
-            Policy::Replica(_) => self
+            Policy::Replica { .. } if offer.version == 0 || !op.may_replace => false,
+            Policy::Replica { .. } => self
                 .owned(&op.path, op.lineage, found)?
                 .is_some_and(|record| (record.version, record.trust) == (offer.version, Trust::Sound)),
         })
     }
 
     pub fn check_in_place(&self) -> Result<()> {
+        if let Policy::Replica { volumes, .. } = &self.policy {
+            volumes.check()?;
+        }
         if self.tree.is_in_place() && self.staging.is_in_place() {
             return Ok(());
         }

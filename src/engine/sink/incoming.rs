@@ -1,6 +1,7 @@
 //! One attempt at one operation, as the stages of the sink share it.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
@@ -8,7 +9,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use crate::store::{self, Staged, Staging};
+use super::Destination;
+use crate::store::attributes::creation_mode;
+use crate::store::{self, Staged};
 use crate::telemetry::Moved;
 use crate::wire::Stat;
 use crate::wire::control::{Action, Offer};
@@ -54,15 +57,38 @@ impl Incoming {
     /// The bytes that frames may carry, and whether zeros among them are holes.
     pub fn bounds(&self) -> Option<(Range<u64>, bool)> {
         match self.offer.op.action {
-            Action::File(file) => Some((0..self.basis.get()?.size, file.sparse)),
+            Action::File(ref file) => Some((0..self.basis.get()?.size, file.sparse)),
             Action::Append { from, size, sparse, .. } => Some((from..size, sparse)),
             _ => None,
         }
     }
 
     /// The staged file, which is a temporary one unless a partial one was set before.
-    pub fn stage(&self, staging: &Staging) -> store::Result<&Staged> {
-        self.staged.get_or_init(|| staging.temporary(&self.offer.op.path)).as_ref().map_err(Clone::clone)
+    pub fn stage(&self, Destination { staging, .. }: &Destination) -> store::Result<&Staged> {
+        let path = &self.offer.op.path;
+        let make = || match &self.offer.op.action {
+            Action::File(offer) => {
+                staging.stage(path, |area| area.temporary_with_mode(path, creation_mode(&offer.attributes)))
+            }
+            // An append is copied to its file, so any mount will do.
+            _ => staging.top()?.temporary(path),
+        };
+        self.staged.get_or_init(make).as_ref().map_err(Clone::clone)
+    }
+
+    /// About the least free space with which another attempt could succeed.
+    pub fn needed_bytes(&self) -> u64 {
+        match (&self.offer.op.action, self.basis.get()) {
+            (Action::File(offer), Some(basis)) if !offer.sparse => {
+                let partial = self.staged().filter(|staged| staged.is_resumable());
+                let held = partial.and_then(|staged| staged.file.metadata().ok()).filter(|found| found.nlink() > 0);
+                let held_bytes = held.map_or(0, |found| found.blocks() * 512);
+                basis.size.saturating_sub(basis.old.map_or(0, |old| old.size)).saturating_sub(held_bytes)
+            }
+            // An append is staged, and then copied.
+            (Action::Append { from, size, sparse: false, .. }, _) => (size - from).saturating_mul(2),
+            _ => 0,
+        }
     }
 
     pub fn staged(&self) -> Option<&Staged> {

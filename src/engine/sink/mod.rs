@@ -6,6 +6,9 @@ mod destination;
 mod incoming;
 mod prepare;
 mod publish;
+mod publish_bytes;
+mod publish_names;
+mod publisher;
 mod receive;
 mod sync;
 
@@ -13,13 +16,13 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use tokio::sync::{Semaphore, mpsc, watch};
 
-pub use coordinator::Driver;
+pub use coordinator::{Driver, Ended};
 pub use destination::{Destination, Policy};
 use incoming::Incoming;
 pub use receive::RECEIVED_BYTES;
@@ -42,7 +45,8 @@ enum Event {
     Faulted(Arc<Incoming>),
     PrepareDone(Lane),
     Written(FrameId, Vec<(Arc<Incoming>, Range<u64>)>),
-    Published(Lane, publish::Published),
+    Undecodable(FrameId),
+    Published(Lane, Box<publish::Published>),
     Synced(Lane, store::Result<()>),
     Answered(u64, Result<Answer, String>),
 }
@@ -61,6 +65,9 @@ struct Shared {
     streams: Mutex<HashMap<StreamId, Arc<receive::Activity>>>,
     /// Set when a sync fails. Nothing is published after that.
     sync_failed: AtomicBool,
+    messages_heard: AtomicU64,
+    /// For each lane, the latest operation that was offered again because a name was missing.
+    last_retried: Mutex<[Option<u64>; 2]>,
 }
 
 /// A handle on a session, for attaching its streams.
@@ -79,8 +86,15 @@ impl Sink {
             writes: Arc::new(Semaphore::new(MOST_WRITES_IN_FLIGHT)),
             streams: Mutex::default(),
             sync_failed: AtomicBool::new(false),
+            last_retried: Mutex::default(),
+            messages_heard: AtomicU64::new(0),
         });
         (Self(shared.clone()), Driver { shared, inbox, window, answerer })
+    }
+
+    /// Rises for as long as the source is alive.
+    pub fn messages_heard(&self) -> u64 {
+        self.0.messages_heard.load(Relaxed)
     }
 
     /// Takes frames from `link` until it fails or the session ends, and returns why.

@@ -29,12 +29,14 @@ fn flush(shared: &Shared, wants: &mut Wants) {
 
 pub(super) fn prepare(shared: &Shared, batch: Vec<Arc<Incoming>>) {
     let mut wants = Vec::new();
+    // Nothing is staged on a volume that has taken the replica's place.
+    let in_place = shared.destination.check_in_place();
     for incoming in batch.into_iter().filter(|incoming| !incoming.abandoned.load(Relaxed)) {
-        let Action::File(offer) = incoming.offer.op.action else { continue };
+        let Action::File(offer) = &incoming.offer.op.action else { continue };
         if wants.len() >= WANTS_AT_ONCE || offer.size_now > CHUNK_BYTES {
             flush(shared, &mut wants);
         }
-        if let Err(error) = answer(shared, &incoming, offer, &mut wants) {
+        if let Err(error) = in_place.clone().and_then(|()| answer(shared, &incoming, offer, &mut wants)) {
             incoming.fail(error);
             let _ = shared.events.send(Event::Faulted(incoming));
         }
@@ -42,13 +44,13 @@ pub(super) fn prepare(shared: &Shared, batch: Vec<Arc<Incoming>>) {
     flush(shared, &mut wants);
 }
 
-fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &mut Wants) -> Result<()> {
+fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: &FileOffer, wants: &mut Wants) -> Result<()> {
     let (destination, op) = (&shared.destination, &incoming.offer.op);
     let path = &op.path;
     destination.policy.check_unprotected(path)?;
     let (old_file, old) = match destination.tree.stat(path)? {
         Some(found) if found.kind == Kind::File => {
-            destination.tree.open_file(path).map(|(file, stat)| (Some(file), Some(stat)))?
+            destination.open_old(path)?.map_or((None, Some(found)), |(file, stat)| (Some(file), Some(stat)))
         }
         other => (None, other),
     };
@@ -65,7 +67,7 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &m
     };
 
     if let Some(old) = old.filter(|_| old_file.is_some() && old_size == size)
-        && destination.holds_already(op, &offer, &old)?
+        && destination.holds_already(op, offer, &old)?
     {
         incoming.progress.lock().reused.extend((size > 0).then_some(0..size));
         want(size, Vec::new(), true);
@@ -74,7 +76,7 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &m
 
     let mut from = 0;
     if size > CHUNK_BYTES {
-        let partial = destination.staging.partial(path, size)?;
+        let partial = destination.staging.stage(path, |area| area.partial(path, size))?;
         if partial.resumed {
             from = partial.resume_point(if old.is_none() { offer.version } else { 0 }).doing("resume", path)?.min(size);
         }
@@ -86,7 +88,7 @@ fn answer(shared: &Shared, incoming: &Arc<Incoming>, offer: FileOffer, wants: &m
                 .doing("reserve space for", path)?;
         }
     } else if old.is_none() {
-        incoming.stage(&destination.staging)?;
+        incoming.stage(destination)?;
     }
 
     let partial = incoming.staged().filter(|staged| staged.resumed).map(|staged| &*staged.file);

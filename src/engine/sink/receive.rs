@@ -55,8 +55,16 @@ pub(super) async fn receive_frames(
         let header = Header::parse(&link.recv_delimited(MAX_HEADER_BYTES).await?)?;
         let payload = link.recv_payload(header.payload_bytes as usize).await?;
         activity.busy.fetch_add(1, Relaxed);
-        let raw = unpack(&mut decoder, &header, payload).await?;
-
+        let raw = match unpack(&mut decoder, &header, payload).await {
+            // The fault may be the codec's, and would then come back with every try.
+            Err(violation) if header.codec != Codec::Stored => {
+                tracing::warn!("asking for a frame again, without the {:?} codec: {violation}", header.codec);
+                let _ = shared.events.send(Event::Undecodable(header.id));
+                activity.busy.fetch_sub(1, Relaxed);
+                continue;
+            }
+            raw => raw?,
+        };
         RECEIVED_BYTES[0].fetch_add(header.raw_bytes() as u64, Relaxed);
         RECEIVED_BYTES[1].fetch_add(header.payload_bytes.into(), Relaxed);
         let waiting_since = Instant::now();
@@ -144,10 +152,10 @@ async fn make_ready(shared: &Shared, extents: impl Iterator<Item = (&Extent, &Ar
     if work.is_empty() {
         return;
     }
-    let staging = shared.destination.staging.clone();
+    let destination = shared.destination.clone();
     blocking(move || {
         for (range, incoming) in work {
-            let ready = incoming.stage(&staging).and_then(|staged| {
+            let ready = incoming.stage(&destination).and_then(|staged| {
                 let cleared = if staged.resumed { staged.clear(range) } else { Ok(()) };
                 cleared.inspect_err(|_| incoming.discard()).doing("make a hole in", &incoming.offer.op.path)
             });

@@ -1,12 +1,14 @@
 //! The last step before an acknowledgement: sync what was published, then record it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::{Incoming, Shared};
+use super::{Incoming, Policy, Shared};
+use crate::store::attributes::Shortfall;
 use crate::store::{Change, Doing, Error, Result, Unsynced};
 use crate::telemetry::Moved;
 use crate::telemetry::latency::{Stage, record};
@@ -27,6 +29,9 @@ pub(super) struct Unacknowledged {
     pub unsynced: Unsynced,
     pub changes: Vec<Change>,
     pub mark: u64,
+    pub last_intent: u64,
+    /// What could not be set, each with the first path that it befell.
+    pub shortfalls: BTreeMap<Shortfall, RelPath>,
     /// Files that were appended to, with the length each had before.
     pub extended: Vec<(Arc<File>, u64)>,
     /// The operations whose file was there already.
@@ -39,6 +44,7 @@ impl Unacknowledged {
         self.unsynced.merge(later.unsynced);
         self.changes.extend(later.changes);
         self.mark = self.mark.max(later.mark);
+        self.last_intent = self.last_intent.max(later.last_intent);
         self.extended.extend(later.extended);
         self.arrivals.extend(later.arrivals);
     }
@@ -78,7 +84,11 @@ impl Unacknowledged {
 pub(super) fn sync(shared: &Shared, lane: Lane, mut batch: Unacknowledged) -> Result<()> {
     let destination = &shared.destination;
     let started = Instant::now();
-    if let Err(error) = std::mem::take(&mut batch.unsynced).sync(&destination.tree) {
+    if let Policy::Replica { volumes, .. } = &destination.policy {
+        destination.staging.hosts().iter().try_for_each(|host| volumes.observe(host))?;
+    }
+    destination.staging.tidy();
+    if let Err(error) = std::mem::take(&mut batch.unsynced).sync() {
         let _at_rest = destination.ledger().map(|ledger| ledger.publishing.write());
         shared.sync_failed.store(true, Relaxed);
         batch.roll_back();
@@ -86,7 +96,7 @@ pub(super) fn sync(shared: &Shared, lane: Lane, mut batch: Unacknowledged) -> Re
     }
     let committed = destination
         .ledger()
-        .map_or(Ok(()), |ledger| ledger.commit(lane, batch.mark, &batch.changes))
+        .map_or(Ok(()), |ledger| ledger.commit(lane, batch.mark, batch.last_intent, &batch.changes))
         .map_err(io::Error::other);
     committed.doing("write the ledger for", &RelPath::ROOT).map_err(Error::generalised)?;
     record(Stage::Sync, started.elapsed());

@@ -14,14 +14,15 @@ use tokio::sync::{mpsc, oneshot};
 use super::diagnosis::{Diagnosis, LOOK_EVERY, Look};
 use super::pack::{COMPRESSING, Choice, Spoil};
 use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
+use crate::codec::Method;
 use crate::engine::PROGRESS_EVERY;
 use crate::io::{Backlog, backlog, blocking, is_local};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Auto, Finished, Flights, Outbox, Suspended};
 use crate::telemetry::TransferLog;
-use crate::wire::control::{Action, Lane, Offer, StreamId, ToSink, ToSource};
+use crate::wire::control::{Action, Halt, Lane, Offer, StreamId, ToSink, ToSource};
+use crate::wire::one_line;
 use crate::wire::query::{MOST_QUESTIONS, Query};
-use crate::wire::{RelPath, one_line};
 
 /// A file that spoils this many attempts is passed over for now.
 const MOST_ATTEMPTS: u32 = 6;
@@ -33,8 +34,7 @@ const SAMPLE_EVERY: Duration = Duration::from_millis(3);
 /// Why a session ended.
 pub struct Ended {
     pub cause: String,
-    /// The path at which the sink halted, if it did.
-    pub halted_at: Option<RelPath>,
+    pub halt: Option<Halt>,
 }
 
 /// The half of a [`Source`] that does the work.
@@ -66,7 +66,7 @@ struct Coordinator<'a> {
     /// The meter's count at that time.
     sampled_bytes: u64,
     diagnosis: Diagnosis,
-    halted_at: Option<RelPath>,
+    halt: Option<Halt>,
     last_progress_line: Instant,
 }
 
@@ -102,7 +102,7 @@ impl Driver {
             last_sample: Instant::now(),
             sampled_bytes: 0,
             diagnosis: Diagnosis::new(),
-            halted_at: None,
+            halt: None,
             last_progress_line: Instant::now(),
         });
         // Planning waits until all that arrived together is handled, so that small files share frames.
@@ -124,6 +124,9 @@ impl Driver {
                     Ok(()) = crews.changed() => {}
                     () = heard.notified() => {}
                 }
+                if let Some(halt) = &coordinator.borrow().halt {
+                    break io::Error::other(halt.cause.clone());
+                }
                 coordinator.borrow_mut().plan();
                 totals.settled_bytes.store(coordinator.borrow().outbox.settled_bytes(), Relaxed);
             }
@@ -131,12 +134,12 @@ impl Driver {
         let error = tokio::select! {
             biased;
             error = conversation => error,
-            never = work => never,
+            error = work => error,
         };
         totals.streams.store(0, Relaxed);
         totals.bottleneck.lock().take();
         totals.settled_bytes.store(0, Relaxed);
-        Ended { cause: error.to_string(), halted_at: coordinator.into_inner().halted_at }
+        Ended { cause: error.to_string(), halt: coordinator.into_inner().halt }
     }
 }
 
@@ -177,9 +180,11 @@ impl Coordinator<'_> {
                 self.diagnosis.hear(&summaries);
                 *self.source.totals.sink_latency.lock() = summaries;
             }
-            ToSource::Halted { path, cause } => {
-                self.halted_at = Some(path);
-                return Err(io::Error::other(one_line(&cause)));
+            ToSource::Undecodable(frame) => self.flights.undecodable(frame),
+            ToSource::Notice(notice) => tracing::warn!("at the destination, {}", one_line(&notice)),
+            ToSource::Halted(halt) => {
+                let halt = self.halt.insert(Halt { cause: one_line(&halt.cause), ..halt });
+                return Err(io::Error::other(halt.cause.clone()));
             }
         }
         Ok(())
@@ -216,9 +221,10 @@ impl Coordinator<'_> {
                 let suspended = self.outbox.suspend_transfer(transfer);
                 self.retry(suspended, spoil);
             }
+            Event::Halted(halt) => self.halt = Some(halt),
             Event::Reexamined { lane, number, outcome } => {
                 let offer = match outcome {
-                    Ok((file, action)) => self.outbox.offer(lane, number, action, file.map(Arc::new), None),
+                    Ok((file, action)) => self.outbox.offer(lane, number, action, file, None),
                     Err(fault) => self.outbox.offer(lane, number, Action::Missed, None, Some(fault)),
                 };
                 self.announce(offer);
@@ -238,15 +244,24 @@ impl Coordinator<'_> {
             let mut why = why;
             let outcome = loop {
                 match why {
-                    Spoil::Unreadable(cause) => break Err(format!("cannot read {}: {cause}", op.path)),
-                    Spoil::Changed if attempts >= MOST_ATTEMPTS => {
+                    Spoil::Unreadable { cause, may_pass } => {
+                        let cause = format!("cannot read {}: {cause}", op.path);
+                        if may_pass && file.is_in_an_order() {
+                            let halt = Halt { lineage: op.lineage, ..Halt::new(lane, &op.path, cause) };
+                            return drop(events.send(Event::Halted(halt)));
+                        }
+                        break Err(cause);
+                    }
+                    Spoil::Changed | Spoil::Grew if attempts >= MOST_ATTEMPTS => {
                         break Err(format!("{} changes faster than it can be sent", op.path));
                     }
-                    Spoil::Changed if attempts > 1 => std::thread::sleep(RETRY_PAUSE * (1 << (attempts - 2))),
-                    Spoil::Changed => {}
+                    Spoil::Changed | Spoil::Grew if attempts > 1 => {
+                        std::thread::sleep(RETRY_PAUSE * (1 << (attempts - 2)))
+                    }
+                    Spoil::Changed | Spoil::Grew => {}
                 }
                 match file.again(&op.action) {
-                    Ok(fresh) => break Ok(fresh),
+                    Ok((fresh, action)) => break Ok((fresh.map(Arc::new), action)),
                     Err(error) => (why, attempts) = (error.into(), attempts + 1),
                 }
             };
@@ -279,7 +294,7 @@ impl Coordinator<'_> {
                 let job = Job {
                     ticket: Ticket { frame: planned.id, events: self.source.events.clone(), used: false },
                     pieces: planned.pieces,
-                    choice: choice.clone(),
+                    choice: if planned.is_plain { Choice::Fixed(Method::STORED) } else { choice.clone() },
                     shared: crew.shared.clone(),
                     packed: None,
                     onward: Arc::downgrade(frames),

@@ -5,6 +5,7 @@ mod diagnosis;
 mod file;
 mod pack;
 mod send;
+mod snapshot;
 
 use std::io;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use coordinator::{Driver, Ended};
-pub use file::SourceFile;
+pub use file::{Scope, SourceFile};
 pub(super) use pack::{Job, SharedFrames, compress};
 
 use super::Crew;
@@ -23,7 +24,7 @@ use crate::io::Queue;
 use crate::link::{Meter, Parked};
 use crate::telemetry::Bottleneck;
 use crate::telemetry::latency::Summaries;
-use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId};
+use crate::wire::control::{Action, FrameId, Halt, Lane, Op, StreamId, TransferId};
 use crate::wire::copy::Note;
 use crate::wire::frame::Header;
 use crate::wire::query::{Answer, Query};
@@ -72,10 +73,12 @@ enum Event {
     Sent(StreamId, Header),
     Dropped(FrameId),
     Spoiled(TransferId, pack::Spoil),
+    /// A file cannot be read for now, and nothing may overtake it.
+    Halted(Halt),
     Reexamined {
         lane: Lane,
         number: u64,
-        outcome: Result<(Option<SourceFile>, Action), String>,
+        outcome: Result<(Option<Arc<SourceFile>>, Action), String>,
     },
 }
 

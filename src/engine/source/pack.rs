@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -14,12 +15,12 @@ use tokio::sync::OnceCell;
 use super::{SourceFile, Ticket};
 use crate::codec::{Codec, Encoder, Method, looks_like_noise};
 use crate::io::file::{Segment, read_at, read_direct};
-use crate::io::{Buffer, PAGE_BYTES, PATHS, Queue, submit_queued};
+use crate::io::{Buffer, PAGE_BYTES, PATHS, Queue, blocking, submit_queued};
 use crate::session::{Auto, Piece, Treatment};
-use crate::store::cache;
+use crate::store::{Error, cache};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::frame::Content;
-use crate::wire::hash;
+use crate::wire::{RelPath, hash};
 
 /// How far apart, in frames, two subordinates may be and still share the work.
 const SHARED_FRAMES: usize = 32;
@@ -37,12 +38,20 @@ pub(super) static COMPRESSING: AtomicUsize = AtomicUsize::new(0);
 #[derive(Clone, Debug)]
 pub enum Spoil {
     Changed,
-    Unreadable(String),
+    /// It has more bytes, and may or may not have changed otherwise.
+    Grew,
+    Unreadable {
+        cause: String,
+        may_pass: bool,
+    },
 }
 
 impl From<std::io::Error> for Spoil {
     fn from(error: std::io::Error) -> Self {
-        if error.kind() == ErrorKind::UnexpectedEof { Self::Changed } else { Self::Unreadable(error.to_string()) }
+        if error.kind() == ErrorKind::UnexpectedEof {
+            return Self::Changed;
+        }
+        Self::Unreadable { cause: error.to_string(), may_pass: Error::new("read", &RelPath::ROOT, error).may_pass() }
     }
 }
 
@@ -96,6 +105,35 @@ impl SharedFrames {
 
 impl Job {
     pub async fn pack(&self) -> Arc<Packed> {
+        let mut packed = self.pack_or_share().await;
+        // The payload holds the pieces that failed too late. Their files now fail at once.
+        while !self.confirm(&packed).await {
+            packed = Arc::new(pack(&self.pieces, &self.choice).await);
+        }
+        packed
+    }
+
+    /// Holds a file's last piece back until all of them are known to be of one version.
+    async fn confirm(&self, packed: &Packed) -> bool {
+        let mut are_all_sound = true;
+        for (piece, content) in self.pieces.iter().zip(&packed.contents) {
+            let hash = match (content, piece.treatment) {
+                (Err(_), _) => continue,
+                (Ok(Content::Data(hash)), _) => Some(*hash),
+                (Ok(Content::Same), Treatment::Compare(hash)) => Some(hash),
+                (Ok(_), _) => None,
+            };
+            if piece.file.note_read(piece, hash) {
+                let file = piece.file.clone();
+                let wanted = piece.wanted.clone();
+                blocking(move || file.confirm_reads(&wanted)).await;
+            }
+            are_all_sound &= !piece.file.is_spoiled();
+        }
+        are_all_sound
+    }
+
+    async fn pack_or_share(&self) -> Arc<Packed> {
         let work = async || Arc::new(pack(&self.pieces, &self.choice).await);
         match &self.shared {
             Some(shared) if self.pieces.iter().all(|piece| piece.file.sharing != 0) => {
@@ -147,10 +185,31 @@ async fn read(pieces: &[Piece<Arc<SourceFile>>], ranges: &[Range<usize>]) -> (Bu
         }
     }
     let segments = pieces.iter().zip(ranges).map(|(piece, range)| segment(piece.file.file.clone(), piece, range));
-    let read = read_at(buffer, segments.collect()).await;
+    let (buffer, mut outcomes) = read_at(buffer, segments.collect()).await;
+    check_lone_pieces(pieces, ranges, &buffer, &mut outcomes);
     cold.iter().for_each(|piece| cache::evict(&piece.file.file, &piece.range));
     PATHS.cached_read_bytes.fetch_add(bytes, Relaxed);
-    read
+    (buffer, outcomes)
+}
+
+/// Reads each file that is a single piece a second time, while it is still cached. A write through a
+/// mapping can tear one read and leave no other trace.
+fn check_lone_pieces(
+    pieces: &[Piece<Arc<SourceFile>>],
+    ranges: &[Range<usize>],
+    first: &[u8],
+    outcomes: &mut [std::io::Result<()>],
+) {
+    let mut second = None;
+    for ((piece, range), outcome) in pieces.iter().zip(ranges).zip(outcomes) {
+        if outcome.is_ok() && piece.file.needs_second_read(piece) {
+            let second = &mut second.get_or_insert_with(Buffer::take)[..range.len()];
+            *outcome = piece.file.file.read_exact_at(second, piece.range.start);
+            if outcome.is_ok() && *second != first[range.clone()] {
+                piece.file.spoil(Spoil::Changed);
+            }
+        }
+    }
 }
 
 async fn pack(pieces: &[Piece<Arc<SourceFile>>], choice: &Choice) -> Packed {
@@ -167,9 +226,7 @@ async fn pack(pieces: &[Piece<Arc<SourceFile>>], choice: &Choice) -> Packed {
 
     let mut raw_bytes = 0;
     let mut examine = |piece: &Piece<Arc<SourceFile>>, range: Range<usize>| {
-        if !piece.file.is_unspoiled()? {
-            return Err(Spoil::Changed);
-        }
+        piece.file.check_after_read(piece)?;
         let hash = hash(&raw[range.clone()]);
         match piece.treatment {
             Treatment::Hole => Ok(Content::Hole),

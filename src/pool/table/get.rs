@@ -167,7 +167,7 @@ impl Build {
                     apply_meta(&file, meta).doing("set the attributes of", path)?;
                     unsynced.add_file(path, Arc::new(file));
                     if unsynced.len() == MOST_OPEN_FILES {
-                        std::mem::take(&mut unsynced).sync(&self.scratch)?;
+                        std::mem::take(&mut unsynced).sync()?;
                     }
                 }
                 Body::Symlink(target) => {
@@ -178,7 +178,7 @@ impl Build {
             }
         }
         unsynced.merge(editor.finish());
-        unsynced.sync(&self.scratch)?;
+        unsynced.sync()?;
         self.publish()
     }
 
@@ -200,15 +200,16 @@ impl Build {
         dirs.iter()
             .rev()
             .filter(|(path, _)| !moved.contains(*path) && **path != top)
-            .try_for_each(|(path, meta)| before.set_dir(path, meta).map(drop))?;
-        before.finish().sync(&self.scratch)?;
+            .try_for_each(|(path, meta)| before.set_dir(path, &(**meta).into(), &Default::default()).map(drop))?;
+        before.finish().sync()?;
         for from in moved {
             let to = from.rebased(top, &self.name).context("a path is too long")?;
             fs::renameat(self.scratch.dir(&from.parent())?, from.name(), parent.root(), to.name())
                 .doing("rename into place", &to)?;
-            dirs.get(from).map_or(Ok(()), |meta| after.set_dir(&to, meta).map(drop))?;
+            dirs.get(from)
+                .map_or(Ok(()), |meta| after.set_dir(&to, &(**meta).into(), &Default::default()).map(drop))?;
         }
-        after.finish().sync(parent)?;
+        after.finish().sync()?;
         let _ = self.name.is_root().then(|| self.site.meta.set(*meta));
         Ok(fs::fsync(parent.root())?)
     }

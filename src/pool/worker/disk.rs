@@ -85,7 +85,7 @@ impl Files {
     fn publish(&self, staged: &[(Staged, RelPath)]) -> store::Result<()> {
         let mut editor = Editor::new(&self.tree, 0o700);
         staged.iter().try_for_each(|(staged, path)| editor.publish(&staged.entry, path, true).map(drop))?;
-        editor.finish().sync(&self.tree)
+        editor.finish().sync()
     }
 
     fn remove(&self, paths: impl Iterator<Item = io::Result<RelPath>>) -> Result<()> {
@@ -95,7 +95,7 @@ impl Files {
                 .remove(&path?, crate::wire::Kind::File)
                 .or_else(|error| if error.is_absence() { Ok(true) } else { Err(error) })?;
         }
-        Ok(editor.finish().sync(&self.tree)?)
+        Ok(editor.finish().sync()?)
     }
 
     fn write(&self, files: Vec<(RelPath, Vec<u8>)>) -> Result<()> {
@@ -106,7 +106,7 @@ impl Files {
             unsynced.add_file(&path, file.file.clone());
             staged.push((file, path));
         }
-        unsynced.sync(&self.tree)?;
+        unsynced.sync()?;
         Ok(self.publish(&staged)?)
     }
 
@@ -220,7 +220,7 @@ impl Disk {
     pub(super) async fn sync<'a>(&self, staged: impl Iterator<Item = &'a Staged>) -> Result<()> {
         let (mut unsynced, path) = (Unsynced::default(), RelPath::new(SEGMENTS)?);
         staged.for_each(|staged| unsynced.add_file(&path, staged.file.clone()));
-        self.with_files(move |files| Ok(unsynced.sync(&files.tree)?)).await
+        self.with_files(move |_| Ok(unsynced.sync()?)).await
     }
 
     /// `None` if it is missing, or is not of its size.

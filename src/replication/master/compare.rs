@@ -7,9 +7,9 @@ use anyhow::{Result, bail};
 
 use super::index::Node;
 use crate::engine::source::Source;
-use crate::store::{Tree, content, digest};
+use crate::store::{Tree, attributes, content, digest};
 use crate::wire::query::{Answer, Digest, PAGE_ENTRIES, Query};
-use crate::wire::{Kind, RelPath, Stat};
+use crate::wire::{Attributes, RelPath, Stat};
 
 /// About the most that one question makes either end read.
 const RANGE_BYTES: u64 = 128 << 20;
@@ -24,7 +24,7 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn whole(node: &'a Node) -> Self {
-        Self { node, replica_path: &node.path, length: if node.stat.kind == Kind::File { node.stat.size } else { 0 } }
+        Self { node, replica_path: &node.path, length: node.data_bytes() }
     }
 }
 
@@ -35,6 +35,8 @@ pub enum Verdict {
     Equal {
         ours: Stat,
         theirs: Stat,
+        /// How the attributes differ, if they do.
+        difference: Option<&'static str>,
     },
     Differs,
     Missing,
@@ -78,15 +80,19 @@ fn ranges(tree: &Tree, subject: &Subject<'_>) -> impl Iterator<Item = (Range<u64
     })
 }
 
-fn judge(ours: &Result<Option<Digest>, String>, theirs: Result<Option<Digest>, String>) -> Verdict {
+fn judge(ours: &Result<Option<(Digest, Attributes)>, String>, theirs: Result<Option<Digest>, String>) -> Verdict {
     match (ours, theirs) {
         (Err(cause), _) => Verdict::Unreadable(format!("on the master: {cause}")),
         (_, Err(cause)) => Verdict::Unreadable(crate::wire::one_line(&cause)),
         (_, Ok(None)) => Verdict::Missing,
-        (Ok(Some(ours)), Ok(Some(theirs)))
+        (Ok(Some((ours, attributes))), Ok(Some(theirs)))
             if ours.hash.is_some() && (ours.hash, ours.stat.kind) == (theirs.hash, theirs.stat.kind) =>
         {
-            Verdict::Equal { ours: ours.stat, theirs: theirs.stat }
+            Verdict::Equal {
+                ours: ours.stat,
+                theirs: theirs.stat,
+                difference: attributes::difference(attributes, &theirs.outline),
+            }
         }
         _ => Verdict::Differs,
     }
@@ -117,7 +123,11 @@ pub fn compare(
             .map(|source| source.ask(Query::Digest { ranges: ranges.clone(), sync: pace.sync }))
             .collect();
         let read = |(index, range): &(usize, Range<u64>)| {
-            digest(tree, &subjects[*index].node.path, range.clone(), false).map_err(|error| error.to_string())
+            let path = &subjects[*index].node.path;
+            let mut found = digest(tree, path, range.clone(), false).map_err(|error| error.to_string())?;
+            // The default ACL of `DATA_DIR` itself does not travel.
+            found.iter_mut().for_each(|(_, attributes)| attributes.under_default_acl &= !path.parent().is_root());
+            Ok(found)
         };
         let ours: Vec<_> = page.iter().map(read).collect();
         for (source, asked) in asked.into_iter().enumerate() {

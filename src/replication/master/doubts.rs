@@ -1,7 +1,7 @@
 //! Settles what a subordinate cannot vouch for: files that it lost, that failed, or that grew
 //! without their earlier bytes being read again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -13,9 +13,10 @@ use super::feeder::{Input, Repair};
 use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use crate::engine::source::AskError;
-use crate::wire::RelPath;
+use crate::store::writers;
 use crate::wire::control::Lane;
 use crate::wire::query::{Answer, Doubt, Query};
+use crate::wire::{RelPath, Timestamp};
 
 const ROUND_EVERY: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -83,11 +84,15 @@ pub fn resolve(
             .iter()
             .map(|(node, replica_path, stat)| Subject { node, replica_path, length: stat.size })
             .collect();
+        // A file that may change without a trace stays in doubt, so that each `pts wait` reads it again.
+        let is_quiet =
+            |node: &Node| master.tree.open_file(&node.path).is_ok_and(|(file, now)| writers::is_quiet(&file, &now));
+        let were_quiet: Vec<_> = unchecked.iter().map(|(node, ..)| is_quiet(node)).collect();
         let verdicts = compare(&master.tree, &[&session.source], &subjects, pace)?;
         let mut equal = Vec::new();
-        for ((node, path, stat), verdict) in unchecked.into_iter().zip(verdicts) {
+        for (((node, path, stat), verdict), was_quiet) in unchecked.into_iter().zip(verdicts).zip(were_quiet) {
             match verdict[..] {
-                [Verdict::Equal { .. }] => equal.push((path.clone(), stat)),
+                [Verdict::Equal { .. }] => equal.extend(was_quiet.then(|| (path.clone(), stat))),
                 _ => broken.push(node),
             }
         }
@@ -115,7 +120,8 @@ fn identify(master: &Master, peer: &Peer, session: &Session, doubt: &Doubt) -> R
 /// Runs beside a session, and ends with it.
 pub fn keep_resolving(master: &Master, peer: &Peer, session: &Session) {
     let pace = Pace { rest: 4, sync: false, cancelled: &|| session.source.has_ended() };
-    let mut background = Background { next_audit: Instant::now(), resting: HashMap::new(), settled_at: None };
+    let mut background =
+        Background { next_audit: Instant::now(), resting: HashMap::new(), idle: HashMap::new(), settled_at: None };
     loop {
         if let Err(error) = background.round((master, peer, session), &pace)
             && !session.source.has_ended()
@@ -132,6 +138,8 @@ struct Background {
     next_audit: Instant,
     /// Files that were checked or repaired lately, and when that may be done again.
     resting: HashMap<(u64, bool), Instant>,
+    /// Files that were checked and have not changed since: their ctime, and when to check again.
+    idle: HashMap<u64, (Timestamp, Instant)>,
     /// The peer's activity count when it last had no doubts and nothing to receive.
     settled_at: Option<u64>,
 }
@@ -139,6 +147,7 @@ struct Background {
 impl Background {
     fn round(&mut self, scope @ (master, peer, session): (&Master, &Peer, &Session), pace: &Pace<'_>) -> Result<()> {
         let now = Instant::now();
+        session.protect_top(master)?;
         if now >= self.next_audit {
             session.source.ask(Query::Audit(RelPath::ROOT)).answer()?;
             (self.next_audit, self.settled_at) =
@@ -149,9 +158,16 @@ impl Background {
             return Ok(());
         }
         self.resting.retain(|_, until| *until > now);
-        let mut any_broken = false;
+        self.idle.retain(|_, (_, until)| *until > now);
+        let mut broken = HashSet::new();
         let due = |node: &Node, is_broken: bool| {
-            any_broken |= is_broken;
+            let ctime = node.stat.ctime;
+            if is_broken {
+                broken.insert(node.id);
+                peer.state.lock().note_lack(node.id, Timestamp::now(), node.data_bytes());
+            } else if self.idle.get(&node.id).is_some_and(|(checked, _)| *checked == ctime) {
+                return false;
+            }
             let rest = Duration::from_secs_f64(node.stat.size as f64 / ASSUMED_BYTES_PER_SECOND)
                 .saturating_mul(REST_MULTIPLE)
                 .min(AUDIT_EVERY * 144);
@@ -160,15 +176,21 @@ impl Background {
             if due && rest > ROUND_EVERY {
                 self.resting.insert((node.id, is_broken), now + rest);
             }
+            if due && !is_broken {
+                // The checks of a file that stays open thin out, until it is old enough to be proved quiet.
+                self.idle.insert(node.id, (ctime, now + ctime.age().min(writers::WRITTEN_BACK_AFTER)));
+            }
             due
         };
         let doubts = resolve(scope, &RelPath::ROOT, pace, due, drop)?;
+        // Word that a file has arrived can be lost with a session.
+        peer.state.lock().lacks.retain(|node, lack| lack.noted >= now || broken.contains(node));
         let caught_up = !master.is_cold() && peer.state.lock().marks == master.index.read()?.counters.heads;
         if caught_up {
             // A file that keeps failing touches its partial file at each attempt.
             session
                 .source
-                .ask(Query::Reclaim { idle: if any_broken { AUDIT_EVERY * 6 } else { Duration::ZERO } })
+                .ask(Query::Reclaim { idle: if broken.is_empty() { Duration::ZERO } else { AUDIT_EVERY * 6 } })
                 .answer()?;
         }
         self.settled_at = (caught_up && doubts == 0).then_some(activity);

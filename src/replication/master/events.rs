@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::watches::{Notice, Report, Watches};
 use crate::config::Patterns;
-use crate::wire::RelPath;
+use crate::wire::{RelPath, Stat};
 
 /// Beyond this the kernel's queue fills instead, and a scan makes up for what it drops.
 const MOST_QUEUED: usize = 1 << 17;
@@ -64,7 +64,18 @@ struct Deferral {
     since: Instant,
     /// The file's last event at that time.
     until: u64,
+    /// How the file looked at that time.
+    stat: Option<Stat>,
     wrote: bool,
+}
+
+/// When to journal a change to a file.
+pub enum Turn {
+    Now,
+    /// At a later event of its own.
+    Later,
+    /// Now, but only as far as it had got when it was first put off. The rest is still ahead of other files.
+    AsItWas(Stat),
 }
 
 pub struct Events {
@@ -80,6 +91,8 @@ pub struct Events {
     /// Positions of `Removed` events that may yet turn out to be renames, with their cookies.
     unpaired: HashMap<u32, u64>,
     awaiting_pair: HashMap<u64, (u32, Instant)>,
+    /// How many `Incomplete` events are queued.
+    losses_ahead: usize,
 }
 
 impl Events {
@@ -95,6 +108,7 @@ impl Events {
             deferred,
             unpaired,
             awaiting_pair,
+            losses_ahead: 0,
         }
     }
 
@@ -177,6 +191,7 @@ impl Events {
 
     fn push(&mut self, event: Event) {
         let position = self.heard();
+        self.losses_ahead += usize::from(matches!(event, Event::Incomplete));
         event.names().for_each(|name| self.naming.entry(name.clone()).or_default().push_back(position));
         if let Event::Changed { path, .. } = &event {
             self.last_change.insert(path.clone(), position);
@@ -189,6 +204,7 @@ impl Events {
         self.due_in().filter(Duration::is_zero)?;
         let (mut position, mut event) = (self.taken, self.queue.pop_front()?);
         self.taken += 1;
+        self.losses_ahead -= usize::from(matches!(event, Event::Incomplete));
         if let Some((cookie, _)) = self.awaiting_pair.remove(&position) {
             self.unpaired.remove(&cookie);
             self.watches.give_up_on(cookie);
@@ -217,18 +233,30 @@ impl Events {
         Some((position, event))
     }
 
-    /// Whether to leave `path` to a later event of its own. A look sees all writes so far, and they
-    /// must not be published ahead of changes to other files that came between.
-    pub fn defer(&mut self, path: &RelPath, wrote: bool) -> bool {
+    /// A look sees all writes so far, and they must not be published ahead of changes to other files that
+    /// came between. `stat` is what it saw.
+    pub fn turn_of(&mut self, path: &RelPath, wrote: bool, stat: Option<Stat>) -> Turn {
+        // Those other changes may be among the lost ones. The scan that follows finds this one too.
+        if self.losses_ahead > 0 && stat.is_some() {
+            self.end_deferral(path);
+            return Turn::Later;
+        }
         let renamed = path.ancestry().any(|name| self.naming.contains_key(&name));
-        let Some(&last) = self.last_change.get(path).filter(|_| !renamed) else { return false };
-        let first = Deferral { position: self.taken, since: Instant::now(), until: last, wrote };
+        let Some(&last) = self.last_change.get(path).filter(|_| !renamed) else { return Turn::Now };
+        let first = Deferral { position: self.taken, since: Instant::now(), until: last, stat, wrote };
         let deferral = self.deferred.entry(path.clone()).or_insert(first);
         deferral.wrote |= wrote;
+        if self.taken <= deferral.until && deferral.position < self.taken {
+            return Turn::Later;
+        }
         let is_own = |event: &Event| matches!(event, Event::Changed { path: other, .. } if other == path);
-        let others_between = || !self.queue.iter().take((last - self.taken) as usize).all(is_own);
-        self.taken <= deferral.until && deferral.position < self.taken
-            || (deferral.since.elapsed() < MOST_DEFERRAL && others_between())
+        if self.queue.iter().take((last - self.taken) as usize).all(is_own) {
+            return Turn::Now;
+        }
+        if self.taken <= deferral.until || deferral.since.elapsed() < MOST_DEFERRAL {
+            return Turn::Later;
+        }
+        deferral.stat.map_or(Turn::Now, Turn::AsItWas)
     }
 
     pub fn end_deferral(&mut self, path: &RelPath) {

@@ -1,23 +1,23 @@
 //! Reads one lane of the journal for one subordinate, and turns its entries into operations.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::io::ErrorKind;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam::channel::{Receiver, Sender, select};
-use rustix::fs::OFlags;
 
 use super::Master;
-use super::index::{Change, Entry, Node, Nodes, Snapshot};
-use super::peer::Peer;
-use super::watcher::Opened;
-use crate::engine::source::{Source, SourceFile, Submission};
+use super::describe::{Described, Describer, Part, Unavailable, plain};
+use super::hold::{Hold, LOOK_EVERY, Next};
+use super::index::{Change, Entry, Fate, Nodes, Snapshot};
+use super::peer::{Debt, Peer, Session};
+use crate::engine::source::{AskError, Submission};
 use crate::session::Finished;
 use crate::telemetry::latency::{Stage, record};
-use crate::wire::control::{Action, Lane, Op};
-use crate::wire::{Kind, RelPath, Timestamp, fingerprint};
+use crate::wire::control::{Action, Halt, Lane};
+use crate::wire::query::Query;
+use crate::wire::{Kind, RelPath};
 
 const ENTRIES_PER_READ: usize = 256;
 /// With this many of one file's appends under way, the next waits and gathers more bytes.
@@ -42,9 +42,7 @@ pub enum Input {
 
 #[derive(Default)]
 struct Ticket {
-    /// The bytes that its entries counted for.
-    bytes: u64,
-    seen_at: Option<Timestamp>,
+    debt: Debt,
     /// The node whose bytes it carries.
     carries: Option<u64>,
     repair: Option<Repair>,
@@ -71,7 +69,7 @@ impl Shortcut {
 pub struct Feeder {
     master: Arc<Master>,
     peer: Arc<Peer>,
-    source: Source,
+    session: Arc<Session>,
     lane: Lane,
     window: usize,
     /// Entries up to here have been submitted.
@@ -85,49 +83,71 @@ pub struct Feeder {
     shortcuts: HashMap<u64, Shortcut>,
     /// Repairs that wait for the cursor to reach the position at which their path is right.
     parked: BTreeMap<u64, Vec<Repair>>,
-    /// Read before each snapshot: whether the first scan was still running.
-    cold: bool,
-}
-
-fn plain(path: &RelPath, lineage: u64, action: Action) -> Submission {
-    Submission {
-        op: Op { path: path.clone(), lineage, may_replace: true, mark: 0, as_of: 0, action },
-        file: None,
-        fault: None,
-    }
+    /// The lane is held, and one operation may try to get past the fault.
+    is_on_trial: bool,
 }
 
 fn nothing(lineage: u64) -> Submission {
     plain(&RelPath::ROOT, lineage, Action::Nothing)
 }
 
+/// What the subordinate is to do with its copy of a node that has ended.
+fn action_for(fate: &Fate, snapshot: &Snapshot) -> Result<Action> {
+    Ok(match *fate {
+        Fate::Stays => Action::Forget,
+        Fate::Goes => Action::Delete,
+        Fate::Companion { was_watched, propagate } => Action::Withdraw { was_watched, propagate },
+        Fate::Superseded { ref to, successor: None, propagate } => {
+            Action::Supersede { by: to.clone(), lineage: 0, may_move: !propagate }
+        }
+        Fate::Superseded { ref to, successor: Some(lineage), propagate } => {
+            let successor = snapshot.node(lineage)?;
+            if propagate && successor.as_ref().is_none_or(|node| node.gone.is_some_and(|gone| gone.vanished)) {
+                return Ok(Action::Delete);
+            }
+            Action::Supersede { by: successor.map_or(to.clone(), |node| node.path), lineage, may_move: !propagate }
+        }
+    })
+}
+
 impl Feeder {
-    pub fn new(master: Arc<Master>, peer: Arc<Peer>, source: Source, lane: Lane, window: usize, cursor: u64) -> Self {
-        let (tickets, batch, waiting, in_flight, shortcuts, parked) = Default::default();
+    pub fn new(
+        master: Arc<Master>,
+        peer: Arc<Peer>,
+        session: Arc<Session>,
+        lane: Lane,
+        window: usize,
+        cursor: u64,
+    ) -> Self {
         Self {
             master,
             peer,
-            source,
+            session,
             lane,
             window,
             cursor,
-            tickets,
-            batch,
-            waiting,
-            in_flight,
-            shortcuts,
-            parked,
-            cold: true,
+            tickets: VecDeque::new(),
+            batch: Vec::new(),
+            waiting: VecDeque::new(),
+            in_flight: HashMap::new(),
+            shortcuts: HashMap::new(),
+            parked: BTreeMap::new(),
+            is_on_trial: false,
         }
     }
 
     pub fn run(mut self, inputs: &Receiver<Input>, wakes: &Receiver<()>) -> Result<()> {
         loop {
             let more = self.feed()?;
-            let first = if more {
-                None
-            } else {
-                select! { recv(inputs) -> input => Some(input.unwrap_or(Input::Stop)), recv(wakes) -> _ => None }
+            let patience = match self.peer.state.lock().holds[self.lane] {
+                _ if more => Duration::ZERO,
+                Some(_) => LOOK_EVERY,
+                None => Duration::MAX,
+            };
+            let first = select! {
+                recv(inputs) -> input => Some(input.unwrap_or(Input::Stop)),
+                recv(wakes) -> _ => None,
+                default(patience) => None,
             };
             for input in first.into_iter().chain(inputs.try_iter()) {
                 match input {
@@ -140,7 +160,41 @@ impl Feeder {
     }
 
     fn has_room(&self) -> bool {
-        self.tickets.len() < self.window
+        self.tickets.len() < if self.is_on_trial { 1 } else { self.window } && self.batch.len() < ENTRIES_PER_READ
+    }
+
+    /// Whether a lane that is held should try its next operation now.
+    fn is_worth_a_try(&self, hold: &Halt, next: Next) -> Result<bool> {
+        let Next::AskFirst = next else { return Ok(matches!(next, Next::Try)) };
+        // A file that is no longer to be sent needs no room.
+        let is_gone =
+            hold.lineage != 0 && self.master.index.read()?.node(hold.lineage)?.is_none_or(|node| node.gone.is_some());
+        let needed_bytes = if is_gone { 0 } else { hold.needed_bytes };
+        match self.session.source.ask(Query::Ready { lane: self.lane, path: hold.path.clone(), needed_bytes }).answer()
+        {
+            Err(AskError::Failed(_)) => Ok(false),
+            answer => Ok(answer.map(|_| true)?),
+        }
+    }
+
+    /// False while the lane is held.
+    fn may_go_on(&mut self) -> Result<bool> {
+        let mut state = self.peer.state.lock();
+        let Some(hold) = &mut state.holds[self.lane] else { return Ok(true) };
+        if !self.tickets.is_empty() {
+            return Ok(false);
+        }
+        let next = hold.next(Instant::now());
+        let halt = hold.halt.clone();
+        drop(state);
+        self.is_on_trial = self.is_worth_a_try(&halt, next)?;
+        Ok(self.is_on_trial)
+    }
+
+    fn end_trial(&mut self) {
+        if std::mem::take(&mut self.is_on_trial) {
+            self.peer.state.lock().holds[self.lane] = None;
+        }
     }
 
     fn push(&mut self, submission: Submission, mut ticket: Ticket) {
@@ -152,70 +206,90 @@ impl Feeder {
 
     /// Returns whether there may be more to do at once.
     fn feed(&mut self) -> Result<bool> {
-        self.cold = self.master.is_cold();
-        let snapshot = self.master.index.read()?;
+        if !self.may_go_on()? {
+            return Ok(false);
+        }
+        let master = self.master.clone();
+        let is_cold = master.is_cold();
+        let snapshot = &master.index.read()?;
+        let mut describer = Describer { master: &master, snapshot, is_cold, latest_dir: (RelPath::ROOT, false) };
         while self.has_room()
-            && self.batch.len() < ENTRIES_PER_READ
             && let Some(request) = self.waiting.pop_front()
         {
             match request {
-                Input::Repair(repair) => self.park(&snapshot, repair)?,
+                Input::Repair(repair) => self.park(snapshot, repair)?,
                 Input::Forget(path, lineage) => self.push(plain(&path, lineage, Action::Forget), Ticket::default()),
                 Input::Finished(_) | Input::Stop => {}
             }
         }
-        self.follow_journal(&snapshot)?;
+        if let Some(halt) = self.follow_journal(&mut describer)? {
+            self.is_on_trial = false;
+            self.peer.hold(halt, |halt, _| Hold::on_master(halt, Instant::now()));
+        }
         let more = self.batch.len() >= ENTRIES_PER_READ;
-        if !self.batch.is_empty() {
-            self.master.index.read_up_to[self.lane].fetch_max(self.cursor, Relaxed);
-            self.source.submit(self.lane, std::mem::take(&mut self.batch));
+        if self.batch.is_empty() {
+            // Nothing is left that the fault could stop.
+            self.end_trial();
+        } else {
+            self.session.protect_top(&master)?;
+            self.session.source.submit(self.lane, std::mem::take(&mut self.batch));
         }
         Ok(more)
     }
 
-    fn follow_journal(&mut self, snapshot: &Snapshot) -> Result<()> {
+    /// Returns the fault at which it had to stop, if one did.
+    fn follow_journal(&mut self, describer: &mut Describer<'_>) -> Result<Option<Halt>> {
+        let snapshot = describer.snapshot;
+        let head = snapshot.counters.heads[self.lane];
         let mut entries = snapshot.entries_after(self.lane, self.cursor)?.peekable();
-        while self.has_room() && self.batch.len() < ENTRIES_PER_READ {
+        while self.has_room() {
             let next_position = entries
                 .peek()
                 .and_then(|next| next.as_ref().ok())
                 .map_or(snapshot.counters.last + 1, |(position, _)| *position);
             if let Some(mut due) = self.parked.first_entry().filter(|due| *due.key() < next_position) {
                 match due.get_mut().pop() {
-                    Some(repair) => self.repair(snapshot, repair)?,
+                    Some(repair) => self.repair(describer, repair)?,
                     None => drop(due.remove()),
                 }
                 continue;
             }
             let Some((mut position, mut entry)) = entries.next().transpose()? else {
                 // The last entries were trimmed away.
-                let head = snapshot.counters.heads[self.lane];
                 if self.cursor < head {
                     self.submit_at(head, nothing(0), Ticket::default());
                 }
                 break;
             };
-            let mut ticket = Ticket { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at), ..Ticket::default() };
+            let mut debt = Debt { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at) };
             while let Some(Ok((later, next))) = entries.peek()
                 && let Some(both) = entry
                     .change
                     .then(&next.change)
                     .filter(|_| (next.node, &next.path, next.after) == (entry.node, &entry.path, entry.after))
             {
-                ticket.bytes = ticket.bytes.wrapping_add(next.change.bytes());
+                debt.bytes = debt.bytes.wrapping_add(next.change.bytes());
                 (position, entry.change) = (*later, both);
                 entries.next();
             }
             if self.must_wait(&entry, position, entries.peek().is_none())
                 || self.other_lane_owes(snapshot, entry.after)?
+                || (position == head && !self.master.index.claim(self.lane, head))
             {
                 break;
             }
-
-            let submission = self.translate(snapshot, position, &entry)?;
-            self.submit_at(position, submission, ticket);
+            let shortcut = self.shortcuts.get(&entry.node).copied();
+            match self.translate(describer, position, &entry)? {
+                Ok(submission) => self.submit_at(position, submission, Ticket { debt, ..Ticket::default() }),
+                Err(Unavailable(error)) => {
+                    // The entry will be translated again.
+                    self.shortcuts.remove(&entry.node);
+                    self.shortcuts.extend(shortcut.map(|shortcut| (entry.node, shortcut)));
+                    return Ok(Some(Halt { lineage: entry.node, ..Halt::new(self.lane, &entry.path, error) }));
+                }
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn submit_at(&mut self, position: u64, mut submission: Submission, ticket: Ticket) {
@@ -243,24 +317,27 @@ impl Feeder {
         }
     }
 
-    fn translate(&mut self, snapshot: &Snapshot, position: u64, entry: &Entry) -> Result<Submission> {
-        let (id, path) = (entry.node, &entry.path);
-        let node = match (&entry.change, snapshot.node(id)?) {
+    fn translate(&mut self, describer: &mut Describer<'_>, position: u64, entry: &Entry) -> Result<Described> {
+        let id = entry.node;
+        let path = &entry.path;
+        let without_bytes = |action| Ok(Ok(plain(path, id, action)));
+        let snapshot = describer.snapshot;
+        let found = snapshot.node(id)?;
+        let mut describe = |node, part| describer.describe(node, path, entry.since, part);
+        let node = match (&entry.change, &found) {
             (&Change::Rename { ref from, is_dir, replaces }, _) => {
                 let mut rename = plain(path, id, Action::Rename { from: from.clone(), is_dir, replaces });
                 rename.op.as_of = position;
-                return Ok(rename);
+                return Ok(Ok(rename));
             }
-            (Change::Delete { propagate }, _) => {
+            (Change::Delete(fate), _) => {
                 self.shortcuts.remove(&id);
-                return Ok(plain(path, id, if *propagate { Action::Delete } else { Action::Forget }));
+                return without_bytes(action_for(fate, snapshot)?);
             }
-            (_, None) => return Ok(nothing(id)),
+            (_, None) => return Ok(Ok(nothing(id))),
             // The index has all of a directory or a link, so these can be sent even when they are gone.
-            (_, Some(node)) if node.stat.kind != Kind::File => {
-                return self.describe(&node, path, entry.since, None, None);
-            }
-            (Change::Moved { .. }, _) => return Ok(plain(path, id, Action::Expect)),
+            (_, Some(node)) if node.stat.kind != Kind::File => return describe(node, Part::FirstBytes(0)),
+            (Change::Moved { .. }, _) => return without_bytes(Action::Expect),
             (_, Some(node)) => node,
         };
         let shortcut = self.shortcuts.remove(&id);
@@ -268,28 +345,27 @@ impl Feeder {
             if !matches!(shortcut, Shortcut::Through(end) if end == position) {
                 self.shortcuts.insert(id, shortcut);
             }
-            return Ok(nothing(id));
+            return Ok(Ok(nothing(id)));
         }
         // A change that cannot be sent leaves a doubt, so that `pts wait` waits for what replaced it.
         match (node.gone, &entry.change) {
-            (Some(gone), _) if gone.vanished => {
-                if entry.change.bytes() > 0 || matches!(entry.change, Change::Whole { .. }) {
-                    self.master.note_vanished(path, Some((&node, entry.since, gone.at)));
+            (Some(gone), change) => {
+                if gone.vanished && (change.bytes() > 0 || matches!(change, Change::Whole { .. })) {
+                    self.master.note_vanished(path, Some((node, entry.since, gone.at)));
                 }
-                Ok(nothing(id))
+                without_bytes(Action::Missed)
             }
-            (Some(_), _) => Ok(plain(path, id, Action::Missed)),
             _ if node.rewritten > position && matches!(shortcut, Some(Shortcut::Before(_))) => {
                 self.shortcuts.insert(id, Shortcut::Through(node.touched[self.lane]));
-                self.describe(&node, path, entry.since, None, None)
+                describe(node, Part::FirstBytes(u64::MAX))
             }
             // Those bytes are gone, and the rewrite has its own place in the order.
             _ if node.rewritten > position => {
                 self.shortcuts.insert(id, Shortcut::Before(node.rewritten));
-                Ok(plain(path, id, Action::Missed))
+                without_bytes(Action::Missed)
             }
-            (None, &Change::Tail { from, size }) => self.describe(&node, path, entry.since, None, Some(from..size)),
-            (None, change) => self.describe(&node, path, entry.since, change.size(), None),
+            (None, &Change::Tail { from, size }) => describe(node, Part::Tail(from..size)),
+            (None, change) => describe(node, Part::FirstBytes(change.size().unwrap_or(u64::MAX))),
         }
     }
 
@@ -306,95 +382,25 @@ impl Feeder {
         Ok(())
     }
 
-    fn repair(&mut self, snapshot: &Snapshot, repair: Repair) -> Result<()> {
+    fn repair(&mut self, describer: &mut Describer<'_>, repair: Repair) -> Result<()> {
+        let snapshot = describer.snapshot;
         let Some(node) = snapshot.node(repair.node)?.filter(|node| node.gone.is_none()) else {
             return self.park(snapshot, repair);
         };
-        let mut submission = self.describe(&node, &repair.path, node.id, Some(node.stat.size), None)?;
+        let described = describer.describe(&node, &repair.path, node.id, Part::FirstBytes(node.stat.size))?;
+        // A repair has no place in the order, so nothing need wait for it.
+        let mut submission = described.unwrap_or_else(|Unavailable(error)| Submission {
+            fault: Some(error.to_string()),
+            ..plain(&repair.path, node.id, Action::Missed)
+        });
         submission.op.may_replace &= repair.may_replace;
         self.push(submission, Ticket { repair: Some(repair), ..Ticket::default() });
         Ok(())
     }
 
-    fn open(&self, node: &Node) -> Result<Opened> {
-        let in_place = self.master.tree.dir(&node.path.parent()).ok().and_then(|dir| {
-            let (file, stat) = dir.open(&node.path, OFlags::RDONLY).ok()?;
-            let same = stat == node.stat || (stat.inode, dir.identity(&node.path)) == (node.stat.inode, node.identity);
-            same.then_some(Opened::File(file, stat))
-        });
-        match in_place.map_or_else(|| self.master.watcher.open(node.id), Ok)? {
-            Opened::Lost { look_at } => {
-                self.master.watcher.scan(&[look_at]).and_then(|_| self.master.watcher.open(node.id))
-            }
-            opened => Ok(opened),
-        }
-    }
-
-    /// The operation that gives `path` the node's first `size` bytes, or adds `tail` to it.
-    fn describe(
-        &self,
-        node: &Node,
-        path: &RelPath,
-        since: u64,
-        size: Option<u64>,
-        tail: Option<std::ops::Range<u64>>,
-    ) -> Result<Submission> {
-        let meta = node.stat.meta;
-        let as_of = node.touched[0].max(node.touched[1]);
-        let op = |action| Op { path: path.clone(), lineage: node.id, may_replace: true, mark: 0, as_of, action };
-        let unreadable = |cause| Ok(Submission { op: op(Action::Missed), file: None, fault: Some(cause) });
-        let (file, stat) = match node.stat.kind {
-            Kind::Dir => return Ok(Submission { op: op(Action::Dir { meta }), file: None, fault: None }),
-            Kind::Symlink => {
-                return Ok(Submission {
-                    op: op(Action::Symlink { meta, target: node.link_target.clone() }),
-                    file: None,
-                    fault: None,
-                });
-            }
-            Kind::File | Kind::Special => match self.open(node)? {
-                Opened::File(file, stat) => (Arc::new(file), stat),
-                Opened::Unreadable(cause) => return unreadable(cause),
-                Opened::Lost { .. } => return unreadable(format!("{path} keeps being replaced")),
-                Opened::Gone { vanished } => {
-                    if vanished && tail.is_none_or(|tail| !tail.is_empty()) {
-                        let index = self.master.index.read()?;
-                        let deleted = index
-                            .node(node.id)?
-                            .and_then(|now| now.gone)
-                            .map_or(index.counters.last + 1, |gone| gone.at);
-                        self.master.note_vanished(path, Some((node, since, deleted)));
-                    }
-                    return Ok(if vanished { nothing(node.id) } else { plain(path, node.id, Action::Missed) });
-                }
-            },
-        };
-        let same_inode = stat.inode == node.stat.inode;
-        let offered = match tail {
-            Some(tail) if stat.size < tail.end || !same_inode => return Ok(plain(path, node.id, Action::Missed)),
-            Some(tail) => {
-                SourceFile::tail(file, stat, tail, fingerprint(&(self.master.index.run, node.id, node.rewritten)))
-            }
-            None => SourceFile::whole(file, stat, size.filter(|_| same_inode), stat == node.stat),
-        };
-        let (file, action) = match offered {
-            Ok(offered) => offered,
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                return unreadable(format!("{path} shrank while it was being read"));
-            }
-            Err(error) => return unreadable(format!("cannot read {path}: {error}")),
-        };
-        let mut op = op(action);
-        if stat != node.stat {
-            // The journal does not know these bytes yet, nor, before the first scan, when they came.
-            op.as_of = u64::MAX;
-            op.may_replace = !self.cold || node.seen > self.master.index.run_start;
-        }
-        Ok(Submission { op, file: Some(file), fault: None })
-    }
-
     fn finish(&mut self, finished: Vec<Finished>) {
-        let (mut bytes, mut replies) = (0u64, Vec::new());
+        let mut debts = Vec::new();
+        let mut replies = Vec::new();
         for (done, ticket) in finished.iter().zip(self.tickets.drain(..finished.len().min(self.tickets.len()))) {
             if let Some(std::collections::hash_map::Entry::Occupied(mut count)) =
                 ticket.carries.map(|node| self.in_flight.entry(node))
@@ -404,10 +410,10 @@ impl Feeder {
                     count.remove();
                 }
             }
-            if let Some(seen_at) = ticket.seen_at.filter(|_| done.op.action != Action::Nothing) {
+            if let Some(seen_at) = ticket.debt.seen_at.filter(|_| done.op.action != Action::Nothing) {
                 record(Stage::EndToEnd, seen_at.age());
             }
-            bytes = bytes.wrapping_add(ticket.bytes);
+            debts.push(ticket.debt);
             match ticket.repair {
                 // It was replaced under our hands. Its successor is as good.
                 Some(repair) if done.op.action == Action::Missed && done.fault.is_none() => {
@@ -428,7 +434,8 @@ impl Feeder {
             Some(format!("{verb} to={} {} path={}", self.peer.address, done.moved, done.op.path))
         });
         self.master.log.write(sent);
-        self.peer.note_finished(self.lane, &finished, bytes);
+        self.end_trial();
+        self.peer.note_finished(self.lane, &finished, &debts);
         self.peer.wake();
         replies.into_iter().for_each(|(reply, outcome)| drop(reply.send(outcome)));
     }

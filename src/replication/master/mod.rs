@@ -1,9 +1,11 @@
 //! The master: a watcher writes the journal, and for each subordinate two feeders read it.
 
 mod compare;
+mod describe;
 mod doubts;
 mod events;
 mod feeder;
+mod hold;
 mod index;
 mod peer;
 mod prune;
@@ -18,6 +20,7 @@ mod watcher;
 mod watches;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
@@ -31,6 +34,7 @@ use tokio::task::AbortHandle;
 use index::{Index, Node, Nodes};
 pub use peer::Dialling;
 use peer::Peer;
+pub use prune::Terms as PruneTerms;
 pub use status::{FileError, SubordinateStatus};
 
 use crate::config::{Address, Config, Home, Patterns};
@@ -99,6 +103,7 @@ pub struct Master {
     pub tree: Tree,
     is_remote: bool,
     index: Index,
+    index_path: PathBuf,
     log: Arc<TransferLog>,
     watcher: watcher::Handle,
     rules: Mutex<Arc<Rules>>,
@@ -106,6 +111,8 @@ pub struct Master {
     troubles: Mutex<troubles::Troubles>,
     /// Until the first scan ends, a change may have happened while the master was down.
     cold: AtomicBool,
+    /// All that the first scan found has been written to disk.
+    has_saved_first_scan: AtomicBool,
     stopped: AtomicBool,
 }
 
@@ -130,8 +137,19 @@ impl Master {
         self.cold.load(Relaxed)
     }
 
+    pub fn has_saved_first_scan(&self) -> bool {
+        self.has_saved_first_scan.load(Relaxed)
+    }
+
     fn has_stopped(&self) -> bool {
         self.stopped.load(Relaxed)
+    }
+
+    fn explain_index_failure(&self, error: &anyhow::Error) -> anyhow::Error {
+        let path = self.index_path.display();
+        anyhow::anyhow!(
+            "cannot write the index {path}: {error:#}; if its disk is full, free some space, and replication resumes"
+        )
     }
 
     /// Visits the nodes at or under `top` without holding the index open between pages.
@@ -157,19 +175,23 @@ pub struct Role {
 impl Role {
     /// Starts watching. `configure` then brings in the subordinates.
     pub async fn start(home: &Home, tree: Tree, config: &Config, dialling: Dialling) -> Result<Self> {
-        let (path, scrub_position) = (home.state("index.redb"), home.state("scrub.json"));
+        let index_path = home.state("index.redb");
+        let scrub_position = home.state("scrub.json");
+        let path = index_path.clone();
         let index = blocking(move || Index::open(&path)).await?;
         let (watcher, mailbox) = watcher::Handle::new()?;
         let master = Arc::new(Master {
             is_remote: tree.is_remote(),
             tree,
             index,
+            index_path,
             log: Arc::new(TransferLog::new(home.log("sender.log"))),
             watcher,
             rules: Mutex::new(Arc::new(config.into())),
             peers: Mutex::default(),
             troubles: Mutex::default(),
             cold: AtomicBool::new(true),
+            has_saved_first_scan: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
         });
         let (watching, scrubbing) = (master.clone(), master.clone());

@@ -1,6 +1,6 @@
 //! One subordinate as its master sees it, and the loop that keeps a session with it open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,17 +10,20 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 use super::feeder::{Feeder, Input};
+use super::hold::Hold;
 use super::{Master, doubts};
 use crate::config::Address;
-use crate::engine::source::{Source, Totals};
+use crate::engine::source::{AskError, Ended, Source, Totals};
 use crate::engine::{Crew, End, keep_streams, window_for};
 use crate::io::blocking;
 use crate::link::{Dialer, GREETING_PATIENCE, Keys};
 use crate::session::Finished;
+use crate::store::{attributes, stat_of};
 use crate::telemetry::Rate;
-use crate::wire::control::{Action, Lane};
+use crate::wire::control::{Action, Halt, Lane};
 use crate::wire::hello::{Hello, Node, Reply, Resume};
-use crate::wire::{RelPath, printable};
+use crate::wire::query::Query;
+use crate::wire::{Attributes, Meta, RelPath, Timestamp, printable};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(100);
 const SLOWEST_REDIAL: Duration = Duration::from_secs(2);
@@ -31,21 +34,44 @@ pub struct Session {
     pub source: Source,
     pub feeders: [Sender<Input>; 2],
     wakes: [Sender<()>; 2],
+    /// The mode and the group of `DATA_DIR` as the subordinate last heard them.
+    told_top: Mutex<Option<(u32, u32)>>,
 }
 
-/// Why a subordinate is not receiving.
-#[derive(Clone, PartialEq)]
-pub struct Problem {
-    pub cause: String,
-    /// The file at which it halted.
-    pub path: Option<RelPath>,
+impl Session {
+    /// Has the replica's `DATA_DIR` keep out all whom the master's does. Call it before sending anything.
+    pub fn protect_top(&self, master: &Master) -> Result<()> {
+        let meta @ Meta { mode, gid, .. } = stat_of(master.tree.root())?.meta;
+        let mut told = self.told_top.lock();
+        if *told != Some((mode, gid)) {
+            let top = Attributes { xattrs: attributes::read_dir_xattrs(master.tree.root())?, ..meta.into() };
+            if attributes::is_private(&top) {
+                self.source.ask(Query::Restrict(top)).answer()?;
+            }
+            *told = Some((mode, gid));
+        }
+        Ok(())
+    }
+}
+
+/// A file that the journal has moved past, and that the subordinate still lacks.
+pub struct Lack {
+    /// When the oldest change that it lacks was seen.
+    pub since: Timestamp,
+    pub bytes: u64,
+    pub noted: Instant,
 }
 
 #[derive(Default)]
 pub struct State {
     pub session: Option<Arc<Session>>,
     pub name: Option<String>,
-    pub problem: Option<Problem>,
+    /// Why there is no session.
+    pub problem: Option<String>,
+    /// What each lane waits behind.
+    pub holds: [Option<Hold>; 2],
+    /// By node.
+    pub lacks: HashMap<u64, Lack>,
     /// How far each lane is durable.
     pub marks: [u64; 2],
     /// What the journal's byte counter would read if nothing were owed.
@@ -55,6 +81,28 @@ pub struct State {
     pub activity: u64,
     pub raw_rate: Rate,
     pub wire_rate: Rate,
+}
+
+impl State {
+    /// Why the subordinate is not receiving everything.
+    pub fn trouble(&self) -> Option<&String> {
+        self.problem.as_ref().or(self.holds.iter().flatten().map(|hold| &hold.halt.cause).next())
+    }
+
+    pub fn note_lack(&mut self, node: u64, since: Timestamp, bytes: u64) {
+        if self.lacks.len() < MOST_LISTED_FAILURES || self.lacks.contains_key(&node) {
+            let lack = self.lacks.entry(node).or_insert(Lack { since, bytes, noted: Instant::now() });
+            lack.bytes = lack.bytes.max(bytes);
+            lack.noted = Instant::now();
+        }
+    }
+}
+
+/// What an operation stood for in the journal.
+#[derive(Clone, Copy, Default)]
+pub struct Debt {
+    pub bytes: u64,
+    pub seen_at: Option<Timestamp>,
 }
 
 pub struct Peer {
@@ -97,9 +145,13 @@ impl Peer {
         }
     }
 
-    pub fn note_finished(&self, lane: Lane, finished: &[Finished], bytes: u64) {
+    pub fn note_finished(&self, lane: Lane, finished: &[Finished], debts: &[Debt]) {
         let mut state = self.state.lock();
-        for Finished { op, fault, .. } in finished {
+        for (Finished { op, fault, .. }, debt) in finished.iter().zip(debts) {
+            state.paid_bytes = state.paid_bytes.wrapping_add(debt.bytes);
+            if fault.is_some() || op.action == Action::Missed {
+                state.note_lack(op.lineage, debt.seen_at.unwrap_or_else(Timestamp::now), debt.bytes);
+            }
             state.marks[lane] = state.marks[lane].max(op.mark);
             match fault {
                 Some(cause)
@@ -110,15 +162,29 @@ impl Peer {
                         tracing::warn!("passing over a file for {}, and will try again: {cause}", self.address);
                     }
                 }
-                None if !matches!(op.action, Action::Nothing | Action::Expect | Action::Rename { .. }) => {
-                    drop(state.failing.remove(&op.lineage))
+                None if !matches!(
+                    op.action,
+                    Action::Nothing | Action::Expect | Action::Missed | Action::Rename { .. }
+                ) =>
+                {
+                    state.failing.remove(&op.lineage);
+                    state.lacks.remove(&op.lineage);
                 }
                 _ => {}
             }
         }
-        state.paid_bytes = state.paid_bytes.wrapping_add(bytes);
         state.activity += 1;
-        state.problem = None;
+        self.changed.notify_all();
+    }
+
+    /// Has a lane wait behind a fault. `hold` is given the hold that was on it before.
+    pub fn hold(&self, halt: Halt, hold: impl FnOnce(Halt, Option<&Hold>) -> Hold) {
+        let mut state = self.state.lock();
+        let held = &mut state.holds[halt.lane];
+        if held.as_ref().is_none_or(|earlier| earlier.halt.cause != halt.cause) {
+            tracing::warn!("subordinate {} waits behind {}: {}", self.address, halt.path, halt.cause);
+        }
+        *held = Some(hold(halt, held.as_ref()));
         self.changed.notify_all();
     }
 
@@ -141,15 +207,19 @@ impl Peer {
         let mut pause = FIRST_REDIAL;
         loop {
             let began = Instant::now();
-            let problem = self
-                .run_session(&master, dialling.clone())
-                .await
-                .unwrap_or_else(|error| Problem { cause: format!("{error:#}"), path: None });
-            if self.state.lock().problem.replace(problem.clone()).as_ref() != Some(&problem) {
-                tracing::warn!("subordinate {}: {}", self.address, problem.cause);
-            }
+            let ended = self.run_session(&master, dialling.clone()).await;
             pause = if began.elapsed() > SLOWEST_REDIAL { FIRST_REDIAL } else { (pause * 3 / 2).min(SLOWEST_REDIAL) };
-            tokio::time::sleep(if problem.path.is_some() { SLOWEST_REDIAL } else { pause }).await;
+            match ended.unwrap_or_else(|error| Ended { cause: format!("{error:#}"), halt: None }) {
+                Ended { halt: Some(halt), .. } => {
+                    self.hold(halt, |halt, earlier| Hold::after_session(halt, earlier, Instant::now()))
+                }
+                Ended { cause, .. } => {
+                    if self.state.lock().problem.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::warn!("subordinate {}: {cause}", self.address);
+                    }
+                }
+            }
+            tokio::time::sleep(pause).await;
         }
     }
 
@@ -157,9 +227,13 @@ impl Peer {
         self: &Arc<Self>,
         master: &Arc<Master>,
         Dialling { node, mut keys, crews }: Dialling,
-    ) -> Result<Problem> {
+    ) -> Result<Ended> {
         let dialer = Dialer { address: self.address.clone(), keys: keys.clone(), tunnel: None };
-        let hello = Hello::Replicate { master: node.borrow().clone(), via: self.address.to_string() };
+        let hello = Hello::Replicate {
+            master: node.borrow().clone(),
+            via: self.address.to_string(),
+            runs: master.index.history.clone(),
+        };
         let (link, reply) = dialer.call(self.address.port, &hello, GREETING_PATIENCE).await?;
         let Reply::Welcome(welcome) = reply else { bail!("the reply is not a welcome") };
         let valid_through = master.index.valid_through(welcome.run)?;
@@ -177,15 +251,18 @@ impl Peer {
             source: source.clone(),
             feeders: inputs.clone().map(|pair| pair.0),
             wakes: wakes.clone().map(|pair| pair.0),
+            told_top: Mutex::default(),
         });
-        let _open = self.open(session.clone(), &welcome.node.name, master.index.read()?.counters.heads == marks);
+        let _open = self.open(session.clone(), &welcome.node.name);
         for ((lane, (_, inputs)), (_, wakes)) in Lane::ALL.into_iter().zip(inputs).zip(wakes) {
             let window = if lane == Lane::Urgent { window.div_ceil(4) } else { window };
             let (feeder, failed) =
-                (Feeder::new(master.clone(), self.clone(), source.clone(), lane, window, marks[lane]), failed.clone());
-            std::thread::Builder::new()
-                .name("pts-feed".into())
-                .spawn(move || feeder.run(&inputs, &wakes).map_err(|error| failed.send(error)))?;
+                (Feeder::new(master.clone(), self.clone(), session.clone(), lane, window, marks[lane]), failed.clone());
+            std::thread::Builder::new().name("pts-feed".into()).spawn(move || match feeder.run(&inputs, &wakes) {
+                // The session is ending for a reason of its own.
+                Err(error) if matches!(error.downcast_ref(), Some(AskError::Disconnected)) => {}
+                ended => drop(ended.map_err(|error| failed.send(error))),
+            })?;
         }
         let checked = (master.clone(), self.clone(), session.clone());
         std::thread::Builder::new()
@@ -195,23 +272,21 @@ impl Peer {
         let peer_key = link.peer_key();
         let address = self.address.to_string();
         tokio::select! {
-            ended = driver.run(link, &address, &master.log, |lane, finished| drop(session.feeders[lane].send(Input::Finished(finished)))) => {
-                Ok(Problem { cause: ended.cause, path: ended.halted_at })
-            }
+            ended = driver.run(link, &address, &master.log, |lane, finished| drop(session.feeders[lane].send(Input::Finished(finished)))) => Ok(ended),
             never = keep_streams(dialer, welcome.session, crews, End::Source(source)) => match never {},
             Some(error) = failure.recv() => Err(error),
             Ok(_) = keys.wait_for(|keys| peer_key.as_ref().is_none_or(|key| !keys.accepts(key))) => Err(anyhow!("its key was withdrawn")),
         }
     }
 
-    fn open(self: &Arc<Self>, session: Arc<Session>, name: &str, caught_up: bool) -> Open {
+    fn open(self: &Arc<Self>, session: Arc<Session>, name: &str) -> Open {
         let mut state = self.state.lock();
-        // A halt stays on show until something gets through.
-        let halted = state.problem.take().filter(|problem| problem.path.is_some() && !caught_up);
-        if halted.is_none() {
+        if state.holds.iter().all(Option::is_none) {
             tracing::info!("connected to subordinate {} at {}", printable(name), self.address);
         }
-        (state.session, state.name, state.problem) = (Some(session), Some(printable(name)), halted);
+        state.session = Some(session);
+        state.name = Some(printable(name));
+        state.problem = None;
         state.failing.clear();
         self.changed.notify_all();
         Open(self.clone())

@@ -4,13 +4,15 @@
 //! running to see, because a subordinate will overwrite bytes for it.
 
 use anyhow::Result;
+use rustix::fs::OFlags;
 
-use super::events::{Events, Whereabouts};
-use super::index::{Change, Gone, MOST_TAIL_BYTES, Node, Nodes, Writer};
+use super::events::{Events, Turn, Whereabouts};
+use super::index::{Change, Fate, Gone, MOST_TAIL_BYTES, Node, Nodes, Writer};
 use super::{Master, Rules};
-use crate::store::{self, Dir};
+use crate::store::attributes::read_dir_xattrs;
+use crate::store::{self, Dir, Doing, companions, writers};
 use crate::wire::control::Lane;
-use crate::wire::{Kind, RelPath, Stat};
+use crate::wire::{Kind, RelPath, Stat, Xattrs};
 
 /// Growth beyond this, and beyond the old size, is sent as a whole file: that skips holes in one
 /// step, and writes each byte once.
@@ -21,16 +23,21 @@ pub struct Sight {
     pub stat: Stat,
     pub identity: Option<u64>,
     link_target: Vec<u8>,
+    xattrs: Xattrs,
 }
 
 impl Sight {
     fn of(dir: &Dir, path: &RelPath) -> store::Result<Option<Self>> {
-        let Some(stat) = dir.stat(path)? else { return Ok(None) };
+        let Some(stat) = dir.stat(path)?.filter(|_| !dir.is_lost_and_found(path)) else { return Ok(None) };
         let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
         // The roots of two file systems can have the same inode number and handle.
         let mount = if stat.kind == Kind::Dir { dir.mounted_at(path) } else { None };
         let identity = mount.map_or_else(|| dir.identity(path), Some);
-        Ok(Some(Self { stat, identity, link_target }))
+        let xattrs = match stat.kind {
+            Kind::Dir => read_dir_xattrs(&dir.child(path)?).doing("read the attributes of", path)?,
+            _ => Xattrs::new(),
+        };
+        Ok(Some(Self { stat, identity, link_target, xattrs }))
     }
 
     pub fn is_of(&self, node: &Node) -> bool {
@@ -77,8 +84,6 @@ pub enum Looked {
 pub enum Farewell {
     /// It was deleted while we watched.
     Deleted,
-    /// It lives on under another name.
-    Superseded,
     /// Its replicas stay whatever `PROPAGATE_DELETES` says.
     Forgotten,
 }
@@ -131,13 +136,18 @@ impl Recorder<'_, '_> {
     }
 
     pub fn look(&mut self, path: &RelPath, reason: Reason) -> Result<Looked> {
-        let seen = self.see(path)?;
-        let is_dir = matches!(&seen, Seen::There { what, .. } if what.stat.kind == Kind::Dir);
-        if reason.may_defer && !is_dir && self.events.defer(path, reason.wrote.is_some()) {
-            return Ok(Looked::Skipped);
+        let mut seen = self.see(path)?;
+        let stat = if let Seen::There { what, .. } = &mut seen { Some(&mut what.stat) } else { None };
+        let is_dir = stat.as_ref().is_some_and(|stat| stat.kind == Kind::Dir);
+        if reason.may_defer && !is_dir {
+            match (self.events.turn_of(path, reason.wrote.is_some(), stat.as_deref().copied()), stat) {
+                (Turn::Later, _) => return Ok(Looked::Skipped),
+                (Turn::AsItWas(then), Some(now)) if then.inode == now.inode && then.size < now.size => *now = then,
+                _ => {}
+            }
         }
         self.events.end_deferral(path);
-        let (sight, replaced) = match seen {
+        let (mut sight, replaced) = match seen {
             Seen::There { what, replaced } => (what, replaced || reason.replaced),
             Seen::Missing => return Ok(Looked::Missing),
             Seen::Deleted => return Ok(Looked::Deleted),
@@ -155,6 +165,7 @@ impl Recorder<'_, '_> {
             return Ok(Looked::Skipped);
         }
         if let Some(node) = self.index.node_at(path)? {
+            self.await_append(&node, &mut sight)?;
             let continues = sight.is_of(&node) || (replaced && !is_dir && node.stat.kind != Kind::Dir);
             if continues && self.update(node, &sight, reason.wrote)? {
                 return Ok(Looked::Present);
@@ -168,6 +179,24 @@ impl Recorder<'_, '_> {
             self.create(path, sight)?;
         }
         Ok(if is_dir { Looked::NewDir } else { Looked::Present })
+    }
+
+    /// Lets a write end that has changed the mtime and not the size, to see whether it is an append.
+    fn await_append(&mut self, node: &Node, sight: &mut Sight) -> Result<()> {
+        let old = &node.stat;
+        let new = &sight.stat;
+        if new.kind != Kind::File || !sight.is_of(node) || new.size != old.size || new.meta.mtime == old.meta.mtime {
+            return Ok(());
+        }
+        let look = |dir: &Dir, path: &RelPath| {
+            writers::stat_after_write(&dir.open(path, OFlags::RDONLY)?.0).map(Some).doing("look at", path)
+        };
+        if let Seen::There { what, .. } = probe(self.master, self.events, &node.path, look)?
+            && what.inode == new.inode
+        {
+            sight.stat = what;
+        }
+        Ok(())
     }
 
     /// The node that this file was, if it has left its old path without an event that says so.
@@ -185,7 +214,7 @@ impl Recorder<'_, '_> {
         })
     }
 
-    fn create(&mut self, path: &RelPath, Sight { stat, identity, link_target }: Sight) -> Result<()> {
+    fn create(&mut self, path: &RelPath, Sight { stat, identity, link_target, xattrs }: Sight) -> Result<()> {
         let (id, heard) = (self.index.counters.last + 1, self.events.heard());
         let mut node = Node {
             id,
@@ -193,6 +222,7 @@ impl Recorder<'_, '_> {
             stat,
             identity,
             link_target,
+            xattrs,
             latest: None,
             touched: [0; 2],
             rewritten: 0,
@@ -200,7 +230,8 @@ impl Recorder<'_, '_> {
             heard,
             gone: None,
         };
-        self.index.journal(&mut node, self.lane_for(path, stat.kind), Change::Whole { size: data_size(&stat) })?;
+        let size = node.data_bytes();
+        self.index.journal(&mut node, self.lane_for(path, stat.kind), Change::Whole { size })?;
         self.index.link(&node)?;
         self.index.save(&node)
     }
@@ -212,7 +243,7 @@ impl Recorder<'_, '_> {
         // One long write stamps the file when it starts, and is reported when it ends.
         let written_since =
             new.kind == Kind::File && wrote.is_some_and(|position| !seen_in_this_run || position >= node.heard);
-        if old.matches(&new) && !written_since {
+        if old.matches(&new) && node.xattrs == sight.xattrs && !written_since {
             return Ok(true);
         }
         if new.kind != Kind::Dir && !seen_in_this_run && self.master.is_cold() && !old.matches(&new) {
@@ -233,7 +264,11 @@ impl Recorder<'_, '_> {
                     )?;
                 }
             }
-            _ => drop(self.index.journal(&mut node, lane, Change::Whole { size: data_size(&new) })?),
+            _ => drop(self.index.journal(
+                &mut node,
+                lane,
+                Change::Whole { size: if new.kind == Kind::File { new.size } else { 0 } },
+            )?),
         }
         if node.identity != sight.identity {
             self.index.unlink(&node)?;
@@ -242,6 +277,7 @@ impl Recorder<'_, '_> {
         }
         (node.stat, node.seen, node.heard) = (new, self.index.counters.last, self.events.heard());
         node.link_target.clone_from(&sight.link_target);
+        node.xattrs.clone_from(&sight.xattrs);
         self.index.save(&node).map(|()| true)
     }
 
@@ -265,12 +301,33 @@ impl Recorder<'_, '_> {
         self.bury(node, farewell)
     }
 
-    fn bury(&mut self, mut node: Node, farewell: Farewell) -> Result<()> {
-        let propagate =
-            farewell == Farewell::Superseded || (farewell == Farewell::Deleted && self.rules.propagate_deletes);
+    fn bury(&mut self, node: Node, farewell: Farewell) -> Result<()> {
+        let fate = self.fate_of(&node, farewell)?;
+        self.journal_end(node, fate, farewell == Farewell::Deleted)
+    }
+
+    fn fate_of(&mut self, node: &Node, farewell: Farewell) -> Result<Fate> {
+        let is_deleted = farewell == Farewell::Deleted;
+        let propagate = is_deleted && self.rules.propagate_deletes;
+        if let Some(database) = companions::database_of(&node.path).filter(|_| node.stat.kind == Kind::File)
+            && let Seen::There { what: database, .. } = self.see(&database)?
+            && (is_deleted || !self.is_still_replicated(&node.path)?)
+        {
+            let was_watched = is_deleted && !companions::may_hold_commits(&node.path, &node.stat, &database.stat);
+            return Ok(Fate::Companion { was_watched, propagate });
+        }
+        Ok(if propagate { Fate::Goes } else { Fate::Stays })
+    }
+
+    /// Whether a file at this path is about to start a new lineage.
+    fn is_still_replicated(&mut self, path: &RelPath) -> Result<bool> {
+        Ok(matches!(self.see(path)?, Seen::There { .. }) && !self.events.is_excluded(path, false))
+    }
+
+    fn journal_end(&mut self, mut node: Node, fate: Fate, vanished: bool) -> Result<()> {
         let lane = node.lane();
-        let at = self.index.journal(&mut node, lane, Change::Delete { propagate })?;
-        node.gone = Some(Gone { at, vanished: farewell == Farewell::Deleted });
+        let at = self.index.journal(&mut node, lane, Change::Delete(fate))?;
+        node.gone = Some(Gone { at, vanished });
         self.index.save(&node)
     }
 
@@ -278,8 +335,7 @@ impl Recorder<'_, '_> {
     pub fn rename(&mut self, mut node: Node, to: &RelPath, overwrote: bool) -> Result<()> {
         let (from, lane, is_dir) = (node.path.clone(), node.lane(), node.stat.kind == Kind::Dir);
         if lane == Lane::Ordered && self.lane_for(to, node.stat.kind) == Lane::Urgent {
-            // The urgent name cannot wait for the old one to arrive. The caller's look sends it.
-            return self.end(node, Farewell::Superseded);
+            return self.supersede(node, to, overwrote);
         }
         let victim = self.index.node_at(to)?.filter(|victim| overwrote && !is_dir && victim.stat.kind != Kind::Dir);
         match &victim {
@@ -310,16 +366,27 @@ impl Recorder<'_, '_> {
         Ok(())
     }
 
+    /// For a rename to a `PRIORITY` name, which cannot wait for the old name to arrive. The file is sent
+    /// anew, and the old name goes only after that, because it may hold the replica's only copy.
+    fn supersede(&mut self, node: Node, to: &RelPath, overwrote: bool) -> Result<()> {
+        self.index.unlink(&node)?;
+        let looked = self.look(to, Reason { replaced: overwrote, ..Reason::default() })?;
+        let successor = self.index.node_at(to)?.filter(|_| looked == Looked::Present).map(|new| new.id);
+        let propagate = self.rules.propagate_deletes;
+        let fate = match looked {
+            Looked::Deleted if propagate => Fate::Goes,
+            _ => Fate::Superseded { to: to.clone(), successor, propagate },
+        };
+        self.journal_end(node, fate, looked == Looked::Deleted)
+    }
+
     /// Each moved node gets an entry under its new path. That outlives the rename in the journal,
     /// and mends a replica on which the rename did nothing.
     fn settle_moved(&mut self, mut node: Node) -> Result<()> {
-        let (lane, size) = (node.lane(), data_size(&node.stat));
+        let lane = node.lane();
+        let size = node.data_bytes();
         self.index.journal(&mut node, lane, Change::Moved { size })?;
         self.index.link(&node)?;
         self.index.save(&node)
     }
-}
-
-fn data_size(stat: &Stat) -> u64 {
-    if stat.kind == Kind::File { stat.size } else { 0 }
 }

@@ -9,8 +9,9 @@ use anyhow::Result;
 
 use super::events::Whereabouts;
 use super::index::Nodes;
+use super::prune;
 use super::recorder::{Farewell, Looked, Reason, Recorder, Seen};
-use crate::store::{Found, Walk};
+use crate::store::{Found, Walk, stat_of};
 use crate::wire::{Kind, RelPath, Timestamp};
 
 const KNOWN_PER_STEP: usize = 64;
@@ -36,6 +37,8 @@ pub struct Scan {
     pub top: RelPath,
     pub started: Instant,
     phase: Phase,
+    /// About how many paths it has worked on.
+    pub spent: usize,
     /// Where each node that was renamed without an event is now.
     moves: HashMap<u64, RelPath>,
 }
@@ -47,6 +50,7 @@ impl Scan {
             top,
             started: Instant::now(),
             phase: Phase::Start,
+            spent: 0,
             moves: HashMap::new(),
         }
     }
@@ -57,9 +61,9 @@ impl Scan {
 
     /// Works on up to about `budget` paths. Returns true when the scan is complete.
     pub fn advance(&mut self, recorder: &mut Recorder<'_, '_>, budget: usize) -> Result<bool> {
-        let mut spent = 0;
-        while spent < budget {
-            spent += 1;
+        let limit = self.spent.saturating_add(budget);
+        while self.spent < limit {
+            self.spent += 1;
             match &mut self.phase {
                 Phase::Start => self.start(recorder)?,
                 Phase::Walking(walk) => match walk.next() {
@@ -69,7 +73,7 @@ impl Scan {
                 },
                 Phase::Checking { after } => {
                     let after = after.take();
-                    spent += self.check_known(recorder, after)?;
+                    self.spent += self.check_known(recorder, after)?;
                 }
                 Phase::Renaming => match self.moves.keys().next() {
                     Some(&node) => self.rename(recorder, node)?,
@@ -89,10 +93,14 @@ impl Scan {
 
     fn start(&mut self, recorder: &mut Recorder<'_, '_>) -> Result<()> {
         self.started = Instant::now();
+        // On NFS this drops the names that are cached for the top, as a look does for any other directory.
+        let _ = stat_of(recorder.master.tree.root());
         if let Some(above) = look_above(recorder, &self.top)? {
             self.top = above;
         }
-        self.phase = Phase::Walking(Walk::new(&recorder.master.tree));
+        let mut walk = Walk::new(&recorder.master.tree);
+        walk.shows_reserved = true;
+        self.phase = Phase::Walking(walk);
         let kind = match recorder.see(&self.top)? {
             Seen::There { what, .. } => what.stat.kind,
             _ => Kind::File,
@@ -101,6 +109,9 @@ impl Scan {
     }
 
     fn visit(&mut self, recorder: &mut Recorder<'_, '_>, Found { path, kind }: Found) -> Result<()> {
+        if let Some(restored) = prune::restore_if_set_aside(&recorder.master.tree, &path) {
+            return self.note(recorder, &restored);
+        }
         if recorder.events.is_excluded(&path, kind == Kind::Dir) {
             return Ok(());
         }
@@ -143,7 +154,9 @@ impl Scan {
                 parent = Some((node.path.parent(), recorder.master.tree.dir(&node.path.parent()).ok()));
             }
             let now = parent.as_ref().and_then(|(_, dir)| dir.as_ref()?.stat(&node.path).ok()?);
-            if recorder.events.is_excluded(&node.path, node.stat.kind == Kind::Dir) {
+            let is_lost_and_found =
+                parent.as_ref().and_then(|(_, dir)| dir.as_ref()).is_some_and(|dir| dir.is_lost_and_found(&node.path));
+            if is_lost_and_found || recorder.events.is_excluded(&node.path, node.stat.kind == Kind::Dir) {
                 recorder.remove(&node.path, Farewell::Forgotten)?;
             } else if now.is_none_or(|now| !now.matches(&node.stat)) {
                 self.note(recorder, &node.path)?;
@@ -173,7 +186,7 @@ impl Scan {
 
 fn journal(recorder: &mut Recorder<'_, '_>, path: &RelPath) -> Result<()> {
     let cold = recorder.master.is_cold();
-    match recorder.look(path, Reason { may_defer: !cold, ..Reason::default() })? {
+    match recorder.look(path, Reason { may_defer: true, ..Reason::default() })? {
         // What became of it while the master was down is unknown, so its replicas are left alone.
         Looked::Missing | Looked::Unreadable if cold => recorder.remove(path, Farewell::Forgotten),
         Looked::Missing => {

@@ -10,6 +10,7 @@ use super::compare::Pace;
 use super::index::Nodes;
 use super::{Client, Finding, Master};
 use crate::config::write_atomically;
+use crate::store::stored::TimeV1;
 use crate::wire::query::PAGE_ENTRIES;
 use crate::wire::{RelPath, Timestamp};
 
@@ -20,9 +21,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Kept in a file, so that restarts neither repeat a pass nor put it off for ever.
 #[derive(Serialize, Deserialize)]
 struct Position {
-    last_pass: Timestamp,
+    last_pass: TimeV1,
     /// The last path done in a pass that is under way.
-    after: Option<RelPath>,
+    after: Option<Vec<u8>>,
 }
 
 struct Log;
@@ -42,7 +43,7 @@ pub fn run(master: &Master, saved: &Path) {
     let save = |position: &Position| write_atomically(saved, &serde_json::to_vec(position)?, 0o644);
     let mut position =
         std::fs::read(saved).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_else(|| {
-            let first = Position { last_pass: Timestamp::now(), after: None };
+            let first = Position { last_pass: Timestamp::now().into(), after: None };
             let _ = save(&first);
             first
         });
@@ -51,7 +52,7 @@ pub fn run(master: &Master, saved: &Path) {
             && master
                 .rules()
                 .scrub_every
-                .is_some_and(|every| position.after.is_some() || position.last_pass.age() >= every)
+                .is_some_and(|every| position.after.is_some() || Timestamp::from(position.last_pass).age() >= every)
         {
             // A subordinate that is away makes the scrub wait for it. Its own problem is on show.
             if step(master, &mut position, &pace).and_then(|()| save(&position)).is_err() || position.after.is_none() {
@@ -62,8 +63,9 @@ pub fn run(master: &Master, saved: &Path) {
 }
 
 fn step(master: &Master, position: &mut Position, pace: &Pace<'_>) -> Result<()> {
-    let mut nodes = master.index.read()?.nodes_under(&RelPath::ROOT, position.after.as_ref(), PAGE_ENTRIES)?;
-    let last = nodes.last().map(|node| node.path.clone());
+    let after = position.after.as_ref().and_then(|after| RelPath::new(after).ok());
+    let mut nodes = master.index.read()?.nodes_under(&RelPath::ROOT, after.as_ref(), PAGE_ENTRIES)?;
+    let last = nodes.last().map(|node| node.path.as_bytes().to_vec());
     let mut reached = Vec::new();
     for peer in master.peers() {
         reached.extend(master.reach(&peer, [0; 2], false, pace.cancelled)?.map(|session| (peer, session)));
@@ -71,7 +73,7 @@ fn step(master: &Master, position: &mut Position, pace: &Pace<'_>) -> Result<()>
     nodes.retain(|node| reached.iter().all(|(peer, _)| node.is_delivered(peer.state.lock().marks)));
     master.verify_nodes(&reached, &nodes, true, pace, &Log)?;
     if last.is_none() {
-        position.last_pass = Timestamp::now();
+        position.last_pass = Timestamp::now().into();
     }
     position.after = last;
     Ok(())

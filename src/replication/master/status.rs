@@ -55,8 +55,11 @@ fn oldest_undelivered(index: &Snapshot, marks: [u64; 2]) -> Result<Option<Entry>
 impl Peer {
     fn status(&self, index: &Snapshot, errors: &mut Vec<FileError>) -> Result<SubordinateStatus> {
         let (state, now) = (self.state.lock(), Instant::now());
-        let halt = state.problem.iter().filter_map(|problem| Some((problem.path.as_ref()?, &problem.cause)));
-        for (path, cause) in halt.chain(state.failing.values().map(|(path, cause)| (path, cause))) {
+        let halts = || state.holds.iter().flatten().map(|hold| &hold.halt);
+        for (path, cause) in halts()
+            .map(|halt| (&halt.path, &halt.cause))
+            .chain(state.failing.values().map(|(path, cause)| (path, cause)))
+        {
             errors.push(FileError {
                 path: path.to_string(),
                 cause: cause.clone(),
@@ -67,17 +70,23 @@ impl Peer {
         let owed = index.counters.bytes.wrapping_sub(state.paid_bytes).cast_signed().max(0).cast_unsigned();
         // Never 0 while data is still to be made durable.
         let bytes_behind = owed.saturating_sub(self.totals.settled_bytes.load(Relaxed)).max(owed.min(1));
+        let queued_bytes = if oldest.is_some() { bytes_behind } else { 0 };
+        let lacked_bytes = state.lacks.values().fold(0u64, |sum, lack| sum.saturating_add(lack.bytes));
+        let oldest_change =
+            state.lacks.values().map(|lack| lack.since).chain(oldest.as_ref().map(|entry| entry.seen_at)).min();
+        let held_path = halts().map(|halt| halt.path.clone()).find(|path| !path.is_root());
         let (raw_bytes, wire_bytes) = (self.totals.raw_bytes.load(Relaxed), self.totals.wire.bytes());
         Ok(SubordinateStatus {
             address: self.address.to_string(),
             name: state.name.clone(),
-            connected: state.session.is_some(),
-            problem: state.problem.as_ref().map(|problem| problem.cause.clone()),
+            // A halt ends the session, and the next is opened at once.
+            connected: state.session.is_some() || (state.problem.is_none() && held_path.is_some()),
+            problem: state.trouble().cloned(),
             streams: if state.session.is_some() { self.totals.streams.load(Relaxed) } else { 0 },
             compression: self.totals.method.lock().map(|method| method.to_string()),
-            bytes_behind: if oldest.is_some() { bytes_behind } else { 0 },
-            seconds_behind: oldest.as_ref().map_or(0.0, |entry| entry.seen_at.age().as_secs_f64()),
-            waiting_on: oldest.map(|entry| entry.path.to_string()),
+            bytes_behind: queued_bytes.saturating_add(lacked_bytes),
+            seconds_behind: oldest_change.map_or(0.0, |seen_at| seen_at.age().as_secs_f64()),
+            waiting_on: held_path.or(oldest.map(|entry| entry.path)).map(|path| path.to_string()),
             raw_bytes,
             wire_bytes,
             raw_bytes_per_second: state.raw_rate.per_second(now, raw_bytes),

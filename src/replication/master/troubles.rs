@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::Master;
 use super::index::Node;
-use crate::store;
+use crate::store::{self, companions};
 use crate::wire::{RelPath, fingerprint};
 
 const MOST_REMEMBERED: usize = 10_000;
@@ -20,7 +20,7 @@ struct Vanished {
 
 #[derive(Default)]
 pub(super) struct Troubles {
-    faults: BTreeMap<RelPath, (String, Instant)>,
+    faults: BTreeMap<RelPath, (store::Error, Instant)>,
     logged_specials: HashSet<u64>,
     vanished: VecDeque<Vanished>,
     vanished_nodes: HashSet<u64>,
@@ -31,13 +31,21 @@ impl Master {
     pub(super) fn note_fault(&self, error: &store::Error) {
         let faults = &mut self.troubles.lock().faults;
         let has_room = faults.len() < MOST_REMEMBERED || faults.contains_key(&error.path);
-        if has_room && faults.insert(error.path.clone(), (error.to_string(), Instant::now())).is_none() {
-            tracing::warn!("passing over a path, and will try again: {error}");
+        if has_room && faults.insert(error.path.clone(), (error.clone(), Instant::now())).is_none() {
+            tracing::warn!("{error}; it will be tried again");
         }
     }
 
     pub(super) fn has_fault(&self, path: &RelPath) -> bool {
         self.troubles.lock().faults.contains_key(path)
+    }
+
+    /// Whether a fault that may pass was met at or under `top`.
+    pub(super) fn has_passing_fault(&self, top: &RelPath) -> bool {
+        let faults = &self.troubles.lock().faults;
+        let mut from_top =
+            faults.range(top.clone()..).take_while(|(path, _)| path.as_bytes().starts_with(top.as_bytes()));
+        from_top.any(|(path, (error, _))| path.is_within(top) && error.may_pass())
     }
 
     /// Forgets the faults under `top` that a scan begun at `since` did not meet again.
@@ -46,7 +54,7 @@ impl Master {
     }
 
     pub fn faults(&self) -> Vec<(RelPath, String)> {
-        self.troubles.lock().faults.iter().map(|(path, (cause, _))| (path.clone(), cause.clone())).collect()
+        self.troubles.lock().faults.iter().map(|(path, (error, _))| (path.clone(), error.to_string())).collect()
     }
 
     pub(super) fn note_special(&self, path: &RelPath) {
@@ -60,6 +68,10 @@ impl Master {
     /// `entry` is the node, the position that went unsent and that of the delete. It is `None` for
     /// a file that was gone before the master could look at it.
     pub(super) fn note_vanished(&self, path: &RelPath, entry: Option<(&Node, u64, u64)>) {
+        // A database's journal is meant to come and go.
+        if companions::is_companion(&self.tree, path) {
+            return;
+        }
         let mut troubles = self.troubles.lock();
         if let Some((node, unsent, deleted)) = entry {
             if troubles.vanished_nodes.len() == MOST_REMEMBERED {

@@ -10,6 +10,7 @@ use super::doubts::repair;
 use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use super::{Client, Finding, Master};
+use crate::store::companions;
 use crate::telemetry::human_bytes;
 use crate::wire::control::Lane;
 use crate::wire::query::{Answer, Query};
@@ -24,14 +25,10 @@ fn difference(node: &Node, verdict: &Verdict) -> Option<String> {
     match verdict {
         // Its size and attributes have moved on, and only its bytes can be judged.
         Verdict::Equal { ours, .. } if !ours.matches(&node.stat) => None,
-        Verdict::Equal { ours, theirs } if ours.kind == Kind::File && ours.size != theirs.size => {
+        Verdict::Equal { ours, theirs, .. } if ours.kind == Kind::File && ours.size != theirs.size => {
             Some("the replica is longer".into())
         }
-        Verdict::Equal { ours, theirs } if ours.meta.permissions() != theirs.meta.permissions() => {
-            Some("the permissions differ".into())
-        }
-        Verdict::Equal { ours, theirs } if ours.meta.mtime != theirs.meta.mtime => Some("the mtime differs".into()),
-        Verdict::Equal { .. } => None,
+        Verdict::Equal { difference, .. } => difference.map(Into::into),
         Verdict::Differs => Some("the contents differ".into()),
         Verdict::Missing => Some("it is missing".into()),
         Verdict::Unreadable(cause) => Some(cause.clone()),
@@ -106,18 +103,39 @@ impl Master {
                     None => {}
                 }
             }
-            // Nobody saw these bytes change, so either side may be the rotten one. The old ones are kept.
-            let failures =
-                if mend { repair(session, differing.iter().map(|(node, _)| *node), false)? } else { Vec::new() };
-            for (node, what) in differing {
-                client.report(match failures.iter().find(|(path, _)| *path == node.path) {
-                    Some((_, cause)) => {
-                        Finding::failed(&node.path, Some(peer), format!("{what}, and the repair failed: {cause}"))
-                    }
-                    None if mend => Finding::note(&node.path, Some(peer), format!("repaired: {what}")),
-                    None => Finding::failed(&node.path, Some(peer), what),
-                });
+            if mend {
+                self.mend(peer, session, &differing, pace, client)?;
+            } else {
+                differing
+                    .into_iter()
+                    .for_each(|(node, what)| client.report(Finding::failed(&node.path, Some(peer), what)));
             }
+        }
+        Ok(())
+    }
+
+    /// Sends these nodes again, and compares them once more to say whether that helped.
+    fn mend(
+        &self,
+        peer: &Peer,
+        session: &Session,
+        differing: &[(&Node, String)],
+        pace: &Pace<'_>,
+        client: &dyn Client,
+    ) -> Result<()> {
+        // Nobody saw these bytes change, so either side may be the rotten one. The old ones are kept.
+        let failures = repair(session, differing.iter().map(|(node, _)| *node), false)?;
+        let subjects: Vec<_> = differing.iter().map(|(node, _)| Subject::whole(node)).collect();
+        let verdicts = compare(&self.tree, &[&session.source], &subjects, pace)?;
+        for ((node, what), verdict) in differing.iter().zip(verdicts) {
+            let failure = failures.iter().find(|(path, _)| *path == node.path);
+            client.report(match (failure, verdict.first().and_then(|verdict| difference(node, verdict))) {
+                (Some((_, cause)), _) => {
+                    Finding::failed(&node.path, Some(peer), format!("{what}, and the repair failed: {cause}"))
+                }
+                (None, Some(still)) => Finding::failed(&node.path, Some(peer), format!("{still}, even after a repair")),
+                (None, None) => Finding::note(&node.path, Some(peer), format!("repaired: {what}")),
+            });
         }
         Ok(())
     }
@@ -134,12 +152,19 @@ impl Master {
                 }
                 self.verify_nodes(&reached, &nodes, mend, &pace, client)
             })?;
-            reached.iter().try_for_each(|(peer, session)| self.list_extras(peer, session, top, client))?;
+            reached.iter().try_for_each(|(peer, session)| self.list_extras(peer, session, top, mend, client))?;
         }
         Ok(format!("compared {files} file(s), {}, with {} subordinate(s)", human_bytes(bytes), reached.len()))
     }
 
-    fn list_extras(&self, peer: &Peer, session: &Session, top: &RelPath, client: &dyn Client) -> Result<()> {
+    fn list_extras(
+        &self,
+        peer: &Peer,
+        session: &Session,
+        top: &RelPath,
+        mend: bool,
+        client: &dyn Client,
+    ) -> Result<()> {
         let (id, mut start) = (NEXT_LISTING.fetch_add(1, Relaxed), Some(top.clone()));
         while let Answer::Names(names) = session.source.ask(Query::List { id, start: start.take() }).answer()?
             && !names.is_empty()
@@ -147,10 +172,32 @@ impl Master {
             let index = self.index.read()?;
             for name in names {
                 if index.node_at(&name)?.is_none() {
-                    client.report(Finding::note(&name, Some(peer), "only on the replica".into()));
+                    client.report(self.judge_extra(peer, session, &name, mend)?);
                 }
             }
         }
         Ok(())
+    }
+
+    /// A file that only the replica has is no fault, unless it is a database's journal.
+    fn judge_extra(&self, peer: &Peer, session: &Session, path: &RelPath, mend: bool) -> Result<Finding> {
+        let has_bytes = || -> Result<bool> {
+            let answer =
+                session.source.ask(Query::Digest { ranges: vec![(path.clone(), 0..1)], sync: false }).answer()?;
+            let Answer::Digests(digests) = answer else { bail!("the subordinate's answer does not fit the question") };
+            Ok(matches!(digests[..], [Ok(Some(digest))] if digest.hash.is_some()))
+        };
+        let is_stale = companions::is_journal(&self.tree, path) && self.tree.stat(path)?.is_none();
+        let database = companions::database_of(path).filter(|_| is_stale);
+        let database = database.map(|database| self.index.read()?.node_at(&database)).transpose()?.flatten();
+        // Its delete may be on its way.
+        if database.is_none() || self.deliver(std::slice::from_ref(path), &|| false).is_err() || !has_bytes()? {
+            return Ok(Finding::note(path, Some(peer), "only on the replica".into()));
+        }
+        let what = "only on the replica, where it changes how the database beside it is read";
+        if mend && repair(session, &database, false)?.is_empty() && !has_bytes()? {
+            return Ok(Finding::note(path, Some(peer), format!("repaired: it was {what}")));
+        }
+        Ok(Finding::failed(path, Some(peer), what.into()))
     }
 }

@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::compare::Pace;
-use super::doubts::{Failure, resolve};
-use super::index::Nodes;
+use super::doubts::{Failure, repair, resolve};
+use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
+use super::watcher::Scanned;
 use super::{Client, Finding, Master};
+use crate::store::{FileSystem, writers};
 use crate::wire::control::Lane;
 use crate::wire::query::Query;
 use crate::wire::{Kind, RelPath};
@@ -22,14 +24,16 @@ pub struct Target {
     pub marks: [u64; 2],
     /// The last position before the paths were scanned.
     last_before: u64,
+    has_unstamped_writes: bool,
 }
 
 impl Master {
     /// Scans the paths, and returns what a subordinate must reach to have them.
     pub(super) fn target(&self, tops: &[RelPath]) -> Result<Target> {
         let scanned = self.watcher.scan(tops)?;
+        let Scanned { last_before, has_unstamped_writes, .. } = scanned;
         if tops.iter().any(RelPath::is_root) {
-            return Ok(Target { marks: scanned.heads_after, last_before: scanned.last_before });
+            return Ok(Target { marks: scanned.heads_after, last_before, has_unstamped_writes });
         }
         let mut marks = [0; 2];
         for top in tops {
@@ -44,7 +48,7 @@ impl Master {
                 Ok(())
             })?;
         }
-        Ok(Target { marks, last_before: scanned.last_before })
+        Ok(Target { marks, last_before, has_unstamped_writes })
     }
 
     /// Blocks until the peer is connected and has reached the marks. `None` if it was removed.
@@ -57,21 +61,24 @@ impl Master {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Option<Arc<Session>>> {
         loop {
-            if cancelled() || self.has_stopped() {
-                bail!("this node stopped being the master of that DATA_DIR");
+            if cancelled() {
+                bail!("stopped");
+            }
+            if self.has_stopped() {
+                return Err(self.watcher.why_stopped());
             }
             if !self.peers().iter().any(|listed| Arc::ptr_eq(listed, peer)) {
                 return Ok(None);
             }
             let mut state = peer.state.lock();
-            match (&state.session, &state.problem) {
+            match (&state.session, state.trouble()) {
                 (Some(session), _)
                     if Lane::ALL.iter().all(|&lane| state.marks[lane] >= marks[lane])
                         && !session.source.has_ended() =>
                 {
                     return Ok(Some(session.clone()));
                 }
-                (None, Some(problem)) if !patient => bail!("subordinate {}: {}", peer.address, problem.cause),
+                (_, Some(trouble)) if !patient => bail!("subordinate {}: {trouble}", peer.address),
                 _ => drop(peer.changed.wait_for(&mut state, PATIENCE)),
             }
         }
@@ -124,7 +131,7 @@ impl Master {
             done.extend(peers);
         }
         if self.has_stopped() {
-            bail!("this node stopped being the master of that DATA_DIR");
+            return Err(self.watcher.why_stopped());
         }
         for path in self.vanished_between(target.last_before, target.marks[0].max(target.marks[1]), tops) {
             client.report(Finding::failed(&path, None, "it vanished before it could be sent".into()));
@@ -135,7 +142,7 @@ impl Master {
     fn wait_on(&self, peer: &Arc<Peer>, tops: &[RelPath], target: &Target, client: &dyn Client) -> Result<()> {
         let cancelled = || client.has_left();
         while let Some(session) = self.reach(peer, target.marks, true, &cancelled)? {
-            match self.confirm(peer, &session, tops, &cancelled) {
+            match self.confirm(peer, &session, tops, target, &cancelled) {
                 Ok(failures) => {
                     failures
                         .into_iter()
@@ -153,23 +160,37 @@ impl Master {
         Ok(())
     }
 
+    /// Whether someone may be writing to the file through a mapping that leaves no stamp.
+    fn may_change_unstamped(&self, node: &Node) -> bool {
+        self.tree.open_file(&node.path).is_ok_and(|(file, _)| {
+            !writers::stamps_every_mapping(FileSystem::of(&file)) && writers::has_writer(&file) != Some(false)
+        })
+    }
+
     /// Has the subordinate look at its disk, then settles every doubt about these paths.
     fn confirm(
         &self,
         peer: &Peer,
         session: &Session,
         tops: &[RelPath],
+        target: &Target,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Vec<Failure>> {
+        session.protect_top(self)?;
         let (rules, mut failures) = (self.rules(), Vec::new());
         for top in tops {
             session.source.ask(Query::Audit(top.clone())).answer()?;
-            let must_reread = |node: &super::index::Node, is_broken: bool| {
-                is_broken || !rules.append_only.matches(node.path.as_path(), false)
-            };
+            let must_reread =
+                |node: &Node, is_broken: bool| is_broken || !rules.append_only.matches(node.path.as_path(), false);
             resolve((self, peer, session), top, &Pace { rest: 0, sync: false, cancelled }, must_reread, |failure| {
                 failures.push(failure)
             })?;
+            if target.has_unstamped_writes {
+                self.each_page(top, |mut nodes| {
+                    nodes.retain(|node| must_reread(node, false) && self.may_change_unstamped(node));
+                    repair(session, &nodes, true).map(|more| failures.extend(more))
+                })?;
+            }
         }
         Ok(failures)
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::OFlags;
 
 use super::events::{Event, Events};
+use super::hold::LOOK_EVERY;
 use super::index::{Node, Nodes};
 use super::recorder::{Farewell, Looked, Reason, Recorder, Seen, probe};
 use super::scan::Scan;
@@ -21,8 +22,8 @@ use crate::wire::{RelPath, Stat};
 
 const EVENTS_PER_STEP: usize = 512;
 const SCANNED_PER_STEP: usize = 512;
-/// A new directory up to about this size keeps its place in the order. A larger one is scanned in
-/// the background.
+/// A scan up to about this size keeps its place in the order, ahead of later events. A larger one
+/// goes on in the background, so that live changes do not wait for it.
 const SCANNED_AT_ONCE: usize = 30_000;
 const TRIMMED_PER_STEP: usize = 512;
 const FLUSH_EVERY: Duration = Duration::from_secs(2);
@@ -38,6 +39,8 @@ const RESCAN_WITHOUT_EVENTS: (Duration, u32) = (Duration::from_secs(2), 10);
 pub struct Scanned {
     pub last_before: u64,
     pub heads_after: [u64; 2],
+    /// Part of the tree is where a write through a mapping may leave no stamp.
+    pub has_unstamped_writes: bool,
 }
 
 pub enum Opened {
@@ -49,13 +52,13 @@ pub enum Opened {
     Lost {
         look_at: RelPath,
     },
-    Unreadable(String),
+    Unreadable(crate::store::Error),
 }
 
 enum Command {
     Scan(Vec<RelPath>, Sender<Scanned>),
     Open(u64, Sender<Opened>),
-    Prune(Vec<Node>, Sender<Vec<Result<(), prune::Spared>>>),
+    Prune(Vec<Node>, prune::Terms, Sender<Vec<Result<(), prune::Spared>>>),
     /// Only wakes it. It reads the rules before every step.
     RulesChanged,
     Stop,
@@ -65,6 +68,8 @@ enum Command {
 pub struct Handle {
     commands: Sender<Command>,
     doorbell: Arc<OwnedFd>,
+    /// Why the watcher ended, once it has.
+    ending: OnceLock<String>,
 }
 
 pub struct Mailbox {
@@ -76,7 +81,10 @@ impl Handle {
     pub fn new() -> Result<(Self, Mailbox)> {
         let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (sender, commands) = unbounded();
-        Ok((Self { commands: sender, doorbell: doorbell.clone() }, Mailbox { commands, doorbell }))
+        Ok((
+            Self { commands: sender, doorbell: doorbell.clone(), ending: OnceLock::new() },
+            Mailbox { commands, doorbell },
+        ))
     }
 
     fn send(&self, command: Command) {
@@ -87,7 +95,12 @@ impl Handle {
     fn call<T>(&self, command: impl FnOnce(Sender<T>) -> Command) -> Result<T> {
         let (reply, answer) = bounded(1);
         self.send(command(reply));
-        answer.recv().map_err(|_| anyhow!("the master stopped"))
+        answer.recv().map_err(|_| self.why_stopped())
+    }
+
+    /// Call only once the watcher is ending.
+    pub fn why_stopped(&self) -> anyhow::Error {
+        anyhow!(self.ending.wait().clone())
     }
 
     /// Returns once the journal has every change made under these paths before the call.
@@ -100,8 +113,8 @@ impl Handle {
         self.call(|reply| Command::Open(node, reply))
     }
 
-    pub fn prune(&self, nodes: Vec<Node>) -> Result<Vec<Result<(), prune::Spared>>> {
-        self.call(|reply| Command::Prune(nodes, reply))
+    pub fn prune(&self, nodes: Vec<Node>, terms: prune::Terms) -> Result<Vec<Result<(), prune::Spared>>> {
+        self.call(|reply| Command::Prune(nodes, terms, reply))
     }
 
     pub fn rules_changed(&self) {
@@ -146,12 +159,22 @@ struct Watcher<'a> {
     /// When the index is next written to disk, if it has changed.
     next_flush: Option<Instant>,
     trimming: bool,
+    /// A path that could not be looked at for a reason that may pass, and when to try again. Nothing
+    /// that happened later is journalled meanwhile.
+    held_at: Option<(RelPath, Instant)>,
     flushed_marks: Vec<(String, [u64; 2])>,
 }
 
 pub fn run(master: &Master, mailbox: Mailbox) -> Result<()> {
+    let ended = new_watcher(master).work(&mailbox).map_err(|error| master.explain_index_failure(&error));
+    let cause = ended.as_ref().err().map(ToString::to_string);
+    let _ = master.watcher.ending.set(cause.unwrap_or("this node stopped being the master of that DATA_DIR".into()));
+    ended
+}
+
+fn new_watcher(master: &Master) -> Watcher<'_> {
     let rules = master.rules();
-    let mut watcher = Watcher {
+    Watcher {
         master,
         events: Events::new(rules.exclude.clone()),
         rules,
@@ -162,27 +185,8 @@ pub fn run(master: &Master, mailbox: Mailbox) -> Result<()> {
         next_rescan: Instant::now() + RESCAN.0,
         next_flush: None,
         trimming: false,
+        held_at: None,
         flushed_marks: Vec::new(),
-    };
-    let mut streak = 0;
-    loop {
-        let idle_since = Instant::now();
-        watcher.sleep(&mailbox.doorbell);
-        streak = if idle_since.elapsed() < BUSY_PAUSE { streak + 1 } else { 0 };
-        let commands: Vec<_> = mailbox.commands.try_iter().collect();
-        watcher.adopt_rules();
-        watcher.events.pump()?;
-        let stopping = commands.iter().any(|command| matches!(command, Command::Stop));
-        watcher.step()?;
-        commands.into_iter().try_for_each(|command| watcher.obey(command))?;
-        watcher.serve_requests()?;
-        if stopping {
-            return watcher.flush();
-        }
-        watcher.keep_house()?;
-        if streak > BUSY_STREAK && watcher.scans.is_empty() && watcher.events.due_in().is_none() {
-            std::thread::sleep(BUSY_PAUSE);
-        }
     }
 }
 
@@ -191,12 +195,37 @@ fn overlap(one: &RelPath, other: &RelPath) -> bool {
 }
 
 impl Watcher<'_> {
+    fn work(&mut self, mailbox: &Mailbox) -> Result<()> {
+        let mut streak = 0;
+        loop {
+            let idle_since = Instant::now();
+            self.sleep(&mailbox.doorbell);
+            streak = if idle_since.elapsed() < BUSY_PAUSE { streak + 1 } else { 0 };
+            let commands: Vec<_> = mailbox.commands.try_iter().collect();
+            self.adopt_rules();
+            self.events.pump()?;
+            let stopping = commands.iter().any(|command| matches!(command, Command::Stop));
+            self.step()?;
+            commands.into_iter().try_for_each(|command| self.obey(command))?;
+            self.serve_requests()?;
+            if stopping {
+                return self.flush();
+            }
+            self.keep_house()?;
+            if streak > BUSY_STREAK && self.scans.is_empty() && self.events.due_in().is_none() {
+                std::thread::sleep(BUSY_PAUSE);
+            }
+        }
+    }
+
     fn sleep(&self, doorbell: &OwnedFd) {
         let busy = self.trimming || !self.scans.is_empty();
         let chores =
             self.next_flush.unwrap_or(self.next_rescan).min(self.next_rescan).saturating_duration_since(Instant::now());
         let timeout = if busy { Duration::ZERO } else { self.events.due_in().unwrap_or(chores).min(FLUSH_EVERY) };
-        let descriptors = [Some(doorbell.as_fd()), self.events.watches.descriptor()];
+        let is_held = self.held_at.is_some();
+        let timeout = if is_held { LOOK_EVERY } else { timeout };
+        let descriptors = [Some(doorbell.as_fd()), self.events.watches.descriptor().filter(|_| !is_held)];
         let mut waiting: Vec<_> =
             descriptors.into_iter().flatten().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let _ = poll(&mut waiting, timeout.try_into().ok().as_ref());
@@ -232,9 +261,31 @@ impl Watcher<'_> {
         Ok(result)
     }
 
+    fn hold_at(&mut self, path: Option<RelPath>) {
+        self.held_at = path.map(|path| (path, Instant::now() + LOOK_EVERY));
+    }
+
+    /// Whether a scan of everything is still finding changes that came before the queued events.
+    fn must_scan_first(&self) -> bool {
+        let root_scans = || self.scans.iter().filter(|(_, scan)| scan.top.is_root());
+        let is_any_running = root_scans().any(|(_, scan)| scan.has_begun());
+        root_scans().any(|(purpose, scan)| {
+            let is_catching_up = matches!(purpose, Purpose::Startup | Purpose::Event(_));
+            is_catching_up && scan.spent < SCANNED_AT_ONCE && (scan.has_begun() || !is_any_running)
+        })
+    }
+
     fn step(&mut self) -> Result<()> {
-        if self.events.due_in().is_some_and(|due| due.is_zero()) {
-            self.record(apply_events)?;
+        if let Some((path, _)) = self.held_at.take_if(|(_, next_try)| Instant::now() >= *next_try) {
+            self.record(|recorder, _| Scan::new(path.clone()).advance(recorder, usize::MAX))?;
+            self.hold_at(Some(path).filter(|path| self.master.has_passing_fault(path)));
+        }
+        if self.held_at.is_none() && !self.must_scan_first() && self.events.due_in().is_some_and(|due| due.is_zero()) {
+            let unavailable = self.record(apply_events)?;
+            self.hold_at(unavailable);
+        }
+        if self.held_at.is_some() {
+            return Ok(());
         }
         let Some((purpose, mut scan)) = self.scans.pop_front() else { return Ok(()) };
         // A second scan of everything would only halve the speed of the first.
@@ -275,9 +326,9 @@ impl Watcher<'_> {
                 });
             }
             Command::Open(node, reply) => drop(reply.send(self.open(node)?)),
-            Command::Prune(nodes, reply) => {
+            Command::Prune(nodes, terms, reply) => {
                 let outcomes =
-                    self.record(|recorder, _| nodes.iter().map(|node| prune::delete(recorder, node)).collect())?;
+                    self.record(|recorder, _| nodes.iter().map(|node| prune::delete(recorder, node, terms)).collect())?;
                 let _ = reply.send(outcomes);
             }
             Command::RulesChanged | Command::Stop => {}
@@ -311,7 +362,7 @@ impl Watcher<'_> {
             }
             Seen::Deleted => Opened::Gone { vanished: true },
             Seen::Superseded => Opened::Gone { vanished: false },
-            Seen::Unreadable(error) => Opened::Unreadable(error.to_string()),
+            Seen::Unreadable(error) => Opened::Unreadable(error),
         })
     }
 
@@ -342,7 +393,11 @@ impl Watcher<'_> {
                     Some(last_before) if !is_scanning && self.has_applied(request.heard, &request.tops) => {
                         // A crash after this must not make the master forget what it was told is safe.
                         self.flush()?;
-                        let _ = request.reply.send(Scanned { last_before, heads_after: counters.heads });
+                        let _ = request.reply.send(Scanned {
+                            last_before,
+                            heads_after: counters.heads,
+                            has_unstamped_writes: self.events.watches.has_unstamped_writes,
+                        });
                         continue;
                     }
                     Some(_) => {}
@@ -360,6 +415,7 @@ impl Watcher<'_> {
             self.flushed_marks = marks;
             self.trimming = true;
         }
+        self.master.has_saved_first_scan.fetch_or(!self.master.is_cold(), Relaxed);
         Ok(())
     }
 
@@ -374,7 +430,7 @@ impl Watcher<'_> {
         if self.next_flush.is_none() && self.master.marks() != self.flushed_marks {
             self.next_flush = Some(now + FLUSH_EVERY);
         }
-        if self.next_flush.is_some_and(|due| now >= due) {
+        if self.next_flush.is_none_or(|due| now >= due) {
             self.flush()?;
         }
         if self.trimming {
@@ -390,8 +446,10 @@ impl Watcher<'_> {
     }
 }
 
-fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, Scan)>) -> Result<()> {
+/// Stops at a path that cannot be looked at for now, and returns it.
+fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, Scan)>) -> Result<Option<RelPath>> {
     let mut changed_dirs = BTreeSet::new();
+    let mut unavailable = None;
     for _ in 0..EVENTS_PER_STEP {
         let Some((position, event)) = recorder.events.take() else { break };
         changed_dirs.extend(event.names().map(RelPath::parent).filter(|dir| !dir.is_root()));
@@ -427,14 +485,18 @@ fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, 
                 if !scans.iter().any(|(_, scan)| scan.top.is_root() && !scan.has_begun()) {
                     scans.push_back((Purpose::Event(recorder.events.taken()), Scan::new(RelPath::ROOT)));
                 }
-                continue;
+                break;
             }
         };
         if looked == Looked::NewDir || unknown_below {
-            let mut scan = Scan::new(path);
+            let mut scan = Scan::new(path.clone());
             if !scan.advance(recorder, SCANNED_AT_ONCE)? {
                 scans.push_back((Purpose::Event(recorder.events.taken()), scan));
             }
+        }
+        if matches!(looked, Looked::NewDir | Looked::Unreadable) && recorder.master.has_passing_fault(&path) {
+            unavailable = Some(path);
+            break;
         }
     }
     for dir in changed_dirs {
@@ -442,5 +504,5 @@ fn apply_events(recorder: &mut Recorder<'_, '_>, scans: &mut VecDeque<(Purpose, 
             scans.push_back((Purpose::Event(recorder.events.taken()), Scan::new(dir)));
         }
     }
-    Ok(())
+    Ok(unavailable)
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 
-use crate::store::Dir;
+use crate::store::{Dir, FileSystem, writers};
 use crate::wire::RelPath;
 
 pub enum Notice {
@@ -40,6 +40,8 @@ pub struct Watches {
     buffer: Vec<u8>,
     /// Some directory has no watch.
     pub has_gaps: bool,
+    /// Some directory is on a file system where a write through a mapping may leave no stamp.
+    pub has_unstamped_writes: bool,
 }
 
 impl Watches {
@@ -49,7 +51,15 @@ impl Watches {
             .inspect_err(|error| tracing::warn!("changes are found by scanning only: inotify: {error}; {cure}"))
             .ok();
         let (paths, by_path, in_transit) = Default::default();
-        Self { has_gaps: inotify.is_none(), inotify, paths, by_path, in_transit, buffer: vec![0; 64 << 10] }
+        Self {
+            has_gaps: inotify.is_none(),
+            has_unstamped_writes: false,
+            inotify,
+            paths,
+            by_path,
+            in_transit,
+            buffer: vec![0; 64 << 10],
+        }
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -57,6 +67,7 @@ impl Watches {
     }
 
     pub fn add(&mut self, dir: &Dir, path: &RelPath) {
+        self.has_unstamped_writes |= !writers::stamps_every_mapping(FileSystem::of(dir));
         let Some(inotify) = &self.inotify else { return };
         let content = WatchMask::MODIFY | WatchMask::CLOSE_WRITE | WatchMask::ATTRIB | WatchMask::EXCL_UNLINK;
         match inotify.watches().add(dir.proc_path(), content | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE)
@@ -145,7 +156,9 @@ impl Watches {
         } else if has(EventMask::DELETE) {
             Notice::Removed
         } else {
-            Notice::Changed { wrote: has(EventMask::MODIFY) }
+            Notice::Changed {
+                wrote: has(EventMask::MODIFY) || (self.has_unstamped_writes && has(EventMask::CLOSE_WRITE)),
+            }
         };
         Some(Report::At { path, is_dir, notice })
     }

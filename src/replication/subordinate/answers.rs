@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
+use rustix::fs::OFlags;
 use tokio::sync::Notify;
 
-use crate::engine::sink::Destination;
-use crate::store::{Found, Ledger, Record, Trust, Walk, digest};
-use crate::wire::RelPath;
+use super::Troubles;
+use crate::engine::sink::{Destination, Policy};
+use crate::store::{Found, Ledger, Mount, Record, Trust, Walk, attributes, digest};
 use crate::wire::query::{Answer, Doubt, PAGE_ENTRIES, Query};
+use crate::wire::{Kind, RelPath};
 
 /// Listings that a master began and never finished are dropped beyond this many.
 const MOST_LISTINGS: usize = 16;
@@ -21,6 +23,7 @@ type Listing = Box<dyn Iterator<Item = crate::store::Result<Found>> + Send>;
 pub(super) struct Answers {
     destination: Arc<Destination>,
     ledger: Arc<Ledger>,
+    troubles: Arc<Troubles>,
     listings: Mutex<BTreeMap<u64, Listing>>,
     pub session_ended: AtomicBool,
     /// Raised when the replica turns out to have been wiped or replaced under the session.
@@ -28,10 +31,11 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    pub fn new(destination: Arc<Destination>, ledger: Arc<Ledger>) -> Self {
+    pub fn new(destination: Arc<Destination>, ledger: Arc<Ledger>, troubles: Arc<Troubles>) -> Self {
         Self {
             destination,
             ledger,
+            troubles,
             listings: Mutex::default(),
             session_ended: AtomicBool::new(false),
             displaced: Notify::new(),
@@ -39,7 +43,8 @@ impl Answers {
     }
 
     pub fn answer(&self, query: Query) -> Result<Answer> {
-        let (Destination { tree, staging, .. }, ledger) = (&*self.destination, &self.ledger);
+        let Destination { tree, staging, spelling, .. } = &*self.destination;
+        let ledger = &self.ledger;
         self.destination.check_in_place().inspect_err(|_| self.displaced.notify_one())?;
         match query {
             Query::Audit(top) => self.audit(&top)?,
@@ -68,13 +73,52 @@ impl Answers {
                     ranges.len() <= PAGE_ENTRIES && ranges.iter().all(|(path, _)| !path.is_reserved()),
                     "that cannot be asked"
                 );
-                let read = |(path, range)| digest(tree, &path, range, sync).map_err(|error| error.to_string());
+                let read = |(path, range)| {
+                    let found = spelling.check(tree, &path).and_then(|()| digest(tree, &path, range, sync));
+                    found.map(|found| found.map(|(digest, _)| digest)).map_err(|error| error.to_string())
+                };
                 return Ok(Answer::Digests(ranges.into_iter().map(read).collect()));
             }
             Query::List { id, start } => return self.list(id, start),
             Query::Reclaim { idle } => staging.reclaim(idle),
+            Query::Ready { lane, path, needed_bytes } => {
+                self.check_ready(&path, needed_bytes)?;
+                self.troubles.note_ready(lane);
+            }
+            Query::Restrict(top) => {
+                if !attributes::restrict(tree.root(), &top)? {
+                    tracing::warn!(
+                        "DATA_DIR is open to users whom the master's keeps out, and its mode cannot be changed"
+                    );
+                }
+            }
         }
         Ok(Answer::Done)
+    }
+
+    /// Fails if the fault that halted a lane at `path` can be seen to be still there.
+    fn check_ready(&self, path: &RelPath, needed_bytes: u64) -> Result<()> {
+        ensure!(!path.is_reserved(), "that cannot be asked");
+        let (above, dir) = self.destination.tree.nearest_dir_above(path)?;
+        let space = rustix::fs::fstatvfs(&dir)?;
+        let free_blocks = if rustix::process::geteuid().is_root() { space.f_bfree } else { space.f_bavail };
+        ensure!(free_blocks.saturating_mul(space.f_frsize) >= needed_bytes, "the disk is still full");
+        let is_leased = above == path.parent() && dir.open(path, OFlags::RDWR).is_err_and(|error| error.is_leased());
+        ensure!(!is_leased, "the lease is still held");
+        Ok(())
+    }
+
+    /// Takes note of a volume that is mounted at `path`, if one is.
+    fn look_for_mount(&self, path: &RelPath) -> Result<()> {
+        let Destination { tree, staging, policy, .. } = &*self.destination;
+        let mount = |path: &RelPath| tree.dir(path).ok().and_then(|dir| Mount::of(dir).ok());
+        if let Policy::Replica { volumes, .. } = policy
+            && mount(path).is_some_and(|inner| Some(inner) != mount(&path.parent()))
+        {
+            volumes.observe(path)?;
+            staging.adopt_leftovers_in(path);
+        }
+        Ok(())
     }
 
     /// Doubts every file under `top` that is no longer as we wrote it.
@@ -90,6 +134,8 @@ impl Answers {
         {
             ensure!(!self.session_ended.load(Relaxed), "the session ended");
             after = Some(last.clone());
+            let mut dirs = records.iter().filter(|(_, record)| record.stat.is_some_and(|stat| stat.kind == Kind::Dir));
+            dirs.try_for_each(|(path, _)| self.look_for_mount(path))?;
             records.retain(|(path, record)| is_damaged(path, record));
             if !records.is_empty() {
                 // Some of those may only have been caught in the middle of being published.

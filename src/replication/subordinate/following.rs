@@ -10,13 +10,54 @@ use crate::wire::hello::Node;
 use crate::wire::printable;
 
 const FILE: &str = "following.json";
+const MOST_REMEMBERED_RUNS: usize = 64;
+
+/// These types are the stored format. A field that is added needs a default.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct KnownMaster {
+    id: String,
+    pub name: String,
+    #[serde(default = "first_term")]
+    term: u64,
+}
+
+fn first_term() -> u64 {
+    1
+}
+
+/// The runs of the master that is followed. A clone of it has its identity, but runs of its own.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Runs {
+    accepted: u64,
+    /// Runs that a later one replaced. One that calls again was never stopped, so the two are clones.
+    replaced: Vec<u64>,
+    clones: Vec<u64>,
+}
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Following {
-    pub master: Option<Node>,
+    pub master: Option<KnownMaster>,
     /// The name given to `pts follow`, until a master of that name calls.
     pub awaited: Option<String>,
-    barred: Vec<Node>,
+    barred: Vec<KnownMaster>,
+    #[serde(default)]
+    runs: Runs,
+}
+
+fn remember(runs: &mut Vec<u64>, run: u64) {
+    if !runs.contains(&run) {
+        runs.insert(0, run);
+        runs.truncate(MOST_REMEMBERED_RUNS);
+    }
+}
+
+/// What a master is told when another has its identity.
+pub fn clone_refusal(caller: &Node) -> anyhow::Error {
+    anyhow::anyhow!(
+        "another master with this one's identity replicates to it, so one is a clone of the other; stop one for good, \
+         and if this is the one that stays, run `pts follow {}` on the subordinate",
+        printable(&caller.name)
+    )
 }
 
 impl Following {
@@ -46,25 +87,81 @@ impl Following {
         self.barred.extend(self.master.take());
         self.barred.retain(|barred| barred.name != name);
         self.awaited = Some(name.into());
+        self.runs = Runs::default();
+    }
+
+    fn known_masters(&self) -> impl Iterator<Item = &KnownMaster> {
+        self.master.iter().chain(&self.barred)
+    }
+
+    /// The term that this node has as a master: one more than that of any that it has followed.
+    pub fn term_as_master(&self) -> u64 {
+        self.known_masters().map(|master| master.term).max().unwrap_or(0).saturating_add(1)
+    }
+
+    /// What to tell a master that calls this node, which is the master `own`.
+    pub fn advice_between_masters(&self, own: &Node, caller: &Node) -> String {
+        let own_name = &own.name;
+        let caller_name = printable(&caller.name);
+        if caller.term < own.term && self.known_masters().any(|master| master.id == caller.id) {
+            format!("it has taken over from {caller_name}, so run `pts follow {own_name}` on {caller_name}")
+        } else if caller.term > own.term {
+            format!("to make it step down, run `pts follow {caller_name}` on it")
+        } else {
+            "on the one that should step down, run `pts follow` with the other's name".into()
+        }
     }
 
     /// Takes `caller` as the master, or says why not.
     pub fn admit(&mut self, caller: &Node) -> Result<()> {
-        let cure = format!("to change that, run `pts follow {}` on it", printable(&caller.name));
+        let caller_name = printable(&caller.name);
+        let cure = format!("to change that, run `pts follow {caller_name}` on it");
+        let is_barred = self.barred.iter().any(|barred| barred.id == caller.id);
         match (&self.master, &self.awaited) {
             (Some(master), _) if master.id == caller.id => {}
             (Some(master), _) if master.name == caller.name => {
                 bail!("it follows another master of the same name; {cure}")
             }
-            (Some(Node { name, .. }), _) => bail!("it follows the master {}; {cure}", printable(name)),
-            (None, Some(name)) if *name != caller.name => bail!("it follows the master {}; {cure}", printable(name)),
-            _ if self.barred.iter().any(|barred| barred.id == caller.id) => {
-                bail!("it has barred this master, under an earlier name")
+            (Some(master), _) if is_barred => {
+                let name = printable(&master.name);
+                bail!("it follows the master {name}, which has taken over; run `pts follow {name}` on {caller_name}")
             }
+            (Some(master), _) => bail!("it follows the master {}; {cure}", printable(&master.name)),
+            (None, Some(name)) if *name != caller.name => {
+                let name = printable(name);
+                bail!(
+                    "it follows the master {name}, which has not called yet; if {name} is taking over, run \
+                     `pts follow {name}` on {caller_name}, and if not, `pts follow {caller_name}` on the subordinate"
+                )
+            }
+            _ if is_barred => bail!("it has barred this master, under an earlier name"),
             _ => {}
         }
-        (self.master, self.awaited) = (Some(caller.clone()), None);
+        self.master = Some(KnownMaster { id: caller.id.clone(), name: caller.name.clone(), term: caller.term });
+        self.awaited = None;
         Ok(())
+    }
+
+    /// Whether a master with these runs, newest first, is known to be a clone of the one that is followed.
+    pub fn is_clone(&self, history: &[u64]) -> bool {
+        let Runs { accepted, replaced, clones } = &self.runs;
+        let latest_known = history.iter().find(|run| *run == accepted || clones.contains(run));
+        history.first().is_some_and(|run| replaced.contains(run)) || latest_known.is_some_and(|run| run != accepted)
+    }
+
+    /// Refuses this run from now on, and the runs that follow from it.
+    pub fn bar_run(&mut self, run: u64) {
+        // A clone of a running machine shares even its run.
+        if run != self.runs.accepted {
+            remember(&mut self.runs.clones, run);
+        }
+    }
+
+    pub fn accept_run(&mut self, run: u64) {
+        let earlier = std::mem::replace(&mut self.runs.accepted, run);
+        if earlier != run {
+            remember(&mut self.runs.replaced, earlier);
+        }
     }
 }
 
@@ -74,7 +171,7 @@ mod tests {
 
     #[test]
     fn the_first_master_is_followed_until_another_is_named() {
-        let node = |id: &str, name: &str| Node { id: id.into(), name: name.into() };
+        let node = |id: &str, name: &str| Node { id: id.into(), name: name.into(), term: 1 };
         let mut following = Following::default();
         following.admit(&node("1", "east")).unwrap();
         assert!(following.admit(&node("2", "west")).is_err() && following.admit(&node("3", "east")).is_err());
@@ -83,5 +180,21 @@ mod tests {
         following.admit(&node("2", "west")).unwrap();
         following.follow("east");
         following.admit(&node("1", "east")).unwrap();
+    }
+
+    #[test]
+    fn of_two_clones_the_one_that_lost_stays_out() {
+        // Run 1 was cloned while it ran. The clone's first run, 2, got in while 1 was cut off.
+        let mut following = Following::default();
+        following.accept_run(1);
+        assert!(!following.is_clone(&[2, 1]));
+        following.accept_run(2);
+        assert!(following.is_clone(&[1]));
+        following.bar_run(1);
+        assert!(following.is_clone(&[3, 1]));
+        assert!(!following.is_clone(&[4, 2, 1]));
+        assert!(!following.is_clone(&[5]), "a lost index has no history");
+        following.follow("east");
+        assert!(!following.is_clone(&[3, 1]));
     }
 }

@@ -2,39 +2,54 @@
 
 mod answers;
 mod following;
+mod troubles;
 
 use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::{Mutex, MutexGuard, watch};
 
 use answers::Answers;
 pub use following::Following;
+use following::clone_refusal;
+use troubles::Troubles;
 
 use crate::config::Home;
 use crate::engine::sink::{Destination, Driver, Policy, Sink};
 use crate::engine::window_for;
 use crate::io::blocking;
-use crate::link::{GREETING_PATIENCE, Link};
-use crate::store::{Ledger, Owner, Staging, Tree};
+use crate::link::{GREETING_PATIENCE, HEARTBEAT, Link};
+use crate::store::{KnownVolumes, Ledger, Owner, Spelling, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
+use crate::wire::control::{Halt, Lane, ToSource};
 use crate::wire::hello::{MAX_GREETING_BYTES, Node, Reply, Resume, Token, Welcome};
-use crate::wire::printable;
+use crate::wire::{RelPath, printable};
+
+/// The session that is open.
+#[derive(Clone)]
+struct Connection {
+    /// The address by which the master dialled.
+    via: String,
+    sink: Sink,
+}
 
 pub struct Subordinate {
     home: Home,
     pub log: Arc<TransferLog>,
+    pub troubles: Arc<Troubles>,
     /// Opened when first needed.
     ledger: Mutex<Option<Arc<Ledger>>>,
+    /// Held while a caller is judged, so that two that call at once are told apart.
+    door: Mutex<()>,
     /// Whoever holds this has the session.
     turn: Mutex<()>,
     /// Changes whenever the present session must end.
     dismissals: watch::Sender<()>,
-    /// The address by which the connected master dialled.
-    connected_via: RefCell<Option<String>>,
+    connection: RefCell<Option<Connection>>,
 }
 
 /// A master that was let in, and has not been welcomed yet.
@@ -43,23 +58,46 @@ pub struct Admitted<'a> {
     _turn: MutexGuard<'a, ()>,
     dismissed: watch::Receiver<()>,
     ledger: Arc<Ledger>,
-    via: String,
     answers: Arc<Answers>,
     window: usize,
     driver: Driver,
     pub sink: Sink,
 }
 
+/// Fails if a volume that held the replica is not mounted, and remembers the one that it is on.
+pub fn open_volumes(home: &Home, data_dir: &Path) -> Result<KnownVolumes> {
+    let volumes = KnownVolumes::load(home, data_dir)?;
+    volumes.check()?;
+    volumes.observe(&RelPath::ROOT)?;
+    Ok(volumes)
+}
+
+fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tree, StagingAreas, Policy)> {
+    let shown = data_dir.display();
+    let tree = Tree::open(data_dir)
+        .map_err(|error| anyhow!("its DATA_DIR {shown} cannot be opened: {error}; create or mount it"))?;
+    let volumes = open_volumes(home, data_dir)?;
+    let staging = StagingAreas::open(&tree, Owner::Replication);
+    if let Err(error) = staging.top() {
+        bail!(
+            "{error}; ptsd there must be able to write in {shown}: check its owner, its space, and ReadWritePaths under systemd"
+        );
+    }
+    ledger.recover(&tree).context("cannot write its ledger")?;
+    Ok((tree, staging, Policy::Replica { ledger, volumes }))
+}
+
 impl Subordinate {
     pub fn new(home: &Home) -> Self {
-        let log = Arc::new(TransferLog::new(home.log("receiver.log")));
         Self {
             home: home.clone(),
-            log,
+            log: Arc::new(TransferLog::new(home.log("receiver.log"))),
+            troubles: Arc::default(),
             ledger: Mutex::default(),
+            door: Mutex::default(),
             turn: Mutex::default(),
             dismissals: watch::Sender::new(()),
-            connected_via: RefCell::new(None),
+            connection: RefCell::new(None),
         }
     }
 
@@ -69,13 +107,14 @@ impl Subordinate {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.connected_via.borrow().is_some()
+        self.connection.borrow().is_some()
     }
 
     /// Ends the session, and returns once all that it published is durable.
     pub async fn dismiss(&self) {
         self.dismissals.send_replace(());
         let _turn = self.turn.lock().await;
+        self.troubles.clear();
         self.ledger.lock().await.take_if(|ledger| Arc::strong_count(ledger) == 1);
     }
 
@@ -88,62 +127,123 @@ impl Subordinate {
         Ok(open.insert(ledger).clone())
     }
 
-    /// Errors are worded for the master's operator, who is told them.
-    pub async fn admit(&self, caller: &Node, via: String, data_dir: &Path) -> Result<Admitted<'_>> {
-        let before = Following::load(&self.home)?;
-        let mut following = before.clone();
+    /// Whether the open session's master is still speaking. A master calls again only after it has
+    /// hung up, so the caller is then another one.
+    async fn is_session_alive(&self) -> bool {
+        const LOOK_EVERY: Duration = Duration::from_millis(20);
+        // What a master sent before it hung up may still be arriving.
+        const LAST_WORDS: Duration = HEARTBEAT;
+        let began = tokio::time::Instant::now();
+        let mut heard_before = 0;
+        while began.elapsed() < LAST_WORDS + 3 * HEARTBEAT {
+            let Some(heard) = self.connection.borrow().as_ref().map(|open| open.sink.messages_heard()) else { break };
+            if began.elapsed() < LAST_WORDS {
+                heard_before = heard;
+            } else if heard > heard_before {
+                return true;
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        false
+    }
+
+    /// Decides whether the caller is the master to follow. `runs` are its own, newest first.
+    async fn judge(&self, caller: &Node, via: &str, runs: &[u64]) -> Result<()> {
+        let run = *runs.first().context("the master names no run")?;
+        let mut following = Following::load(&self.home)?;
         following.admit(caller)?;
-        if let Some(other) = self.connected_via.borrow().as_ref().filter(|other| **other != via) {
-            bail!("it is the same node as {}; list it only once in SUBORDINATES", printable(other));
+        if let Some(other) = self.connection.borrow().as_ref().filter(|open| open.via != via) {
+            bail!("it is the same node as {}; list it only once in SUBORDINATES", printable(&other.via));
+        }
+        let is_clone = following.is_clone(runs) || self.is_session_alive().await;
+        // `pts follow` may have run meanwhile.
+        let before = Following::load(&self.home)?;
+        following = before.clone();
+        following.admit(caller)?;
+        if is_clone {
+            following.bar_run(run)
+        } else {
+            following.accept_run(run)
         }
         if following != before {
             following.save(&self.home)?;
         }
+        if is_clone { Err(clone_refusal(caller)) } else { Ok(()) }
+    }
+
+    /// Errors are worded for the master's operator, who is told them.
+    pub async fn admit(&self, caller: &Node, via: String, runs: &[u64], data_dir: &Path) -> Result<Admitted<'_>> {
+        let _door = self.door.lock().await;
+        self.judge(caller, &via, runs).await?;
         // The master has given up on any session that is still open here.
         self.dismissals.send_replace(());
         let dismissed = self.dismissals.subscribe();
-        let (_turn, ledger) = (self.turn.lock().await, self.ledger().await?);
-        let (data_dir, policy) = (data_dir.to_owned(), Policy::Replica(ledger.clone()));
-        let (log, peer) = (self.log.clone(), printable(&caller.name));
-        let destination = blocking(move || {
-            let tree = Tree::open(&data_dir).map_err(|error| {
-                anyhow!("its DATA_DIR {} cannot be opened: {error}; create or mount it", data_dir.display())
-            })?;
-            let staging = Staging::open(&tree, Owner::Replication).map_err(|error| {
- anyhow!("{error}; ptsd there must be able to write in {}: check its owner, its space, and ReadWritePaths under systemd", data_dir.display())
-})?;
-            anyhow::Ok(Arc::new(Destination { tree, staging, policy, log, peer }))
-        })
-        .await?;
-
-        let (answers, window) = (Arc::new(Answers::new(destination.clone(), ledger.clone())), window_for(1));
+        let _turn = self.turn.lock().await;
+        let ledger = self.ledger().await?;
+        let opening = {
+            let home = self.home.clone();
+            let data_dir = data_dir.to_owned();
+            let ledger = ledger.clone();
+            blocking(move || open_replica(&home, &data_dir, ledger))
+        };
+        let (tree, staging, policy) = match opening.await {
+            Ok(opened) => opened,
+            Err(error) => {
+                self.reopen_if_failed(ledger).await;
+                return Err(error);
+            }
+        };
+        let destination = Arc::new(Destination {
+            tree,
+            staging,
+            spelling: Spelling::default(),
+            policy,
+            log: self.log.clone(),
+            peer: printable(&caller.name),
+            has_the_user: false,
+        });
+        self.troubles.note_admitted(runs[0]);
+        let answers = Arc::new(Answers::new(destination.clone(), ledger.clone(), self.troubles.clone()));
+        let window = window_for(1);
         let answering = answers.clone();
-        let (sink, driver) = Sink::new(
-            destination.clone(),
-            window,
-            Arc::new(move |query| answering.answer(query).map_err(|error| format!("{error:#}"))),
-        );
-        Ok(Admitted { subordinate: self, _turn, dismissed, ledger, via, answers, window, driver, sink })
+        let answerer = Arc::new(move |query| answering.answer(query).map_err(|error| format!("{error:#}")));
+        let (sink, driver) = Sink::new(destination, window, answerer);
+        self.connection.replace(Some(Connection { via, sink: sink.clone() }));
+        Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
+    }
+
+    /// After an I/O error redb refuses everything until it is opened again.
+    async fn reopen_if_failed(&self, ledger: Arc<Ledger>) {
+        if !blocking(move || ledger.is_usable()).await {
+            self.ledger.lock().await.take();
+        }
     }
 }
 
 impl Admitted<'_> {
     /// Runs the session, and returns why it ended.
     pub async fn serve(self, link: Link, node: Node, session: Token, stop: impl Future<Output = ()>) -> anyhow::Error {
-        let Self { subordinate, _turn, mut dismissed, ledger, via, answers, window, driver, .. } = self;
-
+        let Self { subordinate, _turn, mut dismissed, ledger, answers, window, driver, .. } = self;
         let begin = async {
             let (run, marks) = ledger.position()?;
             link.send_message(&Reply::Welcome(Welcome { node, session, window: window as u32, run, marks })).await?;
             let resume = tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<Resume>(MAX_GREETING_BYTES));
             let Resume { run, valid_through } = resume.await.context("the master fell silent")??;
             let ledger = ledger.clone();
-            blocking(move || ledger.resume(run, valid_through)).await
+            let resumed = blocking(move || ledger.resume(run, valid_through)).await.context("cannot write the ledger");
+            if let Err(error) = &resumed {
+                let halt = Halt::new(Lane::Ordered, &RelPath::ROOT, format_args!("{error:#}"));
+                subordinate.troubles.note_halt(halt.clone());
+                link.send_message(&ToSource::Halted(halt)).await?;
+                // Closing with its messages unread would reset the connection, and might lose ours.
+                let drain = async { while link.recv_delimited(crate::wire::MAX_MESSAGE_BYTES).await.is_ok() {} };
+                let _ = tokio::time::timeout(HEARTBEAT, drain).await;
+            }
+            resumed
         };
         let ended = match begin.await {
             Err(error) => error,
             Ok(()) => {
-                subordinate.connected_via.replace(Some(via));
                 let stop = async {
                     tokio::select! {
                         _ = dismissed.changed() => {}
@@ -151,15 +251,14 @@ impl Admitted<'_> {
                         () = stop => {}
                     }
                 };
-                driver.run(link, stop, drop).await.into()
+                let ended = driver.run(link, stop, drop).await;
+                ended.halt.into_iter().for_each(|halt| subordinate.troubles.note_halt(halt));
+                ended.cause.into()
             }
         };
-        subordinate.connected_via.take();
+        subordinate.connection.take();
         answers.session_ended.store(true, Relaxed);
-        // After an I/O error redb refuses everything until it is opened again.
-        if !blocking(move || ledger.is_usable()).await {
-            subordinate.ledger.lock().await.take();
-        }
+        subordinate.reopen_if_failed(ledger).await;
         ended
     }
 }

@@ -81,6 +81,13 @@ impl Disk {
         eventually("the disk is free", || Command::new("umount").arg(self.path()).output().unwrap().status.success());
     }
 
+    /// Leaves this many MiB free, and returns the file that takes the rest.
+    pub fn fill_but(&self, mebibytes: usize) -> PathBuf {
+        let ballast = "mount/.nzpts-ballast";
+        self.run(&format!("fallocate -l 1G {ballast} || truncate -s -{mebibytes}M {ballast}; sync -f mount"));
+        self.dir.path().join(ballast)
+    }
+
     /// Stops the file system without writing anything more. Then `unmount` and `mount` it.
     pub fn cut_power(&self) {
         self.run("xfs_io -x -c shutdown mount");

@@ -3,11 +3,13 @@
 pub mod data;
 pub mod etcd;
 pub mod host;
+pub mod mounts;
 mod node;
 pub mod pool;
 pub mod proxy;
 pub mod sshd;
 pub mod trees;
+pub mod writer;
 
 use std::time::{Duration, Instant};
 

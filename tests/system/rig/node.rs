@@ -70,7 +70,9 @@ impl Node {
     pub fn new(name: &str, backend: &str, sibling: Option<&Node>) -> Self {
         let scratch = tempfile::Builder::new().prefix("pts-test-").tempdir_in("/var/tmp").unwrap();
         let home = scratch.path().join("home");
-        let programs = Path::new(env!("CARGO_BIN_EXE_ptsd")).parent().unwrap().into();
+        // `PTS_PROGRAMS` tries the tests on other programs, such as those of a package.
+        let built = Path::new(env!("CARGO_BIN_EXE_ptsd")).parent().unwrap();
+        let programs = std::env::var_os("PTS_PROGRAMS").map_or(built.into(), PathBuf::from);
         let node = Self {
             data: home.join("data"),
             home,
@@ -94,6 +96,25 @@ impl Node {
         )
         .expect(0, &[]);
         node
+    }
+
+    /// A running daemon with no master, to copy to and from.
+    pub fn serving(backend: &str) -> Self {
+        let mut node = Self::new("west", backend, None);
+        node.start();
+        node
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("pts://{}/{path}", self.address())
+    }
+
+    /// Runs a line of bash in the scratch directory, with this node's programs and home.
+    pub fn shell(&self, line: &str) -> Outcome {
+        let path = format!("{}:{}", self.programs.display(), std::env::var("PATH").unwrap());
+        let mut bash = Command::new("bash");
+        bash.args(["-c", line]).current_dir(self.scratch()).env("PATH", path).env("PTS_HOME", &self.home);
+        bash.output().unwrap().into()
     }
 
     pub fn scratch(&self) -> &Path {
@@ -204,11 +225,19 @@ impl Node {
 
     /// Runs `work` while the daemon is frozen, so that it meets all the changes at once.
     pub fn frozen(&self, work: impl FnOnce()) {
+        self.freeze();
+        work();
+        self.thaw();
+    }
+
+    pub fn freeze(&self) {
         self.signal(Signal::STOP);
         let is_stopped =
             |task: &PathBuf| fs::read_to_string(task.join("status")).is_ok_and(|status| status.contains("(stopped)"));
         eventually("the watcher is stopped", || self.threads("pts-watch").iter().all(is_stopped));
-        work();
+    }
+
+    pub fn thaw(&self) {
         self.signal(Signal::CONT);
     }
 
@@ -340,9 +369,16 @@ impl Pair {
         self.master.start();
     }
 
-    /// Waits, then demands equal trees.
+    /// Demands that the trees become equal by themselves, and only then that `pts wait` agrees.
     #[track_caller]
     pub fn converge(&self) {
+        trees::await_same(&self.master.data, &self.replica.data);
+        self.converge_by_waiting();
+    }
+
+    /// For changes that nothing reports, and that `pts wait` must find.
+    #[track_caller]
+    pub fn converge_by_waiting(&self) {
         self.master.wait();
         trees::assert_same(&self.master.data, &self.replica.data);
     }

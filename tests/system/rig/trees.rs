@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::PATIENCE;
 
 fn entries_under(top: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for entry in fs::read_dir(top).into_iter().flatten().flatten() {
-        if entry.file_type().unwrap().is_dir() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             found.extend(entries_under(&entry.path()));
         }
         found.push(entry.path());
@@ -22,37 +25,48 @@ pub fn files_under(top: &Path) -> Vec<PathBuf> {
     entries_under(top).into_iter().filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_file())).collect()
 }
 
-pub fn hash_of(path: &Path) -> u64 {
-    let (mut file, mut hasher, mut buffer) = (File::open(path).unwrap(), DefaultHasher::new(), vec![0; 1 << 18]);
-    while let length @ 1.. = file.read(&mut buffer).unwrap() {
+fn try_hash(path: &Path) -> io::Result<u64> {
+    let mut file = File::open(path)?;
+    let mut hasher = DefaultHasher::new();
+    let mut buffer = vec![0; 1 << 18];
+    while let length @ 1.. = file.read(&mut buffer)? {
         hasher.write(&buffer[..length]);
     }
-    hasher.finish()
+    Ok(hasher.finish())
 }
 
-fn describe(top: &Path) -> BTreeMap<PathBuf, String> {
-    let one = |path: PathBuf| {
-        let name = path.strip_prefix(top).unwrap().to_owned();
-        if name.as_os_str().as_encoded_bytes().starts_with(b".nzpts") {
-            return None;
-        }
-        let found = path.symlink_metadata().unwrap();
-        let content = match found.file_type() {
-            kind if kind.is_file() => format!("{} bytes {:x}", found.len(), hash_of(&path)),
-            kind if kind.is_symlink() => format!("link to {:?}", fs::read_link(&path).unwrap()),
-            kind if kind.is_dir() => "directory".into(),
-            _ => return None,
-        };
-        let (mode, owner) = (found.mode() & 0o1777, (found.uid(), found.gid()));
-        Some((name, format!("{content} {mode:o} {owner:?} {}.{:09}", found.mtime(), found.mtime_nsec())))
+pub fn hash_of(path: &Path) -> u64 {
+    try_hash(path).unwrap()
+}
+
+/// `None` for an entry that is not replicated.
+fn describe_entry(path: &Path, reads_bytes: bool) -> io::Result<Option<String>> {
+    let found = path.symlink_metadata()?;
+    let content = match found.file_type() {
+        kind if kind.is_file() => format!("{} bytes {:x}", found.len(), if reads_bytes { try_hash(path)? } else { 0 }),
+        kind if kind.is_symlink() => format!("link to {:?}", fs::read_link(path)?),
+        kind if kind.is_dir() => "directory".into(),
+        _ => return Ok(None),
     };
-    entries_under(top).into_iter().filter_map(one).collect()
+    let mode = found.mode() & 0o1777;
+    Ok(Some(format!("{content} {mode:o} {}:{} {}.{:09}", found.uid(), found.gid(), found.mtime(), found.mtime_nsec())))
+}
+
+fn describe(top: &Path, reads_bytes: bool) -> io::Result<BTreeMap<PathBuf, String>> {
+    let mut described = BTreeMap::new();
+    for path in entries_under(top) {
+        let name = path.strip_prefix(top).unwrap();
+        if !name.as_os_str().as_encoded_bytes().starts_with(b".nzpts") {
+            described.extend(describe_entry(&path, reads_bytes)?.map(|text| (name.to_owned(), text)));
+        }
+    }
+    Ok(described)
 }
 
 /// Names, bytes, link targets, permissions, owners and mtimes.
 #[track_caller]
 pub fn assert_same(one: &Path, other: &Path) {
-    let (one, other) = (describe(one), describe(other));
+    let [one, other] = [one, other].map(|top| describe(top, true).unwrap());
     let differs = |name: &&PathBuf| one.get(*name) != other.get(*name);
     let differences: Vec<_> = one
         .keys()
@@ -62,4 +76,19 @@ pub fn assert_same(one: &Path, other: &Path) {
         .map(|name| (name, one.get(name), other.get(name)))
         .collect();
     assert!(differences.is_empty(), "{differences:#?}");
+}
+
+/// Like `assert_same`, for trees that are still changing.
+#[track_caller]
+pub fn await_same(one: &Path, other: &Path) {
+    let are_same = |reads_bytes| {
+        describe(one, reads_bytes).is_ok_and(|one| describe(other, reads_bytes).is_ok_and(|other| one == other))
+    };
+    let deadline = Instant::now() + PATIENCE;
+    while !(are_same(false) && are_same(true)) {
+        if Instant::now() > deadline {
+            assert_same(one, other);
+        }
+        std::thread::sleep(Duration::from_millis(30));
+    }
 }

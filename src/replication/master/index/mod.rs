@@ -3,21 +3,23 @@
 //! A subordinate is a position in the journal. Trimming leaves each file's latest entry, so the
 //! journal read from its start is a whole tree, and a new subordinate needs nothing special.
 
+mod format;
+
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use redb::{
     AccessGuard, Database, Durability, ReadOnlyTable, ReadableDatabase, ReadableTable, Table, TableDefinition,
     WriteTransaction,
 };
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use format::Stored;
 
 use crate::store::database::{self, NUMBERS, page};
 use crate::wire::control::Lane;
-use crate::wire::{RelPath, Stat, Timestamp, decode, encode};
+use crate::wire::{Kind, RelPath, Stat, Timestamp, Xattrs};
 
-const FORMAT: u64 = 1;
 const NODES: TableDefinition<'_, u64, &[u8]> = TableDefinition::new("nodes");
 const NAMES: TableDefinition<'_, &[u8], u64> = TableDefinition::new("names");
 const IDENTITIES: TableDefinition<'_, u64, u64> = TableDefinition::new("identities");
@@ -25,6 +27,9 @@ const JOURNAL: TableDefinition<'_, (u8, u64), &[u8]> = TableDefinition::new("jou
 const COUNTERS: TableDefinition<'_, (), &[u8]> = TableDefinition::new("counters");
 /// The last position that each earlier run is known to have reached.
 const RUNS: TableDefinition<'_, u64, u64> = TableDefinition::new("runs");
+/// The latest runs, numbered in their order.
+const HISTORY: TableDefinition<'_, u64, u64> = TableDefinition::new("history");
+const MOST_RUNS_IN_HISTORY: usize = 64;
 /// For each path, the last untrimmed entry of the ordered lane that renamed or deleted it.
 const RESHAPED: TableDefinition<'_, &[u8], u64> = TableDefinition::new("reshaped");
 /// What scans have found, sorted by scan, mtime and name.
@@ -35,13 +40,15 @@ type FoundKey = (u64, i64, u32, &'static [u8]);
 pub const MOST_TAIL_BYTES: u64 = 16 << 20;
 
 /// A file, directory or link. Its id is its lineage: the position of its first entry.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Node {
     pub id: u64,
     pub path: RelPath,
     pub stat: Stat,
     pub identity: Option<u64>,
     pub link_target: Vec<u8>,
+    /// A directory's. Those of a file are read when it is sent.
+    pub xattrs: Xattrs,
     /// The entry that stands for the node once earlier ones are trimmed.
     pub latest: Option<(Lane, u64)>,
     /// Its last entry of any kind in each lane.
@@ -59,19 +66,23 @@ impl Node {
         self.latest.map_or(Lane::Ordered, |(lane, _)| lane)
     }
 
+    pub fn data_bytes(&self) -> u64 {
+        if self.stat.kind == Kind::File { self.stat.size } else { 0 }
+    }
+
     pub fn is_delivered(&self, marks: [u64; 2]) -> bool {
         Lane::ALL.iter().all(|&lane| self.touched[lane] <= marks[lane])
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Gone {
     pub at: u64,
     /// It was deleted, rather than replaced, pruned or excluded.
     pub vanished: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Whole {
         size: u64,
@@ -91,7 +102,23 @@ pub enum Change {
         is_dir: bool,
         replaces: u64,
     },
-    Delete {
+    Delete(Fate),
+}
+
+/// What becomes of a file on the replicas once the master no longer has it. `propagate` is `PROPAGATE_DELETES`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    Stays,
+    Goes,
+    /// It is named like the journal of a database that is still there.
+    Companion {
+        was_watched: bool,
+        propagate: bool,
+    },
+    /// It was renamed to `to`, where it is the node `successor` in the other lane.
+    Superseded {
+        to: RelPath,
+        successor: Option<u64>,
         propagate: bool,
     },
 }
@@ -125,7 +152,7 @@ impl Change {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Entry {
     pub node: u64,
     /// The node's path at the time.
@@ -146,14 +173,14 @@ impl Entry {
     fn reshapes(&self) -> impl Iterator<Item = &RelPath> {
         match &self.change {
             Change::Rename { from, .. } => vec![from, &self.path],
-            Change::Delete { .. } => vec![&self.path],
+            Change::Delete(_) => vec![&self.path],
             _ => vec![],
         }
         .into_iter()
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
     run: u64,
     /// The last position given out, in either lane.
@@ -171,26 +198,49 @@ pub struct Index {
     pub run: u64,
     /// Positions above this are of this run.
     pub run_start: u64,
-    /// The furthest that any subordinate has read. Entries beyond it may still be merged.
-    pub read_up_to: [AtomicU64; 2],
+    /// The latest runs, newest first.
+    pub history: Vec<u64>,
+    claims: Mutex<[Claims; 2]>,
 }
 
-fn decoded<T: DeserializeOwned>(bytes: Option<AccessGuard<'_, &[u8]>>) -> Result<Option<T>> {
-    Ok(bytes.map(|bytes| decode(bytes.value())).transpose()?)
+/// Settles the race for a lane's last entry, between a feeder that would send it and the watcher that
+/// would merge it into the next. If both won, its bytes would go twice.
+#[derive(Clone, Copy, Default)]
+struct Claims {
+    /// Entries up to here may have been sent.
+    read_up_to: u64,
+    /// The entry that the latest merge made.
+    merged_into: u64,
+}
+
+fn decoded<T: Stored>(bytes: Option<AccessGuard<'_, &[u8]>>) -> Result<Option<T>> {
+    bytes.map(|bytes| T::decode(bytes.value())).transpose()
 }
 
 impl Index {
     pub fn open(path: &Path) -> Result<Self> {
-        let (database, run) = (database::open(path, FORMAT)?, u64::from_le_bytes(crate::config::random()?));
+        let database = database::open_migrating(path, format::FORMAT, format::migrate)?;
+        let run = u64::from_le_bytes(crate::config::random()?);
+        let claims = Mutex::default();
         let transaction = database.begin_write()?;
         transaction.delete_table(FOUND)?;
-        let mut writer = Writer::open(&transaction, [u64::MAX; 2])?;
+        let mut writer = Writer::open(&transaction, &claims)?;
         let Counters { run: previous, last: run_start, heads, .. } = writer.counters;
         transaction.open_table(RUNS)?.insert(previous, run_start)?;
         writer.counters.run = run;
         writer.close()?;
+        let history = add_to_history(&transaction, run)?;
         transaction.commit()?;
-        Ok(Self { database, run, run_start, read_up_to: heads.map(AtomicU64::new) })
+        *claims.lock() = heads.map(|head| Claims { read_up_to: head, merged_into: 0 });
+        Ok(Self { database, run, run_start, history, claims })
+    }
+
+    /// Call before sending the entry at `head`, the last of its lane in some snapshot. False if it may
+    /// have been merged since, in which case the watcher is about to wake the feeders.
+    pub fn claim(&self, lane: Lane, head: u64) -> bool {
+        let claims = &mut self.claims.lock()[lane];
+        claims.read_up_to = claims.read_up_to.max(head).max(claims.merged_into);
+        head >= claims.merged_into
     }
 
     /// How much of what a subordinate heard in `run` is still in the journal.
@@ -221,7 +271,7 @@ impl Index {
     pub fn write<T>(&self, change: impl FnOnce(&mut Writer<'_>) -> Result<T>) -> Result<T> {
         let mut transaction = self.database.begin_write()?;
         transaction.set_durability(Durability::None)?;
-        let mut writer = Writer::open(&transaction, self.read_up_to.each_ref().map(|position| position.load(Relaxed)))?;
+        let mut writer = Writer::open(&transaction, &self.claims)?;
         let result = change(&mut writer)?;
         writer.close()?;
         transaction.commit()?;
@@ -235,6 +285,16 @@ impl Index {
         }
         Ok(transaction.commit()?)
     }
+}
+
+fn add_to_history(transaction: &WriteTransaction, run: u64) -> Result<Vec<u64>> {
+    let mut history = transaction.open_table(HISTORY)?;
+    let number = history.last()?.map_or(0, |(number, _)| number.value() + 1);
+    history.insert(number, run)?;
+    if let Some(too_old) = number.checked_sub(MOST_RUNS_IN_HISTORY as u64) {
+        history.remove(too_old)?;
+    }
+    history.iter()?.rev().map(|pair| Ok(pair?.1.value())).collect()
 }
 
 fn mark_name(address: &str, lane: Lane) -> String {
@@ -281,7 +341,7 @@ fn entries_after(
     let range = journal.range((lane as u8, mark.saturating_add(1))..=(lane as u8, u64::MAX))?;
     Ok(range.map(|pair| {
         let (key, bytes) = pair?;
-        Ok((key.value().1, decode(bytes.value())?))
+        Ok((key.value().1, Entry::decode(bytes.value())?))
     }))
 }
 
@@ -310,7 +370,7 @@ impl Snapshot {
 
 pub struct Writer<'a> {
     pub counters: Counters,
-    read_up_to: [u64; 2],
+    claims: &'a Mutex<[Claims; 2]>,
     nodes: Table<'a, u64, &'static [u8]>,
     names: Table<'a, &'static [u8], u64>,
     identities: Table<'a, u64, u64>,
@@ -327,12 +387,12 @@ impl Nodes for Writer<'_> {
 }
 
 impl<'a> Writer<'a> {
-    fn open(transaction: &'a WriteTransaction, read_up_to: [u64; 2]) -> Result<Self> {
+    fn open(transaction: &'a WriteTransaction, claims: &'a Mutex<[Claims; 2]>) -> Result<Self> {
         let saved_counters = transaction.open_table(COUNTERS)?;
         let counters = decoded(saved_counters.get(())?)?.unwrap_or_default();
         Ok(Self {
             counters,
-            read_up_to,
+            claims,
             nodes: transaction.open_table(NODES)?,
             names: transaction.open_table(NAMES)?,
             identities: transaction.open_table(IDENTITIES)?,
@@ -344,7 +404,7 @@ impl<'a> Writer<'a> {
     }
 
     fn close(mut self) -> Result<()> {
-        self.saved_counters.insert((), &*encode(&self.counters))?;
+        self.saved_counters.insert((), &*self.counters.encode())?;
         Ok(())
     }
 
@@ -357,7 +417,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn save(&mut self, node: &Node) -> Result<()> {
-        self.nodes.insert(node.id, &*encode(node))?;
+        self.nodes.insert(node.id, &*node.encode())?;
         Ok(())
     }
 
@@ -381,7 +441,10 @@ impl<'a> Writer<'a> {
 
     /// Adds an entry for `node` at its present path. The caller saves the node.
     pub fn journal(&mut self, node: &mut Node, lane: Lane, change: Change) -> Result<u64> {
-        let (head, position) = (self.counters.heads[lane], self.counters.last + 1);
+        // An entry for a buried node would have a replica overwrite or delete whatever has its path now.
+        anyhow::ensure!(node.gone.is_none(), "{} was to be journalled after its end", node.path);
+        let head = self.counters.heads[lane];
+        let position = self.counters.last + 1;
         let mut entry = Entry {
             node: node.id,
             path: node.path.clone(),
@@ -395,14 +458,15 @@ impl<'a> Writer<'a> {
         for path in entry.reshapes().filter(|_| lane == Lane::Ordered) {
             self.reshaped.insert(path.as_bytes(), position)?;
         }
-        if entry.change.size().is_some() || matches!(entry.change, Change::Delete { .. }) {
+        if entry.change.size().is_some() || matches!(entry.change, Change::Delete(_)) {
             entry.supersedes = node.latest.replace((lane, position));
         }
         // One busy file makes one entry while no subordinate is reading.
-        let may_merge = entry.supersedes == Some((lane, head)) && head > self.read_up_to[lane];
+        let may_merge = entry.supersedes == Some((lane, head));
         let last: Option<Entry> = if may_merge { decoded(self.journal.get((lane as u8, head))?)? } else { None };
         if let Some(last) = last
             && let Some(change) = last.change.then(&entry.change)
+            && self.claim_for_merge(lane, head, position)
         {
             self.journal.remove((lane as u8, head))?;
             self.counters.bytes = self.counters.bytes.wrapping_sub(last.change.bytes());
@@ -413,8 +477,17 @@ impl<'a> Writer<'a> {
         }
         self.counters.bytes = self.counters.bytes.wrapping_add(entry.change.bytes());
         (self.counters.last, self.counters.heads[lane], node.touched[lane]) = (position, position, position);
-        self.journal.insert((lane as u8, position), &*encode(&entry))?;
+        self.journal.insert((lane as u8, position), &*entry.encode())?;
         Ok(position)
+    }
+
+    fn claim_for_merge(&self, lane: Lane, head: u64, position: u64) -> bool {
+        let claims = &mut self.claims.lock()[lane];
+        let is_unread = head > claims.read_up_to;
+        if is_unread {
+            claims.merged_into = position;
+        }
+        is_unread
     }
 
     fn prerequisite(&self, node: &Node, lane: Lane, entry: &Entry) -> Result<u64> {
@@ -453,7 +526,7 @@ impl<'a> Writer<'a> {
                 if entry.change.size().is_none() {
                     self.journal.remove((lane as u8, position))?;
                 }
-                if matches!(entry.change, Change::Delete { .. }) {
+                if matches!(entry.change, Change::Delete(_)) {
                     self.nodes.remove(entry.node)?;
                 }
                 self.counters.floors[lane] = position;

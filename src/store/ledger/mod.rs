@@ -1,7 +1,10 @@
 //! A subordinate's record of the files that it wrote for its master, and of how far it has got.
 //!
 //! A file is ours only while it still looks as its record says. A record reaches the disk after
-//! the file did, so a crash can only make the ledger claim too little.
+//! the file did, so a crash can only make the ledger claim too little. The log of intents makes that up.
+
+mod format;
+mod intents;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -9,21 +12,25 @@ use std::path::Path;
 use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
 use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, WriteTransaction};
-use serde::{Deserialize, Serialize};
 
+pub use intents::Intent;
+use intents::IntentLog;
+
+use super::Tree;
 use super::database::{self, NUMBERS, number, page};
 use crate::wire::control::Lane;
-use crate::wire::{RelPath, Stat, decode, encode};
+use crate::wire::{RelPath, Stat};
 
-const FORMAT: u64 = 1;
 const RECORDS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("records");
 /// The paths whose records are not `Sound`.
 const DOUBTS: TableDefinition<'_, &[u8], ()> = TableDefinition::new("doubts");
 const RUN: &str = "run";
 const MARKS: [&str; 2] = ["ordered_mark", "urgent_mark"];
+/// For each lane, the number of the last note of intents whose changes are committed.
+const LAST_INTENTS: [&str; 2] = ["ordered_intent", "urgent_intent"];
 const PAGE: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trust {
     Sound,
     /// The master's file may differ in bytes that were not read again.
@@ -32,7 +39,7 @@ pub enum Trust {
     Stale,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Record {
     pub lineage: u64,
     pub as_of: u64,
@@ -66,6 +73,7 @@ pub struct Ledger {
     database: Database,
     /// Records of files that are published but not yet synced.
     pending: Mutex<HashMap<RelPath, Option<Record>>>,
+    intents: Mutex<IntentLog>,
     /// Held shared while files and their records change, and exclusively to see both at rest.
     pub publishing: RwLock<()>,
 }
@@ -76,7 +84,7 @@ struct Tables<'a> {
 }
 
 fn get(records: &impl ReadableTable<&'static [u8], &'static [u8]>, path: &RelPath) -> Result<Option<Record>> {
-    Ok(records.get(path.as_bytes())?.map(|bytes| decode(bytes.value())).transpose()?)
+    records.get(path.as_bytes())?.map(|bytes| format::decode(bytes.value())).transpose()
 }
 
 impl<'a> Tables<'a> {
@@ -86,7 +94,7 @@ impl<'a> Tables<'a> {
 
     fn set(&mut self, path: &RelPath, record: Option<&Record>) -> Result<()> {
         match record {
-            Some(record) => drop(self.records.insert(path.as_bytes(), &*encode(record))?),
+            Some(record) => drop(self.records.insert(path.as_bytes(), &*format::encode(record))?),
             None => drop(self.records.remove(path.as_bytes())?),
         }
         match record {
@@ -112,6 +120,16 @@ impl<'a> Tables<'a> {
         }
     }
 
+    /// Records the file that an intent explains, as one that must be compared again.
+    fn claim(&mut self, tree: &Tree, intent: &Intent) -> Result<()> {
+        let path = intent.path()?;
+        let Some(found) = tree.stat(&path).ok().flatten().filter(|found| intent.explains(found)) else { return Ok(()) };
+        if get(&self.records, &path)?.is_some_and(|record| record.describes(&found)) {
+            return Ok(());
+        }
+        self.set(&path, Some(&Record { as_of: intent.as_of, stat: Some(found), ..Record::missing(intent.lineage) }))
+    }
+
     fn move_tree(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
         self.each(from, |tables, path, record| {
             tables.set(path, None)?;
@@ -122,8 +140,12 @@ impl<'a> Tables<'a> {
 
 impl Ledger {
     pub fn open(path: &Path) -> Result<Self> {
-        let ledger =
-            Self { database: database::open(path, FORMAT)?, pending: Mutex::default(), publishing: RwLock::default() };
+        let ledger = Self {
+            database: database::open(path, format::FORMAT)?,
+            pending: Mutex::default(),
+            intents: Mutex::new(IntentLog::open(&path.with_extension("intents"))?),
+            publishing: RwLock::default(),
+        };
         ledger.write(|_, _| Ok(()))?;
         Ok(ledger)
     }
@@ -145,6 +167,28 @@ impl Ledger {
     pub fn position(&self) -> Result<(u64, [u64; 2])> {
         let numbers = self.database.begin_read()?.open_table(NUMBERS)?;
         Ok((number(&numbers, RUN)?, [number(&numbers, MARKS[0])?, number(&numbers, MARKS[1])?]))
+    }
+
+    /// Takes back the files that the last session published and did not record. Call it before each session.
+    pub fn recover(&self, tree: &Tree) -> Result<()> {
+        let mut log = self.intents.lock();
+        let numbers = self.database.begin_read()?.open_table(NUMBERS)?;
+        let committed = [number(&numbers, LAST_INTENTS[0])?, number(&numbers, LAST_INTENTS[1])?];
+        let intents = log.read(committed)?;
+        if !intents.is_empty() {
+            self.write(|tables, _| intents.iter().try_for_each(|intent| tables.claim(tree, intent)))?;
+        }
+        Ok(log.restart(committed[0].max(committed[1]))?)
+    }
+
+    /// Notes changes that are about to be made, and returns the number of the note.
+    pub fn intend(&self, lane: Lane, intents: Vec<Intent>) -> std::io::Result<u64> {
+        self.intents.lock().append(lane, intents)
+    }
+
+    /// Call before the changes are synced, so that their intents reach the disk no later.
+    pub fn start_writing_intents(&self) {
+        self.intents.lock().start_write_back();
     }
 
     /// Begins a session. A master in a new run may have lost the end of its journal, and the bytes
@@ -180,14 +224,16 @@ impl Ledger {
     }
 
     /// Call once the files that these changes describe are synced.
-    pub fn commit(&self, lane: Lane, mark: u64, changes: &[Change]) -> Result<()> {
+    pub fn commit(&self, lane: Lane, mark: u64, last_intent: u64, changes: &[Change]) -> Result<()> {
         self.write(|tables, numbers| {
             numbers.insert(MARKS[lane], number(numbers, MARKS[lane])?.max(mark))?;
+            numbers.insert(LAST_INTENTS[lane], number(numbers, LAST_INTENTS[lane])?.max(last_intent))?;
             changes.iter().try_for_each(|change| match change {
                 Change::Set(path, record) => tables.set(path, record.as_ref()),
                 Change::MoveTree { from, to } => tables.move_tree(from, to),
             })
         })?;
+        self.intents.lock().committed(lane, last_intent)?;
         let mut pending = self.pending.lock();
         for change in changes {
             if let Change::Set(path, record) = change

@@ -1,0 +1,209 @@
+//! Publishes the operations that carry no bytes: directories, links, renames and deletes.
+
+use std::io;
+
+use super::Policy;
+use super::publisher::{Publisher, require};
+use crate::store::{Change, Doing, Error, Intent, Record, Result, Trust, Walk, companions, content};
+use crate::wire::control::{Action, Op};
+use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
+
+impl Publisher<'_> {
+    pub fn dir(&mut self, op: &Op, attributes: &Attributes) -> Result<()> {
+        let path = &op.path;
+        let found = self.look_at(path)?;
+        self.make_way(path, found.filter(|found| found.kind != Kind::Dir), false)?;
+        let dir = self.editor.make_dir(path)?;
+        let mut inherited = self.heritage.of(path)?.clone();
+        let existed = found.is_some_and(|found| found.kind == Kind::Dir);
+        if existed && self.destination.ledger().is_none() {
+            inherited = inherited.keeping_setup_of(&dir).doing("look at", path)?;
+        }
+        let (shortfalls, stat) = self.editor.set_dir(path, attributes, &inherited)?;
+        self.note_shortfalls(path, shortfalls);
+        self.heritage.forget(path);
+        self.vouch(op, Some(stat), 0, Trust::Sound);
+        Ok(())
+    }
+
+    pub fn symlink(&mut self, op: &Op, meta: &Meta, target: &[u8]) -> Result<()> {
+        let tree = &self.destination.tree;
+        let path = &op.path;
+        let found = self.look_at(path)?;
+        if found.is_none_or(|found| found.kind != Kind::Symlink) || tree.read_link(path)? != target {
+            let is_expendable = op.may_replace && self.may_overwrite(path, op.lineage, found)?;
+            let overwrite = self.make_way(path, found, is_expendable)?;
+            require(self.editor.symlink(path, target, overwrite)?, path)?;
+        }
+        self.editor.set_link_meta(path, meta)?;
+        self.vouch(op, tree.stat(path)?, 0, Trust::Sound);
+        Ok(())
+    }
+
+    /// What is at the operation's path, if we wrote it for that lineage and nobody has touched it.
+    fn own_entry(&self, op: &Op) -> Result<Option<Stat>> {
+        let Some(record) = self.record_of(&op.path, op.lineage)? else { return Ok(None) };
+        // A directory changes with its entries, and is only ever removed empty.
+        let was_dir = record.stat.is_some_and(|ours| ours.kind == Kind::Dir);
+        let is_ours = |found: &Stat| (was_dir && found.kind == Kind::Dir) || record.describes(found);
+        Ok(self.destination.tree.stat(&op.path)?.filter(is_ours))
+    }
+
+    pub fn forget(&mut self, op: &Op) -> Result<()> {
+        if self.record_of(&op.path, op.lineage)?.is_some() {
+            self.set(&op.path, None);
+        }
+        Ok(())
+    }
+
+    pub fn delete(&mut self, op: &Op) -> Result<()> {
+        if let Some(found) = self.own_entry(op)? {
+            self.unlink(&op.path, found.kind)?;
+        }
+        self.forget(op)
+    }
+
+    /// See [`Action::Withdraw`].
+    pub fn withdraw(&mut self, op: &Op, was_watched: bool, propagate: bool) -> Result<()> {
+        let tree = &self.destination.tree;
+        if !companions::is_companion(tree, &op.path) {
+            return if propagate { self.delete(op) } else { self.forget(op) };
+        }
+        if was_watched && self.own_entry(op)?.is_some() {
+            return self.delete(op);
+        }
+        let is_anothers = self.destination.record(&op.path)?.is_some_and(|record| record.lineage != op.lineage);
+        if let Some(found) = tree.stat(&op.path)?.filter(|found| found.kind == Kind::File && !is_anothers) {
+            self.keep(&op.path, &found, "would change how the database beside it is read")?;
+        }
+        self.forget(op)
+    }
+
+    /// Whether the file at `longer` starts with all the bytes of the one at `path`.
+    fn is_prefix_of(&self, path: &RelPath, longer: &RelPath) -> bool {
+        let tree = &self.destination.tree;
+        let (Ok((file, stat)), Ok((other, other_stat))) = (tree.open_file(path), tree.open_file(longer)) else {
+            return false;
+        };
+        stat.size <= other_stat.size && content::equal(&file, &other, 0..stat.size).unwrap_or(false)
+    }
+
+    /// See [`Action::Supersede`].
+    pub fn supersede(&mut self, op: &Op, by: &RelPath, lineage: u64, may_move: bool) -> Result<()> {
+        let Some(found) = self.own_entry(op)? else { return self.forget(op) };
+        let has_arrived = self.record_of(by, lineage)?.is_some_and(|record| record.trust != Trust::Stale);
+        if has_arrived || self.is_prefix_of(&op.path, by) {
+            return self.delete(op);
+        }
+        if !(may_move && self.editor.rename(&op.path, by, found.kind, false)?) {
+            self.keep(&op.path, &found, "was renamed, but did not arrive under its new name")?;
+        }
+        self.forget(op)
+    }
+
+    pub fn rename(&mut self, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
+        let tree = &self.destination.tree;
+        let to = &op.path;
+        let record = self.record_of(from, op.lineage)?;
+        let written = record.and_then(|record| record.stat);
+        let is_ours =
+            |found: &Stat| written.is_some_and(|ours| ours.inode == found.inode) && (found.kind == Kind::Dir) == is_dir;
+        let Some((record, source)) = record.zip(tree.stat(from)?.filter(is_ours)) else {
+            if is_dir && tree.stat(to)?.as_ref().is_some_and(is_ours) {
+                // It was renamed just before a crash.
+                return self.follow_dir(from, to);
+            }
+            return self.skip_rename(op, from, replaces);
+        };
+        if to.is_within(from) || from.is_within(to) {
+            return Err(Error::new("rename", from, io::Error::from(io::ErrorKind::InvalidInput)));
+        }
+        let as_of = record.as_of.max(op.as_of);
+        let is_intact = record.describes(&source);
+        if is_intact && !is_dir {
+            self.intend(|| vec![Intent::place(to, op.lineage, as_of, &source)])?;
+        }
+        if self.is_respelling(from, to)? {
+            self.editor.respell(from, to)?;
+        } else if is_dir {
+            self.move_dir(from, to)?;
+        } else {
+            self.move_over(from, source.kind, to, replaces)?;
+        }
+        self.destination.spelling.forget(from);
+        if is_dir {
+            return self.follow_dir(from, to);
+        }
+        let stat = if is_intact { tree.stat(to)? } else { record.stat };
+        self.set(from, None);
+        self.set(to, Some(Record { stat, as_of, ..record }));
+        Ok(())
+    }
+
+    /// There is nothing to move, so the file will be sent, over what the rename overwrote.
+    fn skip_rename(&mut self, op: &Op, from: &RelPath, replaces: u64) -> Result<()> {
+        if self.record_of(from, op.lineage)?.is_some() {
+            self.set(from, None);
+        }
+        if let Some(overwritten) = self.record_of(&op.path, replaces)? {
+            self.set(&op.path, Some(Record { lineage: op.lineage, trust: Trust::Stale, ..overwritten }));
+        }
+        Ok(())
+    }
+
+    /// Has all that is known of a directory move with it.
+    fn follow_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        self.out.changes.push(Change::MoveTree { from: from.clone(), to: to.clone() });
+        match &self.destination.policy {
+            Policy::Replica { volumes, .. } => volumes.follow_rename(from, to),
+            Policy::Copy { .. } => Ok(()),
+        }
+    }
+
+    /// Whether the destination's file system takes the two paths for one.
+    fn is_respelling(&self, from: &RelPath, to: &RelPath) -> Result<bool> {
+        let tree = &self.destination.tree;
+        if from.parent() != to.parent() || tree.stat(to)?.is_none() {
+            return Ok(false);
+        }
+        Ok(self.destination.spelling.clash_at(tree, to)?.is_some_and(|clash| clash.stored_as.as_ref() == Some(from)))
+    }
+
+    fn move_over(&mut self, from: &RelPath, kind: Kind, to: &RelPath, replaces: u64) -> Result<()> {
+        let found = self.look_at(to)?;
+        let overwrite = self.make_way(to, found, kind != Kind::Dir && self.may_overwrite(to, replaces, found)?)?;
+        require(self.editor.rename(from, to, kind, overwrite)?, to)
+    }
+
+    /// One rename, unless the replica has a directory there already. Then the two are merged.
+    fn move_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        if self.look_at(to)?.is_none_or(|found| found.kind != Kind::Dir) || self.unlink(to, Kind::Dir)? {
+            return self.move_over(from, Kind::Dir, to, 0);
+        }
+        let mut entries = Walk::new(&self.destination.tree);
+        entries.descend(from.clone());
+        for entry in entries.collect::<Result<Vec<_>>>()? {
+            let place = to.join(entry.path.name()).doing("rename", &entry.path)?;
+            match entry.kind {
+                Kind::Dir => self.move_dir(&entry.path, &place)?,
+                kind => self.move_over(&entry.path, kind, &place, 0)?,
+            }
+        }
+        self.unlink(from, Kind::Dir).map(drop)
+    }
+
+    pub fn apply_to_names(&mut self, op: &Op) -> Result<()> {
+        match &op.action {
+            Action::Dir(attributes) => self.dir(op, attributes),
+            Action::Symlink { meta, target } => self.symlink(op, meta, target),
+            Action::Rename { from, is_dir, replaces } => self.rename(op, from, *is_dir, *replaces),
+            Action::Delete => self.delete(op),
+            Action::Forget => self.forget(op),
+            Action::Withdraw { was_watched, propagate } => self.withdraw(op, *was_watched, *propagate),
+            Action::Supersede { by, lineage, may_move } => self.supersede(op, by, *lineage, *may_move),
+            Action::Expect if self.record_of(&op.path, op.lineage)?.is_some() => Ok(()),
+            Action::Expect | Action::Missed => self.doubt(op),
+            Action::Nothing | Action::File(_) | Action::Append { .. } => Ok(()),
+        }
+    }
+}

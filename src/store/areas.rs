@@ -1,0 +1,123 @@
+//! Finds the staging directory for each file, so that publishing it is one rename.
+//!
+//! The one at the top serves the top's own mount. Each mount further down gets another, which is
+//! there only while it holds something, because it lies among the user's files.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::{Doing, Mount, Owner, Result, Staging, Tree};
+use crate::wire::RelPath;
+
+pub struct StagingAreas {
+    tree: Tree,
+    owner: Owner,
+    /// An error if the top is closed to us. Directories further down may still be open.
+    top: Result<Staging>,
+    /// By the directory that holds each. Held shared while an entry is made in one.
+    nested: RwLock<HashMap<RelPath, Staging>>,
+    /// The latest directory asked about, and the host of its staging directory.
+    latest: Mutex<Option<(RelPath, RelPath)>>,
+}
+
+impl StagingAreas {
+    pub fn open(tree: &Tree, owner: Owner) -> Self {
+        Self {
+            tree: tree.clone(),
+            owner,
+            top: Staging::open(tree, owner),
+            nested: RwLock::default(),
+            latest: Mutex::default(),
+        }
+    }
+
+    pub fn top(&self) -> Result<&Staging> {
+        self.top.as_ref().map_err(Clone::clone)
+    }
+
+    /// The directories on the way to `path` that are on the mount where it lands, highest first.
+    fn hosts_for(&self, path: &RelPath) -> Result<Vec<RelPath>> {
+        let (nearest, dir) = self.tree.nearest_dir_above(path)?;
+        let mount = Mount::of(dir).doing("look at", &nearest)?;
+        if self.top.is_ok() && mount == Mount::of(self.tree.root()).doing("look at", &RelPath::ROOT)? {
+            return Ok(vec![RelPath::ROOT]);
+        }
+        let is_on_it = |level: &RelPath| self.tree.dir(level).is_ok_and(|dir| Mount::of(dir).ok() == Some(mount));
+        let mut hosts: Vec<_> = nearest.ancestry().take_while(is_on_it).collect();
+        hosts.reverse();
+        Ok(hosts)
+    }
+
+    fn open_nested(&self, host: &RelPath) -> Result<()> {
+        if !self.nested.read().contains_key(host) {
+            let mut nested = self.nested.write();
+            if !nested.contains_key(host) {
+                nested.insert(host.clone(), Staging::open_in(&self.tree, host, self.owner)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The first of the hosts that takes a staging directory. Failing that, a file is staged at the top and copied.
+    fn host_for(&self, path: &RelPath) -> Result<RelPath> {
+        let parent = path.parent();
+        if let Some((_, host)) = self.latest.lock().as_ref().filter(|(dir, _)| *dir == parent) {
+            return Ok(host.clone());
+        }
+        let hosts = self.hosts_for(path)?;
+        let host = hosts.into_iter().find(|host| host.is_root() || self.open_nested(host).is_ok()).unwrap_or_default();
+        *self.latest.lock() = Some((parent, host.clone()));
+        Ok(host)
+    }
+
+    /// Runs `make` on the staging directory for the file at `path`.
+    pub fn stage<T>(&self, path: &RelPath, make: impl FnOnce(&Staging) -> Result<T>) -> Result<T> {
+        let host = self.host_for(path)?;
+        if host.is_root() {
+            return make(self.top()?);
+        }
+        loop {
+            if let Some(staging) = self.nested.read().get(&host) {
+                return make(staging);
+            }
+            self.open_nested(&host)?;
+        }
+    }
+
+    /// Takes charge of what an earlier session left in `dir`, so that it can be reclaimed.
+    pub fn adopt_leftovers_in(&self, dir: &RelPath) {
+        if Staging::exists_in(&self.tree, dir, self.owner) {
+            let _ = self.open_nested(dir);
+        }
+    }
+
+    /// The directories that hold a nested area now.
+    pub fn hosts(&self) -> Vec<RelPath> {
+        self.nested.read().keys().cloned().collect()
+    }
+
+    /// Removes the nested areas that are empty.
+    pub fn tidy(&self) {
+        self.latest.lock().take();
+        if let Some(mut nested) = self.nested.try_write().filter(|nested| !nested.is_empty()) {
+            nested.retain(|_, staging| !staging.try_remove(&self.tree));
+        }
+    }
+
+    /// Removes partial files that nobody has touched for `idle`.
+    pub fn reclaim(&self, idle: Duration) {
+        self.top.iter().chain(self.nested.read().values()).for_each(|staging| staging.reclaim(idle));
+        self.tidy();
+    }
+
+    /// For the end of a copy into a directory that is not a `DATA_DIR`.
+    pub fn remove_if_empty(&self) {
+        self.top.iter().chain(self.nested.read().values()).for_each(|staging| staging.remove_if_empty(&self.tree));
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        self.top.iter().all(Staging::is_in_place)
+    }
+}

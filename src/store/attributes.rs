@@ -1,0 +1,376 @@
+//! Reads and sets owners, modes, ACLs, extended attributes and mtimes.
+//!
+//! A copy never grants access that its source does not, unless the destination's directory asks for
+//! that with its setgid bit or a default ACL. What a destination refuses costs access, not the file.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{self, AtFlags, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
+
+use super::acl::Acl;
+use super::{Dir, stat_of};
+use crate::wire::{Attributes, Kind, Meta, Outline, Xattrs, fingerprint};
+
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+/// The other namespaces hold capabilities, security labels and the like, which grant privileges.
+const USER_PREFIX: &[u8] = b"user.";
+/// Linux's limit on one value, and on the list of names.
+const MOST_VALUE_BYTES: usize = 64 << 10;
+/// The `user.` attributes of one file beyond this many bytes stay behind.
+const MOST_USER_BYTES: usize = 128 << 10;
+const SETGID: u32 = 0o2000;
+const STICKY: u32 = 0o1000;
+
+/// Something that a destination would not take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Shortfall {
+    Owner,
+    Group,
+    Acl,
+    Xattrs,
+    Mode,
+    Mtime,
+}
+
+impl std::fmt::Display for Shortfall {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(match self {
+            Self::Owner => "its owner cannot be set, so it belongs to the user that pts writes as",
+            Self::Group => "its group cannot be set, so its mode is narrowed to give nobody more access",
+            Self::Acl => "its ACL cannot be set, so its mode is narrowed to give nobody more access",
+            Self::Xattrs => "its extended attributes cannot be set",
+            Self::Mode => "its mode cannot be set, so it has the one that the destination gives it",
+            Self::Mtime => "its mtime cannot be set",
+        })
+    }
+}
+
+pub type Shortfalls = BTreeSet<Shortfall>;
+
+/// Whether a change was made. False if the file system or our rights rule it out.
+fn was_allowed(result: rustix::io::Result<()>) -> io::Result<bool> {
+    match result {
+        Ok(()) => Ok(true),
+        Err(Errno::PERM | Errno::ACCESS | Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => Ok(false),
+        Err(Errno::TOOBIG | Errno::RANGE) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Runs a call that fills a buffer with a list or a value. `None` if there is no such thing.
+fn fetch(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> io::Result<Option<Vec<u8>>> {
+    let mut small = [0; 512];
+    let fetched = match call(&mut small) {
+        Err(Errno::RANGE) => {
+            let mut large = vec![0; MOST_VALUE_BYTES];
+            call(&mut large).map(|length| large[..length].to_vec())
+        }
+        length => length.map(|length| small[..length].to_vec()),
+    };
+    match fetched {
+        Err(Errno::NODATA | Errno::OPNOTSUPP | Errno::NOSYS) => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+fn collect_xattrs(
+    list: impl Fn(&mut [u8]) -> rustix::io::Result<usize>,
+    get: impl Fn(&[u8], &mut [u8]) -> rustix::io::Result<usize>,
+) -> io::Result<Xattrs> {
+    let names = fetch(list)?.unwrap_or_default();
+    let mut xattrs = Xattrs::new();
+    let mut user_bytes = 0;
+    for name in names.split(|&byte| byte == 0) {
+        let is_users = name.starts_with(USER_PREFIX);
+        if !is_users && name != ACCESS_ACL && name != DEFAULT_ACL {
+            continue;
+        }
+        let value = match fetch(|buffer| get(name, buffer)) {
+            // These follow the file's own permissions, and ACLs do not.
+            Err(error) if is_users && error.kind() == io::ErrorKind::PermissionDenied => None,
+            value => value?,
+        };
+        let Some(value) = value else { continue };
+        user_bytes += if is_users { name.len() + value.len() } else { 0 };
+        if is_users && user_bytes > MOST_USER_BYTES {
+            static WARNING: std::sync::Once = std::sync::Once::new();
+            WARNING
+                .call_once(|| tracing::warn!("a file has over 128 KiB of extended attributes; the rest stay behind"));
+            continue;
+        }
+        xattrs.insert(name.into(), value);
+    }
+    Ok(xattrs)
+}
+
+/// The ACLs and `user.` attributes of an open file.
+pub fn read_xattrs(fd: impl AsFd) -> io::Result<Xattrs> {
+    collect_xattrs(|buffer| fs::flistxattr(&fd, buffer), |name, buffer| fs::fgetxattr(&fd, name, buffer))
+}
+
+/// The same for a directory, which need not be readable.
+pub fn read_dir_xattrs(dir: &Dir) -> io::Result<Xattrs> {
+    let path = dir.proc_path();
+    collect_xattrs(|buffer| fs::listxattr(&path, buffer), |name, buffer| fs::getxattr(&path, name, buffer))
+}
+
+pub fn has_default_acl(xattrs: &Xattrs) -> bool {
+    xattrs.contains_key(DEFAULT_ACL)
+}
+
+/// What a directory of the destination hands down to the entries that land in it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Inheritance {
+    /// The group of a setgid directory.
+    pub group: Option<u32>,
+    access_acl: Option<Acl>,
+    default_acl: Option<Vec<u8>>,
+}
+
+impl Inheritance {
+    pub fn of(dir: &Dir) -> io::Result<Self> {
+        let meta = stat_of(dir)?.meta;
+        let default_acl = fetch(|buffer| fs::getxattr(dir.proc_path(), DEFAULT_ACL, buffer))?;
+        Ok(Self {
+            group: (meta.mode & SETGID != 0).then_some(meta.gid),
+            access_acl: default_acl.as_deref().and_then(Acl::parse),
+            default_acl,
+        })
+    }
+
+    /// For `dir` itself, which is in this directory: how it was set up for sharing stays.
+    pub fn keeping_setup_of(self, dir: &Dir) -> io::Result<Self> {
+        let own = Self::of(dir)?;
+        let group = own.group.or(self.group);
+        if own.default_acl.is_none() || own.default_acl == self.default_acl {
+            return Ok(Self { group, ..self });
+        }
+        let access_acl = read_dir_xattrs(dir)?.get(ACCESS_ACL).and_then(|bytes| Acl::parse(bytes));
+        Ok(Self { group, access_acl, default_acl: own.default_acl })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn has_acl(&self) -> bool {
+        self.default_acl.is_some()
+    }
+}
+
+/// Who may do what with the source.
+fn access_of(attributes: &Attributes) -> Acl {
+    let mode = attributes.meta.mode;
+    match attributes.xattrs.get(ACCESS_ACL).map(|bytes| Acl::parse(bytes)) {
+        None => Acl::from_mode(mode),
+        Some(Some(acl)) => acl.with_mode(mode),
+        // Without a readable ACL, nothing is known but the owner's rights.
+        Some(None) => Acl::from_mode(mode & 0o700),
+    }
+}
+
+/// A mode for creating the file that is safe whatever its group, even if it cannot be changed later.
+pub fn creation_mode(attributes: &Attributes) -> u32 {
+    access_of(attributes).for_another_group().flattened().mode() | 0o600
+}
+
+fn times(meta: &Meta) -> Timestamps {
+    let last_modification = Timespec { tv_sec: meta.mtime.seconds, tv_nsec: meta.mtime.nanos.min(999_999_999).into() };
+    // Many FUSE file systems ignore an mtime that comes without an atime.
+    Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }, last_modification }
+}
+
+/// Returns whether it was allowed.
+pub(super) fn set_mtime(fd: impl AsFd, meta: &Meta) -> io::Result<bool> {
+    was_allowed(fs::futimens(fd, &times(meta)))
+}
+
+/// Tries for the source's owner, as root only, and for its group. Returns whether either was changed.
+fn set_ids(
+    chown: impl Fn(Option<Uid>, Option<Gid>) -> rustix::io::Result<()>,
+    now: &Meta,
+    wanted: &Meta,
+    inherited: &Inheritance,
+) -> io::Result<bool> {
+    let mut has_changed = false;
+    if now.uid != wanted.uid && wanted.uid != u32::MAX && geteuid().is_root() {
+        has_changed |= was_allowed(chown(Some(Uid::from_raw(wanted.uid)), None))?;
+    }
+    // A file that merely has its writer's group yields to a setgid directory, as it would under cp.
+    let own_group = Some(wanted.gid).filter(|&gid| inherited.group.is_none() || gid != getegid().as_raw());
+    for gid in own_group.into_iter().chain(inherited.group).filter(|&gid| gid != u32::MAX) {
+        if gid == now.gid {
+            break;
+        }
+        if was_allowed(chown(None, Some(Gid::from_raw(gid))))? {
+            return Ok(true);
+        }
+    }
+    Ok(has_changed)
+}
+
+/// One file or directory whose attributes are being set.
+struct Setter<'a> {
+    fd: BorrowedFd<'a>,
+    /// The extended attributes that it had at first.
+    present: Xattrs,
+    shortfalls: Shortfalls,
+}
+
+impl Setter<'_> {
+    /// Sets or removes one attribute. Returns whether it is now as wanted.
+    fn set_xattr(&self, name: &[u8], value: Option<&Vec<u8>>) -> io::Result<bool> {
+        match value {
+            _ if self.present.get(name) == value => Ok(true),
+            None => was_allowed(fs::fremovexattr(self.fd, name)),
+            Some(value) => match fs::fsetxattr(self.fd, name, value, XattrFlags::empty()) {
+                // ext4 has one block for a file's attributes, however empty the disk is.
+                Err(Errno::NOSPC) if fs::fstatvfs(self.fd)?.f_bavail > 64 => Ok(false),
+                result => was_allowed(result),
+            },
+        }
+    }
+
+    /// With `drops_others`, attributes that the source lacks are removed.
+    fn set_user_xattrs(&mut self, wanted: &Xattrs, mode: u32, drops_others: bool) -> io::Result<()> {
+        let names = wanted.keys().chain(self.present.keys().filter(|_| drops_others));
+        let differs = |name: &&Vec<u8>| name.starts_with(USER_PREFIX) && wanted.get(*name) != self.present.get(*name);
+        let names: BTreeSet<_> = names.filter(differs).cloned().collect();
+        if !names.is_empty() && mode & 0o200 == 0 {
+            was_allowed(fs::fchmod(self.fd, Mode::from_raw_mode(mode | 0o200)))?;
+        }
+        for name in names {
+            if !self.set_xattr(&name, wanted.get(&name))? {
+                self.shortfalls.insert(Shortfall::Xattrs);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the mode that goes with what could be set.
+    fn set_access_acl(&mut self, acl: Acl) -> io::Result<u32> {
+        if self.set_xattr(ACCESS_ACL, acl.encode().as_ref())? {
+            return Ok(acl.mode());
+        }
+        self.shortfalls.insert(Shortfall::Acl);
+        Ok(acl.flattened().mode())
+    }
+}
+
+/// Gives an open file or directory these attributes, as far as the destination allows.
+pub fn apply(fd: impl AsFd, attributes: &Attributes, inherited: &Inheritance) -> io::Result<Shortfalls> {
+    let fd = fd.as_fd();
+    let wanted = &attributes.meta;
+    let mut now = stat_of(fd)?;
+    let is_dir = now.kind == Kind::Dir;
+    let mut setter = Setter { fd, present: read_xattrs(fd)?, shortfalls: Shortfalls::new() };
+    setter.set_user_xattrs(&attributes.xattrs, now.meta.mode, !is_dir)?;
+
+    // Some file systems report success and change nothing, so the result is read back.
+    if set_ids(|uid, gid| fs::fchown(fd, uid, gid), &now.meta, wanted, inherited)? {
+        now = stat_of(fd)?;
+    }
+    if now.meta.uid != wanted.uid && geteuid().is_root() {
+        setter.shortfalls.insert(Shortfall::Owner);
+    }
+    let has_right_group = now.meta.gid == wanted.gid || inherited.group == Some(now.meta.gid);
+
+    let may_inherit = !attributes.under_default_acl;
+    let mut access = access_of(attributes);
+    if let Some(acl) = inherited.access_acl.clone().filter(|_| may_inherit && access.encode().is_none()) {
+        access = acl.inherited_with_mode(wanted.mode);
+    }
+    if !has_right_group && access != access.clone().for_another_group() {
+        access = access.for_another_group();
+        setter.shortfalls.insert(Shortfall::Group);
+    }
+    let mode = setter.set_access_acl(access)? | wanted.mode & STICKY | if is_dir { now.meta.mode & SETGID } else { 0 };
+    if is_dir {
+        let default_acl = attributes.xattrs.get(DEFAULT_ACL).or(inherited.default_acl.as_ref().filter(|_| may_inherit));
+        if !setter.set_xattr(DEFAULT_ACL, default_acl)? {
+            setter.shortfalls.insert(Shortfall::Acl);
+        }
+    }
+
+    let may_have_changed = !setter.present.is_empty() || !attributes.xattrs.is_empty() || inherited.has_acl();
+    if (mode != now.meta.mode || may_have_changed) && stat_of(fd)?.meta.mode != mode {
+        was_allowed(fs::fchmod(fd, Mode::from_raw_mode(mode)))?;
+        if stat_of(fd)?.meta.permissions() != mode & !SETGID {
+            setter.shortfalls.insert(Shortfall::Mode);
+        }
+    }
+    if !set_mtime(fd, wanted)? {
+        setter.shortfalls.insert(Shortfall::Mtime);
+    }
+    Ok(setter.shortfalls)
+}
+
+/// The same for the link `name` in `dir`. A link has no mode, so nothing is lost if this is refused.
+pub(super) fn apply_to_link(dir: &Dir, name: &[u8], now: &Meta, wanted: &Meta) -> io::Result<()> {
+    let chown = |uid, gid| fs::chownat(dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW);
+    set_ids(chown, now, wanted, &Inheritance::default())?;
+    was_allowed(fs::utimensat(dir, name, &times(wanted), AtFlags::SYMLINK_NOFOLLOW)).map(drop)
+}
+
+/// Whether a directory keeps anyone from listing or entering it.
+pub fn is_private(attributes: &Attributes) -> bool {
+    access_of(attributes).flattened().mode() & 0o055 != 0o055
+}
+
+/// Closes `dir`, which is someone's own, to all whom the source directory keeps out. Nothing is
+/// opened up. Returns whether that was allowed.
+pub fn restrict(dir: &Dir, source: &Attributes) -> io::Result<bool> {
+    let now = stat_of(dir)?.meta;
+    let mut access = access_of(source).flattened();
+    let group_has_more = access != access.clone().for_another_group();
+    let is_shared = now.mode & SETGID != 0;
+    if group_has_more && now.gid != source.meta.gid && !is_shared {
+        was_allowed(fs::fchown(dir, None, Some(Gid::from_raw_unchecked(source.meta.gid))))?;
+        if stat_of(dir)?.meta.gid != source.meta.gid {
+            access = access.for_another_group();
+        }
+    }
+    // Who may write is the destination's affair, for all who may enter.
+    let may_write = (access.mode() & 0o011) << 1;
+    let mode = now.mode & (0o7700 | access.mode() | may_write);
+    Ok(mode == now.mode || was_allowed(fs::fchmod(dir, Mode::from_raw_mode(mode)))?)
+}
+
+/// How a copy differs from its source, beyond what `apply` does on purpose.
+pub fn difference(source: &Attributes, copy: &Outline) -> Option<&'static str> {
+    let exact = access_of(source);
+    let mut faithful = vec![exact.clone()];
+    if copy.meta.gid != source.meta.gid {
+        faithful.push(exact.clone().for_another_group());
+    }
+    let is_copy_of = |acl: &Acl| acl.mode() == copy.meta.mode & 0o777 && fingerprint(&acl.encode()) == copy.access_acl;
+    let is_faithful = faithful.iter().any(|acl| is_copy_of(acl) || is_copy_of(&acl.clone().flattened()));
+    let may_inherit = copy.under_default_acl && !source.under_default_acl && exact.encode().is_none();
+    let is_inherited = may_inherit && copy.meta.mode & !source.meta.mode & 0o777 == 0;
+    let ours = outline(source);
+    if !(is_faithful || is_inherited) || (source.meta.mode ^ copy.meta.mode) & STICKY != 0 {
+        Some("the permissions differ")
+    } else if has_default_acl(&source.xattrs) && ours.default_acl != copy.default_acl {
+        Some("the default ACL differs")
+    } else if ours.user_xattrs != copy.user_xattrs && source.xattrs.keys().any(|name| name.starts_with(USER_PREFIX)) {
+        Some("the extended attributes differ")
+    } else {
+        (source.meta.mtime != copy.meta.mtime).then_some("the mtime differs")
+    }
+}
+
+pub fn outline(attributes: &Attributes) -> Outline {
+    let user_xattrs: Vec<_> = attributes.xattrs.iter().filter(|(name, _)| name.starts_with(USER_PREFIX)).collect();
+    Outline {
+        meta: attributes.meta,
+        under_default_acl: attributes.under_default_acl,
+        access_acl: fingerprint(&attributes.xattrs.get(ACCESS_ACL)),
+        default_acl: fingerprint(&attributes.xattrs.get(DEFAULT_ACL)),
+        user_xattrs: fingerprint(&user_xattrs),
+    }
+}

@@ -1,0 +1,129 @@
+//! Renames, and where the kernel cannot, as between two mounts, copies and then removes.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::attributes::{self, Inheritance};
+use super::{Dir, content, stat_of};
+use crate::io::sys::sync_dir;
+use crate::wire::{Attributes, Kind, OWN_NAME_PREFIX};
+
+/// A name in an open directory.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub dir: &'a Dir,
+    pub name: &'a [u8],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moved {
+    Renamed,
+    /// The entry at the new place is another inode.
+    Copied,
+    /// Something is at the new place, and was not to be replaced.
+    Blocked,
+}
+
+/// One rename. Returns false if something is at `to` and `replace` is off.
+pub fn rename(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<bool> {
+    if !replace {
+        match fs::renameat_with(from.dir, from.name, to.dir, to.name, RenameFlags::NOREPLACE) {
+            Err(Errno::EXIST) => return Ok(false),
+            // NFS and many FUSE file systems lack the flag.
+            Err(Errno::INVAL) if to.dir.stat_name(to.name).is_ok() => return Ok(false),
+            Err(Errno::INVAL) => {}
+            other => return Ok(other.map(|()| true)?),
+        }
+    }
+    Ok(fs::renameat(from.dir, from.name, to.dir, to.name).map(|()| true)?)
+}
+
+/// A name that is never replicated, for an entry that exists only during one step.
+pub(super) fn passing_name() -> Vec<u8> {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    format!("{OWN_NAME_PREFIX}move-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)).into_bytes()
+}
+
+pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<Moved> {
+    match rename(from, to, replace) {
+        Ok(true) => return Ok(Moved::Renamed),
+        Ok(false) => return Ok(Moved::Blocked),
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+        // A directory that is a mount point stays, and its entries can still go.
+        Err(error)
+            if error.kind() == io::ErrorKind::ResourceBusy && from.dir.stat_name(from.name)?.kind == Kind::Dir => {}
+        Err(error) => return Err(error),
+    }
+    let carried = match from.dir.stat_name(from.name)?.kind {
+        Kind::Dir => carry_dir(from, to)?,
+        kind => carry_file(from, to, kind, replace)?,
+    };
+    Ok(if carried { Moved::Copied } else { Moved::Blocked })
+}
+
+fn copy_file(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
+    let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let old = File::from(fs::openat(from.dir, from.name, flags | OFlags::NONBLOCK, Mode::empty())?);
+    let stat = stat_of(&old)?;
+    let creation = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+    let new = File::from(fs::openat(to.dir, to.name, flags | creation, Mode::RUSR | Mode::WUSR)?);
+    content::copy(&old, &new, 0..stat.size)?;
+    new.set_len(stat.size)?;
+    let kept = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat.meta.into() };
+    attributes::apply(&new, &kept, &Inheritance::default())?;
+    new.sync_all()
+}
+
+fn copy_link(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
+    fs::symlinkat(fs::readlinkat(from.dir, from.name, Vec::new())?, to.dir, to.name)?;
+    let old = from.dir.stat_name(from.name)?;
+    attributes::apply_to_link(to.dir, to.name, &to.dir.stat_name(to.name)?.meta, &old.meta)
+}
+
+/// The old entry goes only once the new one is durable.
+fn carry_file(from: Place<'_>, to: Place<'_>, kind: Kind, replace: bool) -> io::Result<bool> {
+    let name = passing_name();
+    let copy = Place { dir: to.dir, name: &name };
+    let copied = match kind {
+        Kind::File => copy_file(from, copy),
+        Kind::Symlink => copy_link(from, copy),
+        Kind::Dir | Kind::Special => Err(Errno::XDEV.into()),
+    };
+    let placed = copied.and_then(|()| rename(copy, to, replace));
+    if !matches!(placed, Ok(true)) {
+        let _ = fs::unlinkat(copy.dir, copy.name, AtFlags::empty());
+        return placed;
+    }
+    sync_dir(to.dir)?;
+    fs::unlinkat(from.dir, from.name, AtFlags::empty())?;
+    Ok(true)
+}
+
+fn carry_dir(from: Place<'_>, to: Place<'_>) -> io::Result<bool> {
+    let old = from.dir.enter(from.name, OFlags::RDONLY)?;
+    let kept = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat_of(&old)?.meta.into() };
+    match fs::mkdirat(to.dir, to.name, Mode::RWXU) {
+        Err(Errno::EXIST) => return Ok(false),
+        made => made?,
+    }
+    sync_dir(to.dir)?;
+    let new = to.dir.enter(to.name, OFlags::RDONLY)?;
+    let _ = fs::fchmod(&old, Mode::from_raw_mode(kept.meta.mode | 0o700));
+    for entry in fs::Dir::read_from(&old)?.collect::<Result<Vec<_>, _>>()? {
+        let name = entry.file_name().to_bytes();
+        if name != b"." && name != b".." && !name.starts_with(OWN_NAME_PREFIX.as_bytes()) {
+            move_entry(Place { dir: &old, name }, Place { dir: &new, name }, false)?;
+        }
+    }
+    attributes::apply(&new, &kept, &Inheritance::default())?;
+    sync_dir(&new)?;
+    sync_dir(&old)?;
+    match fs::unlinkat(from.dir, from.name, AtFlags::REMOVEDIR) {
+        Err(Errno::BUSY | Errno::NOTEMPTY) => Ok(true),
+        removed => Ok(removed.map(|()| true)?),
+    }
+}

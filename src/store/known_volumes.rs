@@ -1,0 +1,113 @@
+//! Remembers the volumes that a replica lies on.
+//!
+//! When one is not mounted, its mount point looks like a wiped replica, and refilling that would fill
+//! the volume beneath. Another disk at the same mount point is no such case.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result, stored};
+use crate::config::{Home, write_atomically};
+use crate::wire::{RelPath, printable};
+
+const FILE: &str = "volumes";
+
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    V1 { mount_points: Vec<Vec<u8>> },
+}
+
+pub struct KnownVolumes {
+    file: PathBuf,
+    /// `DATA_DIR`, without links.
+    top: PathBuf,
+    /// Absolute. They lie above the top, or under it.
+    mount_points: Mutex<BTreeSet<PathBuf>>,
+}
+
+/// Goes by the device, because systemd makes a bind mount of every directory that a service may write.
+fn starts_a_volume(dir: &Path) -> bool {
+    let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+    dir.parent().is_some_and(|parent| device(dir).is_some_and(|own| Some(own) != device(parent)))
+}
+
+fn mount_point_of(dir: &Path) -> Option<&Path> {
+    dir.ancestors().find(|level| starts_a_volume(level))
+}
+
+impl KnownVolumes {
+    pub fn load(home: &Home, data_dir: &Path) -> anyhow::Result<Self> {
+        let file = home.state(FILE);
+        let top = data_dir.canonicalize().with_context(|| format!("cannot open {}", data_dir.display()))?;
+        let Stored::V1 { mount_points } = match std::fs::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Stored::V1 { mount_points: Vec::new() },
+            bytes => bytes.map_err(Into::into).and_then(|bytes| stored::decode(&bytes)).with_context(|| {
+                format!("cannot read {}; check that DATA_DIR is mounted, and run `pts accept-disk`", file.display())
+            })?,
+        };
+        let mount_points = mount_points.into_iter().map(|bytes| PathBuf::from(OsString::from_vec(bytes)));
+        // The others belong to an earlier `DATA_DIR`.
+        let mount_points = mount_points.filter(|point| top.starts_with(point) || point.starts_with(&top)).collect();
+        Ok(Self { file, top, mount_points: Mutex::new(mount_points) })
+    }
+
+    /// `pts accept-disk`: takes the volumes as they are now.
+    pub fn forget_all(home: &Home) -> anyhow::Result<()> {
+        write_atomically(&home.state(FILE), &stored::encode(&Stored::V1 { mount_points: Vec::new() }), 0o644)
+    }
+
+    /// Fails if a volume that held the replica is not mounted.
+    pub fn check(&self) -> Result<()> {
+        let has_fallen = |point: &&PathBuf| {
+            let deepest = if point.starts_with(&self.top) { point } else { &self.top };
+            !deepest.ancestors().take_while(|level| level.starts_with(point)).any(starts_a_volume)
+        };
+        let Some(point) = self.mount_points.lock().iter().find(has_fallen).cloned() else { return Ok(()) };
+        let cause = format!(
+            "the volume at {} is not mounted, and the replica would fill the one beneath; \
+             mount it, or run `pts accept-disk` on that node to refill DATA_DIR where it is",
+            printable(point.as_os_str().as_encoded_bytes())
+        );
+        Err(Error::new("write in", &RelPath::ROOT, io::Error::other(cause)).generalised())
+    }
+
+    fn change(&self, change: impl FnOnce(&mut BTreeSet<PathBuf>)) -> Result<()> {
+        let mut known = self.mount_points.lock();
+        let mut changed = known.clone();
+        change(&mut changed);
+        if changed != *known {
+            let mount_points = changed.iter().map(|point| point.as_os_str().as_encoded_bytes().into()).collect();
+            write_atomically(&self.file, &stored::encode(&Stored::V1 { mount_points }), 0o644).map_err(|error| {
+                Error::new("remember the volume of", &RelPath::ROOT, io::Error::other(format!("{error:#}")))
+                    .generalised()
+            })?;
+            *known = changed;
+        }
+        Ok(())
+    }
+
+    /// Remembers the volume that this directory is on.
+    pub fn observe(&self, dir: &RelPath) -> Result<()> {
+        let point = mount_point_of(&self.top.join(dir.as_path())).map(Path::to_owned);
+        self.change(|known| known.extend(point))
+    }
+
+    /// Mounts move with a directory above them that is renamed.
+    pub fn follow_rename(&self, from: &RelPath, to: &RelPath) -> Result<()> {
+        let old = self.top.join(from.as_path());
+        let new = self.top.join(to.as_path());
+        self.change(|known| {
+            let moved: Vec<_> = known.extract_if(.., |point| point.starts_with(&old)).collect();
+            let places = moved.iter().filter_map(|point| Some(new.join(point.strip_prefix(&old).ok()?)));
+            known.extend(places.filter(|place| starts_a_volume(place)));
+        })
+    }
+}

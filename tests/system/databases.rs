@@ -1,0 +1,133 @@
+//! Real databases, and the documented ways of shipping them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::rig::{Node, Pair, data, eventually, host};
+
+const ADD_ROWS: &str = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000)
+    INSERT INTO t SELECT hex(randomblob(40)) FROM n;";
+
+fn sql(database: &Path, statements: &str) -> String {
+    host::sh(&format!("sqlite3 '{}' '{statements}'", database.display())).trim().into()
+}
+
+/// Starts a transaction that has outgrown the cache, so that its journal is in use.
+fn begin(database: &Path, journal_mode: &str) -> Child {
+    sql(database, &format!("PRAGMA journal_mode={journal_mode}; CREATE TABLE t(x); INSERT INTO t VALUES (1);"));
+    let mut sqlite =
+        Command::new("sqlite3").arg(database).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    writeln!(sqlite.stdin.as_ref().unwrap(), "PRAGMA cache_size=10; BEGIN; {ADD_ROWS} SELECT 1;").unwrap();
+    BufReader::new(sqlite.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    sqlite
+}
+
+fn commit_and_close(mut sqlite: Child) {
+    writeln!(sqlite.stdin.take().unwrap(), "COMMIT;").unwrap();
+    assert!(sqlite.wait().unwrap().success());
+}
+
+#[track_caller]
+fn assert_committed(database: &Path) {
+    for suffix in ["journal", "wal"] {
+        assert!(!database.with_extension(format!("db-{suffix}")).exists(), "the {suffix} is still there");
+    }
+    assert_eq!(sql(database, "SELECT count(*) FROM t"), "20001");
+}
+
+#[test]
+fn a_journal_does_not_outlive_its_transaction() {
+    for (journal_mode, is_master_running) in [("DELETE", true), ("WAL", true), ("DELETE", false)] {
+        let mut pair = Pair::running("auto", "");
+        let sqlite = begin(&pair.master.path("a.db"), journal_mode);
+        pair.converge_by_waiting();
+        if is_master_running {
+            commit_and_close(sqlite);
+        } else {
+            pair.master.stop();
+            commit_and_close(sqlite);
+            pair.master.start();
+        }
+        pair.converge();
+        assert_committed(&pair.replica.path("a.db"));
+        assert!(!is_master_running || pair.replica.kept().is_empty());
+    }
+}
+
+#[test]
+fn files_that_only_have_a_journals_name_stay() {
+    let pair = Pair::running("auto", "");
+    let names = ["sales", "sales-journal", "lone-wal"];
+    names.iter().for_each(|name| pair.master.write(name, name));
+    pair.converge();
+    names[1..].iter().for_each(|name| pair.master.remove(name));
+    pair.master.wait();
+    assert!(names.iter().all(|name| pair.replica.read(name).is_some()));
+}
+
+#[test]
+fn postgres_signals_go_with_their_originals() {
+    let pair = Pair::running("auto", "");
+    ["pg/PG_VERSION", "pg/backup_label", "pg/standby.signal"].iter().for_each(|name| pair.master.write(name, "15"));
+    pair.converge();
+    ["pg/backup_label", "pg/standby.signal"].iter().for_each(|name| pair.master.remove(name));
+    pair.converge();
+}
+
+#[test]
+fn verify_finds_and_mends_a_journal_that_was_left_behind() {
+    let pair = Pair::running("auto", "");
+    let sqlite = begin(&pair.master.path("a.db"), "DELETE");
+    let journal = pair.master.read("a.db-journal").unwrap();
+    commit_and_close(sqlite);
+    pair.converge();
+    pair.replica.write("a.db-journal", &journal);
+    pair.master.pts(&["verify"]).expect(3, &["a.db-journal: only on the replica, where it changes"]);
+    pair.master.pts(&["verify", "--repair"]).expect(0, &["a.db-journal: repaired"]);
+    assert_committed(&pair.replica.path("a.db"));
+    assert!(pair.replica.kept() == [journal]);
+}
+
+#[test]
+fn a_second_copy_takes_away_the_journal_of_the_first() {
+    let node = Node::serving("auto");
+    let source = node.scratch().join("source");
+    std::fs::create_dir(&source).unwrap();
+    let copy = || node.pts(&["copy", source.to_str().unwrap(), &node.url("")]).expect(0, &[]);
+    let sqlite = begin(&source.join("a.db"), "DELETE");
+    copy();
+    commit_and_close(sqlite);
+    copy();
+    assert_committed(&node.path("source/a.db"));
+}
+
+#[test]
+fn prune_leaves_a_journal_to_its_database() {
+    let pair = Pair::running("auto", "");
+    let mut sqlite = begin(&pair.master.path("a.db"), "DELETE");
+    sqlite.kill().unwrap();
+    sqlite.wait().unwrap();
+    data::set_mtime(&pair.master.path("a.db-journal"), data::days_ago(9));
+    pair.master.pts(&["prune", "--older-than", "7d"]).expect(0, &["a.db-journal: left", "pruned 0"]);
+}
+
+#[test]
+fn the_documented_archive_command_never_overwrites_a_segment() {
+    let page = include_str!("../../docs/database-logs.md");
+    let documented = page.lines().find(|line| line.contains("%p") && line.contains("pts wait")).unwrap();
+    let mut pair = Pair::running("auto", "EXCLUDE=*.tmp");
+    let line =
+        documented.replace("/nzlogs", pair.master.data.to_str().unwrap()).replace("%p", "wal").replace("%f", "01");
+    let archive = |master: &Node, contents: &str, timeout: &str| {
+        master.shell(&format!("printf {contents} >wal; {}", line.replace("60s", timeout))).code
+    };
+    pair.replica.stop();
+    assert_eq!(archive(&pair.master, "first", "0.2"), 4);
+    pair.replica.start();
+    assert_eq!(archive(&pair.master, "first", "60s"), 0, "PostgreSQL tries again with the same segment");
+    assert_ne!(archive(&pair.master, "other", "60s"), 0, "another server has a segment of that name");
+    eventually("nothing else is left", || std::fs::read_dir(&pair.master.data).unwrap().count() == 1);
+    pair.converge();
+    assert_eq!(pair.replica.read("01").unwrap(), b"first");
+}
