@@ -91,6 +91,7 @@ pub struct Head {
     pub table: Id,
     pub version: u64,
     pub is_dir: bool,
+    /// If the top has an ACL, this mode is one that is safe without it, and the listing has the true one.
     pub meta: Meta,
     pub copies: u8,
     pub policy: Policy,

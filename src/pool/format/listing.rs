@@ -1,10 +1,12 @@
-//! A table's listing: these entries, one after another.
+//! A table's listing: these entries, one after another. After a merge they may be of several formats.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meta, first_format};
+use super::{Meta, Stored, first_format};
 
-first_format!(Entry);
+first_format!(FirstEntry);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
@@ -16,8 +18,29 @@ pub enum Body {
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
-    /// Names joined by `/`, from the table's top.
+    /// Names joined by `/`, from the table's top. The top itself is listed only if it has extended attributes.
     pub path: Vec<u8>,
     pub meta: Meta,
     pub body: Body,
+    /// By name. ACLs are among them, in Linux's encoding.
+    pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
+}
+
+impl Stored for Entry {
+    const FORMAT: u8 = 2;
+    type Previous = FirstEntry;
+}
+
+/// Format 1 has no extended attributes.
+#[derive(Serialize, Deserialize)]
+pub struct FirstEntry {
+    path: Vec<u8>,
+    meta: Meta,
+    body: Body,
+}
+
+impl From<FirstEntry> for Entry {
+    fn from(FirstEntry { path, meta, body }: FirstEntry) -> Self {
+        Self { path, meta, body, xattrs: BTreeMap::new() }
+    }
 }

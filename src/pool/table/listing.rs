@@ -2,21 +2,19 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use super::paths::refuse_streams;
 pub use crate::pool::format::listing::Body;
 use crate::pool::format::{self, listing as stored};
-use crate::store::{Doing, Tree, Walk, parent_and_name};
-use crate::wire::{Kind, MAX_FILE_BYTES, Meta, RelPath, Stat, Timestamp};
+use crate::wire::{MAX_FILE_BYTES, Meta, RelPath, Timestamp, Xattrs};
 
 /// A directory comes before what is in it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub path: RelPath,
     pub meta: Meta,
+    pub xattrs: Xattrs,
     pub body: Body,
 }
 
@@ -36,16 +34,27 @@ impl From<format::Meta> for Meta {
 
 impl Entry {
     fn to_stored(&self) -> stored::Entry {
-        stored::Entry { path: self.path.as_bytes().into(), meta: self.meta.into(), body: self.body.clone() }
+        stored::Entry {
+            path: self.path.as_bytes().into(),
+            meta: self.meta.into(),
+            body: self.body.clone(),
+            xattrs: self.xattrs.clone(),
+        }
     }
 
     fn from_stored(entry: stored::Entry) -> Result<Self> {
-        Ok(Self { path: RelPath::new(entry.path)?, meta: entry.meta.into(), body: entry.body })
+        Ok(Self { path: RelPath::new(entry.path)?, meta: entry.meta.into(), xattrs: entry.xattrs, body: entry.body })
     }
+}
+
+pub fn encode<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<u8> {
+    entries.flat_map(|entry| format::encode(&entry.to_stored())).collect()
 }
 
 #[derive(Default)]
 pub struct Listing {
+    /// The table's own file or directory, if it has extended attributes.
+    pub top: Option<Entry>,
     pub entries: Vec<Entry>,
     /// Where each entry's bytes end in the data stream.
     ends: Vec<u64>,
@@ -68,16 +77,13 @@ impl Listing {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.entries.iter().flat_map(|entry| format::encode(&entry.to_stored())).collect()
-    }
-
     /// Adds one part's entries, but for the files in the `skipped_bytes` at the start of its data.
     pub fn add_part(&mut self, mut bytes: &[u8], mut skipped_bytes: u64) -> Result<()> {
         while !bytes.is_empty() {
             let entry = format::take(&mut bytes).map_err(Into::into).and_then(Entry::from_stored);
             let entry = entry.context("cannot read the table's listing")?;
             match entry.body {
+                _ if entry.path.is_root() => self.top = Some(entry),
                 Body::File(size) if skipped_bytes > 0 => {
                     skipped_bytes = skipped_bytes.checked_sub(size).context("a part begins in the middle of a file")?;
                 }
@@ -110,69 +116,28 @@ impl Listing {
     }
 }
 
-/// A file or a directory on this host, as it was when it was listed.
-pub struct Local {
-    pub tree: Tree,
-    pub top: Stat,
-    pub listing: Listing,
-    /// For each entry.
-    pub stats: Vec<Stat>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Local {
-    /// `path` itself is followed if it is a link.
-    pub fn list(typed: &Path) -> Result<Self> {
-        refuse_streams(typed)?;
-        let path = typed.canonicalize()?;
-        let (tree, top) = if path.is_dir() {
-            (Tree::open(&path)?, RelPath::ROOT)
-        } else {
-            parent_and_name(&path).and_then(|(parent, name)| Ok((Tree::open_for_lookups(parent)?, name)))?
+    #[test]
+    fn a_part_that_skips_its_beginning_lists_only_the_later_files() {
+        let entry = |path, body| Entry {
+            path: RelPath::new(path).unwrap(),
+            meta: Meta::default(),
+            xattrs: Xattrs::new(),
+            body,
         };
-        let stat = |path: &RelPath| tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path);
-        let mut local = Self { tree: tree.clone(), top: stat(&top)?, listing: Listing::default(), stats: Vec::new() };
-
-        let mut walk = Walk::new(&tree);
-        walk.shows_reserved = true;
-        let mut first = if top.is_root() {
-            walk.descend(top);
-            None
-        } else {
-            Some(top)
-        };
-        while let Some(path) =
-            first.take().map(Ok).or_else(|| Some(walk.next()?.map(|found| found.path))).transpose()?
-        {
-            let found = stat(&path)?;
-            let body = match found.kind {
-                Kind::File => Body::File(found.size),
-                Kind::Symlink => Body::Symlink(tree.read_link(&path)?),
-                Kind::Dir => {
-                    walk.descend(path.clone());
-                    Body::Dir
-                }
-                Kind::Special => {
-                    tracing::warn!("skipping {path}: FIFOs, sockets and devices are not stored");
-                    continue;
-                }
-            };
-            local.listing.push(Entry { path, meta: found.meta, body })?;
-            local.stats.push(found);
-        }
-        Ok(local)
-    }
-
-    pub fn is_dir(&self) -> bool {
-        self.top.kind == Kind::Dir
-    }
-
-    pub fn check_unchanged(&self, index: usize, now: &Stat) -> Result<()> {
-        if self.stats[index] != *now {
-            bail!(
-                "{} changed while it was being read; store it once its writer is done",
-                self.listing.entries[index].path
-            );
-        }
-        Ok(())
+        let link = Body::Symlink(b"a".into());
+        let entries = [
+            entry("dir", Body::Dir),
+            entry("link", link),
+            entry("dir/a", Body::File(5)),
+            entry("dir/b", Body::File(7)),
+        ];
+        let mut listing = Listing::default();
+        listing.add_part(&encode(entries.iter()), 5).unwrap();
+        assert_eq!(listing.entries, [entries[0].clone(), entries[3].clone()]);
+        assert!(listing.add_part(&encode(entries.iter()), 4).is_err());
     }
 }

@@ -1,9 +1,11 @@
 //! What a user does to one table.
 
+mod build;
 mod delivery;
 pub mod edits;
 mod get;
 mod listing;
+mod local;
 mod paths;
 mod put;
 mod snapshot;

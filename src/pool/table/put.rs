@@ -7,7 +7,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::edits::existing;
-use super::listing::Local;
+use super::listing;
+use super::local::Local;
 use super::snapshot::Snapshot;
 use super::upload::{Span, Uploader};
 use super::{in_parallel, segment_bytes};
@@ -51,13 +52,12 @@ impl Put<'_> {
         &self,
         draft: &Draft,
         local: &Arc<Local>,
-        with_listing: bool,
+        listing: Option<Vec<u8>>,
         copies: u8,
         table_bytes: u64,
     ) -> Result<(Part, Upload, Stored)> {
         draft.overview.check_room_for(copies)?;
-        let (listing, data_bytes) =
-            (if with_listing { local.listing.to_bytes() } else { Vec::new() }, local.listing.data_bytes());
+        let data_bytes = local.listing.data_bytes();
         let step = segment_bytes(table_bytes.saturating_add(data_bytes));
         ensure!(
             data_bytes / step < MOST_SEGMENTS,
@@ -65,10 +65,8 @@ impl Put<'_> {
         );
         let cuts =
             |bytes: u64| (0..bytes.max(1)).step_by(step as usize).map(move |start| start..bytes.min(start + step));
-        let mut spans: Vec<_> = cuts(listing.len() as u64)
-            .filter(|_| with_listing)
-            .map(|cut| Span::Listing(cut.start as usize..cut.end as usize))
-            .collect();
+        let listing_cuts = listing.iter().flat_map(|listing| cuts(listing.len() as u64));
+        let mut spans: Vec<_> = listing_cuts.map(|cut| Span::Listing(cut.start as usize..cut.end as usize)).collect();
         let listing_segments = spans.len() as u32;
         spans.extend(cuts(data_bytes).map(Span::Data));
         let part = Part { id: draft.id, listing_segments, segments: spans.len() as u32, data_bytes };
@@ -77,7 +75,7 @@ impl Put<'_> {
             lease: self.lease,
             delivered_bytes: Default::default(),
             local: local.clone(),
-            listing,
+            listing: listing.unwrap_or_default(),
             spans,
             method: self.method,
             holders_wanted: usize::from(copies) + 1,
@@ -98,7 +96,8 @@ impl Put<'_> {
             if segments.len() > 1 {
                 uploader.confirm(self.net, &mut segments).await?;
             }
-            anyhow::Ok(segments)
+            let local = local.clone();
+            blocking(move || local.confirm_readings()).await.map(|()| segments)
         };
         let segments = match confirmed.await {
             Ok(segments) => segments,
@@ -132,13 +131,16 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<Stored> {
     let local = put.list().await?;
     let draft = Draft::open(net, lease).await?;
     let copies = scope.copies.unwrap_or(draft.overview.settings.copies(name));
-    let (part, upload, stored) = put.upload(&draft, &local, local.is_dir(), copies, 0).await?;
+    let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
+    let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };
+    let listing = (local.is_dir() || top.is_some()).then(|| listing::encode(top.into_iter().chain(files)));
+    let (part, upload, stored) = put.upload(&draft, &local, listing, copies, 0).await?;
     let head = Head {
         name: name.clone(),
         table: net.fresh_id(),
         version: 0,
         is_dir: local.is_dir(),
-        meta: local.top.meta.into(),
+        meta: local.meta_without_acl(),
         copies,
         policy: scope.policy,
         parts: vec![part],
@@ -165,7 +167,8 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
     };
     check(first).await?;
     let draft = Draft::open(net, lease).await?;
-    let (part, upload, stored) = put.upload(&draft, &local, first.is_dir, first.copies, first.data_bytes()).await?;
+    let listing = first.is_dir.then(|| listing::encode(local.listing.entries.iter()));
+    let (part, upload, stored) = put.upload(&draft, &local, listing, first.copies, first.data_bytes()).await?;
     draft
         .commit(net, name, upload, async |old| {
             let mut head = existing(name, old)?.clone();

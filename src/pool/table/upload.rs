@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::delivery::{Parcel, deliver};
-use super::listing::Local;
+use super::local::Local;
 use crate::codec::Method;
 use crate::io::{BUFFER_BYTES, Buffer, blocking};
 use crate::pool::catalogue::Lease;
@@ -25,7 +24,6 @@ use crate::pool::plan::Placer;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Roster, Segment, SegmentId};
 use crate::pool::world::{Contact, Order, Report, Verdict, Wanted};
 use crate::pool::{Net, World};
-use crate::store::{Doing, content, stat_of};
 
 const COPIES_AT_ONCE: usize = 4096;
 
@@ -60,38 +58,6 @@ pub struct Uploader {
     pub delivered_bytes: AtomicU64,
 }
 
-/// The first stretch of a range of the data stream: a hole, or data from as many files as fit.
-fn read(local: &Local, range: Range<u64>) -> Result<Stretch> {
-    let (mut buffer, mut filled) = (Buffer::take(), 0);
-    for (index, piece) in local.listing.pieces(range) {
-        let path = &local.listing.entries[index].path;
-        let (file, stat) = local.tree.open_file(path)?;
-        let is_sparse = file.metadata().doing("look at", path)?.blocks().saturating_mul(512) < stat.size;
-        let data = if is_sparse {
-            content::data_ranges(&file, piece.clone()).next().transpose().doing("read", path)?
-        } else {
-            Some(piece.clone())
-        };
-        let data = data.unwrap_or(piece.end..piece.end);
-        let length = if data.start > piece.start {
-            0
-        } else {
-            (data.end - data.start).min((BUFFER_BYTES - filled) as u64) as usize
-        };
-        let read = content::read_into(&file, piece.start, &mut buffer[filled..filled + length]);
-        local.check_unchanged(index, &stat_of(&file)?)?;
-        read.doing("read", path)?;
-        filled += length;
-        if filled == 0 {
-            return Ok(Stretch::Hole(data.start - piece.start));
-        }
-        if filled == BUFFER_BYTES || piece.start + (length as u64) < piece.end {
-            break;
-        }
-    }
-    Ok(Stretch::Data(buffer, filled))
-}
-
 impl Uploader {
     /// Takes the next stretch off `span`.
     async fn next(&self, span: &mut Span) -> Result<Option<Stretch>> {
@@ -104,7 +70,7 @@ impl Uploader {
             }
             Span::Data(range) if !range.is_empty() => {
                 let (local, rest) = (self.local.clone(), range.clone());
-                Some(blocking(move || read(&local, rest)).await?).inspect(|stretch| range.start += stretch.bytes())
+                Some(blocking(move || local.read(rest)).await?).inspect(|stretch| range.start += stretch.bytes())
             }
             _ => None,
         })

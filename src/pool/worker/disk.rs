@@ -13,7 +13,7 @@ use super::examine::examine;
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use super::spool::{self, Spool};
 use crate::config::{random, write_atomically};
-use crate::io::blocking;
+use crate::io::{blocking, sys};
 use crate::pool::Net;
 use crate::pool::format::worker::{Charter, Identity, Mark};
 use crate::pool::format::{Stored, Unreadable, seal, unseal};
@@ -185,7 +185,7 @@ impl Disk {
                 mark.write_all(&seal(&Mark::new(0))).and_then(|()| mark.sync_all())?;
                 let identity = Identity::new(Id(random()?), pool);
                 write_atomically(&dir.join(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)?;
-                File::open(dir.join(".."))?.sync_all()?;
+                sys::sync_dir(File::open(dir.join(".."))?)?;
                 identity
             }
         };

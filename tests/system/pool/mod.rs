@@ -1,5 +1,6 @@
 //! The pool, with real workers and a real etcd.
 
+mod access;
 mod faults;
 mod formats;
 mod full_etcd;

@@ -3,15 +3,12 @@
 use std::fs;
 
 use crate::rig::pool::{Pool, Throttle};
-use crate::rig::{MIB, Node, data, eventually};
+use crate::rig::{MIB, Node, data};
 
 #[test]
 fn a_put_a_get_and_a_move_outlast_a_slow_link() {
     let mut pool = Pool::new(1);
-    let worker = &pool.workers[0];
-    let throttle = Throttle::new((worker.ip, worker.port).into());
-    worker.set(&format!("ADVERTISE={}", throttle.address));
-    eventually("it is behind the throttle", || pool.column("workers", "address") == [throttle.address.to_string()]);
+    let throttle = pool.throttle();
     pool.put("lib.old", data::noise(1, 4 * MIB), "COPIES=0,TABLE_REDIST_UP_POLICY=NOREDIST");
     pool.add("");
     let new = data::noise(2, 4 * MIB);

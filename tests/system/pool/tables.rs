@@ -7,6 +7,7 @@ use crate::copy::sample_tree;
 use crate::rig::etcd::Etcd;
 use crate::rig::host::{self, Terminal};
 use crate::rig::pool::Pool;
+use crate::rig::writer::Writer;
 use crate::rig::{MIB, Node, data, eventually, trees};
 use crate::watching::metrics;
 
@@ -62,6 +63,25 @@ fn dates_with_the_marks_of_a_time_come_back() {
     pool.tables.insert("lib.t".into(), rows.into());
     pool.ok("pool scrub").expect(0, &["0 damaged"]);
     pool.check_tables();
+}
+
+#[test]
+fn a_write_through_a_mapping_fails_the_put() {
+    let pool = Pool::new(1);
+    let throttle = pool.throttle();
+    fs::write(pool.file("mapped"), data::noise(1, MIB)).unwrap();
+    let mut writer = Writer::mapping(&pool.file("mapped"));
+    pool.ok("table put lib.still @mapped --param COPIES=0");
+
+    throttle.slow_down(10_000, 1000);
+    std::thread::scope(|scope| {
+        let put = scope.spawn(|| pool.run("table put lib.moving @mapped --param COPIES=0"));
+        eventually("its beginning has been sent", || throttle.slowed_bytes() > 20_000);
+        writer.flip(0);
+        throttle.slow_down(10_000, 0);
+        put.join().unwrap().expect_one_line(1, &["changed while it was being read"]);
+    });
+    assert_eq!(pool.column("tables", "name"), ["lib.still"]);
 }
 
 #[test]

@@ -145,6 +145,15 @@ impl Pool {
         });
     }
 
+    /// Has everyone reach the only worker through a throttle.
+    pub fn throttle(&self) -> Throttle {
+        let worker = &self.workers[0];
+        let throttle = Throttle::new((worker.ip, worker.port).into());
+        worker.set(&format!("ADVERTISE={}", throttle.address));
+        eventually("it is behind the throttle", || self.column("workers", "address") == [throttle.address.to_string()]);
+        throttle
+    }
+
     pub fn kill_and_wipe(&mut self, workers: &[usize]) {
         workers.iter().for_each(|&worker| self.workers[worker].kill());
         workers.iter().for_each(|&worker| fs::remove_dir_all(self.workers[worker].home.join("pool")).unwrap());
@@ -155,6 +164,8 @@ impl Pool {
 struct Slowness {
     bytes_per_second: usize,
     seconds: usize,
+    /// Of all connections, since it was last set.
+    slowed_bytes: usize,
 }
 
 /// A relay that can be slow for the first bytes of each connection, in both directions.
@@ -170,9 +181,10 @@ fn trickle(mut from: TcpStream, mut to: TcpStream, slowness: Arc<Mutex<Slowness>
         while let Ok(length @ 1..) = from.read(&mut block)
             && to.write_all(&block[..length]).is_ok()
         {
-            let Slowness { bytes_per_second, seconds } = *slowness.lock().unwrap();
+            let Slowness { bytes_per_second, seconds, .. } = *slowness.lock().unwrap();
             if slowed_bytes < bytes_per_second * seconds {
                 slowed_bytes += length;
+                slowness.lock().unwrap().slowed_bytes += length;
                 std::thread::sleep(Duration::from_secs_f64(length as f64 / bytes_per_second as f64));
             }
         }
@@ -202,6 +214,10 @@ impl Throttle {
 
     /// Each connection has this rate until it has carried so many seconds' worth.
     pub fn slow_down(&self, bytes_per_second: usize, seconds: usize) {
-        *self.slowness.lock().unwrap() = Slowness { bytes_per_second, seconds };
+        *self.slowness.lock().unwrap() = Slowness { bytes_per_second, seconds, slowed_bytes: 0 };
+    }
+
+    pub fn slowed_bytes(&self) -> usize {
+        self.slowness.lock().unwrap().slowed_bytes
     }
 }

@@ -1,0 +1,278 @@
+//! Builds a table's file or directory beside its destination, and renames it there.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{self, FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::listing::{Body, Entry, Listing};
+use super::paths::refuse_streams;
+use crate::io::sys;
+use crate::pool::frames::Stretch;
+use crate::pool::records::Head;
+use crate::store::attributes::{self, Inheritance, Shortfalls, has_default_acl};
+use crate::store::{
+    self, Doing, Editor, Owner, Staging, Tree, Unsynced, Walk, content, make_dirs, parent_and_name, stat_of,
+};
+use crate::wire::{Attributes, Kind, Meta, RelPath};
+
+/// The one entry of a table's scratch directory, which becomes the destination.
+const TOP: &str = "table";
+const MOST_OPEN_FILES: usize = 512;
+
+/// Removes the staging directory when the last thing in it is gone.
+struct Site {
+    parent: Tree,
+    staging: Staging,
+    /// What `parent` hands down to all that is made under it.
+    inherited: Inheritance,
+    /// For an empty directory that was filled. Only once the staging directory is gone can it be read-only.
+    final_attributes: OnceLock<Attributes>,
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.staging.remove_if_empty(&self.parent);
+        if let Some(wanted) = self.final_attributes.get() {
+            let root = self.parent.root();
+            // What falls short was told when the same attributes were first set.
+            let _ = attributes::apply(root, wanted, &self.inherited).and_then(|_| sys::sync_dir(root));
+        }
+    }
+}
+
+/// Warns of each kind of shortfall once.
+#[derive(Default)]
+struct Warnings {
+    told: Shortfalls,
+}
+
+impl Warnings {
+    fn tell(&mut self, path: &RelPath, shortfalls: Shortfalls) {
+        for shortfall in shortfalls.into_iter().filter(|shortfall| self.told.insert(*shortfall)) {
+            tracing::warn!("{path}: {shortfall}; this is not repeated for other files");
+        }
+    }
+}
+
+pub struct Build {
+    /// With paths under [`TOP`], which is the first entry.
+    listing: Listing,
+    /// The directories of the table that have a default ACL of their own.
+    with_default_acl: BTreeSet<RelPath>,
+    scratch: Tree,
+    _entry: store::Entry,
+    site: Site,
+    name: RelPath,
+}
+
+/// The directory to stage in, and the destination's name there. An empty directory is filled, and has
+/// no name: it may be a mount point, a shell's working directory, or all that its user can write in.
+fn locate(destination: &Path, is_dir: bool) -> Result<(Tree, RelPath)> {
+    refuse_streams(destination)?;
+    match destination.metadata() {
+        Ok(found) if found.is_dir() && is_dir => {
+            let tree = Tree::open(destination)?;
+            ensure!(
+                Walk::everything(&tree, RelPath::ROOT).next().is_none(),
+                "it is a directory that is not empty; name a new one"
+            );
+            return Ok((tree, RelPath::ROOT));
+        }
+        Ok(found) if found.is_dir() => bail!("it is a directory, and the table is a file; name the file to write"),
+        Ok(_) => ensure!(!is_dir, "it is a file, and the table is a directory; name a new one"),
+        Err(_) => ensure!(
+            is_dir || !destination.as_os_str().as_encoded_bytes().ends_with(b"/"),
+            "it ends in a slash, and the table is a file; name the file to write"
+        ),
+    }
+    let resolved = destination.canonicalize().unwrap_or_else(|_| destination.into());
+    let (parent, name) = parent_and_name(&resolved)?;
+    ensure!(!name.is_root(), "name a file or a directory to write");
+    Ok((make_dirs(parent).and_then(|()| Tree::open(parent))?, name))
+}
+
+/// Makes a range read as zeros.
+fn clear(file: &File, range: Range<u64>) -> io::Result<()> {
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    match fs::fallocate(file, punch, range.start, range.end - range.start) {
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => content::write_zeros(file, range),
+        punched => Ok(punched?),
+    }
+}
+
+impl Build {
+    /// Makes every directory, and every file at its size. Links come last of all, so that no path leads through one.
+    pub fn begin(destination: &Path, head: &Head, files: Listing) -> Result<Self> {
+        let (parent, name) = locate(destination, head.is_dir)?;
+        let top = RelPath::new(TOP)?;
+        let mut listing = Listing::default();
+        let mut meta = Meta::from(head.meta);
+        meta.mode = files.top.as_ref().map_or(meta.mode, |listed| listed.meta.mode);
+        listing.push(Entry {
+            path: top.clone(),
+            meta,
+            xattrs: files.top.map(|listed| listed.xattrs).unwrap_or_default(),
+            body: if head.is_dir { Body::Dir } else { Body::File(head.data_bytes()) },
+        })?;
+        for entry in files.entries {
+            listing.push(Entry { path: top.join(entry.path.as_bytes())?, ..entry })?;
+        }
+        ensure!(listing.data_bytes() == head.data_bytes(), "the table's listing does not match its size");
+        let with_default_acl = listing.entries.iter().filter(|entry| has_default_acl(&entry.xattrs));
+        let with_default_acl = with_default_acl.map(|entry| entry.path.clone()).collect();
+        let site = Site {
+            inherited: Inheritance::of(parent.root())?,
+            staging: Staging::open(&parent, Owner::Guest)?,
+            parent,
+            final_attributes: OnceLock::new(),
+        };
+        let (_entry, scratch) = site.staging.temporary_dir(&name)?;
+        for Entry { path, body, .. } in &listing.entries {
+            let dir = scratch.dir(&path.parent())?;
+            match body {
+                // An append may list a directory again.
+                Body::Dir if dir.stat(path)?.is_some_and(|found| found.kind == Kind::Dir) => {}
+                Body::Dir => fs::mkdirat(&dir, path.name(), Mode::RWXU).doing("create", path)?,
+                Body::File(size) => {
+                    let file = fs::openat(
+                        &dir,
+                        path.name(),
+                        OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC,
+                        Mode::RUSR | Mode::WUSR,
+                    );
+                    file.and_then(|file| fs::ftruncate(file, *size)).doing("create", path)?;
+                }
+                Body::Symlink(_) => {}
+            }
+        }
+        Ok(Self { listing, with_default_acl, scratch, _entry, site, name })
+    }
+
+    fn open(&self, path: &RelPath) -> store::Result<File> {
+        Ok(self.scratch.dir(&path.parent())?.open(path, OFlags::WRONLY)?.0)
+    }
+
+    /// `is_retry` says that another holder's bytes may be there already.
+    pub fn write(&self, offset: u64, stretch: &Stretch, is_retry: bool) -> Result<()> {
+        let mut done = 0;
+        for (index, piece) in self.listing.pieces(offset..offset + stretch.bytes()) {
+            let (path, length) = (&self.listing.entries[index].path, piece.end - piece.start);
+            match stretch {
+                Stretch::Data(buffer, _) => {
+                    let file = self.open(path)?;
+                    file.write_all_at(&buffer[done..][..length as usize], piece.start).doing("write", path)?;
+                    done += length as usize;
+                    if length == stretch.bytes() {
+                        sys::start_write_back(&file, piece.start, length);
+                    }
+                }
+                Stretch::Hole(_) if is_retry => clear(&self.open(path)?, piece).doing("write", path)?,
+                Stretch::Hole(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn top(&self) -> &Entry {
+        &self.listing.entries[0]
+    }
+
+    /// Where an entry will be, from the directory that holds the staging directory.
+    fn final_path(&self, path: &RelPath) -> Result<RelPath> {
+        path.rebased(&self.top().path, &self.name).context("a path is too long")
+    }
+
+    fn attributes_of(&self, entry: &Entry) -> Attributes {
+        let under_default_acl = !self.with_default_acl.is_empty()
+            && entry.path.parent().ancestry().any(|dir| self.with_default_acl.contains(&dir));
+        Attributes { meta: entry.meta, xattrs: entry.xattrs.clone(), under_default_acl }
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        let mut warnings = Warnings::default();
+        let mut editor = Editor::new(&self.scratch, 0o700);
+        let mut unsynced = Unsynced::default();
+        for entry @ Entry { path, .. } in &self.listing.entries {
+            match &entry.body {
+                Body::File(_) => {
+                    let file = self.open(path)?;
+                    let shortfalls = attributes::apply(&file, &self.attributes_of(entry), &self.site.inherited);
+                    warnings.tell(&self.final_path(path)?, shortfalls.doing("set the attributes of", path)?);
+                    unsynced.add_file(path, Arc::new(file));
+                    if unsynced.len() == MOST_OPEN_FILES {
+                        std::mem::take(&mut unsynced).sync()?;
+                    }
+                }
+                Body::Symlink(target) => {
+                    fs::symlinkat(&target[..], editor.parent(path)?, path.name()).doing("create", path)?;
+                    editor.set_link_meta(path, &entry.meta)?;
+                }
+                Body::Dir => {}
+            }
+        }
+        unsynced.merge(editor.finish());
+        unsynced.sync()?;
+        self.publish(&mut warnings)
+    }
+
+    /// Readies the empty directory that is filled, so that nothing in it is ever open to more users than it was
+    /// at the source. One that was set up for sharing keeps its group, its ACLs and its mode for those.
+    fn claim_empty_dir(&self, warnings: &mut Warnings) -> Result<()> {
+        let root = self.site.parent.root();
+        let wanted = self.attributes_of(self.top());
+        if self.site.inherited.is_empty() {
+            let mut writable = wanted.clone();
+            writable.meta.mode |= 0o700;
+            warnings.tell(&self.name, attributes::apply(root, &writable, &self.site.inherited)?);
+            self.site.final_attributes.get_or_init(|| wanted);
+            return Ok(());
+        }
+        let mode = stat_of(root)?.meta.mode;
+        let keeps_others_out = wanted.meta.mode & 0o005 != 0o005;
+        if keeps_others_out && mode & 0o007 != 0 && fs::fchmod(root, Mode::from_raw_mode(mode & !0o007)).is_err() {
+            warnings.tell(&self.name, [attributes::Shortfall::Mode].into());
+        }
+        Ok(())
+    }
+
+    fn publish(&self, warnings: &mut Warnings) -> Result<()> {
+        let top = &self.top().path;
+        let Site { parent, inherited, .. } = &self.site;
+        // A directory has the attributes of its last mention.
+        let dirs = self.listing.entries.iter().filter(|entry| entry.body == Body::Dir);
+        let dirs: BTreeMap<_, _> = dirs.map(|entry| (&entry.path, entry)).collect();
+        let moved: BTreeSet<_> = match self.name.is_root() {
+            true => self.listing.entries.iter().map(|entry| &entry.path).filter(|path| path.parent() == *top).collect(),
+            false => [top].into(),
+        };
+        // Each comes after those in it. One that is moved must stay writable until then.
+        let mut before = Editor::new(&self.scratch, 0o700);
+        for (path, entry) in dirs.iter().rev().filter(|(path, _)| !moved.contains(*path) && **path != top) {
+            let (shortfalls, _) = before.set_dir(path, &self.attributes_of(entry), inherited)?;
+            warnings.tell(&self.final_path(path)?, shortfalls);
+        }
+        before.finish().sync()?;
+        if self.name.is_root() {
+            self.claim_empty_dir(warnings)?;
+        }
+        let mut after = Editor::new(parent, 0o700);
+        for from in moved {
+            let to = self.final_path(from)?;
+            fs::renameat(self.scratch.dir(&from.parent())?, from.name(), after.parent(&to)?, to.name())
+                .doing("rename into place", &to)?;
+            if let Some(entry) = dirs.get(from) {
+                let (shortfalls, _) = after.set_dir(&to, &self.attributes_of(entry), inherited)?;
+                warnings.tell(&to, shortfalls);
+            }
+        }
+        Ok(after.finish().sync()?)
+    }
+}
