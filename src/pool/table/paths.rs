@@ -6,19 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use rustix::fs::{PROC_SUPER_MAGIC, statfs};
 
-/// As many as the kernel follows.
-const MOST_LINKS: usize = 40;
-
-/// Whether its last name, or that of a link on the way, lies in /proc. `/dev/stdout` and `/dev/fd/3` lead there,
-/// and then on to the file that the shell opened, which has an offset and may be open for appending.
-fn leads_into_proc(path: &Path) -> bool {
-    let dir_of = |path: &Path| Path::new(".").join(path.parent().unwrap_or(path));
-    // Without a last slash or `.`, which would have the kernel follow the link.
-    let follow = |link: &std::path::PathBuf| Some(dir_of(link).join(link.components().as_path().read_link().ok()?));
-    std::iter::successors(Some(path.to_owned()), follow)
-        .take(MOST_LINKS)
-        .any(|step| statfs(dir_of(&step)).is_ok_and(|found| found.f_type == PROC_SUPER_MAGIC))
-}
+use crate::store::names_a_descriptor;
 
 /// A path that does not exist passes.
 pub fn refuse_streams(path: &Path) -> Result<()> {
@@ -28,7 +16,10 @@ pub fn refuse_streams(path: &Path) -> Result<()> {
         Ok(kind) if kind.is_fifo() => "a pipe or a FIFO",
         Ok(kind) if kind.is_socket() => "a socket",
         Ok(kind) if kind.is_char_device() || kind.is_block_device() => "a device",
-        _ if leads_into_proc(path) => "an open descriptor or another entry of /proc",
+        // The file behind it has an offset, and may be open for appending.
+        _ if names_a_descriptor(path) => "an open descriptor",
+        // Its files have contents but no size.
+        _ if statfs(path).is_ok_and(|found| found.f_type == PROC_SUPER_MAGIC) => "an entry of /proc",
         _ => return Ok(()),
     };
     bail!("it is {kind}; {CURE}")
