@@ -3,6 +3,9 @@
 use std::fs;
 use std::process::Stdio;
 
+use base64::prelude::*;
+use pts::pool::format;
+use pts::pool::records::Head;
 use rustix::process::Signal;
 
 use crate::rig::etcd::Etcd;
@@ -207,6 +210,33 @@ fn recovery_keeps_segments_whose_table_nobody_remembers() {
     pool.workers[0].start();
     pool.ok("pool recover");
     pool.converge();
+}
+
+/// The simulation shows when a recovery leaves such a head. This shows what a `get` makes of it.
+#[test]
+fn a_merged_part_can_skip_the_rows_that_another_table_has() {
+    let pool = Pool::new(1);
+    pool.ok("pool set COPIES=0");
+    for number in 0..8 {
+        fs::create_dir(pool.file(&format!("dir{number}"))).unwrap();
+        fs::write(pool.file(&format!("dir{number}/{number}")), format!("{number}\n")).unwrap();
+        let verb = if number == 0 { "put" } else { "append" };
+        pool.ok(&format!("table {verb} lib.dir @dir{number}"));
+        pool.ok(&format!("table {verb} lib.file @dir{number}/{number}"));
+    }
+    eventually("they are merged", || pool.column("tables", "segments") == [2, 1]);
+    for table in ["lib.dir", "lib.file"] {
+        let key = format!("/pts/default/records/tables/{table}");
+        let answer: serde_json::Value =
+            serde_json::from_str(&pool.etcd.control(&format!("get -w json {key}"))).unwrap();
+        let stored = BASE64_STANDARD.decode(answer["kvs"][0]["value"].as_str().unwrap()).unwrap();
+        let mut head: Head = format::decode(&stored).unwrap();
+        head.parts[0].data_bytes = 4;
+        pool.etcd.put(&key, &format::encode(&head)).unwrap();
+    }
+    assert_eq!(pool.get("lib.file"), b"6\n7\n");
+    pool.ok("table get lib.dir @rest");
+    assert_eq!(host::sh(&format!("cd '{}'; grep '' *", pool.file("rest").display())), "6:6\n7:7\n");
 }
 
 #[test]
