@@ -24,11 +24,13 @@ use super::records::{CopyName, Head, Holder, Id, Meta, Part, Segment, SegmentId}
 use super::settings::{Policy, Setting, TableName};
 use super::table::edits;
 use super::view::{Overview, View};
+use super::world::LEASE_LENGTH;
 use super::{World, leased, recover};
 
 /// `PTS_SEEDS=FIRST..END` runs others. A single one prints its story.
 const SEEDS: std::ops::Range<u64> = 0..2000;
 const HOSTS: usize = 5;
+const FIRST_WORKERS: usize = 3;
 const STEPS: usize = 30;
 
 /// What commands were told had happened.
@@ -131,9 +133,13 @@ impl Run {
         Wire { sim: self.sim.clone(), host: None }
     }
 
-    /// One command in five is killed at some moment.
+    /// While there are faults, one command in five is killed at some moment.
     fn command_life(&self) -> Duration {
-        Duration::from_millis(if self.sim.below(5) == 0 { self.sim.below(300) as u64 } else { 60_000 })
+        Duration::from_millis(if self.sim.below(5) == 0 && self.sim.loss.get() > 0 {
+            self.sim.below(300) as u64
+        } else {
+            60_000
+        })
     }
 
     fn launch(&mut self, command: impl AsyncFnOnce(&Wire, i64) -> Result<()> + 'static) {
@@ -231,18 +237,56 @@ impl Run {
                 self.snapshots.push(sim.catalogue.borrow().clone());
             }
             13 if self.may_restore => {
-                let chosen = sim.below(self.snapshots.len());
-                sim.tell(|| format!("FAULT: the catalogue goes back to snapshot {chosen}"));
-                sim.catalogue.replace(self.snapshots[chosen].clone());
-                sim.restores.update(|count| count + 1);
-                self.may_restore = false;
-                let pause = Duration::from_millis(sim.below(4000) as u64);
-                self.launch(async move |wire, _| {
-                    sleep(pause).await;
-                    recover(wire, false).await.map(drop)
-                });
+                self.restore(sim.below(self.snapshots.len()));
             }
             _ => {}
+        }
+    }
+
+    /// Someone runs a recovery soon after.
+    fn restore(&mut self, snapshot: usize) {
+        self.sim.tell(|| format!("FAULT: the catalogue goes back to snapshot {snapshot}"));
+        self.sim.catalogue.replace(self.snapshots[snapshot].clone());
+        self.sim.restores.update(|count| count + 1);
+        self.may_restore = false;
+        let pause = Duration::from_millis(self.sim.below(4000) as u64);
+        self.launch(async move |wire, _| {
+            sleep(pause).await;
+            recover(wire, false).await.map(drop)
+        });
+    }
+
+    /// Appends until a merge is committed, and then has the catalogue lose it. Chance alone hardly ever does.
+    async fn lose_a_merge(&mut self) {
+        let sim = self.sim.clone();
+        let name: TableName = "sim.t0".parse().unwrap();
+        let has_merged =
+            || sim.heads().iter().flat_map(|head| &head.parts).any(|part| part.data_bytes > part.segments.into());
+        let loss = sim.loss.replace(0);
+        sleep(Duration::from_secs(2)).await;
+        for number in 0..8 {
+            self.write(name.clone(), 1, (number == 0).then_some(1));
+            while self.commands.join_next().await.is_some() {}
+            self.snapshots.push(sim.catalogue.borrow().clone());
+        }
+        for _ in (0..600).take_while(|_| !has_merged()) {
+            sleep(Duration::from_millis(5)).await;
+        }
+        sim.loss.set(loss);
+        let longest_ms = [1, 30, 300][sim.below(3)];
+        sleep(Duration::from_millis(sim.below(longest_ms) as u64)).await;
+        // With all who know of the merge down, new workers carry the other history on.
+        let diverges = sim.below(4) > 0;
+        if diverges {
+            sim.tell(|| "FAULT: every worker is killed".into());
+            sim.hosts.borrow_mut().iter_mut().for_each(|host| host.running = None);
+        }
+        self.restore(self.snapshots.len() - 1 - sim.below(self.snapshots.len().min(4)));
+        if diverges {
+            (FIRST_WORKERS..HOSTS).for_each(|number| sim.start(number));
+            sleep(LEASE_LENGTH + Duration::from_secs(2)).await;
+            (0..sim.below(8)).for_each(|_| self.write(name.clone(), 1, None));
+            sleep(Duration::from_secs(3)).await;
         }
     }
 
@@ -355,10 +399,13 @@ async fn simulate(seed: u64, is_told: bool) -> Result<[u64; 3]> {
         Ok(())
     })
     .await?;
-    (0..3).for_each(|number| sim.start(number));
+    (0..FIRST_WORKERS).for_each(|number| sim.start(number));
     sleep(Duration::from_millis(400)).await;
     ["sim.t0", "sim.t1"].into_iter().for_each(|name| run.write(name.parse().unwrap(), 3, Some(1)));
     sim.loss.set([1, 10, 50][sim.below(3)]);
+    if run.may_restore && seed.is_multiple_of(4) {
+        run.lose_a_merge().await;
+    }
     for _ in 0..STEPS {
         let longest_ms = [30, 300, 2000][sim.below(3)];
         sleep(Duration::from_millis(sim.below(longest_ms) as u64)).await;

@@ -92,7 +92,7 @@ impl Sim {
         self.catalogue.borrow_mut().handle(Request::Txn(txn), Instant::now(), |_| Ok(())).unwrap()
     }
 
-    fn heads(&self) -> Vec<Head> {
+    pub fn heads(&self) -> Vec<Head> {
         self.peek(Txn::default().read_under(keys::HEADS, 99))
             .entries
             .iter()
