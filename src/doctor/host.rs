@@ -189,6 +189,7 @@ pub(super) fn home(home: &Home, config: &Config, daemon: Option<&str>) -> Vec<Fi
             findings.push(inotify(&tree, is_master));
         }
     }
-    findings.extend(Tree::open(home.path()).ok().map(|tree| space("home", &tree)));
+    findings
+        .extend(Tree::open(&home.state("")).or_else(|_| Tree::open(home.path())).ok().map(|tree| space("home", &tree)));
     findings
 }

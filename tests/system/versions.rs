@@ -181,8 +181,8 @@ fn a_frame_that_never_decodes_is_sent_plain() {
     const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
     let mut pair = Pair::new("auto", "ENCRYPTION=off,COMPRESSION_LEVEL=1,COMPRESSION_CODEC=zstd");
     pair.replica.set("ENCRYPTION=off");
-    let break_zstd = |port_offset, _, block: &mut [u8]| {
-        if let Some(at) = block.windows(4).position(|bytes| bytes == ZSTD_MAGIC).filter(|_| port_offset > 0) {
+    let break_zstd = |_, _, block: &mut [u8]| {
+        if let Some(at) = block.windows(4).position(|bytes| bytes == ZSTD_MAGIC) {
             block[at] ^= 1;
         }
         true

@@ -11,6 +11,7 @@ use super::index::{Entry, Snapshot};
 use super::peer::Peer;
 use crate::telemetry::Bottleneck;
 use crate::telemetry::latency::Summaries;
+use crate::wire::RelPath;
 use crate::wire::control::Lane;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,12 +100,13 @@ impl Peer {
 
 impl Master {
     pub fn status(&self) -> Result<(Vec<SubordinateStatus>, Vec<FileError>)> {
-        let unscanned = |(path, cause): (crate::wire::RelPath, String)| FileError {
-            path: path.to_string(),
-            cause,
-            subordinate: None,
-        };
-        let (index, mut errors) = (self.index.read()?, self.faults().into_iter().map(unscanned).collect());
+        let own_error =
+            |(path, cause): (RelPath, String)| FileError { path: path.to_string(), cause, subordinate: None };
+        if let Some(cause) = self.watcher.ending() {
+            return Ok((Vec::new(), vec![own_error((RelPath::ROOT, cause.clone()))]));
+        }
+        let index = self.index.read()?;
+        let mut errors = self.faults().into_iter().map(own_error).collect();
         let subordinates = self.peers().iter().map(|peer| peer.status(&index, &mut errors)).collect::<Result<_>>()?;
         Ok((subordinates, errors))
     }

@@ -98,6 +98,10 @@ impl Handle {
         answer.recv().map_err(|_| self.why_stopped())
     }
 
+    pub fn ending(&self) -> Option<&String> {
+        self.ending.get()
+    }
+
     /// Call only once the watcher is ending.
     pub fn why_stopped(&self) -> anyhow::Error {
         anyhow!(self.ending.wait().clone())
