@@ -7,24 +7,23 @@ use super::places::Item;
 use crate::config::Patterns;
 use crate::engine::source::{Scope, SourceFile, Submission};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
-use crate::store::{self, Doing, Found, Walk, companions, outlast_lease};
+use crate::store::{self, Doing, Found, Tree, Walk, companions, outlast_lease, stat_of};
 use crate::wire::control::{Action, Op};
 use crate::wire::copy::{Landing, Note};
 use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
+
+fn is_wanted(item: &Item, exclude: &Patterns, Found { path, kind }: &Found) -> bool {
+    let base = if item.contents { &item.top } else { &item.top.parent() };
+    let is_excluded = |below: RelPath| exclude.matches(below.as_path(), *kind == Kind::Dir);
+    let is_ours = path.as_bytes().starts_with(b".nzptstmp") || path.name().starts_with(OWN_NAME_PREFIX.as_bytes());
+    !is_ours && !path.rebased(base, &RelPath::ROOT).is_some_and(is_excluded)
+}
 
 /// The item and all under it that is not excluded, each directory before its entries.
 pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
     let (mut walk, mut top) = (Walk::new(&item.tree), Some(Found { path: item.top.clone(), kind: item.kind }));
     walk.shows_reserved = !item.in_data_dir;
-    let base = if item.contents { item.top.clone() } else { item.top.parent() };
-    let wanted = move |found: &Found| {
-        !found.path.as_bytes().starts_with(b".nzptstmp")
-            && !found.path.name().starts_with(OWN_NAME_PREFIX.as_bytes())
-            && found
-                .path
-                .rebased(&base, &RelPath::ROOT)
-                .is_none_or(|path| !exclude.matches(path.as_path(), found.kind == Kind::Dir))
-    };
+    let wanted = move |found: &Found| is_wanted(item, exclude, found);
     std::iter::from_fn(move || {
         let found =
             top.take().filter(&wanted).map(Ok).or_else(|| walk.find(|found| found.as_ref().map_or(true, &wanted)))?;
@@ -43,6 +42,8 @@ pub(super) enum Listed {
 
 /// One walk over all the sources.
 struct Lister<'a> {
+    items: &'a [Item],
+    exclude: &'a Patterns,
     landing: &'a Landing,
     /// The paths at the destination that a source has claimed. Kept only if there are several sources.
     taken: Option<HashSet<Hash>>,
@@ -55,11 +56,20 @@ fn refusal(path: RelPath, cause: String) -> Listed {
 }
 
 impl Lister<'_> {
+    /// Whether the copy includes the file at `path` in `tree`.
+    fn covers(&self, tree: &Tree, path: &RelPath) -> bool {
+        let found = Found { path: path.clone(), kind: Kind::File };
+        let inode_of = |tree: &Tree| stat_of(tree.root()).ok().map(|top| top.inode);
+        let holds_it = |item: &&Item| path.is_within(&item.top) && inode_of(&item.tree) == inode_of(tree);
+        self.items.iter().filter(holds_it).any(|item| is_wanted(item, self.exclude, &found))
+    }
+
     fn describe(&mut self, item: &Item, Found { path, kind }: &Found, to: RelPath) -> store::Result<Submission> {
         let under_default_acl = !self.with_default_acl.is_empty() && self.with_default_acl.contains(&path.parent());
         if *kind == Kind::File {
             let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
-            let absent_companions = companions::absent_suffixes(&item.tree, path, &file, &stat);
+            let is_sent = |companion: &RelPath| self.covers(&item.tree, companion);
+            let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
             let (file, action) = SourceFile::whole(Arc::new(file), stat, Scope::Everything, true, under_default_acl)
                 .doing("read", path)?;
             return Ok(Submission {
@@ -119,7 +129,7 @@ impl Lister<'_> {
 /// Hands `take` all that there is to send, until it returns false.
 pub(super) fn list(items: &[Item], exclude: &Patterns, landing: &Landing, mut take: impl FnMut(Listed) -> bool) {
     let taken = (items.len() > 1).then(HashSet::new);
-    let mut lister = Lister { landing, taken, with_default_acl: HashSet::new() };
+    let mut lister = Lister { items, exclude, landing, taken, with_default_acl: HashSet::new() };
     for item in items {
         let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
         let top = landing.path.join(name).ok();

@@ -35,8 +35,9 @@ pub(super) struct Sending {
     shows_progress: bool,
 }
 
-/// Offers everything, as fast as `places` has room. Returns how many operations that was.
-fn feed(items: &[Item], exclude: &Patterns, landing: &Landing, source: &Source, places: &Sender<()>) -> u64 {
+/// Offers everything, as fast as `places` has room. Each operation's last place holds `true`.
+/// Returns how many operations that was.
+fn feed(items: &[Item], exclude: &Patterns, landing: &Landing, source: &Source, places: &Sender<bool>) -> u64 {
     let (mut batch, mut count) = (Vec::new(), 0);
     list(items, exclude, landing, |listed| {
         let submission = match listed {
@@ -46,12 +47,13 @@ fn feed(items: &[Item], exclude: &Patterns, landing: &Landing, source: &Source, 
                 return true;
             }
         };
-        if batch.len() == OFFERS_AT_ONCE || places.is_full() {
+        let weight = submission.op.weight().min(places.capacity().unwrap_or(1));
+        if batch.len() == OFFERS_AT_ONCE || places.len() + weight > places.capacity().unwrap_or(1) {
             source.submit(Lane::Ordered, std::mem::take(&mut batch));
         }
         batch.push(submission);
         count += 1;
-        places.send(()).is_ok()
+        (1..=weight).all(|place| places.send(place == weight).is_ok())
     });
     source.submit(Lane::Ordered, batch);
     count
@@ -97,7 +99,7 @@ impl Sending {
             (RefCell::new(Tally::default()), Cell::new(0), Cell::new(0u64), Notify::new());
         let on_finished = |_, batch: Vec<Finished>| {
             for Finished { op, fault, unchanged, .. } in batch {
-                let _ = taken.try_recv();
+                while taken.try_recv() == Ok(false) {}
                 finished.update(|count| count + 1);
                 match (fault, op.action) {
                     (Some(cause), _) => tell(Note::Failure(Failure { path: op.path.to_string(), cause })),

@@ -78,11 +78,23 @@ fn fetch(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> io::Result<Op
     }
 }
 
+fn warn_of_excess() {
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    WARNING.call_once(|| tracing::warn!("a file has too many extended attributes, and some stay behind"));
+}
+
 fn collect_xattrs(
     list: impl Fn(&mut [u8]) -> rustix::io::Result<usize>,
     get: impl Fn(&[u8], &mut [u8]) -> rustix::io::Result<usize>,
 ) -> io::Result<Xattrs> {
-    let names = fetch(list)?.unwrap_or_default();
+    let names = match fetch(list) {
+        // Linux cannot list so many, but the ACLs can be asked for by name.
+        Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
+            warn_of_excess();
+            [ACCESS_ACL, DEFAULT_ACL].join(&0)
+        }
+        names => names?.unwrap_or_default(),
+    };
     let mut xattrs = Xattrs::new();
     let mut user_bytes = 0;
     for name in names.split(|&byte| byte == 0) {
@@ -98,9 +110,7 @@ fn collect_xattrs(
         let Some(value) = value else { continue };
         user_bytes += if is_users { name.len() + value.len() } else { 0 };
         if is_users && user_bytes > MOST_USER_BYTES {
-            static WARNING: std::sync::Once = std::sync::Once::new();
-            WARNING
-                .call_once(|| tracing::warn!("a file has over 128 KiB of extended attributes; the rest stay behind"));
+            warn_of_excess();
             continue;
         }
         xattrs.insert(name.into(), value);
@@ -144,10 +154,14 @@ impl Inheritance {
     }
 
     /// For `dir` itself, which is in this directory: how it was set up for sharing stays.
-    pub fn keeping_setup_of(self, dir: &Dir) -> io::Result<Self> {
+    ///
+    /// Its ACLs may instead be an earlier copy's, and revoked at the source since. So they stay only if
+    /// it `is_empty`, or has a setgid bit of its own, which no copy gives.
+    pub fn keeping_setup_of(self, dir: &Dir, is_empty: impl FnOnce() -> bool) -> io::Result<Self> {
         let own = Self::of(dir)?;
         let group = own.group.or(self.group);
-        if own.default_acl.is_none() || own.default_acl == self.default_acl {
+        let has_own_acl = own.default_acl.is_some() && own.default_acl != self.default_acl;
+        if !has_own_acl || !(group != self.group || is_empty()) {
             return Ok(Self { group, ..self });
         }
         let access_acl = read_dir_xattrs(dir)?.get(ACCESS_ACL).and_then(|bytes| Acl::parse(bytes));
@@ -322,22 +336,29 @@ pub fn is_private(attributes: &Attributes) -> bool {
     access_of(attributes).flattened().mode() & 0o055 != 0o055
 }
 
+fn take_group(dir: &Dir, gid: u32) -> io::Result<bool> {
+    was_allowed(fs::fchown(dir, None, Some(Gid::from_raw_unchecked(gid))))?;
+    Ok(stat_of(dir)?.meta.gid == gid)
+}
+
 /// Closes `dir`, which is someone's own, to all whom the source directory keeps out. Nothing is
 /// opened up. Returns whether that was allowed.
 pub fn restrict(dir: &Dir, source: &Attributes) -> io::Result<bool> {
     let now = stat_of(dir)?.meta;
-    let mut access = access_of(source).flattened();
-    let group_has_more = access != access.clone().for_another_group();
-    let is_shared = now.mode & SETGID != 0;
-    if group_has_more && now.gid != source.meta.gid && !is_shared {
-        was_allowed(fs::fchown(dir, None, Some(Gid::from_raw_unchecked(source.meta.gid))))?;
-        if stat_of(dir)?.meta.gid != source.meta.gid {
-            access = access.for_another_group();
-        }
-    }
+    let access = access_of(source).flattened();
+    let for_strangers = access.clone().for_another_group().mode();
     // Who may write is the destination's affair, for all who may enter.
-    let may_write = (access.mode() & 0o011) << 1;
-    let mode = now.mode & (0o7700 | access.mode() | may_write);
+    let with_writing = |mode: u32| mode | (mode & 0o011) << 1;
+    // The members of another group are among the others here, and keep no more than they had as such.
+    let as_others = (now.mode & 0o007) << 3;
+    let allowed = if now.gid == source.meta.gid || now.mode & SETGID != 0 {
+        with_writing(access.mode())
+    } else if access.mode() & !for_strangers & as_others != 0 && take_group(dir, source.meta.gid)? {
+        with_writing(access.mode()) & (as_others | 0o007)
+    } else {
+        with_writing(for_strangers)
+    };
+    let mode = now.mode & (0o7700 | allowed);
     Ok(mode == now.mode || was_allowed(fs::fchmod(dir, Mode::from_raw_mode(mode)))?)
 }
 

@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::attributes::{self, Inheritance};
-use super::{Dir, content, stat_of};
+use super::{Dir, content, stat_of, stored};
 use crate::io::sys::sync_dir;
 use crate::wire::{Attributes, Kind, OWN_NAME_PREFIX};
 
@@ -42,10 +41,11 @@ pub fn rename(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<bool>
     Ok(fs::renameat(from.dir, from.name, to.dir, to.name).map(|()| true)?)
 }
 
-/// A name that is never replicated, for an entry that exists only during one step.
-pub(super) fn passing_name() -> Vec<u8> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    format!("{OWN_NAME_PREFIX}move-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)).into_bytes()
+/// A name that is never replicated, for an entry on its way to `to`. What a crash left there is removed.
+pub(super) fn passing_name(to: Place<'_>) -> Vec<u8> {
+    let name = format!("{OWN_NAME_PREFIX}move-{:x}", stored::token(&to.name)).into_bytes();
+    let _ = fs::unlinkat(to.dir, &name[..], AtFlags::empty());
+    name
 }
 
 pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<Moved> {
@@ -86,7 +86,7 @@ fn copy_link(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
 
 /// The old entry goes only once the new one is durable.
 fn carry_file(from: Place<'_>, to: Place<'_>, kind: Kind, replace: bool) -> io::Result<bool> {
-    let name = passing_name();
+    let name = passing_name(to);
     let copy = Place { dir: to.dir, name: &name };
     let copied = match kind {
         Kind::File => copy_file(from, copy),

@@ -4,13 +4,14 @@
 //! companion must leave the destination when it leaves the source.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
-use super::Tree;
+use super::{Tree, content};
+use crate::wire::control::AbsentCompanion;
 use crate::wire::{RelPath, Stat};
 
 /// Bytes at a fixed offset.
-struct Signature(u64, &'static [u8]);
+struct Signature(usize, &'static [u8]);
 
 /// A database whose companions are named after it.
 struct Format {
@@ -35,15 +36,27 @@ const FORMATS: [Format; 2] = [
 /// Both formats are made of whole pages of at least this size.
 const SMALLEST_PAGE_BYTES: u64 = 512;
 
-/// This marks a PostgreSQL data directory, in which the others decide how the server starts.
-const POSTGRES_MARKER: &str = "PG_VERSION";
-const POSTGRES_COMPANIONS: [&str; 5] =
-    ["backup_label", "tablespace_map", "recovery.signal", "standby.signal", "postmaster.pid"];
+/// The files that decide how PostgreSQL starts, each with the file beside which it does so. A label is
+/// part of a backup for good, unless that directory is a running server's.
+const POSTGRES_COMPANIONS: [(&str, &str); 5] = [
+    ("postmaster.pid", "PG_VERSION"),
+    ("recovery.signal", "PG_VERSION"),
+    ("standby.signal", "PG_VERSION"),
+    ("backup_label", "postmaster.pid"),
+    ("tablespace_map", "postmaster.pid"),
+];
+/// A database removes its journal right after its last write to the file.
+const MOST_TIME_AFTER_WRITE: Duration = Duration::from_secs(10);
+
+/// The bytes that a signature can lie in. Zeros if the file has too few.
+fn head_of(file: &File) -> [u8; 16] {
+    let mut head = [0; 16];
+    content::read_into(file, 0, &mut head).map_or([0; 16], |()| head)
+}
 
 impl Signature {
-    fn is_in(&self, file: &File) -> bool {
-        let mut found = vec![0; self.1.len()];
-        file.read_exact_at(&mut found, self.0).is_ok() && found == self.1
+    fn is_in(&self, head: &[u8]) -> bool {
+        head[self.0..].starts_with(self.1)
     }
 }
 
@@ -54,16 +67,16 @@ impl Format {
     }
 }
 
-fn is_named_for_postgres(path: &RelPath) -> bool {
-    POSTGRES_COMPANIONS.iter().any(|name| name.as_bytes() == path.name())
+fn postgres_marker_of(path: &RelPath) -> Option<&'static str> {
+    POSTGRES_COMPANIONS.iter().find(|(name, _)| name.as_bytes() == path.name()).map(|(_, marker)| *marker)
 }
 
 /// The file that `path` would accompany, going by its name alone.
 pub fn database_of(path: &RelPath) -> Option<RelPath> {
-    if is_named_for_postgres(path) {
-        return path.parent().join(POSTGRES_MARKER.as_bytes()).ok();
+    match postgres_marker_of(path) {
+        Some(marker) => path.parent().join(marker.as_bytes()).ok(),
+        None => FORMATS.iter().find_map(|format| format.database_of(path)),
     }
-    FORMATS.iter().find_map(|format| format.database_of(path))
 }
 
 /// Whether `path` is, or would be, a companion, going by the contents too.
@@ -72,22 +85,32 @@ pub fn is_companion(tree: &Tree, path: &RelPath) -> bool {
         return false;
     };
     let Some(format) = FORMATS.iter().find(|format| format.database_of(path).is_some()) else { return true };
-    let is_journal = |file: &File| format.companion_signatures.iter().any(|signature| signature.is_in(file));
-    format.signature.is_in(&database) || tree.open_file(path).is_ok_and(|(file, _)| is_journal(&file))
+    let is_journal = |file: &File| format.companion_signatures.iter().any(|signature| signature.is_in(&head_of(file)));
+    format.signature.is_in(&head_of(&database)) || tree.open_file(path).is_ok_and(|(file, _)| is_journal(&file))
 }
 
-/// The suffixes of the companions that this file lacks, if it is a database at `path`.
-pub fn absent_suffixes(tree: &Tree, path: &RelPath, file: &File, stat: &Stat) -> Vec<String> {
+/// If this file is a database at `path`: the journals that will not arrive beside it.
+/// `is_sent` is asked about each one that exists.
+pub fn absent_journals(
+    tree: &Tree,
+    path: &RelPath,
+    file: &File,
+    stat: &Stat,
+    is_sent: impl Fn(&RelPath) -> bool,
+) -> Vec<AbsentCompanion> {
     if stat.size == 0 || !stat.size.is_multiple_of(SMALLEST_PAGE_BYTES) {
         return Vec::new();
     }
-    let is_absent = |suffix: &String| {
-        with_suffix(path, suffix).is_some_and(|companion| tree.stat(&companion).is_ok_and(|found| found.is_none()))
+    let absent = |suffix: &&str| {
+        let companion = with_suffix(path, suffix)?;
+        let found = tree.stat(&companion).ok()?;
+        let unsent = found.map(|found| (found.size, found.meta.mtime));
+        (found.is_none() || !is_sent(&companion)).then(|| AbsentCompanion { suffix: suffix.to_string(), unsent })
     };
-    let formats = FORMATS.iter().filter(|format| format.signature.is_in(file));
+    let head = head_of(file);
+    let suffixes = FORMATS.iter().filter(|format| format.signature.is_in(&head)).flat_map(|format| format.suffixes);
     // SQLite rebuilds its shared memory, which any reader at the destination makes for itself.
-    let suffixes = formats.flat_map(|format| format.suffixes).filter(|suffix| **suffix != "-shm");
-    suffixes.map(|suffix| suffix.to_string()).filter(is_absent).collect()
+    suffixes.filter(|suffix| **suffix != "-shm").filter_map(absent).collect()
 }
 
 /// The companion of the database at `path` that has this suffix. `None` if no format has such a one.
@@ -98,10 +121,15 @@ pub fn with_suffix(path: &RelPath, suffix: &str) -> Option<RelPath> {
 
 /// Whether `path` is a journal that would change what a reader sees of the database beside it.
 pub fn is_journal(tree: &Tree, path: &RelPath) -> bool {
-    !is_named_for_postgres(path) && !path.name().ends_with(b"-shm") && is_companion(tree, path)
+    postgres_marker_of(path).is_none() && !path.name().ends_with(b"-shm") && is_companion(tree, path)
 }
 
-/// Whether a write-ahead log is newer than its database, and so may have commits that are nowhere else.
-pub fn may_hold_commits(path: &RelPath, log: &Stat, database: &Stat) -> bool {
-    path.name().ends_with(b"wal") && log.size > 0 && log.meta.mtime > database.meta.mtime
+/// Whether a companion that was just deleted had done its job. Otherwise a person may be deleting it
+/// together with its database, whose replica stays and may still need it.
+pub fn was_spent(path: &RelPath, companion: &Stat, database: &Stat) -> bool {
+    if postgres_marker_of(path).is_some() {
+        return path.name() == b"postmaster.pid";
+    }
+    let holds_nothing = companion.size == 0 || path.name().ends_with(b"-shm");
+    holds_nothing || (database.meta.mtime >= companion.meta.mtime && database.ctime.age() < MOST_TIME_AFTER_WRITE)
 }

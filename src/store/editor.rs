@@ -18,11 +18,6 @@ use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 pub const KEPT_DIR: &str = ".nzptskept";
 const MOST_OPEN_DIRS: usize = 64;
 
-/// Sets the owner, the mode and the mtime, and drops any ACL.
-pub fn apply_meta(fd: impl std::os::fd::AsFd, meta: &Meta) -> std::io::Result<()> {
-    attributes::apply(fd, &(*meta).into(), &Inheritance::default()).map(drop)
-}
-
 pub struct Editor<'a> {
     tree: &'a Tree,
     /// The mode of directories that are made on the way to a path.
@@ -133,7 +128,7 @@ impl<'a> Editor<'a> {
     /// Makes a link. Returns false if something is there and `replace` is off.
     pub fn symlink(&mut self, path: &RelPath, target: &[u8], replace: bool) -> Result<bool> {
         let dir = self.parent(path)?;
-        let name = if replace { passing_name() } else { path.name().into() };
+        let name = if replace { passing_name(Place { dir: &dir, name: path.name() }) } else { path.name().into() };
         match fs::symlinkat(target, &dir, &name[..]) {
             Err(Errno::EXIST) => return Ok(false),
             made => made.doing("create the link", path)?,
@@ -178,7 +173,7 @@ impl<'a> Editor<'a> {
     /// Renames between two spellings that the file system takes for one name.
     pub fn respell(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
         let dir = &self.parent(from)?;
-        let between = Place { dir, name: &passing_name() };
+        let between = Place { dir, name: &passing_name(Place { dir, name: to.name() }) };
         rename(Place { dir, name: from.name() }, between, true).doing("rename", from)?;
         let renamed = rename(between, Place { dir, name: to.name() }, true).doing("rename into place", to);
         self.leave_all();

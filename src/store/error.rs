@@ -60,7 +60,7 @@ impl Error {
 
     /// Whether trying again may work without anyone changing the file, its name or its permissions.
     pub fn may_pass(&self) -> bool {
-        const LASTING: [Errno; 9] = [
+        const LASTING: [Errno; 13] = [
             Errno::INVAL,
             Errno::NAMETOOLONG,
             Errno::ILSEQ,
@@ -70,6 +70,10 @@ impl Error {
             Errno::MLINK,
             Errno::ISDIR,
             Errno::XDEV,
+            Errno::TOOBIG,
+            Errno::RANGE,
+            Errno::OVERFLOW,
+            Errno::NOKEY,
         ];
         match self.cause.raw_os_error() {
             _ if self.general => true,

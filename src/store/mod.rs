@@ -27,7 +27,7 @@ pub mod writers;
 pub use areas::StagingAreas;
 pub use descriptors::names_a_descriptor;
 pub use digest::digest;
-pub use editor::{Editor, KEPT_DIR, apply_meta, kept_bytes};
+pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use known_volumes::KnownVolumes;
 pub use ledger::{Change, Intent, Ledger, Record, Trust};

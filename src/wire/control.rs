@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::Note;
 use super::query::{Answer, Query};
-use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Violation, decode, encode};
+use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Timestamp, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
 use crate::telemetry::latency::Summaries;
 
@@ -56,14 +56,32 @@ pub struct Op {
     /// The journal position whose loss would leave the master ignorant of these bytes.
     pub as_of: u64,
     pub action: Action,
-    /// For a database: the suffixes of the journals that the source does not have beside it.
-    pub absent_companions: Vec<String>,
+    /// For a database: the journals that do not come with it.
+    pub absent_companions: Vec<AbsentCompanion>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AbsentCompanion {
+    pub suffix: String,
+    /// Its size and mtime, if the source has it but does not send it. Another copy may have brought it.
+    pub unsent: Option<(u64, Timestamp)>,
 }
 
 impl Op {
     /// An operation that stands for no position in a journal.
     pub fn new(path: RelPath, lineage: u64, action: Action) -> Self {
         Self { path, lineage, may_replace: true, mark: 0, as_of: 0, action, absent_companions: Vec::new() }
+    }
+
+    /// How many places in a window it takes. Large extended attributes take more, which bounds their memory.
+    pub fn weight(&self) -> usize {
+        const BYTES_PER_PLACE: usize = 2048;
+        let (Action::File(FileOffer { attributes, .. }) | Action::Append { attributes, .. } | Action::Dir(attributes)) =
+            &self.action
+        else {
+            return 1;
+        };
+        1 + attributes.xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() / BYTES_PER_PLACE
     }
 }
 

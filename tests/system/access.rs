@@ -46,7 +46,8 @@ fn acls_and_extended_attributes_are_copied() {
     let node = Node::serving("auto");
     run_in(&node.data, SET_ATTRIBUTES);
     let copy = node.scratch().join("copy");
-    for _ in 0..2 {
+    for change in ["true", "true", "setfacl -Rb dir; echo x >dir/newest"] {
+        run_in(&node.data, change);
         node.pts(&["copy", &node.url(""), copy.to_str().unwrap()]).expect(0, &[]);
         assert_eq!(attributes(&copy), attributes(&node.data));
         trees::assert_same(&node.data, &copy);
@@ -130,6 +131,37 @@ fn the_replica_is_no_more_open_at_its_top_than_the_master() {
         pair.master.wait();
         assert_eq!(mode(&pair.replica.data), "700");
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_masters_group_gains_nothing_at_the_top_of_the_replica() {
+    for (before, after) in [("770", "700 78\n"), ("775", "750 77\n")] {
+        let mut pair = Pair::new("auto", "");
+        run_in(&pair.master.data, "chgrp 77 .; chmod 750 .");
+        run_in(&pair.replica.data, &format!("chgrp 78 .; chmod {before} ."));
+        pair.start();
+        pair.master.wait();
+        assert_eq!(run_in(&pair.replica.data, "stat -c '%a %g' ."), after);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn very_large_extended_attributes_stop_nothing() {
+    let mut pair = Pair::new("auto", "");
+    let _mounted = Mounted::tmpfs("nr_inodes=1M", &pair.master.data);
+    let set = |file: &str, name: String, value: &[u8]| {
+        rustix::fs::setxattr(pair.master.path(file), name, value, rustix::fs::XattrFlags::empty()).unwrap()
+    };
+    for number in 0..1300 {
+        pair.master.write(number.to_string(), "x");
+        set(&number.to_string(), "user.large".into(), &data::noise(number, 60_000));
+    }
+    (0..300).for_each(|number| set("0", format!("user.{number:0240}"), b""));
+    pair.start();
+    pair.converge();
+    pair.master.shell(&format!("pts copy home/data/ {}", pair.replica.url("copy"))).expect(0, &["1300 file(s) sent"]);
 }
 
 #[test]

@@ -69,10 +69,47 @@ fn files_that_only_have_a_journals_name_stay() {
 #[test]
 fn postgres_signals_go_with_their_originals() {
     let pair = Pair::running("auto", "");
-    ["pg/PG_VERSION", "pg/backup_label", "pg/standby.signal"].iter().for_each(|name| pair.master.write(name, "15"));
+    let names = ["pg/backup_label", "pg/standby.signal", "pg/postmaster.pid"];
+    ["pg/PG_VERSION"].iter().chain(&names).for_each(|name| pair.master.write(name, "15"));
     pair.converge();
-    ["pg/backup_label", "pg/standby.signal"].iter().for_each(|name| pair.master.remove(name));
+    for name in names {
+        pair.master.remove(name);
+        pair.converge();
+    }
+}
+
+#[test]
+fn deleting_a_backup_file_by_file_takes_nothing_from_its_replica() {
+    let pair = Pair::running("auto", "");
+    ["backup/backup_label", "backup/PG_VERSION"].iter().for_each(|name| pair.master.write(name, "15"));
+    let mut sqlite = begin(&pair.master.path("backup/a.db"), "WAL");
+    sqlite.kill().unwrap();
+    sqlite.wait().unwrap();
     pair.converge();
+    let log = pair.master.read("backup/a.db-wal").unwrap();
+    for name in ["backup_label", "a.db-wal", "a.db", "PG_VERSION"] {
+        pair.master.remove(&format!("backup/{name}"));
+        pair.master.wait();
+    }
+    assert!(pair.replica.read("backup/backup_label").is_some());
+    assert!(pair.replica.kept() == [log]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_copy_takes_away_a_journal_only_with_its_database() {
+    let node = Node::serving("auto");
+    sql(&node.scratch().join("a.db"), "CREATE TABLE t(x)");
+    node.shell("echo not sent >a.db-wal").expect(0, &[]);
+    ["a.db", "a.db-wal"].iter().for_each(|name| node.write(name, "the destination's"));
+    let copy = format!("pts copy a.db {}", node.url(""));
+    node.shell(&format!("chattr +i home/data/a.db; {copy}; code=$?; chattr -i home/data/a.db; exit $code"))
+        .expect(3, &[]);
+    assert!(node.read("a.db-wal").is_some());
+    node.shell(&copy).expect(0, &[]);
+    assert!(node.read("a.db-wal").is_none());
+    node.shell(&format!("pts copy a.db-wal {}; {copy}", node.url(""))).expect(0, &[]);
+    assert!(node.read("a.db-wal").is_some());
 }
 
 #[test]

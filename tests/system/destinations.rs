@@ -47,6 +47,7 @@ fn replication_and_prune_cross_mounts() {
     assert_eq!(pair.cost_of(|| master.append("loads/small", "more")), 4);
     assert_eq!(pair.cost_of(|| master.rename("outside", "loads/inside")), 0);
     assert_eq!(pair.cost_of(|| master.rename("loads/day", "archived")), 0);
+    pair.cost_of(|| master.remove("archived/large"));
     pair.replica.write("loads/in-the-way", "a person's");
     master.write("loads/in-the-way", "the master's");
     pair.converge();

@@ -25,7 +25,6 @@ impl Publisher<'_> {
         if found.is_some_and(|found| found.kind == Kind::File) && found != basis.old {
             return Ok(false);
         }
-        self.drop_stale_companions(op)?;
         let stat = match (assembly, found) {
             (Assembly::Adopt(file), Some(found)) => {
                 self.out.adopted.push(incoming.offer.number);
@@ -51,7 +50,7 @@ impl Publisher<'_> {
             _ => return Ok(false),
         };
         self.vouch(op, Some(stat), offer.version, if offer.version == 0 { Trust::Unchecked } else { Trust::Sound });
-        Ok(true)
+        self.drop_stale_companions(op).map(|()| true)
     }
 
     /// Moves the staged file to its path. `None` if something has taken that meanwhile.
@@ -131,7 +130,6 @@ impl Publisher<'_> {
                 return Ok(false);
             }
         }
-        self.drop_stale_companions(op)?;
         let stat = if found.size < range.end {
             self.extend(incoming, &found, range.end, attributes)?
         } else {
@@ -139,6 +137,6 @@ impl Publisher<'_> {
             self.finish_in_place(op, Arc::new(file), attributes)?
         };
         self.vouch(op, Some(stat), 0, Trust::Unchecked);
-        Ok(true)
+        self.drop_stale_companions(op).map(|()| true)
     }
 }

@@ -17,7 +17,8 @@ impl Publisher<'_> {
         let mut inherited = self.heritage.of(path)?.clone();
         let existed = found.is_some_and(|found| found.kind == Kind::Dir);
         if existed && self.destination.ledger().is_none() {
-            inherited = inherited.keeping_setup_of(&dir).doing("look at", path)?;
+            let is_empty = || Walk::everything(&self.destination.tree, path.clone()).next().is_none();
+            inherited = inherited.keeping_setup_of(&dir, is_empty).doing("look at", path)?;
         }
         let (shortfalls, stat) = self.editor.set_dir(path, attributes, &inherited)?;
         self.note_shortfalls(path, shortfalls);
@@ -132,7 +133,9 @@ impl Publisher<'_> {
         }
         self.destination.spelling.forget(from);
         if is_dir {
-            return self.follow_dir(from, to);
+            self.follow_dir(from, to)?;
+            let is_same_dir = tree.stat(to)?.is_some_and(|moved| moved.inode == source.inode);
+            return if is_same_dir { Ok(()) } else { self.claim_moved_entries(from, to) };
         }
         let stat = if is_intact { tree.stat(to)? } else { record.stat };
         self.set(from, None);
@@ -158,6 +161,30 @@ impl Publisher<'_> {
             Policy::Replica { volumes, .. } => volumes.follow_rename(from, to),
             Policy::Copy { .. } => Ok(()),
         }
+    }
+
+    /// For a directory that was merged, or copied to another mount: its entries have new inodes or ctimes,
+    /// and are still ours.
+    fn claim_moved_entries(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        let Some(ledger) = self.destination.ledger() else { return Ok(()) };
+        let unreadable = |error| Error::new("read the ledger for", from, io::Error::other(error)).generalised();
+        let mut after = None;
+        while let records = ledger.records(from, after.as_ref()).map_err(unreadable)?
+            && let Some((last, _)) = records.last()
+        {
+            after = Some(last.clone());
+            for (path, record) in records {
+                let Some((place, old)) = path.rebased(from, to).zip(record.stat) else { continue };
+                let is_unchanged = |new: &Stat| {
+                    new.kind == old.kind
+                        && (new.kind == Kind::Dir || (new.size == old.size && new.meta.mtime == old.meta.mtime))
+                };
+                if let Some(new) = self.destination.tree.stat(&place)?.filter(is_unchanged) {
+                    self.set(&place, Some(Record { stat: Some(new), ..record }));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Whether the destination's file system takes the two paths for one.

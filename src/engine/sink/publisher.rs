@@ -8,7 +8,7 @@ use super::destination::Heritage;
 use super::sync::Unacknowledged;
 use crate::store::attributes::Shortfalls;
 use crate::store::{Change, Clash, Editor, Error, Intent, Record, Result, Trust, companions};
-use crate::wire::control::{Lane, Op};
+use crate::wire::control::{AbsentCompanion, Lane, Op};
 use crate::wire::{Kind, RelPath, Stat};
 
 pub(super) struct Publisher<'a> {
@@ -139,10 +139,13 @@ impl Publisher<'_> {
         })
     }
 
-    /// Takes away the journals beside a database that has none at the source.
+    /// Takes away the journals beside a database that comes without them. Call it only once the database
+    /// is in place, because the old one needs them.
     pub fn drop_stale_companions(&mut self, op: &Op) -> Result<()> {
-        for path in op.absent_companions.iter().filter_map(|suffix| companions::with_suffix(&op.path, suffix)) {
-            let found = self.destination.tree.stat(&path)?.filter(|found| found.kind == Kind::File && found.size > 0);
+        for AbsentCompanion { suffix, unsent } in &op.absent_companions {
+            let Some(path) = companions::with_suffix(&op.path, suffix) else { continue };
+            let is_stale = |found: &Stat| found.size > 0 && Some((found.size, found.meta.mtime)) != *unsent;
+            let found = self.destination.tree.stat(&path)?.filter(|found| found.kind == Kind::File && is_stale(found));
             match found {
                 // The master's own journal goes when its delete is replayed, in its place in the order.
                 Some(_) if self.destination.record(&path)?.is_some() => {}

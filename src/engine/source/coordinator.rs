@@ -246,7 +246,7 @@ impl Coordinator<'_> {
                 match why {
                     Spoil::Unreadable { cause, may_pass } => {
                         let cause = format!("cannot read {}: {cause}", op.path);
-                        if may_pass && file.is_in_an_order() {
+                        if may_pass && file.is_in_an_order {
                             let halt = Halt { lineage: op.lineage, ..Halt::new(lane, &op.path, cause) };
                             return drop(events.send(Event::Halted(halt)));
                         }

@@ -51,6 +51,8 @@ pub struct SourceFile {
     guard: Option<(u64, Hash)>,
     /// An unchanged stat proves unchanged bytes.
     trusts_stat: bool,
+    /// Later operations must wait if this file cannot be read for now.
+    pub is_in_an_order: bool,
     history: History,
     snapshot: Mutex<Snapshot>,
     is_confirmed: AtomicBool,
@@ -107,6 +109,7 @@ impl SourceFile {
             data,
             guard: None,
             trusts_stat: false,
+            is_in_an_order: scope != Some(Scope::Everything),
             history: History::Nothing,
             snapshot: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
@@ -142,7 +145,7 @@ impl SourceFile {
         let data = map_data(&file, 0..stat.size)?;
         let mut source = Self::new(file, stat, Some(scope), data);
         source.sharing = version;
-        source.trusts_stat = is_quiet && is_large && writers::stamps_every_mapping(FileSystem::of(&source.file));
+        source.trusts_stat = is_quiet && writers::stamps_every_mapping(FileSystem::of(&source.file));
         if is_large || !at_rest {
             source.guard = Some((stat.size, content::guard(&source.file, stat.size)?));
         }
@@ -199,12 +202,7 @@ impl SourceFile {
             _ => History::Rewritten,
         };
         let (fresh, action) = Self::whole(self.file.clone(), stat, scope, false, attributes.under_default_acl)?;
-        Ok((Some(Self { history, ..fresh }), action))
-    }
-
-    /// Whether later operations must wait if this file cannot be read for now.
-    pub(super) fn is_in_an_order(&self) -> bool {
-        self.scope != Some(Scope::Everything)
+        Ok((Some(Self { history, is_in_an_order: self.is_in_an_order, ..fresh }), action))
     }
 
     /// A hash of all the bytes that were offered.
@@ -226,7 +224,7 @@ impl SourceFile {
     }
 
     pub(super) fn needs_second_read<F>(&self, piece: &Piece<F>) -> bool {
-        self.scope.is_some() && is_lone(piece) && piece.read_bytes() > 0
+        self.scope.is_some() && !self.trusts_stat && is_lone(piece) && piece.read_bytes() > 0
     }
 
     /// Whether the bytes on offer may be sent although the file has more by now.
@@ -295,7 +293,7 @@ impl SourceFile {
             return Err(if has_grown { Spoil::Grew } else { Spoil::Changed });
         }
         let earlier = match &self.history {
-            History::Grew(earlier) if has_grown && !self.is_in_an_order() => Some(earlier),
+            History::Grew(earlier) if has_grown && self.scope == Some(Scope::Everything) => Some(earlier),
             _ => None,
         };
         let snapshot = self.snapshot.lock().clone();

@@ -59,7 +59,7 @@ impl Describer<'_> {
             same.then_some(Opened::File(file, stat))
         });
         match in_place.map_or_else(|| watcher.open(node.id), Ok)? {
-            Opened::Lost { look_at } => watcher.scan(&[look_at]).and_then(|_| watcher.open(node.id)),
+            Opened::Lost { look_at } => watcher.scan(&[look_at], &|| Ok(())).and_then(|_| watcher.open(node.id)),
             opened => Ok(opened),
         }
     }
@@ -103,7 +103,8 @@ impl Describer<'_> {
                 }
             },
         };
-        let absent_companions = companions::absent_suffixes(&self.master.tree, &node.path, &file, &stat);
+        let is_sent = |companion: &RelPath| !self.master.rules().exclude.matches(companion.as_path(), false);
+        let absent_companions = companions::absent_journals(&self.master.tree, &node.path, &file, &stat, is_sent);
         let is_same_file = stat.inode == node.stat.inode;
         let offered = match part {
             Part::Tail(tail) if stat.size < tail.end || !is_same_file => return without_bytes(Action::Missed, None),

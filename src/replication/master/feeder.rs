@@ -43,6 +43,7 @@ pub enum Input {
 #[derive(Default)]
 struct Ticket {
     debt: Debt,
+    weight: usize,
     /// The node whose bytes it carries.
     carries: Option<u64>,
     repair: Option<Repair>,
@@ -75,6 +76,8 @@ pub struct Feeder {
     /// Entries up to here have been submitted.
     cursor: u64,
     tickets: VecDeque<Ticket>,
+    /// The sum of their weights.
+    load: usize,
     batch: Vec<Submission>,
     waiting: VecDeque<Input>,
     /// For each node, how many of its operations are under way.
@@ -127,6 +130,7 @@ impl Feeder {
             window,
             cursor,
             tickets: VecDeque::new(),
+            load: 0,
             batch: Vec::new(),
             waiting: VecDeque::new(),
             in_flight: HashMap::new(),
@@ -160,16 +164,16 @@ impl Feeder {
     }
 
     fn has_room(&self) -> bool {
-        self.tickets.len() < if self.is_on_trial { 1 } else { self.window } && self.batch.len() < ENTRIES_PER_READ
+        self.load < if self.is_on_trial { 1 } else { self.window } && self.batch.len() < ENTRIES_PER_READ
     }
 
     /// Whether a lane that is held should try its next operation now.
     fn is_worth_a_try(&self, hold: &Halt, next: Next) -> Result<bool> {
-        let Next::AskFirst = next else { return Ok(matches!(next, Next::Try)) };
+        let Next::AskFirst { trusts_estimate } = next else { return Ok(matches!(next, Next::Try)) };
         // A file that is no longer to be sent needs no room.
         let is_gone =
             hold.lineage != 0 && self.master.index.read()?.node(hold.lineage)?.is_none_or(|node| node.gone.is_some());
-        let needed_bytes = if is_gone { 0 } else { hold.needed_bytes };
+        let needed_bytes = if is_gone || !trusts_estimate { 0 } else { hold.needed_bytes };
         match self.session.source.ask(Query::Ready { lane: self.lane, path: hold.path.clone(), needed_bytes }).answer()
         {
             Err(AskError::Failed(_)) => Ok(false),
@@ -200,6 +204,8 @@ impl Feeder {
     fn push(&mut self, submission: Submission, mut ticket: Ticket) {
         ticket.carries = submission.file.as_ref().map(|_| submission.op.lineage);
         ticket.carries.into_iter().for_each(|node| *self.in_flight.entry(node).or_default() += 1);
+        ticket.weight = submission.op.weight();
+        self.load += ticket.weight;
         self.tickets.push_back(ticket);
         self.batch.push(submission);
     }
@@ -393,6 +399,7 @@ impl Feeder {
             fault: Some(error.to_string()),
             ..plain(&repair.path, node.id, Action::Missed)
         });
+        submission.file.iter_mut().for_each(|file| file.is_in_an_order = false);
         submission.op.may_replace &= repair.may_replace;
         self.push(submission, Ticket { repair: Some(repair), ..Ticket::default() });
         Ok(())
@@ -414,6 +421,7 @@ impl Feeder {
                 record(Stage::EndToEnd, seen_at.age());
             }
             debts.push(ticket.debt);
+            self.load -= ticket.weight;
             match ticket.repair {
                 // It was replaced under our hands. Its successor is as good.
                 Some(repair) if done.op.action == Action::Missed && done.fault.is_none() => {

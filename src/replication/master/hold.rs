@@ -11,7 +11,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How often the subordinate is asked, or a file on the master is opened again.
 pub const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// The subordinate's answer rests on an estimate, so it is not believed for longer than this.
+/// The room that a file needs is an estimate, so it is not believed for longer than this.
 const TRY_ANYWAY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -19,13 +19,13 @@ pub struct Hold {
     pub halt: Halt,
     pause: Duration,
     next_look: Instant,
-    /// Until then, a try needs the subordinate's word.
-    asks_until: Instant,
+    /// When the halt ended a session. `None` if it did not, and the subordinate knows nothing of it.
+    ended_session_at: Option<Instant>,
 }
 
 pub enum Next {
     Wait,
-    AskFirst,
+    AskFirst { trusts_estimate: bool },
     Try,
 }
 
@@ -33,12 +33,12 @@ impl Hold {
     /// For a halt that ended a session. `earlier` is the hold whose try that was.
     pub fn after_session(halt: Halt, earlier: Option<&Self>, now: Instant) -> Self {
         let pause = earlier.map_or(FIRST_PAUSE, |earlier| (earlier.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE));
-        Self { halt, pause, next_look: now + pause, asks_until: now + TRY_ANYWAY_AFTER }
+        Self { halt, pause, next_look: now + pause, ended_session_at: Some(now) }
     }
 
     /// For a file on the master that cannot be opened. Trying again costs nothing.
     pub fn on_master(halt: Halt, now: Instant) -> Self {
-        Self { halt, pause: LOOK_EVERY, next_look: now + LOOK_EVERY, asks_until: now }
+        Self { halt, pause: LOOK_EVERY, next_look: now + LOOK_EVERY, ended_session_at: None }
     }
 
     pub fn next(&mut self, now: Instant) -> Next {
@@ -46,6 +46,6 @@ impl Hold {
             return Next::Wait;
         }
         self.next_look = now + LOOK_EVERY;
-        if now < self.asks_until { Next::AskFirst } else { Next::Try }
+        self.ended_session_at.map_or(Next::Try, |at| Next::AskFirst { trusts_estimate: now < at + TRY_ANYWAY_AFTER })
     }
 }

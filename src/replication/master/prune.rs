@@ -73,9 +73,12 @@ fn aside_prefix() -> Vec<u8> {
 }
 
 /// Puts back a file that a crash left in the middle of being pruned, and returns its path.
-pub(super) fn restore_if_set_aside(tree: &Tree, aside: &RelPath) -> Option<RelPath> {
-    let name = aside.is_reserved().then(|| aside.name().strip_prefix(&aside_prefix()[..]))??;
-    let dir = &tree.dir(&aside.parent()).ok()?;
+pub(super) fn restore_if_set_aside(recorder: &Recorder<'_, '_>, aside: &RelPath) -> Option<RelPath> {
+    let start = aside.is_reserved().then(|| aside.name().strip_prefix(&aside_prefix()[..]))??;
+    let dir = &recorder.master.tree.dir(&aside.parent()).ok()?;
+    // A long name was cut short, and the index has the whole of it.
+    let known = dir.identity(aside).and_then(|identity| recorder.index.node_with_identity(identity).ok()?);
+    let name = known.as_ref().map(|node| node.path.name()).filter(|name| name.starts_with(start)).unwrap_or(start);
     rename(Place { dir, name: aside.name() }, Place { dir, name }, false)
         .ok()?
         .then(|| aside.parent().join(name).ok())?

@@ -313,7 +313,7 @@ impl Recorder<'_, '_> {
             && let Seen::There { what: database, .. } = self.see(&database)?
             && (is_deleted || !self.is_still_replicated(&node.path)?)
         {
-            let was_watched = is_deleted && !companions::may_hold_commits(&node.path, &node.stat, &database.stat);
+            let was_watched = is_deleted && companions::was_spent(&node.path, &node.stat, &database.stat);
             return Ok(Fate::Companion { was_watched, propagate });
         }
         Ok(if propagate { Fate::Goes } else { Fate::Stays })

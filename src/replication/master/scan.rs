@@ -103,13 +103,17 @@ impl Scan {
         self.phase = Phase::Walking(walk);
         let kind = match recorder.see(&self.top)? {
             Seen::There { what, .. } => what.stat.kind,
+            Seen::Unreadable(error) if !recorder.events.is_excluded(&self.top, false) => {
+                recorder.master.note_fault(&error);
+                Kind::File
+            }
             _ => Kind::File,
         };
         self.visit(recorder, Found { path: self.top.clone(), kind })
     }
 
     fn visit(&mut self, recorder: &mut Recorder<'_, '_>, Found { path, kind }: Found) -> Result<()> {
-        if let Some(restored) = prune::restore_if_set_aside(&recorder.master.tree, &path) {
+        if let Some(restored) = prune::restore_if_set_aside(recorder, &path) {
             return self.note(recorder, &restored);
         }
         if recorder.events.is_excluded(&path, kind == Kind::Dir) {

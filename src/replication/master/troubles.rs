@@ -21,6 +21,8 @@ struct Vanished {
 #[derive(Default)]
 pub(super) struct Troubles {
     faults: BTreeMap<RelPath, (store::Error, Instant)>,
+    /// The path behind which the watcher waits.
+    held_at: Option<RelPath>,
     logged_specials: HashSet<u64>,
     vanished: VecDeque<Vanished>,
     vanished_nodes: HashSet<u64>,
@@ -46,6 +48,17 @@ impl Master {
         let mut from_top =
             faults.range(top.clone()..).take_while(|(path, _)| path.as_bytes().starts_with(top.as_bytes()));
         from_top.any(|(path, (error, _))| path.is_within(top) && error.may_pass())
+    }
+
+    pub(super) fn note_held_at(&self, path: Option<&RelPath>) {
+        self.troubles.lock().held_at = path.cloned();
+    }
+
+    /// The fault behind which the watcher waits, if it does.
+    pub(super) fn holding_fault(&self) -> Option<store::Error> {
+        let troubles = self.troubles.lock();
+        let top = troubles.held_at.as_ref()?;
+        troubles.faults.values().map(|(error, _)| error).find(|error| error.path.is_within(top)).cloned()
     }
 
     /// Forgets the faults under `top` that a scan begun at `since` did not meet again.

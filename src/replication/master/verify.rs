@@ -38,7 +38,7 @@ fn difference(node: &Node, verdict: &Verdict) -> Option<String> {
 impl Master {
     /// Delivers what is pending under these paths to every subordinate, all of which must be up.
     pub(super) fn deliver(&self, tops: &[RelPath], cancelled: &dyn Fn() -> bool) -> Result<Reached> {
-        let marks = self.target(tops)?.marks;
+        let marks = self.target(tops, false, cancelled)?.marks;
         let reach = |peer: Arc<Peer>| {
             self.reach(&peer, marks, false, cancelled).map(|session| Some((peer, session?))).transpose()
         };

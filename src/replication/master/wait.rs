@@ -29,8 +29,14 @@ pub struct Target {
 
 impl Master {
     /// Scans the paths, and returns what a subordinate must reach to have them.
-    pub(super) fn target(&self, tops: &[RelPath]) -> Result<Target> {
-        let scanned = self.watcher.scan(tops)?;
+    /// Without `patient`, a fault that holds the scan up is an error.
+    pub(super) fn target(&self, tops: &[RelPath], patient: bool, cancelled: &dyn Fn() -> bool) -> Result<Target> {
+        let may_go_on = || match self.holding_fault() {
+            _ if cancelled() => bail!("stopped"),
+            Some(fault) if !patient => bail!(fault),
+            _ => Ok(()),
+        };
+        let scanned = self.watcher.scan(tops, &may_go_on)?;
         let Scanned { last_before, has_unstamped_writes, .. } = scanned;
         if tops.iter().any(RelPath::is_root) {
             return Ok(Target { marks: scanned.heads_after, last_before, has_unstamped_writes });
@@ -110,7 +116,7 @@ impl Master {
     }
 
     pub fn wait(&self, tops: &[RelPath], client: &dyn Client) -> Result<String> {
-        let target = self.target(tops)?;
+        let target = self.target(tops, true, &|| client.has_left())?;
         self.report_unscanned(tops, client)?;
         let mut done: Vec<Arc<Peer>> = Vec::new();
         // A reload may add subordinates meanwhile.

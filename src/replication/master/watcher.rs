@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::OFlags;
 
@@ -108,8 +108,16 @@ impl Handle {
     }
 
     /// Returns once the journal has every change made under these paths before the call.
-    pub fn scan(&self, tops: &[RelPath]) -> Result<Scanned> {
-        self.call(|reply| Command::Scan(tops.to_vec(), reply))
+    /// A fault can hold that up, so `may_go_on` is asked from time to time.
+    pub fn scan(&self, tops: &[RelPath], may_go_on: &dyn Fn() -> Result<()>) -> Result<Scanned> {
+        let (reply, answer) = bounded(1);
+        self.send(Command::Scan(tops.to_vec(), reply));
+        loop {
+            match answer.recv_timeout(Duration::from_secs(1)) {
+                Err(RecvTimeoutError::Timeout) => may_go_on()?,
+                answered => return answered.map_err(|_| self.why_stopped()),
+            }
+        }
     }
 
     /// Opens a node's file wherever it is by now.
@@ -267,6 +275,7 @@ impl Watcher<'_> {
 
     fn hold_at(&mut self, path: Option<RelPath>) {
         self.held_at = path.map(|path| (path, Instant::now() + LOOK_EVERY));
+        self.master.note_held_at(self.held_at.as_ref().map(|(path, _)| path));
     }
 
     /// Whether a scan of everything is still finding changes that came before the queued events.
