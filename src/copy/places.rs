@@ -173,7 +173,7 @@ impl Space {
                 let nearest = dir.ancestors().find(|level| level.exists()).unwrap_or(Path::new("."));
                 rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)?;
             }
-            match Tree::open(dir) {
+            match Tree::open_for_writing(dir) {
                 Err(error) if !create && error.kind() == std::io::ErrorKind::NotFound => Ok(None),
                 opened => opened.map(Some),
             }

@@ -176,7 +176,13 @@ async fn dial_directly(
     let attempts = own.into_iter().chain([host.into()]).map(|host| {
         let dialer = Dialer::new(Address { host, port }, keys.clone());
         let hello = Hello::Probe { caller: Node::default(), ports: 0 };
-        Box::pin(async move { dialer.call(port, &hello, patience).await.map(|_| dialer) })
+        Box::pin(async move {
+            match dialer.call(port, &hello, patience).await {
+                // A far end of another release was reached all the same, and the copy will say so.
+                Err(error) if error.kind() != std::io::ErrorKind::Unsupported => Err(error),
+                _ => Ok(dialer),
+            }
+        })
     });
     select_ok(attempts)
         .await

@@ -56,7 +56,7 @@ impl Daemon {
         let (io_backend, uptime_seconds) =
             (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
         let pool = self.pool.borrow().as_ref().map(|role| role.presence());
-        let refusals = if is_master { Vec::new() } else { self.subordinate.troubles.list(connected) };
+        let faults = if is_master { Vec::new() } else { self.subordinate.faults() };
         blocking(move || {
             let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
             let (subordinates, mut errors) =
@@ -64,7 +64,7 @@ impl Daemon {
                     (Vec::new(), vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))])
                 });
             errors.extend(problem.map(|cause| own_error(&RelPath::ROOT, cause)));
-            errors.extend(refusals.into_iter().map(|(path, cause)| own_error(&path, cause)));
+            errors.extend(faults.into_iter().map(|(path, cause)| own_error(&path, cause)));
             if !is_master && errors.is_empty() {
                 let fallen = KnownVolumes::load(&home, &data_dir).and_then(|volumes| Ok(volumes.check()?)).err();
                 errors.extend(fallen.map(|error| own_error(&RelPath::ROOT, format!("{error:#}"))));

@@ -181,11 +181,16 @@ pub(super) fn home(home: &Home, config: &Config, daemon: Option<&str>) -> Vec<Fi
     match crate::daemon::open_data_dir(home, &data_dir) {
         Err(error) => findings.push(Finding::failure("DATA_DIR", error)),
         Ok(tree) => {
-            let is_closed = !is_master && rustix::fs::access(&data_dir, Access::WRITE_OK).is_err();
-            findings.push(
-                space("DATA_DIR", &tree)
-                    .fail_if(is_closed, "this user cannot write there; give it to the user that runs ptsd"),
-            );
+            findings.push(match rustix::fs::access(&data_dir, Access::WRITE_OK) {
+                Err(error) if !is_master => {
+                    let cure = "mount it for writing, and give it to the user that runs ptsd";
+                    Finding::failure(
+                        "DATA_DIR",
+                        format!("this user cannot write in {}: {error}; {cure}", data_dir.display()),
+                    )
+                }
+                _ => space("DATA_DIR", &tree),
+            });
             findings.push(inotify(&tree, is_master));
         }
     }

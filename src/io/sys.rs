@@ -65,6 +65,11 @@ pub fn write_back(file: &File) -> io::Result<()> {
 pub fn sync_dir(dir: impl AsFd) -> io::Result<()> {
     match rustix::fs::fsync(dir) {
         Err(Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+        // A directory that we may write in but not read cannot be opened for syncing by itself.
+        Err(Errno::BADF) => {
+            rustix::fs::sync();
+            Ok(())
+        }
         other => Ok(other?),
     }
 }

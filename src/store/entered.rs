@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::{self, Access, Mode, OFlags};
+use rustix::io::Errno;
 
 use super::{Dir, Mount, attributes, stat_of};
 use crate::wire::{Meta, Stat};
@@ -47,7 +48,10 @@ impl Originals {
         let stat = stat_of(dir)?;
         let key = (Mount::of(dir)?.device, stat.inode);
         let is_unlocked = unlock(dir, stat.meta.mode);
-        let dir = dir.enter(b".", OFlags::RDONLY)?;
+        let dir = match dir.enter(b".", OFlags::RDONLY) {
+            Err(Errno::ACCESS) => dir.clone(),
+            opened => opened?,
+        };
         originals.entry(key).or_insert(Original { meta: stat.meta, users: 0, is_unlocked }).users += 1;
         Ok(Entered { dir, originals: self.clone(), key, keeps_mtime })
     }

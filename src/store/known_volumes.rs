@@ -59,6 +59,11 @@ impl KnownVolumes {
         Ok(Self { file, top, mount_points: Mutex::new(mount_points) })
     }
 
+    /// False before the first session, and in a home that a release without this record left.
+    pub fn are_recorded(home: &Home) -> bool {
+        home.state(FILE).exists()
+    }
+
     /// `pts accept-disk`: takes the volumes as they are now.
     pub fn forget_all(home: &Home) -> anyhow::Result<()> {
         write_atomically(&home.state(FILE), &stored::encode(&Stored::V1 { mount_points: Vec::new() }), 0o644)
@@ -83,7 +88,7 @@ impl KnownVolumes {
         let mut known = self.mount_points.lock();
         let mut changed = known.clone();
         change(&mut changed);
-        if changed != *known {
+        if changed != *known || !self.file.exists() {
             let mount_points = changed.iter().map(|point| point.as_os_str().as_encoded_bytes().into()).collect();
             write_atomically(&self.file, &stored::encode(&Stored::V1 { mount_points }), 0o644).map_err(|error| {
                 Error::new("remember the volume of", &RelPath::ROOT, io::Error::other(format!("{error:#}")))

@@ -53,7 +53,11 @@ impl Spelling {
         }
         let mut entries = Walk::new(tree);
         entries.descend(dir.clone());
-        let names: HashSet<_> = entries.map(|found| Ok(found?.path.name().to_vec())).collect::<Result<_>>()?;
+        let names = match entries.map(|found| Ok(found?.path.name().to_vec())).collect::<Result<HashSet<_>>>() {
+            // Only a file system with modes can forbid a listing, and those tell names apart.
+            Err(error) if error.is_denial() => return Ok(None),
+            names => names?,
+        };
         let folded = |name: &[u8]| String::from_utf8_lossy(name).to_lowercase();
         let clash = (!names.contains(path.name())).then(|| {
             let wanted = folded(path.name());

@@ -71,7 +71,7 @@ pub fn make_dirs(path: &Path) -> io::Result<()> {
     let missing: Vec<_> =
         path.ancestors().take_while(|level| !level.as_os_str().is_empty() && !level.exists()).collect();
     std::fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(|level| sys::sync_dir(File::open(level.join(".."))?))
+    missing.into_iter().try_for_each(|level| sys::sync_dir(Tree::open_for_writing(&level.join(".."))?.root()))
 }
 
 /// Tries `open` until whoever holds a lease on the file gives it up, or the kernel takes it away.
@@ -184,7 +184,15 @@ impl Tree {
         Self::open_with(location, OFlags::RDONLY)
     }
 
-    /// Needs no permission to list it. The result cannot be synced.
+    /// Also opens a directory that may be written in but not listed.
+    pub fn open_for_writing(location: &Path) -> io::Result<Self> {
+        match Self::open(location) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Self::open_for_lookups(location),
+            opened => opened,
+        }
+    }
+
+    /// Needs no permission to list it.
     pub fn open_for_lookups(location: &Path) -> io::Result<Self> {
         Self::open_with(location, OFlags::PATH)
     }

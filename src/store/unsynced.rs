@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use rustix::fs;
+use rustix::fs::{self, OFlags};
 
 use super::volume::{FileSystem, Mount};
 use super::{Dir, Doing, Error, Result};
@@ -68,7 +68,10 @@ impl Batch {
 
     fn sync(mut self) -> Result<()> {
         let files = self.files.iter().map(|(path, file)| (path, file.as_fd()));
-        let any = files.clone().chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd()))).next();
+        // A directory that may not be listed is open for lookups only.
+        let is_open =
+            |(_, fd): &(&RelPath, BorrowedFd<'_>)| fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::PATH));
+        let any = files.clone().chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd()))).find(is_open);
         let is_large = self.files.len() + self.dirs.len() > MOST_SINGLE_SYNCS;
         if let Some((path, any)) = any.filter(|_| is_large && self.honours_syncfs) {
             fs::syncfs(any).doing("sync", path)?;

@@ -50,6 +50,8 @@ pub struct Doubt {
     pub lineage: u64,
     /// Present if the file is as it was written, and only needs comparing with the master's.
     pub unchecked: Option<Stat>,
+    /// The file should have left this path, and could not be deleted or renamed.
+    pub is_doomed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

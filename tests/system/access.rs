@@ -217,3 +217,13 @@ fn a_destinations_default_acl_is_inherited_there_and_nowhere_else() {
         run_in(&copy, "for f in $(find . -type f | sort); do getfacl -n $f | grep -q ^user:1234 && echo $f || :; done");
     assert_eq!(admitted, "./shared/deeper/file\n./shared/file\n");
 }
+
+#[test]
+fn a_priority_file_does_not_overtake_the_closing_of_its_directory() {
+    let pair = Pair::running("auto", "PRIORITY=beat,BANDWIDTH_LIMIT=4MB/s");
+    pair.cost_of(|| pair.master.write("dir/public", "x"));
+    pair.master.put("bulk", data::noise(1, 4 * MIB));
+    run_in(&pair.master.data, "chmod 700 dir; echo secret >dir/beat");
+    eventually("it arrives", || pair.replica.read("dir/beat").is_some());
+    assert_eq!(mode(pair.replica.path("dir")), "700");
+}

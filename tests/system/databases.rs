@@ -168,3 +168,30 @@ fn the_documented_archive_command_never_overwrites_a_segment() {
     pair.converge();
     assert_eq!(pair.replica.read("01").unwrap(), b"first");
 }
+
+#[test]
+fn a_journal_stays_with_a_database_whose_last_change_never_arrived() {
+    for journal_mode in ["DELETE", "WAL"] {
+        let mut pair = Pair::running("auto", "");
+        let sqlite = begin(&pair.master.path("a.db"), journal_mode);
+        pair.converge_by_waiting();
+        pair.replica.stop();
+        commit_and_close(sqlite);
+        pair.master.pts(&["wait", "--timeout", "0.2"]).expect(4, &[]);
+        pair.master.remove("a.db");
+        pair.replica.start();
+        pair.master.wait();
+        assert_eq!(sql(&pair.replica.path("a.db"), "PRAGMA integrity_check; SELECT count(*) FROM t"), "ok\n1");
+        assert!(journal_mode == "WAL" || pair.replica.read("a.db").unwrap().len() == 8192, "it was not rolled back");
+    }
+}
+
+#[test]
+fn a_copy_that_changes_nothing_leaves_the_destinations_own_commits() {
+    let node = Node::serving("auto");
+    sql(&node.scratch().join("a.db"), "PRAGMA journal_mode=WAL; CREATE TABLE t(x)");
+    let copy = format!("pts copy a.db {}", node.url(""));
+    let insert = "sqlite3 home/data/a.db '.dbconfig no_ckpt_on_close on' 'INSERT INTO t VALUES (1)'";
+    node.shell(&format!("{copy} && {insert} && {copy}")).expect(0, &["1 unchanged"]);
+    assert_eq!(sql(&node.path("a.db"), "SELECT count(*) FROM t"), "1");
+}

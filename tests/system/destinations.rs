@@ -216,3 +216,20 @@ fn a_replica_that_ignores_case_vouches_for_one_name_only() {
     assert_eq!(host::sh(&format!("ls '{}'", pair.replica.data.display())), "LOAD.csv\n");
     assert_eq!(pair.replica.kept().len(), 1);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_directory_that_may_be_written_but_not_listed_takes_files() {
+    let mut node = Node::new("west", "auto", None);
+    ["file", "dir/inner"].iter().for_each(|name| node.write(name, name));
+    node.become_ordinary_user();
+    node.start();
+    node.shell("mkdir -m 733 drop").expect(0, &[]);
+    for (source, destination) in [("file", "drop/"), ("file", "drop/file"), ("dir", "drop/"), ("dir/", "drop/new")] {
+        node.shell(&format!("{} pts copy {} {destination}", node.launcher.join(" "), node.url(source))).expect(0, &[]);
+    }
+    assert_eq!(
+        node.shell("find drop | sort | xargs").stdout,
+        "drop drop/dir drop/dir/inner drop/file drop/new drop/new/inner\n"
+    );
+}

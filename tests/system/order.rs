@@ -152,3 +152,29 @@ fn appends_are_never_taken_for_rewrites() {
     assert_eq!(pair.master.log("sender.log").matches(" sent ").count(), 1);
     assert_eq!(cost, 6_000_000);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_delete_or_a_rename_that_is_refused_is_shown_and_tried_again() {
+    let mut pair = Pair::new("auto", "PROPAGATE_DELETES=on");
+    ["dir/deleted", "dir/renamed", "dir/inner/file"].iter().for_each(|name| pair.master.write(name, name));
+    pair.master.become_ordinary_user();
+    pair.replica.become_ordinary_user();
+    pair.start();
+    pair.converge();
+    pair.replica.shell("chown root home/data/dir").expect(0, &[]);
+    pair.master.remove("dir/deleted");
+    pair.master.rename("dir/renamed", "renamed");
+    pair.master.rename("dir/inner", "inner");
+    pair.master.try_wait().expect(3, &["dir/deleted", "dir/renamed", "Permission denied"]);
+    for node in [&pair.master, &pair.replica] {
+        node.pts(&["doctor"]).expect(1, &["cannot remove dir/deleted"]);
+    }
+    pair.replica.shell("chown 65534 home/data/dir").expect(0, &[]);
+    eventually("they go unasked", || fs::read_dir(pair.replica.path("dir")).unwrap().count() == 0);
+    pair.converge_by_waiting();
+    assert_eq!(pair.replica.kept().len(), 0);
+    for node in [&pair.master, &pair.replica] {
+        assert_eq!(node.status()["errors"].to_string(), "[]");
+    }
+}

@@ -51,3 +51,13 @@ fn a_transfer_carries_on_after_both_ends_are_upgraded() {
     assert_eq!(pair.replica.kept().len(), 0);
     assert!(!pair.master.stderr().contains("damaged") && !pair.replica.stderr().contains("damaged"));
 }
+
+#[test]
+fn a_replica_that_is_empty_at_its_first_start_after_the_upgrade_is_not_refilled_unasked() {
+    let mut pair = stopped_in_mid_transfer();
+    pair.replica.shell("mv home/data unmounted; mkdir home/data").expect(0, &[]);
+    pair.start();
+    pair.master.await_problem("may not be mounted");
+    pair.replica.pts(&["accept-disk"]).expect(0, &[]);
+    pair.converge();
+}

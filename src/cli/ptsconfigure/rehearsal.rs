@@ -82,7 +82,8 @@ impl Rehearsal<'_> {
 
     /// The listeners whose ports are being set.
     fn new_listeners(&self) -> Vec<Listener> {
-        let main = Listener { param: "PORT", address: self.config.listen, port: self.config.port };
+        let param = if self.assigns(&["LISTEN"]) && !self.assigns(&["PORT"]) { "LISTEN" } else { "PORT" };
+        let main = Listener { param, address: self.config.listen, port: self.config.port };
         let metrics =
             self.config.metrics_listen.map(|(address, port)| Listener { param: "METRICS_LISTEN", address, port });
         [main].into_iter().chain(metrics).filter(|listener| self.assigns(&[listener.param])).collect()

@@ -12,7 +12,7 @@ mod publisher;
 mod receive;
 mod sync;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ pub use receive::RECEIVED_BYTES;
 use super::Receivers;
 use crate::link::Parked;
 use crate::store;
-use crate::wire::control::{FrameId, Lane, StreamId, TransferId, Want};
+use crate::wire::RelPath;
+use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId, Want};
 use crate::wire::query::{Answer, Query};
 
 /// Each holds a chunk buffer. This many keep a 10 Gbit/s link busy while the disk flushes.
@@ -66,8 +67,23 @@ struct Shared {
     /// Set when a sync fails. Nothing is published after that.
     sync_failed: AtomicBool,
     messages_heard: AtomicU64,
+    /// The paths whose latest operation failed, with the cause.
+    failing: Mutex<BTreeMap<RelPath, String>>,
     /// For each lane, the latest operation that was offered again because a name was missing.
     last_retried: Mutex<[Option<u64>; 2]>,
+}
+
+impl Shared {
+    fn note_outcome(&self, op: &Op, failure: Option<&store::Error>) {
+        const MOST_LISTED: usize = 1000;
+        let mut failing = self.failing.lock();
+        match (failure, &op.action) {
+            (Some(error), _) if failing.len() < MOST_LISTED => drop(failing.insert(op.path.clone(), error.to_string())),
+            (Some(_), _) | (None, Action::Expect | Action::Missed) => {}
+            (None, Action::Rename { from, .. }) => failing.retain(|path, _| !path.is_within(from)),
+            (None, _) => drop(failing.remove(&op.path)),
+        }
+    }
 }
 
 /// A handle on a session, for attaching its streams.
@@ -88,8 +104,13 @@ impl Sink {
             sync_failed: AtomicBool::new(false),
             last_retried: Mutex::default(),
             messages_heard: AtomicU64::new(0),
+            failing: Mutex::default(),
         });
         (Self(shared.clone()), Driver { shared, inbox, window, answerer })
+    }
+
+    pub fn failing(&self) -> Vec<(RelPath, String)> {
+        self.0.failing.lock().clone().into_iter().collect()
     }
 
     /// Rises for as long as the source is alive.

@@ -64,12 +64,18 @@ pub(super) fn publish(shared: &Shared, lane: Lane, batch: &[Arc<Incoming>]) -> P
     for (incoming, assembly) in batch.iter().zip(assemblies) {
         let op = &incoming.offer.op;
         match assembly.and_then(|assembly| apply(&mut publisher, incoming, assembly)) {
-            Ok(true) => publisher.out.note_arrival(incoming),
+            Ok(true) => {
+                publisher.out.note_arrival(incoming);
+                shared.note_outcome(op, None);
+            }
             Ok(false) => published.stop = Some(Stop::Redo),
             Err(error) if destination.halts_on(&error) => published.stop = Some(Stop::Halt(error)),
             Err(error) if error.is_missing() && earns_second_try(shared, incoming) => published.stop = Some(Stop::Redo),
             Err(error) => {
-                published.stop = publisher.doubt(op).err().map(Stop::Halt);
+                published.stop = publisher.note_failure(op).err().map(Stop::Halt);
+                let error =
+                    if error.is_missing() && incoming.bounds().is_some() { illegal_name(&op.path) } else { error };
+                shared.note_outcome(op, Some(&error));
                 published.failures.push((incoming.offer.number, error));
             }
         }
@@ -92,6 +98,10 @@ fn earns_second_try(shared: &Shared, incoming: &Incoming) -> bool {
     let offer = &incoming.offer;
     let carries_bytes = matches!(offer.op.action, Action::File(_) | Action::Append { .. });
     carries_bytes && shared.last_retried.lock()[offer.lane].replace(offer.number) != Some(offer.number)
+}
+
+fn illegal_name(path: &RelPath) -> Error {
+    Error::new("create", path, std::io::Error::other("the destination's file system does not take that name"))
 }
 
 /// The files, directories and links that the batch is about to put in place.

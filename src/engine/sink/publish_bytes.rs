@@ -25,6 +25,7 @@ impl Publisher<'_> {
         if found.is_some_and(|found| found.kind == Kind::File) && found != basis.old {
             return Ok(false);
         }
+        let is_unchanged = matches!(assembly, Assembly::Adopt(_));
         let stat = match (assembly, found) {
             (Assembly::Adopt(file), Some(found)) => {
                 self.out.adopted.push(incoming.offer.number);
@@ -50,7 +51,7 @@ impl Publisher<'_> {
             _ => return Ok(false),
         };
         self.vouch(op, Some(stat), offer.version, if offer.version == 0 { Trust::Unchecked } else { Trust::Sound });
-        self.drop_stale_companions(op).map(|()| true)
+        self.drop_stale_companions(op, is_unchanged).map(|()| true)
     }
 
     /// Moves the staged file to its path. `None` if something has taken that meanwhile.
@@ -118,7 +119,7 @@ impl Publisher<'_> {
             Ok(opened) => opened,
         };
         let is_current =
-            self.destination.owned(&op.path, op.lineage, &found)?.is_some_and(|record| record.trust != Trust::Stale);
+            self.destination.owned(&op.path, op.lineage, &found)?.is_some_and(|record| record.trust.is_current());
         if !is_current || found.size < range.start || content::guard(&file, range.start).ok() != Some(guard) {
             return Ok(false);
         }
@@ -137,6 +138,6 @@ impl Publisher<'_> {
             self.finish_in_place(op, Arc::new(file), attributes)?
         };
         self.vouch(op, Some(stat), 0, Trust::Unchecked);
-        self.drop_stale_companions(op).map(|()| true)
+        self.drop_stale_companions(op, false).map(|()| true)
     }
 }

@@ -67,10 +67,22 @@ impl Publisher<'_> {
     /// See [`Action::Withdraw`].
     pub fn withdraw(&mut self, op: &Op, was_watched: bool, propagate: bool) -> Result<()> {
         let tree = &self.destination.tree;
-        if !companions::is_companion(tree, &op.path) {
-            return if propagate { self.delete(op) } else { self.forget(op) };
+        let own = self.own_entry(op)?;
+        let is_companion = companions::is_companion(tree, &op.path);
+        if propagate && (own.is_some() || !is_companion) {
+            return self.delete(op);
         }
-        if was_watched && self.own_entry(op)?.is_some() {
+        // A database that lacks its latest change is whole only with the journal that it has now.
+        let database =
+            companions::database_of(&op.path).map(|path| self.destination.record(&path)).transpose()?.flatten();
+        if !is_companion || database.is_none_or(|database| !database.trust.is_current()) {
+            let Some(record) = self.record_of(&op.path, op.lineage)?.filter(|_| was_watched && own.is_some()) else {
+                return self.forget(op);
+            };
+            self.set(&op.path, Some(Record { trust: Trust::Spent, ..record }));
+            return Ok(());
+        }
+        if was_watched && own.is_some() {
             return self.delete(op);
         }
         let is_anothers = self.destination.record(&op.path)?.is_some_and(|record| record.lineage != op.lineage);
@@ -92,7 +104,7 @@ impl Publisher<'_> {
     /// See [`Action::Supersede`].
     pub fn supersede(&mut self, op: &Op, by: &RelPath, lineage: u64, may_move: bool) -> Result<()> {
         let Some(found) = self.own_entry(op)? else { return self.forget(op) };
-        let has_arrived = self.record_of(by, lineage)?.is_some_and(|record| record.trust != Trust::Stale);
+        let has_arrived = self.record_of(by, lineage)?.is_some_and(|record| record.trust.is_current());
         if has_arrived || self.is_prefix_of(&op.path, by) {
             return self.delete(op);
         }
@@ -166,25 +178,52 @@ impl Publisher<'_> {
     /// For a directory that was merged, or copied to another mount: its entries have new inodes or ctimes,
     /// and are still ours.
     fn claim_moved_entries(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        self.each_record_under(from, |publisher, path, record| {
+            let Some((place, old)) = path.rebased(from, to).zip(record.stat) else { return Ok(()) };
+            let is_unchanged = |new: &Stat| {
+                new.kind == old.kind
+                    && (new.kind == Kind::Dir || (new.size == old.size && new.meta.mtime == old.meta.mtime))
+            };
+            if let Some(new) = publisher.destination.tree.stat(&place)?.filter(is_unchanged) {
+                publisher.set(&place, Some(Record { stat: Some(new), ..record }));
+            }
+            Ok(())
+        })
+    }
+
+    /// Visits the committed records. A directory is renamed only once all before it are committed.
+    fn each_record_under(
+        &mut self,
+        top: &RelPath,
+        mut visit: impl FnMut(&mut Self, &RelPath, Record) -> Result<()>,
+    ) -> Result<()> {
         let Some(ledger) = self.destination.ledger() else { return Ok(()) };
-        let unreadable = |error| Error::new("read the ledger for", from, io::Error::other(error)).generalised();
+        let unreadable = |error| Error::new("read the ledger for", top, io::Error::other(error)).generalised();
         let mut after = None;
-        while let records = ledger.records(from, after.as_ref()).map_err(unreadable)?
+        while let records = ledger.records(top, after.as_ref()).map_err(unreadable)?
             && let Some((last, _)) = records.last()
         {
             after = Some(last.clone());
-            for (path, record) in records {
-                let Some((place, old)) = path.rebased(from, to).zip(record.stat) else { continue };
-                let is_unchanged = |new: &Stat| {
-                    new.kind == old.kind
-                        && (new.kind == Kind::Dir || (new.size == old.size && new.meta.mtime == old.meta.mtime))
-                };
-                if let Some(new) = self.destination.tree.stat(&place)?.filter(is_unchanged) {
-                    self.set(&place, Some(Record { stat: Some(new), ..record }));
-                }
-            }
+            records.iter().try_for_each(|(path, record)| visit(self, path, *record))?;
         }
         Ok(())
+    }
+
+    /// Notes what a failed operation left undone, so that the master has it tried again.
+    pub fn note_failure(&mut self, op: &Op) -> Result<()> {
+        let doom = |publisher: &mut Self, path: &RelPath, record: Record| {
+            publisher.set(path, Some(Record { trust: Trust::Doomed, ..record }));
+            Ok(())
+        };
+        let left_behind = match &op.action {
+            Action::Delete | Action::Withdraw { .. } | Action::Supersede { .. } => &op.path,
+            Action::Rename { from, is_dir: true, .. } => {
+                return self.doubt(op).and_then(|()| self.each_record_under(from, doom));
+            }
+            Action::Rename { from, .. } => self.doubt(op).map(|()| from)?,
+            _ => return self.doubt(op),
+        };
+        self.record_of(left_behind, op.lineage)?.map_or(Ok(()), |record| doom(self, left_behind, record))
     }
 
     /// Whether the destination's file system takes the two paths for one.

@@ -134,24 +134,38 @@ impl Publisher<'_> {
     }
 
     pub fn may_overwrite(&self, path: &RelPath, lineage: u64, found: Option<Stat>) -> Result<bool> {
-        found.map_or(Ok(false), |found| {
-            Ok(!self.destination.policy.keeps() || self.destination.owned(path, lineage, &found)?.is_some())
-        })
+        let Some(found) = found else { return Ok(false) };
+        if !self.destination.policy.keeps() || self.destination.owned(path, lineage, &found)?.is_some() {
+            return Ok(true);
+        }
+        Ok(self.is_spent(path, &found)? && companions::is_companion(&self.destination.tree, path))
+    }
+
+    fn is_spent(&self, path: &RelPath, found: &Stat) -> Result<bool> {
+        Ok(self.destination.record(path)?.is_some_and(|record| record.trust == Trust::Spent && record.describes(found)))
     }
 
     /// Takes away the journals beside a database that comes without them. Call it only once the database
     /// is in place, because the old one needs them.
-    pub fn drop_stale_companions(&mut self, op: &Op) -> Result<()> {
+    pub fn drop_stale_companions(&mut self, op: &Op, is_unchanged: bool) -> Result<()> {
         for AbsentCompanion { suffix, unsent } in &op.absent_companions {
             let Some(path) = companions::with_suffix(&op.path, suffix) else { continue };
-            let is_stale = |found: &Stat| found.size > 0 && Some((found.size, found.meta.mtime)) != *unsent;
+            let is_stale = |found: &Stat| Some((found.size, found.meta.mtime)) != *unsent;
             let found = self.destination.tree.stat(&path)?.filter(|found| found.kind == Kind::File && is_stale(found));
             match found {
+                Some(found) if self.is_spent(&path, &found)? => {
+                    self.unlink(&path, found.kind)?;
+                    self.set(&path, None);
+                }
+                // A reader makes an empty one for itself.
+                Some(found) if found.size == 0 => {}
                 // The master's own journal goes when its delete is replayed, in its place in the order.
-                Some(_) if self.destination.record(&path)?.is_some() => {}
+                Some(_) if self.destination.record(&path)?.is_some_and(|record| record.trust != Trust::Spent) => {}
                 Some(found) if self.destination.policy.keeps() => {
                     self.keep(&path, &found, "would change how the database beside it is read")?
                 }
+                // A log beside a database that is unchanged can only hold the destination's own commits.
+                Some(_) if is_unchanged && suffix.ends_with("wal") => {}
                 Some(found) => drop(self.unlink(&path, found.kind)?),
                 None => {}
             }

@@ -9,12 +9,12 @@ use crossbeam::channel::unbounded;
 
 use super::Master;
 use super::compare::{Pace, Subject, Verdict, compare};
-use super::feeder::{Input, Repair};
+use super::feeder::{Input, Repair, Reply};
 use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use crate::engine::source::AskError;
 use crate::store::writers;
-use crate::wire::control::Lane;
+use crate::wire::control::{Action, Lane, Op};
 use crate::wire::query::{Answer, Doubt, Query};
 use crate::wire::{RelPath, Timestamp};
 
@@ -28,28 +28,50 @@ const ASSUMED_BYTES_PER_SECOND: f64 = 2e9;
 
 pub type Failure = (RelPath, String);
 
-/// Sends these nodes again, and returns those that fail.
-pub fn repair<'a>(
+/// Gives each request to the feeder of its lane, and returns the failures once all have finished.
+fn carry_out<T>(
     session: &Session,
-    nodes: impl IntoIterator<Item = &'a Node>,
-    may_replace: bool,
+    requests: impl IntoIterator<Item = T>,
+    input: impl Fn(T, Reply) -> (Lane, Input),
 ) -> Result<Vec<Failure>> {
     let (reply, outcomes) = unbounded();
-    let ask = |node: &Node| {
-        drop(session.feeders[node.lane()].send(Input::Repair(Repair {
-            node: node.id,
-            path: node.path.clone(),
-            may_replace,
-            reply: reply.clone(),
-        })))
-    };
-    let count = nodes.into_iter().map(ask).count();
+    let inputs = requests.into_iter().map(|request| input(request, reply.clone()));
+    let count = inputs.map(|(lane, input)| drop(session.feeders[lane].send(input))).count();
     drop(reply);
     let outcomes: Vec<_> = outcomes.iter().take(count).collect();
     if outcomes.len() < count {
         bail!(AskError::Disconnected);
     }
     Ok(outcomes.into_iter().flatten().collect())
+}
+
+/// Sends these nodes again, and returns those that fail.
+pub fn repair<'a>(
+    session: &Session,
+    nodes: impl IntoIterator<Item = &'a Node>,
+    may_replace: bool,
+) -> Result<Vec<Failure>> {
+    carry_out(session, nodes, |node, reply| {
+        (node.lane(), Input::Repair(Repair { node: node.id, path: node.path.clone(), may_replace, reply }))
+    })
+}
+
+/// Tries again to clear the paths that a delete or a rename could not, and returns those that fail.
+fn remove_doomed(master: &Master, session: &Session, doubts: &[Doubt]) -> Result<Vec<Failure>> {
+    let index = master.index.read()?;
+    let mut ops = Vec::new();
+    // Entries go before their directories.
+    for Doubt { path, lineage, .. } in doubts.iter().rev().filter(|doubt| doubt.is_doomed) {
+        let action = match index.node(*lineage)?.filter(|node| node.gone.is_none()) {
+            // It was renamed back.
+            Some(node) if node.path == *path => Action::Missed,
+            Some(node) => Action::Supersede { by: node.path, lineage: *lineage, may_move: false },
+            None => Action::Withdraw { was_watched: false, propagate: master.rules().propagate_deletes },
+        };
+        ops.push(Op::new(path.clone(), *lineage, action));
+    }
+    drop(index);
+    carry_out(session, ops, |op, reply| (Lane::Ordered, Input::Tidy(op.into(), Some(reply))))
 }
 
 /// Goes through the doubts under `top`. `wanted` picks the files to deal with now, and is told whether
@@ -72,7 +94,7 @@ pub fn resolve(
         }
         count += doubts.len();
         let (mut unchecked, mut broken) = (Vec::new(), Vec::new());
-        for doubt in &doubts {
+        for doubt in doubts.iter().filter(|doubt| !doubt.is_doomed) {
             match (identify(master, peer, session, doubt)?, doubt.unchecked) {
                 (Some(node), Some(stat)) if node.id == doubt.lineage => {
                     unchecked.extend(wanted(&node, false).then_some((node, &doubt.path, stat)))
@@ -100,6 +122,7 @@ pub fn resolve(
             session.source.ask(Query::Clear(equal)).answer()?;
         }
         repair(session, &broken, true)?.into_iter().for_each(&mut failed);
+        remove_doomed(master, session, &doubts)?.into_iter().for_each(&mut failed);
     }
 }
 
@@ -112,7 +135,8 @@ fn identify(master: &Master, peer: &Peer, session: &Session, doubt: &Doubt) -> R
     let node =
         own.filter(|node| node.gone.is_none()).map_or_else(|| index.node_at(&doubt.path), |node| Ok(Some(node)))?;
     if settled && node.as_ref().is_none_or(|node| node.path != doubt.path) {
-        let _ = session.feeders[Lane::Ordered].send(Input::Forget(doubt.path.clone(), doubt.lineage));
+        let forget = Op::new(doubt.path.clone(), doubt.lineage, Action::Forget);
+        let _ = session.feeders[Lane::Ordered].send(Input::Tidy(forget.into(), None));
     }
     Ok(node)
 }

@@ -15,7 +15,7 @@ use super::peer::{Debt, Peer, Session};
 use crate::engine::source::{AskError, Submission};
 use crate::session::Finished;
 use crate::telemetry::latency::{Stage, record};
-use crate::wire::control::{Action, Halt, Lane};
+use crate::wire::control::{Action, Halt, Lane, Op};
 use crate::wire::query::Query;
 use crate::wire::{Kind, RelPath};
 
@@ -23,20 +23,22 @@ const ENTRIES_PER_READ: usize = 256;
 /// With this many of one file's appends under way, the next waits and gathers more bytes.
 const MOST_APPENDS_IN_FLIGHT: u32 = 16;
 
+/// Gets the path and the cause if the operation fails.
+pub type Reply = Sender<Option<(RelPath, String)>>;
+
 /// Sends a file outside the journal's order.
 pub struct Repair {
     pub node: u64,
     pub path: RelPath,
     pub may_replace: bool,
-    /// Gets the path and the cause if it fails.
-    pub reply: Sender<Option<(RelPath, String)>>,
+    pub reply: Reply,
 }
 
 pub enum Input {
     Finished(Vec<Finished>),
     Repair(Repair),
-    /// Drops the subordinate's record of a file that the master does not have.
-    Forget(RelPath, u64),
+    /// An operation on a path that the master does not have, outside the journal's order.
+    Tidy(Box<Op>, Option<Reply>),
     Stop,
 }
 
@@ -47,6 +49,7 @@ struct Ticket {
     /// The node whose bytes it carries.
     carries: Option<u64>,
     repair: Option<Repair>,
+    reply: Option<Reply>,
 }
 
 #[derive(Clone, Copy)]
@@ -224,7 +227,9 @@ impl Feeder {
         {
             match request {
                 Input::Repair(repair) => self.park(snapshot, repair)?,
-                Input::Forget(path, lineage) => self.push(plain(&path, lineage, Action::Forget), Ticket::default()),
+                Input::Tidy(op, reply) => {
+                    self.push(Submission { op: *op, file: None, fault: None }, Ticket { reply, ..Ticket::default() })
+                }
                 Input::Finished(_) | Input::Stop => {}
             }
         }
@@ -427,10 +432,12 @@ impl Feeder {
                 Some(repair) if done.op.action == Action::Missed && done.fault.is_none() => {
                     self.waiting.push_back(Input::Repair(repair))
                 }
-                Some(repair) => {
-                    replies.push((repair.reply, done.fault.clone().map(|cause| (done.op.path.clone(), cause))))
+                repair => {
+                    let reply = repair.map(|repair| repair.reply).or(ticket.reply);
+                    replies.extend(
+                        reply.map(|reply| (reply, done.fault.clone().map(|cause| (done.op.path.clone(), cause)))),
+                    );
                 }
-                None => {}
             }
         }
         let sent = finished.iter().filter(|done| done.fault.is_none()).filter_map(|done| {

@@ -12,7 +12,7 @@ use super::{Master, Rules};
 use crate::store::attributes::read_dir_xattrs;
 use crate::store::{self, Dir, Doing, companions, writers};
 use crate::wire::control::Lane;
-use crate::wire::{Kind, RelPath, Stat, Xattrs};
+use crate::wire::{Kind, Meta, RelPath, Stat, Xattrs};
 
 /// Growth beyond this, and beyond the old size, is sent as a whole file: that skips holes in one
 /// step, and writes each byte once.
@@ -253,7 +253,12 @@ impl Recorder<'_, '_> {
         let same_file = sight.is_of(&node) && new.kind == Kind::File;
         let growth = new.size.checked_sub(old.size).filter(|&growth| growth > 0 || new.meta.mtime == old.meta.mtime);
         match growth {
-            _ if new.kind == Kind::Dir => drop(self.index.journal(&mut node, lane, Change::Touch)?),
+            _ if new.kind == Kind::Dir => {
+                let position = self.index.journal(&mut node, lane, Change::Touch)?;
+                if (Meta { mtime: old.meta.mtime, ..new.meta }) != old.meta || node.xattrs != sight.xattrs {
+                    self.index.guard_dir(&node.path, position)?;
+                }
+            }
             Some(growth) if same_file && growth <= LARGE_GROWTH_BYTES.max(old.size).min(1024 * MOST_TAIL_BYTES) => {
                 for step in 0..growth.div_ceil(MOST_TAIL_BYTES).max(1) {
                     let from = old.size + step * MOST_TAIL_BYTES;

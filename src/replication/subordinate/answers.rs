@@ -53,6 +53,7 @@ impl Answers {
                     path,
                     lineage: record.lineage,
                     unchecked: record.stat.filter(|_| record.trust == Trust::Unchecked),
+                    is_doomed: record.trust == Trust::Doomed,
                 };
                 return Ok(Answer::Doubts(
                     ledger.doubts(&top, after.as_ref(), PAGE_ENTRIES)?.into_iter().map(doubt).collect(),
@@ -125,7 +126,7 @@ impl Answers {
     fn audit(&self, top: &RelPath) -> Result<()> {
         let (tree, ledger) = (&self.destination.tree, &self.ledger);
         let is_damaged = |path: &RelPath, record: &Record| {
-            record.trust != Trust::Stale
+            record.trust.is_current()
                 && !tree.stat(path).is_ok_and(|found| found.is_some_and(|found| record.describes(&found)))
         };
         let mut after = None;

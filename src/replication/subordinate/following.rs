@@ -157,11 +157,12 @@ impl Following {
         }
     }
 
-    pub fn accept_run(&mut self, run: u64) {
+    pub fn accept_runs(&mut self, history: &[u64]) {
+        let Some(&run) = history.first().filter(|run| **run != self.runs.accepted) else { return };
         let earlier = std::mem::replace(&mut self.runs.accepted, run);
-        if earlier != run {
-            remember(&mut self.runs.replaced, earlier);
-        }
+        // A master that does not know the last run was restored or cloned, and that run's line must not return.
+        let runs = if history.contains(&earlier) { &mut self.runs.replaced } else { &mut self.runs.clones };
+        remember(runs, earlier);
     }
 }
 
@@ -186,9 +187,9 @@ mod tests {
     fn of_two_clones_the_one_that_lost_stays_out() {
         // Run 1 was cloned while it ran. The clone's first run, 2, got in while 1 was cut off.
         let mut following = Following::default();
-        following.accept_run(1);
+        following.accept_runs(&[1]);
         assert!(!following.is_clone(&[2, 1]));
-        following.accept_run(2);
+        following.accept_runs(&[2, 1]);
         assert!(following.is_clone(&[1]));
         following.bar_run(1);
         assert!(following.is_clone(&[3, 1]));
@@ -196,5 +197,14 @@ mod tests {
         assert!(!following.is_clone(&[5]), "a lost index has no history");
         following.follow("east");
         assert!(!following.is_clone(&[3, 1]));
+    }
+
+    #[test]
+    fn clones_cannot_take_turns() {
+        let mut following = Following::default();
+        following.accept_runs(&[2, 1]);
+        assert!(!following.is_clone(&[3, 1]), "a home may be restored from a backup");
+        following.accept_runs(&[3, 1]);
+        assert!(following.is_clone(&[4, 2, 1]));
     }
 }

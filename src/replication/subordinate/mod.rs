@@ -76,6 +76,12 @@ fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tr
     let shown = data_dir.display();
     let tree = Tree::open(data_dir)
         .map_err(|error| anyhow!("its DATA_DIR {shown} cannot be opened: {error}; create or mount it"))?;
+    let is_empty = || data_dir.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    if !KnownVolumes::are_recorded(home) && is_empty() && !ledger.records(&RelPath::ROOT, None)?.is_empty() {
+        bail!(
+            "its DATA_DIR {shown} is empty, and may not be mounted; mount it, or run `pts accept-disk` on that node to refill it where it is"
+        );
+    }
     let volumes = open_volumes(home, data_dir)?;
     let staging = StagingAreas::open(&tree, Owner::Replication);
     if let Err(error) = staging.top() {
@@ -108,6 +114,13 @@ impl Subordinate {
 
     pub fn is_connected(&self) -> bool {
         self.connection.borrow().is_some()
+    }
+
+    /// All that keeps files from arriving here.
+    pub fn faults(&self) -> Vec<(RelPath, String)> {
+        let mut faults = self.troubles.list(self.is_connected());
+        faults.extend(self.connection.borrow().iter().flat_map(|open| open.sink.failing()));
+        faults
     }
 
     /// Ends the session, and returns once all that it published is durable.
@@ -163,7 +176,7 @@ impl Subordinate {
         if is_clone {
             following.bar_run(run)
         } else {
-            following.accept_run(run)
+            following.accept_runs(runs)
         }
         if following != before {
             following.save(&self.home)?;

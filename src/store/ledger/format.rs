@@ -1,4 +1,6 @@
 //! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule.
+//!
+//! Format 2 adds two kinds of trust.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -6,39 +8,52 @@ use serde::{Deserialize, Serialize};
 use super::{Record, Trust};
 use crate::store::stored::{self, StatV1};
 
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
 
+/// Format 1's records are read as they are.
+pub fn migrate(from_format: u64, _: &redb::WriteTransaction) -> Result<()> {
+    anyhow::ensure!(from_format == 1, "no release wrote that format");
+    Ok(())
+}
+
+/// Format 1 had the variants up to `Stale`.
 #[derive(Serialize, Deserialize)]
-enum TrustV1 {
+enum TrustV2 {
     Sound,
     Unchecked,
     Stale,
+    Doomed,
+    Spent,
 }
 
 #[derive(Serialize, Deserialize)]
-struct RecordV1 {
+struct RecordV2 {
     lineage: u64,
     as_of: u64,
     version: u64,
     stat: Option<StatV1>,
-    trust: TrustV1,
+    trust: TrustV2,
 }
 
 pub fn encode(&Record { lineage, as_of, version, stat, trust }: &Record) -> Vec<u8> {
     let trust = match trust {
-        Trust::Sound => TrustV1::Sound,
-        Trust::Unchecked => TrustV1::Unchecked,
-        Trust::Stale => TrustV1::Stale,
+        Trust::Sound => TrustV2::Sound,
+        Trust::Unchecked => TrustV2::Unchecked,
+        Trust::Stale => TrustV2::Stale,
+        Trust::Doomed => TrustV2::Doomed,
+        Trust::Spent => TrustV2::Spent,
     };
-    stored::encode(&RecordV1 { lineage, as_of, version, stat: stat.map(Into::into), trust })
+    stored::encode(&RecordV2 { lineage, as_of, version, stat: stat.map(Into::into), trust })
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Record> {
-    let RecordV1 { lineage, as_of, version, stat, trust } = stored::decode(bytes)?;
+    let RecordV2 { lineage, as_of, version, stat, trust } = stored::decode(bytes)?;
     let trust = match trust {
-        TrustV1::Sound => Trust::Sound,
-        TrustV1::Unchecked => Trust::Unchecked,
-        TrustV1::Stale => Trust::Stale,
+        TrustV2::Sound => Trust::Sound,
+        TrustV2::Unchecked => Trust::Unchecked,
+        TrustV2::Stale => Trust::Stale,
+        TrustV2::Doomed => Trust::Doomed,
+        TrustV2::Spent => Trust::Spent,
     };
     Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust })
 }

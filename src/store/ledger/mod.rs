@@ -22,7 +22,7 @@ use crate::wire::control::Lane;
 use crate::wire::{RelPath, Stat};
 
 const RECORDS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("records");
-/// The paths whose records are not `Sound`.
+/// The paths whose records the master must settle.
 const DOUBTS: TableDefinition<'_, &[u8], ()> = TableDefinition::new("doubts");
 const RUN: &str = "run";
 const MARKS: [&str; 2] = ["ordered_mark", "urgent_mark"];
@@ -37,6 +37,17 @@ pub enum Trust {
     Unchecked,
     /// The file is missing, was changed here, or missed a change.
     Stale,
+    /// The file should have left this path, and could not be deleted or renamed.
+    Doomed,
+    /// The master no longer has this file. If it is a journal, it goes when its database next arrives.
+    Spent,
+}
+
+impl Trust {
+    /// Whether the file holds what the master last sent.
+    pub fn is_current(self) -> bool {
+        matches!(self, Self::Sound | Self::Unchecked)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,7 +109,9 @@ impl<'a> Tables<'a> {
             None => drop(self.records.remove(path.as_bytes())?),
         }
         match record {
-            Some(record) if record.trust != Trust::Sound => drop(self.doubts.insert(path.as_bytes(), ())?),
+            Some(record) if !matches!(record.trust, Trust::Sound | Trust::Spent) => {
+                drop(self.doubts.insert(path.as_bytes(), ())?)
+            }
             _ => drop(self.doubts.remove(path.as_bytes())?),
         }
         Ok(())
@@ -141,7 +154,7 @@ impl<'a> Tables<'a> {
 impl Ledger {
     pub fn open(path: &Path) -> Result<Self> {
         let ledger = Self {
-            database: database::open(path, format::FORMAT)?,
+            database: database::open_migrating(path, format::FORMAT, format::migrate)?,
             pending: Mutex::default(),
             intents: Mutex::new(IntentLog::open(&path.with_extension("intents"))?),
             publishing: RwLock::default(),
@@ -265,7 +278,7 @@ impl Ledger {
         self.list(RECORDS, top, after, PAGE)
     }
 
-    /// Like `records`, for those that are not `Sound`.
+    /// Like `records`, for those that the master must settle.
     pub fn doubts(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, Record)>> {
         self.list(DOUBTS, top, after, most)
     }

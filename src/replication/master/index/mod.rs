@@ -30,7 +30,8 @@ const RUNS: TableDefinition<'_, u64, u64> = TableDefinition::new("runs");
 /// The latest runs, numbered in their order.
 const HISTORY: TableDefinition<'_, u64, u64> = TableDefinition::new("history");
 const MOST_RUNS_IN_HISTORY: usize = 64;
-/// For each path, the last untrimmed entry of the ordered lane that renamed or deleted it.
+/// For each path, the last untrimmed entry of the ordered lane that renamed or deleted it, or
+/// changed who may enter it.
 const RESHAPED: TableDefinition<'_, &[u8], u64> = TableDefinition::new("reshaped");
 /// What scans have found, sorted by scan, mtime and name.
 const FOUND: TableDefinition<'_, FoundKey, ()> = TableDefinition::new("found");
@@ -481,6 +482,12 @@ impl<'a> Writer<'a> {
         Ok(position)
     }
 
+    /// Has urgent entries under the directory `path` wait for the entry at `position`, which changes its access.
+    pub fn guard_dir(&mut self, path: &RelPath, position: u64) -> Result<()> {
+        self.reshaped.insert(path.as_bytes(), position)?;
+        Ok(())
+    }
+
     fn claim_for_merge(&self, lane: Lane, head: u64, position: u64) -> bool {
         let claims = &mut self.claims.lock()[lane];
         let is_unread = head > claims.read_up_to;
@@ -518,7 +525,7 @@ impl<'a> Writer<'a> {
                 if let Some((lane, old)) = entry.supersedes {
                     self.journal.remove((lane as u8, old))?;
                 }
-                for path in entry.reshapes() {
+                for path in entry.reshapes().chain((entry.change == Change::Touch).then_some(&entry.path)) {
                     if self.reshaped.get(path.as_bytes())?.is_some_and(|last| last.value() == position) {
                         self.reshaped.remove(path.as_bytes())?;
                     }
