@@ -90,7 +90,7 @@ enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// On a subordinate whose data disk is gone for good: refill DATA_DIR on the volume that it is on now
+    /// On a node whose disk is gone for good: refill DATA_DIR and POOL_DIR on the volumes that they are on now
     AcceptDisk,
     /// Store and fetch tables in the pool
     #[command(subcommand)]
@@ -134,9 +134,12 @@ fn run(home: &Home, command: Command) -> Result<Exit> {
         }
         Command::Follow { node_name, force } => super::follow::run(home, &node_name, force)?,
         Command::AcceptDisk => {
-            let data_dir = home.data_dir(&home.config_file()?.config()?);
+            let config = home.config_file()?.config()?;
             KnownVolumes::forget_all(home)?;
-            say(format_args!("the replica may now be filled where {} is", data_dir.display()))?;
+            let pool_dir = config.pool.catalogue.as_ref().map(|_| home.pool_dir(&config));
+            for dir in [home.data_dir(&config)].into_iter().chain(pool_dir) {
+                say(format_args!("{} may now be filled on the volume that it is on", dir.display()))?;
+            }
         }
     }
     Ok(Exit::Done)

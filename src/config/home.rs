@@ -52,6 +52,18 @@ impl Home {
         self.0.join(&config.pool.dir)
     }
 
+    pub fn check_pool_dir(&self, config: &Config) -> Result<()> {
+        let pool_dir = self.pool_dir(config);
+        let existing = pool_dir.ancestors().find_map(|level| level.canonicalize().ok());
+        let data_dir = self.data_dir(config).canonicalize().ok();
+        anyhow::ensure!(
+            !existing.zip(data_dir).is_some_and(|(existing, data_dir)| existing.starts_with(data_dir)),
+            "POOL_DIR {} lies in DATA_DIR, where it would be replicated; choose a directory beside it",
+            pool_dir.display()
+        );
+        Ok(())
+    }
+
     /// Creates whatever is missing. Returns whether that included the key.
     pub fn init(&self, given: Option<Vec<SetKey>>) -> Result<bool> {
         let has_key = self.key_path().exists();

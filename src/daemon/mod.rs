@@ -88,6 +88,8 @@ struct Daemon {
     reloads: watch::Sender<Result<(), String>>,
     server: server::Server,
     pool: RefCell<Option<Rc<worker::Role>>>,
+    /// Why the node is not the worker that it should be.
+    pool_problem: RefCell<Option<String>>,
 }
 
 /// The part of the daemon that only the main loop touches.
@@ -128,6 +130,7 @@ async fn serve(home: &Home) -> Result<()> {
         reloads: watch::Sender::new(Ok(())),
         server: server::Server::new()?,
         pool: RefCell::default(),
+        pool_problem: RefCell::default(),
     });
     let mut supervisor = Supervisor {
         daemon: daemon.clone(),

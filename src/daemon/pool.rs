@@ -10,27 +10,36 @@ use crate::config::{CatalogueChoice, Config, Home};
 use crate::link::Keys;
 use crate::pool::Access;
 use crate::pool::worker::Role;
+use crate::store::{KnownVolumes, Refilled};
+use crate::wire::RelPath;
 
 /// What can be refused before anything is changed.
 pub(super) fn check(home: &Home, config: &Config) -> Result<()> {
     if config.pool.catalogue.is_some() {
         Access::new(home, config, tokio::sync::watch::channel(Arc::new(Keys::new(&home.keys()?)?)).1, None)?;
-        let (data, pool) = (home.data_dir(config).canonicalize()?, home.pool_dir(config));
-        let is_inside = pool.ancestors().any(|level| level.canonicalize().is_ok_and(|level| level == data));
-        ensure!(
-            !is_inside,
-            "POOL_DIR {} lies in DATA_DIR, where it would be replicated; choose a directory beside it",
-            pool.display()
-        );
+        home.check_pool_dir(config)?;
     }
     Ok(())
+}
+
+fn mounted_volumes(home: &Home, config: &Config) -> Result<KnownVolumes> {
+    let volumes = KnownVolumes::load(home, Refilled::PoolDir, &home.pool_dir(config))?;
+    volumes.check()?;
+    Ok(volumes)
+}
+
+/// Shows the problem in the status, and logs it if it is new.
+fn report(daemon: &Daemon, error: Option<anyhow::Error>) {
+    let problem = error.map(|error| format!("pool: {error:#}"));
+    if daemon.pool_problem.replace(problem.clone()) != problem {
+        problem.inspect(|problem| tracing::warn!("{problem}"));
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Seat {
     /// The parameters with which the role was last started.
     taken_with: Option<Config>,
-    problem: Option<String>,
 }
 
 impl Seat {
@@ -60,7 +69,17 @@ impl Seat {
             return Ok(());
         }
         self.leave(daemon).await;
+        let volumes = match config.pool.catalogue.as_ref().map(|_| mounted_volumes(&daemon.home, &config)).transpose() {
+            Ok(volumes) => volumes,
+            // Replication carries on meanwhile, and `supervise` tries again.
+            Err(error) => {
+                report(daemon, Some(error));
+                return Ok(());
+            }
+        };
         let role = Role::start(&daemon.home, &config, daemon.keys.subscribe()).await?.map(Rc::new);
+        let remembered = volumes.filter(|_| role.is_some()).map(|volumes| volumes.observe(&RelPath::ROOT));
+        report(daemon, remembered.and_then(Result::err).map(Into::into));
         self.taken_with = Some(config);
         daemon.pool.replace(role.clone());
         if let Some(role) = role {
@@ -82,13 +101,10 @@ impl Seat {
             tracing::warn!("pool: POOL_DIR was wiped or replaced");
             self.leave(daemon).await;
         }
-        if self.taken_with.is_none() {
-            let problem = self.take(daemon).await.err().map(|error| format!("{error:#}"));
-            problem
-                .iter()
-                .filter(|problem| self.problem.as_ref() != Some(problem))
-                .for_each(|problem| tracing::warn!("pool: {problem}"));
-            self.problem = problem;
+        if self.taken_with.is_none()
+            && let Err(error) = self.take(daemon).await
+        {
+            report(daemon, Some(error));
         }
     }
 }

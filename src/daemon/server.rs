@@ -18,7 +18,7 @@ use crate::copy::{self, Host, Space};
 use crate::engine::{End, Switchboard};
 use crate::link::{self, GREETING_PATIENCE, Link, PublicKey};
 use crate::replication::subordinate::{Following, open_volumes};
-use crate::store::KnownVolumes;
+use crate::store::{KnownVolumes, Refilled};
 use crate::wire::copy::Request;
 use crate::wire::hello::{Hello, MAX_STREAMS, Node, Probe, Reply, StreamHello, Token};
 use crate::wire::{Timestamp, printable};
@@ -178,7 +178,7 @@ fn room_for(daemon: &Daemon, caller: &Node) -> Result<u64> {
     refuse_if_master(daemon, caller)?;
     Following::load(&daemon.home)?.admit(caller)?;
     let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&daemon.config.borrow()))?;
-    KnownVolumes::load(&daemon.home, tree.location())?.check()?;
+    KnownVolumes::load(&daemon.home, Refilled::DataDir, tree.location())?.check()?;
     let cure = "give that to ptsd's user, and under systemd add it to ReadWritePaths";
     rustix::fs::access(tree.location(), rustix::fs::Access::WRITE_OK)
         .map_err(|error| anyhow!("it cannot write in its DATA_DIR: {error}; {cure}"))?;

@@ -11,7 +11,7 @@ use crate::io::{PATHS, Paths, blocking};
 use crate::pool::worker::Presence;
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
-use crate::store::{KnownVolumes, Tree, kept_bytes};
+use crate::store::{KnownVolumes, Refilled, Tree, kept_bytes};
 use crate::telemetry::latency::{Latencies, Summaries};
 use crate::wire::{RelPath, printable};
 
@@ -56,6 +56,7 @@ impl Daemon {
         let (io_backend, uptime_seconds) =
             (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
         let pool = self.pool.borrow().as_ref().map(|role| role.presence());
+        let pool_problem = self.pool_problem.borrow().clone();
         let faults = if is_master { Vec::new() } else { self.subordinate.faults() };
         blocking(move || {
             let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
@@ -66,9 +67,12 @@ impl Daemon {
             errors.extend(problem.map(|cause| own_error(&RelPath::ROOT, cause)));
             errors.extend(faults.into_iter().map(|(path, cause)| own_error(&path, cause)));
             if !is_master && errors.is_empty() {
-                let fallen = KnownVolumes::load(&home, &data_dir).and_then(|volumes| Ok(volumes.check()?)).err();
+                let fallen = KnownVolumes::load(&home, Refilled::DataDir, &data_dir)
+                    .and_then(|volumes| Ok(volumes.check()?))
+                    .err();
                 errors.extend(fallen.map(|error| own_error(&RelPath::ROOT, format!("{error:#}"))));
             }
+            errors.extend(pool_problem.map(|cause| own_error(&RelPath::ROOT, cause)));
             let following = Following::load(&home).ok().filter(|_| !is_master).unwrap_or_default();
             let followed = following.master.map(|master| master.name).or(following.awaited);
             Ok(Status {

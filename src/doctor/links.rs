@@ -130,14 +130,17 @@ async fn one(
     ])
 }
 
-async fn pool(home: &Home, config: &Config, keys: Arc<Keys>) -> Result<Finding> {
+async fn pool(home: &Home, config: &Config, keys: Arc<Keys>) -> Result<Vec<Finding>> {
     let status = status(&Access::new(home, config, tokio::sync::watch::channel(keys).1, None)?.net()).await?;
     let count = |state| status.workers.iter().filter(|worker| worker.state == state).count();
     let short = status.tables.iter().filter(|table| table.failures_survivable < table.copies.into()).count();
     let found = format!("{} worker(s) up and {} down, {short} table(s) short of copies", count("up"), count("down"));
     let finding = Finding::ok("pool", found)
         .warn_if(count("down") + short > 0, "start those that are down, or remove them; `pts pool status` lists them");
-    Ok(status.frozen.map_or(finding, |why| Finding::failure("pool", why)))
+    let finding = status.frozen.map_or(finding, |why| Finding::failure("pool", why));
+    // A catalogue that is not compacted ends up full, so both are failures.
+    let problems = status.catalogue_problems.iter().map(|problem| Finding::failure("catalogue", problem));
+    Ok([finding].into_iter().chain(problems).collect())
 }
 
 pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) -> Vec<Finding> {
@@ -158,7 +161,7 @@ pub(super) async fn all(home: &Home, config: &Config, link_rate: Option<u64>) ->
     let dialers = config.subordinates.iter().map(|address| Dialer::new(address.clone(), keys.clone()));
     let mut findings: Vec<_> = join_all(dialers.map(examine)).await.into_iter().flatten().collect();
     if config.pool.catalogue.is_some() {
-        findings.push(pool(home, config, keys).await.unwrap_or_else(|error| Finding::failure("pool", error)));
+        findings.extend(pool(home, config, keys).await.unwrap_or_else(|error| vec![Finding::failure("pool", error)]));
     }
     findings
 }

@@ -168,6 +168,12 @@ impl Inheritance {
         Ok(Self { group, access_acl, default_acl: own.default_acl })
     }
 
+    pub fn keep_acl_only_from(&mut self, origin: &Self) {
+        if self.default_acl != origin.default_acl {
+            *self = Self { group: self.group, ..Self::default() };
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

@@ -89,6 +89,12 @@ pub fn is_companion(tree: &Tree, path: &RelPath) -> bool {
     format.signature.is_in(&head_of(&database)) || tree.open_file(path).is_ok_and(|(file, _)| is_journal(&file))
 }
 
+/// Like [`is_companion`], but a database that is still empty counts: its first transaction has a journal too.
+pub fn may_be_journal(tree: &Tree, path: &RelPath) -> bool {
+    let is_empty = |database| tree.stat(&database).is_ok_and(|found| found.is_some_and(|found| found.size == 0));
+    is_companion(tree, path) || database_of(path).is_some_and(is_empty)
+}
+
 /// If this file is a database at `path`: the journals that will not arrive beside it.
 /// `is_sent` is asked about each one that exists.
 pub fn absent_journals(

@@ -1,6 +1,6 @@
-//! Remembers the volumes that a replica lies on.
+//! Remembers the volumes that a replica or a worker's copies lie on.
 //!
-//! When one is not mounted, its mount point looks like a wiped replica, and refilling that would fill
+//! When one is not mounted, its mount point looks like a wiped disk, and refilling that would fill
 //! the volume beneath. Another disk at the same mount point is no such case.
 
 use std::collections::BTreeSet;
@@ -18,7 +18,28 @@ use super::{Error, Result, stored};
 use crate::config::{Home, write_atomically};
 use crate::wire::{RelPath, printable};
 
-const FILE: &str = "volumes";
+/// A directory that is refilled when it is found empty.
+#[derive(Clone, Copy)]
+pub enum Refilled {
+    DataDir,
+    PoolDir,
+}
+
+impl Refilled {
+    fn param(self) -> &'static str {
+        match self {
+            Self::DataDir => "DATA_DIR",
+            Self::PoolDir => "POOL_DIR",
+        }
+    }
+
+    fn record(self, home: &Home) -> PathBuf {
+        home.state(match self {
+            Self::DataDir => "volumes",
+            Self::PoolDir => "pool-volumes",
+        })
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 enum Stored {
@@ -26,8 +47,9 @@ enum Stored {
 }
 
 pub struct KnownVolumes {
+    refilled: Refilled,
     file: PathBuf,
-    /// `DATA_DIR`, without links.
+    /// The refilled directory, without links.
     top: PathBuf,
     /// Absolute. They lie above the top, or under it.
     mount_points: Mutex<BTreeSet<PathBuf>>,
@@ -43,42 +65,52 @@ fn mount_point_of(dir: &Path) -> Option<&Path> {
     dir.ancestors().find(|level| starts_a_volume(level))
 }
 
+/// The directory itself is missing if it lay inside a volume that is not mounted.
+fn without_links(dir: &Path) -> Option<PathBuf> {
+    dir.ancestors().find_map(|level| Some(level.canonicalize().ok()?.join(dir.strip_prefix(level).ok()?)))
+}
+
 impl KnownVolumes {
-    pub fn load(home: &Home, data_dir: &Path) -> anyhow::Result<Self> {
-        let file = home.state(FILE);
-        let top = data_dir.canonicalize().with_context(|| format!("cannot open {}", data_dir.display()))?;
+    pub fn load(home: &Home, refilled: Refilled, dir: &Path) -> anyhow::Result<Self> {
+        let file = refilled.record(home);
+        let top = without_links(dir).with_context(|| format!("cannot open {}", dir.display()))?;
         let Stored::V1 { mount_points } = match std::fs::read(&file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Stored::V1 { mount_points: Vec::new() },
             bytes => bytes.map_err(Into::into).and_then(|bytes| stored::decode(&bytes)).with_context(|| {
-                format!("cannot read {}; check that DATA_DIR is mounted, and run `pts accept-disk`", file.display())
+                let param = refilled.param();
+                format!("cannot read {}; check that {param} is mounted, and run `pts accept-disk`", file.display())
             })?,
         };
         let mount_points = mount_points.into_iter().map(|bytes| PathBuf::from(OsString::from_vec(bytes)));
-        // The others belong to an earlier `DATA_DIR`.
+        // The others belong to an earlier setting.
         let mount_points = mount_points.filter(|point| top.starts_with(point) || point.starts_with(&top)).collect();
-        Ok(Self { file, top, mount_points: Mutex::new(mount_points) })
+        Ok(Self { refilled, file, top, mount_points: Mutex::new(mount_points) })
     }
 
     /// False before the first session, and in a home that a release without this record left.
     pub fn are_recorded(home: &Home) -> bool {
-        home.state(FILE).exists()
+        Refilled::DataDir.record(home).exists()
     }
 
     /// `pts accept-disk`: takes the volumes as they are now.
     pub fn forget_all(home: &Home) -> anyhow::Result<()> {
-        write_atomically(&home.state(FILE), &stored::encode(&Stored::V1 { mount_points: Vec::new() }), 0o644)
+        let none = stored::encode(&Stored::V1 { mount_points: Vec::new() });
+        [Refilled::DataDir, Refilled::PoolDir]
+            .into_iter()
+            .try_for_each(|refilled| write_atomically(&refilled.record(home), &none, 0o644))
     }
 
-    /// Fails if a volume that held the replica is not mounted.
+    /// Fails if a volume that held the directory is not mounted.
     pub fn check(&self) -> Result<()> {
         let has_fallen = |point: &&PathBuf| {
             let deepest = if point.starts_with(&self.top) { point } else { &self.top };
             !deepest.ancestors().take_while(|level| level.starts_with(point)).any(starts_a_volume)
         };
         let Some(point) = self.mount_points.lock().iter().find(has_fallen).cloned() else { return Ok(()) };
+        let param = self.refilled.param();
         let cause = format!(
-            "the volume at {} is not mounted, and the replica would fill the one beneath; \
-             mount it, or run `pts accept-disk` on that node to refill DATA_DIR where it is",
+            "the volume at {} is not mounted, and {param} would fill the one beneath; \
+             mount it, or run `pts accept-disk` on that node to refill {param} where it is",
             printable(point.as_os_str().as_encoded_bytes())
         );
         Err(Error::new("write in", &RelPath::ROOT, io::Error::other(cause)).generalised())

@@ -29,7 +29,7 @@ pub use descriptors::names_a_descriptor;
 pub use digest::digest;
 pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
-pub use known_volumes::KnownVolumes;
+pub use known_volumes::{KnownVolumes, Refilled};
 pub use ledger::{Change, Intent, Ledger, Record, Trust};
 pub use spelling::{Clash, Spelling};
 pub use staging::{Entry, Owner, Staged, Staging};

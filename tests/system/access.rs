@@ -32,7 +32,8 @@ fn acls_and_extended_attributes_are_replicated() {
         "setfacl -m u:4321:r file; setfacl -d -m g:77:r dir; setfattr -n user.origin -v north file",
         "setfacl -b file dir/newer; setfacl -k dir; setfattr -x user.origin file",
     ] {
-        run_in(&pair.master.data, script);
+        // The master hears of each script's changes together, so a file's is sent before its directory's.
+        pair.master.frozen(|| drop(run_in(&pair.master.data, script)));
         eventually("they arrive", || attributes(&pair.replica.data) == attributes(&pair.master.data));
         pair.converge();
         pair.master.pts(&["verify"]).expect(0, &[]);

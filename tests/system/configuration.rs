@@ -247,6 +247,10 @@ fn a_key_is_rotated_one_node_at_a_time_and_the_old_one_stops_working() {
 #[test]
 fn an_address_on_which_another_daemon_has_the_port_is_not_saved() {
     let other = Node::serving("auto");
-    let node = Node::new("east", "auto", None);
-    node.run("ptsconfigure", &["-param", &format!("LISTEN={}", other.ip)]).expect(1, &["already in use"]);
+    let mut node = Node::new("east", "auto", None);
+    let listen = format!("LISTEN={}", other.ip);
+    node.run("ptsconfigure", &["-param", &listen]).expect(1, &["already in use"]);
+    node.start();
+    node.run("ptsconfigure", &["-param", &listen]).expect(1, &["already in use"]);
+    node.run("ptsconfigure", &["-param", &format!("LISTEN={}", node.ip)]).expect(0, &[]);
 }

@@ -56,6 +56,14 @@ fn a_journal_does_not_outlive_its_transaction() {
 }
 
 #[test]
+fn many_short_transactions_leave_no_journals_to_keep() {
+    let pair = Pair::running("auto", "");
+    let inserts = "INSERT INTO t VALUES (1);".repeat(1000);
+    pair.cost_of(|| drop(sql(&pair.master.path("a.db"), &format!("CREATE TABLE t(x); {inserts}"))));
+    assert_eq!(sql(&pair.replica.path("a.db"), "SELECT count(*) FROM t"), "1000");
+}
+
+#[test]
 fn files_that_only_have_a_journals_name_stay() {
     let pair = Pair::running("auto", "");
     let names = ["sales", "sales-journal", "lone-wal"];

@@ -90,13 +90,11 @@ fn connections_cut_at_random_cost_little(backend: &str) {
 fn a_dark_stream_and_then_a_dark_link_are_survived(backend: &str) {
     let network = Network::new();
     let mut pair = Pair::new(backend, "SENDER_THREADS=4");
-    pair.master.set(&format!(
-        "LISTEN=,SUBORDINATES={}:{},BANDWIDTH_LIMIT=30MB/s",
-        Network::ADDRESSES[1],
-        pair.replica.port
-    ));
-    pair.replica.set("LISTEN=");
     (pair.master.launcher, pair.replica.launcher) = (network.launcher(0), network.launcher(1));
+    pair.master.set(&format!("SUBORDINATES={}:{},BANDWIDTH_LIMIT=30MB/s", Network::ADDRESSES[1], pair.replica.port));
+    for node in [&pair.master, &pair.replica] {
+        node.shell(&format!("{} ptsconfigure -param LISTEN=", node.launcher.join(" "))).expect(0, &[]);
+    }
     pair.start();
     eventually("all streams are open", || pair.master.peer("streams") == 4);
     network.drop_packets(&format!("tcp dport {}", pair.replica.port + 3));

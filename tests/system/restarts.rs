@@ -111,8 +111,8 @@ fn a_wiped_or_swapped_replica_is_refilled() {
 
     let mut successor = Node::new("west", "auto", Some(&pair.master));
     successor.ip = pair.replica.ip;
-    successor.set(&format!("LISTEN={}", successor.ip));
     pair.replica = successor;
+    pair.replica.set(&format!("LISTEN={}", pair.replica.ip));
     pair.replica.start();
     pair.cost_of(|| ());
 }

@@ -75,7 +75,8 @@ impl Rehearsal<'_> {
             Access::new(self.home, self.config, tokio::sync::watch::channel(keys).1, None)?;
         }
         if self.assigns(&["POOL", "POOL_DIR", "DATA_DIR"]) {
-            try_pool_dir(&self.home.pool_dir(self.config), &self.home.data_dir(self.config))?;
+            self.home.check_pool_dir(self.config)?;
+            try_pool_dir(&self.home.pool_dir(self.config))?;
         }
         Ok(())
     }
@@ -123,7 +124,7 @@ impl Rehearsal<'_> {
     fn try_ports_are_free(&self) -> Result<()> {
         for listener in self.new_listeners() {
             let Listener { param, port, .. } = listener;
-            if listener.refusal() == Some(ErrorKind::AddrInUse) && !daemon_holds(self.home, port) {
+            if listener.refusal() == Some(ErrorKind::AddrInUse) && !only_daemon_holds(self.home, &listener) {
                 bail!(
                     "port {port} is already in use; stop what uses it, or choose another with `ptsconfigure -param {param}=...`"
                 );
@@ -158,21 +159,28 @@ fn try_address(param: &str, address: Option<IpAddr>) -> Result<()> {
 }
 
 /// The daemon makes whatever is missing of `POOL_DIR`.
-fn try_pool_dir(pool_dir: &Path, data_dir: &Path) -> Result<()> {
+fn try_pool_dir(pool_dir: &Path) -> Result<()> {
     let shown = pool_dir.display();
     let existing = pool_dir.ancestors().find_map(|level| level.canonicalize().ok()).context("POOL_DIR has no root")?;
-    ensure!(
-        !data_dir.canonicalize().is_ok_and(|data_dir| existing.starts_with(data_dir)),
-        "POOL_DIR {shown} lies in DATA_DIR, where it would be replicated; choose a directory beside it"
-    );
     tempfile::tempfile_in(&existing)
         .map(drop)
         .map_err(|error| anyhow!("POOL_DIR {shown} cannot be used: writing in {} fails: {error}", existing.display()))
 }
 
-/// Whether this home's own daemon is what listens on `port`. `pts.conf` cannot tell, for it may have changed since.
-fn daemon_holds(home: &Home, port: u16) -> bool {
+/// As `/proc/net/tcp` shows it: in words of the host's byte order.
+fn kernel_spelling(address: IpAddr) -> String {
+    let octets = match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    };
+    octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word))).collect()
+}
+
+/// Whether this home's own daemon is all that is in the way. `pts.conf` cannot tell, for it may have changed since.
+fn only_daemon_holds(home: &Home, listener: &Listener) -> bool {
     const LOCAL_ADDRESS_FIELD: usize = 1;
+    const STATE_FIELD: usize = 3;
+    const LISTENING: &str = "0A";
     const INODE_FIELD: usize = 9;
     let Some(pid) = running_pid(home) else { return false };
     // A daemon that cannot be looked into has the benefit of the doubt.
@@ -180,11 +188,21 @@ fn daemon_holds(home: &Home, port: u16) -> bool {
     let held: Vec<_> = descriptors.flatten().filter_map(|descriptor| fs::read_link(descriptor.path()).ok()).collect();
     let sockets =
         ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default());
-    sockets.concat().lines().any(|socket| {
-        let fields: Vec<_> = socket.split_whitespace().collect();
-        fields[LOCAL_ADDRESS_FIELD].ends_with(&format!(":{port:04X}"))
-            && held.contains(&format!("socket:[{}]", fields[INODE_FIELD]).into())
-    })
+    let wanted = listener.address.filter(|address| !address.is_unspecified()).map(kernel_spelling);
+    let overlaps = |address: &str| {
+        wanted.as_ref().is_none_or(|wanted| wanted == address) || address.trim_start_matches('0').is_empty()
+    };
+    let port = format!(":{:04X}", listener.port);
+    let inodes_in_the_way: Vec<_> = sockets
+        .iter()
+        .flat_map(|table| table.lines())
+        .map(|socket| Vec::from_iter(socket.split_whitespace()))
+        .filter(|fields| fields[STATE_FIELD] == LISTENING)
+        .filter(|fields| fields[LOCAL_ADDRESS_FIELD].strip_suffix(&port).is_some_and(overlaps))
+        .map(|fields| fields[INODE_FIELD])
+        .collect();
+    !inodes_in_the_way.is_empty()
+        && inodes_in_the_way.iter().all(|inode| held.contains(&format!("socket:[{inode}]").into()))
 }
 
 /// Root configures a service that runs as someone else, and may do much that the service may not. So for root,

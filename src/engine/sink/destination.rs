@@ -56,10 +56,16 @@ impl<'a> Heritage<'a> {
             _ => {
                 let (nearest, dir) = self.destination.tree.nearest_dir_above(path)?;
                 let mut inherited = Inheritance::of(&dir).doing("look at", &nearest)?;
-                // A replica that may mirror every group does so.
-                inherited
-                    .group
-                    .take_if(|_| self.destination.ledger().is_some() && rustix::process::geteuid().is_root());
+                if self.destination.ledger().is_some() {
+                    // A replica that may mirror every group does so.
+                    inherited.group.take_if(|_| rustix::process::geteuid().is_root());
+                    // Only the default ACL of `DATA_DIR` is the replica's own. Any other is the master's, which
+                    // may have been revoked by an operation that is still to come.
+                    if inherited.has_acl() {
+                        let top = self.destination.tree.dir(&RelPath::ROOT)?;
+                        inherited.keep_acl_only_from(&Inheritance::of(&top).doing("look at", &RelPath::ROOT)?);
+                    }
+                }
                 (parent, inherited)
             }
         };

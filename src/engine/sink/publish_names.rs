@@ -86,8 +86,12 @@ impl Publisher<'_> {
             return self.delete(op);
         }
         let is_anothers = self.destination.record(&op.path)?.is_some_and(|record| record.lineage != op.lineage);
-        if let Some(found) = tree.stat(&op.path)?.filter(|found| found.kind == Kind::File && !is_anothers) {
-            self.keep(&op.path, &found, "would change how the database beside it is read")?;
+        match tree.stat(&op.path)?.filter(|found| found.kind == Kind::File) {
+            Some(found) if self.is_spent(&op.path, &found)? => self.drop_spent(&op.path)?,
+            Some(found) if !is_anothers => {
+                self.keep(&op.path, &found, "would change how the database beside it is read")?
+            }
+            _ => {}
         }
         self.forget(op)
     }

@@ -57,6 +57,12 @@ impl Publisher<'_> {
             Some(record) if record.lineage == op.lineage => record,
             // The operation is being replayed after a crash, and a later file has the path already.
             Some(record) if op.mark != 0 && record.lineage > op.mark => return Ok(()),
+            // A spent journal counts as an old version of the next one, and goes with it.
+            Some(spent)
+                if spent.trust == Trust::Spent && companions::may_be_journal(&self.destination.tree, &op.path) =>
+            {
+                Record { stat: spent.stat, ..Record::missing(op.lineage) }
+            }
             _ => Record::missing(op.lineage),
         };
         self.set(&op.path, Some(Record { trust: Trust::Stale, ..record }));
@@ -138,11 +144,17 @@ impl Publisher<'_> {
         if !self.destination.policy.keeps() || self.destination.owned(path, lineage, &found)?.is_some() {
             return Ok(true);
         }
-        Ok(self.is_spent(path, &found)? && companions::is_companion(&self.destination.tree, path))
+        Ok(self.is_spent(path, &found)? && companions::may_be_journal(&self.destination.tree, path))
     }
 
-    fn is_spent(&self, path: &RelPath, found: &Stat) -> Result<bool> {
+    pub fn is_spent(&self, path: &RelPath, found: &Stat) -> Result<bool> {
         Ok(self.destination.record(path)?.is_some_and(|record| record.trust == Trust::Spent && record.describes(found)))
+    }
+
+    pub fn drop_spent(&mut self, journal: &RelPath) -> Result<()> {
+        self.unlink(journal, Kind::File)?;
+        self.set(journal, None);
+        Ok(())
     }
 
     /// Takes away the journals beside a database that comes without them. Call it only once the database
@@ -153,10 +165,7 @@ impl Publisher<'_> {
             let is_stale = |found: &Stat| Some((found.size, found.meta.mtime)) != *unsent;
             let found = self.destination.tree.stat(&path)?.filter(|found| found.kind == Kind::File && is_stale(found));
             match found {
-                Some(found) if self.is_spent(&path, &found)? => {
-                    self.unlink(&path, found.kind)?;
-                    self.set(&path, None);
-                }
+                Some(found) if self.is_spent(&path, &found)? => self.drop_spent(&path)?,
                 // A reader makes an empty one for itself.
                 Some(found) if found.size == 0 => {}
                 // The master's own journal goes when its delete is replayed, in its place in the order.

@@ -23,7 +23,7 @@ use crate::engine::sink::{Destination, Driver, Policy, Sink};
 use crate::engine::window_for;
 use crate::io::blocking;
 use crate::link::{GREETING_PATIENCE, HEARTBEAT, Link};
-use crate::store::{KnownVolumes, Ledger, Owner, Spelling, StagingAreas, Tree};
+use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Halt, Lane, ToSource};
 use crate::wire::hello::{MAX_GREETING_BYTES, Node, Reply, Resume, Token, Welcome};
@@ -66,7 +66,7 @@ pub struct Admitted<'a> {
 
 /// Fails if a volume that held the replica is not mounted, and remembers the one that it is on.
 pub fn open_volumes(home: &Home, data_dir: &Path) -> Result<KnownVolumes> {
-    let volumes = KnownVolumes::load(home, data_dir)?;
+    let volumes = KnownVolumes::load(home, Refilled::DataDir, data_dir)?;
     volumes.check()?;
     volumes.observe(&RelPath::ROOT)?;
     Ok(volumes)

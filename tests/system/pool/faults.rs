@@ -251,6 +251,25 @@ fn a_wiped_disk_does_not_displace_the_one_that_came_after_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_worker_whose_disk_is_not_mounted_stays_out() {
+    let disk = Disk::new(32);
+    let mut pool = Pool::new(1);
+    pool.add(&format!("POOL_DIR={}/pool", disk.path().display()));
+    pool.put("lib.t", data::noise(1, 9000), "COPIES=1");
+    pool.workers[1].stop();
+    disk.unmount();
+    pool.workers[1].start();
+    pool.workers[1].pts(&["doctor"]).expect(1, &["is not mounted", "POOL_DIR", "pts accept-disk"]);
+    assert_eq!(fs::read_dir(disk.path()).unwrap().count(), 0);
+
+    pool.workers[1].pts(&["accept-disk"]).expect(0, &[]);
+    eventually("it has joined", || pool.workers[1].status()["pool"]["state"] == "up");
+    assert_eq!(pool.workers[1].status()["errors"], serde_json::json!([]));
+    pool.check_tables();
+}
+
+#[test]
 fn the_pool_outlives_the_leader_of_three_etcd_members() {
     let mut members = Vec::from(Etcd::three());
     let mut leader = None;

@@ -37,6 +37,7 @@ fn make_room(etcd: &mut Etcd) {
 
 fn read_and_drop(pool: &mut Pool) {
     pool.ok("pool status").expect(0, &["etcd is out of space", "alarm disarm"]);
+    pool.client.pts(&["doctor"]).expect(1, &["etcd is out of space"]);
     pool.run("table put lib.new @source").expect_one_line(1, &["out of space"]);
     pool.check_tables();
     pool.ok("table drop lib.dropped").expect(0, &["once it has room"]);
