@@ -18,7 +18,7 @@ fn run_in(dir: &Path, script: &str) -> String {
 
 /// The ACLs and extended attributes of everything under `top`.
 fn attributes(top: &Path) -> String {
-    run_in(top, "find . -mindepth 1 ! -path './.nzpts*' | sort | xargs getfattr -d -m '^(user|system)' -e hex")
+    run_in(top, "find . -mindepth 1 ! -path './.nzpts*' | sort | xargs -r getfattr -d -m '^(user|system)' -e hex")
 }
 
 const SET_ATTRIBUTES: &str = "mkdir dir; echo x >dir/older; echo x >file; chmod 640 file; setfacl -m u:1234:rw file
