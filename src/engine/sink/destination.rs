@@ -1,6 +1,7 @@
 //! Where a session's files go, and what it may do to those that are there.
 
-use std::collections::HashSet;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -37,45 +38,45 @@ pub struct Destination {
     pub has_the_user: bool,
 }
 
-/// What each file's directory hands down, remembered from one file to the next.
+/// What each file's directory hands down, remembered for one batch.
 pub(super) struct Heritage<'a> {
     destination: &'a Destination,
-    latest: Option<(RelPath, Inheritance)>,
+    known: HashMap<RelPath, Inheritance>,
 }
 
 impl<'a> Heritage<'a> {
     pub fn new(destination: &'a Destination) -> Self {
-        Self { destination, latest: None }
+        Self { destination, known: HashMap::new() }
     }
 
-    /// A directory that is still to be made hands down what the nearest one above it does.
     pub fn of(&mut self, path: &RelPath) -> Result<&Inheritance> {
-        let parent = path.parent();
-        let latest = match self.latest.take() {
-            Some(latest) if latest.0 == parent => latest,
-            _ => {
-                let (nearest, dir) = self.destination.tree.nearest_dir_above(path)?;
-                let mut inherited = Inheritance::of(&dir).doing("look at", &nearest)?;
-                if self.destination.ledger().is_some() {
-                    // A replica that may mirror every group does so.
-                    inherited.group.take_if(|_| rustix::process::geteuid().is_root());
-                    // Only the default ACL of `DATA_DIR` is the replica's own. Any other is the master's, which
-                    // may have been revoked by an operation that is still to come.
-                    if inherited.has_acl() {
-                        let top = self.destination.tree.dir(&RelPath::ROOT)?;
-                        inherited.keep_acl_only_from(&Inheritance::of(&top).doing("look at", &RelPath::ROOT)?);
-                    }
-                }
-                (parent, inherited)
-            }
-        };
-        Ok(&self.latest.insert(latest).1)
+        Ok(match self.known.entry(path.parent()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(handed_down_to(self.destination, path)?),
+        })
     }
 
-    /// Call when the attributes of `dir` change.
-    pub fn forget(&mut self, dir: &RelPath) {
-        self.latest.take_if(|(parent, _)| parent.is_within(dir));
+    /// Call when a directory may have changed.
+    pub fn forget(&mut self) {
+        self.known.clear();
     }
+}
+
+/// A directory that is still to be made hands down what the nearest one above it does.
+fn handed_down_to(destination: &Destination, path: &RelPath) -> Result<Inheritance> {
+    let (nearest, dir) = destination.tree.nearest_dir_above(path)?;
+    let mut inherited = Inheritance::of(&dir).doing("look at", &nearest)?;
+    if destination.ledger().is_some() {
+        // A replica that may mirror every group does so.
+        inherited.group.take_if(|_| rustix::process::geteuid().is_root());
+        // Only the default ACL of `DATA_DIR` is the replica's own. Any other is the master's, which
+        // may have been revoked by an operation that is still to come.
+        if inherited.has_acl() {
+            let top = Inheritance::of(destination.tree.root()).doing("look at", &RelPath::ROOT)?;
+            inherited.keep_acl_only_from(&top);
+        }
+    }
+    Ok(inherited)
 }
 
 fn look_up(ledger: Option<&Ledger>, path: &RelPath) -> Result<Option<Record>> {

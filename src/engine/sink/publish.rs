@@ -1,5 +1,6 @@
 //! Makes a batch of complete operations visible, in order: sync the staged data, then rename.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -56,14 +57,18 @@ pub(super) fn publish(shared: &Shared, lane: Lane, batch: &[Arc<Incoming>]) -> P
         heritage: Heritage::new(destination),
         out: &mut published.unacknowledged,
         last_intent: 0,
-        well_spelt: RelPath::ROOT,
+        well_spelt: HashSet::new(),
     };
     if let Err(error) = publisher.intend(|| new_names(batch, &assemblies)) {
         return halted(error);
     }
     for (incoming, assembly) in batch.iter().zip(assemblies) {
         let op = &incoming.offer.op;
-        match assembly.and_then(|assembly| apply(&mut publisher, incoming, assembly)) {
+        let applied = assembly.and_then(|assembly| apply(&mut publisher, incoming, assembly));
+        if applied.is_err() || incoming.bounds().is_none() {
+            publisher.forget_dirs();
+        }
+        match applied {
             Ok(true) => {
                 publisher.out.note_arrival(incoming);
                 shared.note_outcome(op, None);

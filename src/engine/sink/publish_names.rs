@@ -22,7 +22,6 @@ impl Publisher<'_> {
         }
         let (shortfalls, stat) = self.editor.set_dir(path, attributes, &inherited)?;
         self.note_shortfalls(path, shortfalls);
-        self.heritage.forget(path);
         self.vouch(op, Some(stat), 0, Trust::Sound);
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! What all kinds of operation share while one batch is published: the editor, the ledger's
 //! changes, and the rules for what is in the way.
 
+use std::collections::HashSet;
 use std::io;
 
 use super::Destination;
@@ -19,8 +20,8 @@ pub(super) struct Publisher<'a> {
     pub out: &'a mut Unacknowledged,
     /// The number of the latest note of intents.
     pub last_intent: u64,
-    /// The latest directory whose spelling was checked.
-    pub well_spelt: RelPath,
+    /// The directories whose spelling was checked.
+    pub well_spelt: HashSet<RelPath>,
 }
 
 impl Publisher<'_> {
@@ -89,12 +90,18 @@ impl Publisher<'_> {
         self.editor.remove(path, kind)
     }
 
+    /// Call after an operation that may have changed a directory, or failed to make one.
+    pub fn forget_dirs(&mut self) {
+        self.heritage.forget();
+        self.well_spelt.clear();
+    }
+
     /// Fails if a directory above `path` is stored under another spelling.
     pub fn check_spelling_above(&mut self, path: &RelPath) -> Result<()> {
         let parent = path.parent();
-        if parent != self.well_spelt {
+        if !self.well_spelt.contains(&parent) {
             self.destination.spelling.check(&self.destination.tree, &parent)?;
-            self.well_spelt = parent;
+            self.well_spelt.insert(parent);
         }
         Ok(())
     }
