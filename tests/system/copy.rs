@@ -38,7 +38,8 @@ pub fn sample_tree(top: &Path) {
 }
 
 fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
-    let (node, params) = (Node::serving(backend), format!("IO_BACKEND={backend}"));
+    let node = Node::serving(backend);
+    let params = format!("IO_BACKEND={backend}");
     let (source, back) = (local(&node, "source"), local(&node, "back"));
     sample_tree(&Path::new(&source).join("tree"));
     for (from, to, landed) in
@@ -97,7 +98,8 @@ fn paths_mean_what_they_do_to_rsync() {
 
 #[test]
 fn mistakes_are_named_and_change_nothing() {
-    let (node, stranger) = (Node::serving("auto"), Node::new("north", "auto", None));
+    let node = Node::serving("auto");
+    let stranger = Node::new("north", "auto", None);
     let (file, out) = (local(&node, "file"), local(&node, "out"));
     fs::write(&file, "x").unwrap();
     symlink(node.scratch(), node.path("link")).unwrap();

@@ -142,7 +142,8 @@ impl Workspace {
                 .expect(SOURCE_IS_KEPT);
             return hits.clear();
         }
-        let (hit_room, error_room) = (&mut hits[..], &mut errors[..]);
+        let hit_room = &mut hits[..];
+        let error_room = &mut errors[..];
         // Each row is written and then counted or not, which spares a branch that cannot be foreseen.
         recipe
             .predictor
@@ -152,7 +153,8 @@ impl Workspace {
                 memory,
                 #[inline(always)]
                 |row, guess| {
-                    let (is_number, is_hit) = (is_literal[row] == 0, marks_hits & (own[row] == guess));
+                    let is_number = is_literal[row] == 0;
+                    let is_hit = marks_hits & (own[row] == guess);
                     (hit_room[hit_count], error_room[error_count]) =
                         (is_hit.into(), own[row].wrapping_sub(guess * keeps_guess));
                     hit_count += usize::from(is_number & marks_hits);

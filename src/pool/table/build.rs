@@ -164,7 +164,8 @@ impl Build {
     pub fn write(&self, offset: u64, stretch: &Stretch, is_retry: bool) -> Result<()> {
         let mut done = 0;
         for (index, piece) in self.listing.pieces(offset..offset + stretch.bytes()) {
-            let (path, length) = (&self.listing.entries[index].path, piece.end - piece.start);
+            let path = &self.listing.entries[index].path;
+            let length = piece.end - piece.start;
             match stretch {
                 Stretch::Data(buffer, _) => {
                     let file = self.open(path)?;
