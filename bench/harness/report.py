@@ -68,7 +68,7 @@ def charts(races: list[Results], folder: Path) -> list[str]:
                 panel.scatter(times, list(stages), marker=marker, label=key)
             panel.set_xscale("log")
             panel.set_title(f"ptsd, {name} (ms)", fontsize=10, loc="left")
-        figures["latency"].legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
+        axes[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=80)
     return [f"![{name}]({name}.png)\n" for name in figures]
