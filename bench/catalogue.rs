@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use pts::config::Home;
 use pts::link::Keys;
 use pts::pool::catalogue::{MOST_OPS, Txn, keys};
-use pts::pool::records::{Contents, Head, Holder, Meta, Part, Segment};
+use pts::pool::records::{Contents, Head, Holder, Part, Segment, StoredMeta};
 use pts::pool::settings::Policy;
 use pts::pool::{Access, Net, World};
 
@@ -26,7 +26,7 @@ fn table(net: &Net, number: usize) -> Result<Txn> {
         table: net.fresh_id(),
         version: 1,
         is_dir: false,
-        meta: Meta::default(),
+        meta: StoredMeta::default(),
         copies: 1,
         policy: Policy::Defer,
         parts: vec![part],

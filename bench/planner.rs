@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use pts::pool::plan::{Move, Segment, Standing, Worker, plan};
+use pts::pool::plan::{Move, Segment, Standing, WorkerLoad, plan};
 
 const WORKERS: usize = 1000;
 const SEGMENTS: usize = 1_000_000;
 
-fn carry_out(workers: &[Worker], segments: &mut [Segment], moves: &[Move]) {
+fn carry_out(workers: &[WorkerLoad], segments: &mut [Segment], moves: &[Move]) {
     for &Move { segment, to, from, .. } in moves {
         let holders = &mut segments[segment].holders;
         holders.retain(|&holder| Some(holder) != from && workers[holder].standing == Standing::Active);
@@ -15,7 +15,7 @@ fn carry_out(workers: &[Worker], segments: &mut [Segment], moves: &[Move]) {
     }
 }
 
-fn step(name: &str, workers: &[Worker], segments: &mut [Segment]) {
+fn step(name: &str, workers: &[WorkerLoad], segments: &mut [Segment]) {
     let began = Instant::now();
     let moves = plan(workers, segments);
     let seconds = began.elapsed().as_secs_f64();
@@ -40,7 +40,7 @@ fn main() {
     for zones in [WORKERS, 5] {
         let mut random = fastrand::Rng::with_seed(1);
         let mut workers: Vec<_> = (0..WORKERS)
-            .map(|number| Worker {
+            .map(|number| WorkerLoad {
                 zone: number % zones,
                 weight: 1.0,
                 standing: Standing::Active,

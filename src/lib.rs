@@ -9,6 +9,7 @@ pub mod copy;
 pub mod daemon;
 pub mod doctor;
 pub mod engine;
+pub mod files;
 pub mod io;
 pub mod link;
 pub mod pool;

@@ -14,8 +14,9 @@ use crate::config::Config;
 use crate::engine::sink::Policy;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
 use crate::link::{Dialer, GREETING_PATIENCE, Link};
-use crate::wire::copy::{Note, Purpose, Request};
-use crate::wire::hello::{Hello, Reply, Token};
+use crate::wire::copy::{Note, Pull, Pulled, Purpose, Push};
+use crate::wire::hello::{Greeter, Token};
+use crate::wire::request::Request;
 
 pub struct Job {
     pub sources: Vec<Vec<u8>>,
@@ -75,8 +76,8 @@ pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<
 }
 
 impl Client<'_> {
-    async fn call(&self, request: Request) -> Result<(Link, Reply)> {
-        let (Peer { dialer, name, .. }, hello) = (self.peer, Hello::Copy { session: self.session, request });
+    async fn call<R: Request<Service = Greeter>>(&self, hello: R) -> Result<(Link, R::Reply)> {
+        let Peer { dialer, name, .. } = self.peer;
         dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
             std::io::ErrorKind::PermissionDenied => {
                 anyhow!("{name} and this copy have different set keys; pass that daemon's set.key with --key")
@@ -92,23 +93,20 @@ impl Client<'_> {
     async fn push(&self) -> Result<()> {
         let Job { sources, destination, trust_mtime, purpose, shows_progress, .. } = self.job;
         let items = Space::Anywhere.select(sources)?;
-        let request = Request::Push {
+        let request = Push {
+            session: self.session,
             destination: destination.clone(),
             single_file: items.is_single_file(),
             trust_mtime: *trust_mtime,
             purpose: *purpose,
         };
-        let call = async || match self.call(request).await? {
-            (link, Reply::Landing(landing)) => Ok((link, landing)),
-            _ => bail!("the reply does not fit a copy"),
-        };
         if *purpose == Purpose::DryRun {
-            let (link, landing) = call().await?;
+            let (link, landing) = self.call(request).await?;
             return dry_run::propose(link, items, self.config.exclude.clone(), landing, Some(self.user)).await;
         }
         let sending = Sending::new(&self.config, items, *shows_progress)?;
         let _ = self.end.set(End::Source(sending.source.clone()));
-        let (link, landing) = call().await?;
+        let (link, landing) = self.call(request).await?;
         sending.run(link, landing, Some(self.user), self.peer.is_guest).await.map_err(|error| self.broke_off(&error))
     }
 
@@ -116,7 +114,8 @@ impl Client<'_> {
         let Job { sources, destination, params, trust_mtime, shows_progress, purpose, .. } = self.job;
         let receivers = Rc::new(Receivers::new(&Placement::new(&self.config)?));
         let (mut stop, dry_run) = (std::pin::pin!(stop), *purpose == Purpose::DryRun);
-        let request = Request::Pull {
+        let request = Pull {
+            session: self.session,
             sources: sources.clone(),
             params: params.clone(),
             shows_progress: *shows_progress,
@@ -126,7 +125,7 @@ impl Client<'_> {
          called = self.call(request) => called?,
          () = &mut stop => bail!("interrupted"),
         };
-        let (link, Reply::Sources { single_file }) = called else { bail!("the reply does not fit a copy") };
+        let (link, Pulled { single_file }) = called;
         let spot = Space::Anywhere.land(destination, single_file, false)?;
         let policy = Policy::Copy { protected: None, trust_mtime: *trust_mtime, asked_for: spot.asked_for(sources) };
         if dry_run {

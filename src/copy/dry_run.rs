@@ -29,7 +29,7 @@ fn without_xattrs(mut op: Op) -> Op {
 }
 
 /// What the source has to tell the user about one operation.
-fn conclude(Submission { op, file, fault }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
+fn conclude(Submission { op, file, fault, .. }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
     let failed = |cause| Some(Note::Failure(Failure { path: op.path.to_string(), cause }));
     let is_new = matches!(verdict, Verdict::New);
     let is_same = match (fault, verdict, file) {

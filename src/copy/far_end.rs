@@ -17,8 +17,9 @@ use tokio::time::timeout;
 use super::{Host, Space};
 use crate::config::{Config, SetKey};
 use crate::engine::{Placement, Receivers, Switchboard};
-use crate::link::{self, GREETING_PATIENCE, Keys, Tunnel};
-use crate::wire::hello::{Hello, Probe, Reply};
+use crate::link::{self, Caller, GREETING_PATIENCE, Keys, Tunnel};
+use crate::wire::hello::{Probe, ProbeReport};
+use crate::wire::request::Call;
 
 /// What comes before the [`Welcome`] on its line. A login script may print anything earlier.
 pub(super) const MARKER: &str = "pts-far-end ";
@@ -56,30 +57,38 @@ struct FarEnd {
 impl FarEnd {
     async fn answer(self: Rc<Self>, socket: OwnedFd) -> Result<()> {
         let turn = self.handshakes.try_acquire()?;
-        let (link, hello) = timeout(GREETING_PATIENCE, link::answer(socket, &self.keys)).await??;
+        let (mut caller, hello) = timeout(GREETING_PATIENCE, link::answer(socket, &self.keys)).await??;
         drop(turn);
-        match hello {
-            Hello::Stream(hello) => self.switchboard.connect(link, hello, !self.config.encryption).await?,
-            Hello::Probe { .. } => link.send_message(&Reply::Probe(Probe::default())).await?,
-            Hello::Copy { session, request } => {
-                let (_at_work, mut link, receivers) = (self.at_work.read().await, Some(link), self.receivers.clone());
-                let host = Host {
-                    space: Space::Anywhere,
-                    switchboard: &self.switchboard,
-                    receivers,
-                    protected: None,
-                    log: Arc::default(),
-                    own: None,
-                };
-                if let (Err(error), Some(link)) =
-                    (super::serve(host, &mut link, session, request, String::new()).await, link)
-                {
-                    link.send_message(&Reply::Refused(format!("{error:#}"))).await?;
-                }
-            }
-            _ => {}
+        if let Some((stream, responder)) = hello.open()? {
+            return Ok(self.switchboard.connect(caller, stream, responder, !self.config.encryption).await?);
+        }
+        if let Err(error) = self.serve(&mut caller, &hello).await {
+            caller.refuse(error).await;
         }
         Ok(())
+    }
+
+    async fn serve(&self, caller: &mut Caller, hello: &Call) -> Result<()> {
+        if let Some((Probe { .. }, responder)) = hello.open()? {
+            caller.accept(responder, &ProbeReport::default()).await?;
+            return Ok(());
+        }
+        let _at_work = self.at_work.read().await;
+        let host = Host {
+            space: Space::Anywhere,
+            switchboard: &self.switchboard,
+            receivers: self.receivers.clone(),
+            protected: None,
+            log: Arc::default(),
+            own: None,
+        };
+        if let Some((push, responder)) = hello.open()? {
+            host.serve_push(caller, push, responder, String::new()).await
+        } else if let Some((pull, responder)) = hello.open()? {
+            host.serve_pull(caller, pull, responder).await
+        } else {
+            Err(hello.unknown().into())
+        }
     }
 }
 

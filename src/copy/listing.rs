@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::places::Item;
 use crate::config::Patterns;
-use crate::engine::source::{Scope, SourceFile, Submission};
+use crate::engine::source::{Coverage, FileOrigin, Submission};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
-use crate::store::{self, Doing, Found, Tree, Walk, companions, outlast_lease, stat_of};
+use crate::store::{self, Doing, Tree, Walk, WalkEntry, companions, outlast_lease, stat_of};
 use crate::wire::control::{Action, Op};
 use crate::wire::copy::{Landing, Note};
 use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
 
-fn is_wanted(item: &Item, exclude: &Patterns, Found { path, kind }: &Found) -> bool {
+fn is_wanted(item: &Item, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {
     let base = if item.contents { &item.top } else { &item.top.parent() };
     let is_excluded = |below: RelPath| exclude.matches(below.as_path(), *kind == Kind::Dir);
     let is_ours = path.as_bytes().starts_with(b".nzptstmp") || path.name().starts_with(OWN_NAME_PREFIX.as_bytes());
@@ -20,14 +20,17 @@ fn is_wanted(item: &Item, exclude: &Patterns, Found { path, kind }: &Found) -> b
 }
 
 /// The item and all under it that is not excluded, each directory before its entries.
-pub(super) fn entries<'a>(item: &'a Item, exclude: &'a Patterns) -> impl Iterator<Item = store::Result<Found>> + 'a {
-    let (mut walk, mut top) = (Walk::new(&item.tree), Some(Found { path: item.top.clone(), kind: item.kind }));
+pub(super) fn entries<'a>(
+    item: &'a Item,
+    exclude: &'a Patterns,
+) -> impl Iterator<Item = store::Result<WalkEntry>> + 'a {
+    let (mut walk, mut top) = (Walk::new(&item.tree), Some(WalkEntry { path: item.top.clone(), kind: item.kind }));
     walk.shows_reserved = !item.in_data_dir;
-    let wanted = move |found: &Found| is_wanted(item, exclude, found);
+    let wanted = move |found: &WalkEntry| is_wanted(item, exclude, found);
     std::iter::from_fn(move || {
         let found =
             top.take().filter(&wanted).map(Ok).or_else(|| walk.find(|found| found.as_ref().map_or(true, &wanted)))?;
-        if let Ok(Found { path, kind: Kind::Dir }) = &found {
+        if let Ok(WalkEntry { path, kind: Kind::Dir }) = &found {
             walk.descend(path.clone());
         }
         Some(found)
@@ -52,30 +55,36 @@ struct Lister<'a> {
 }
 
 fn refusal(path: RelPath, cause: String) -> Listed {
-    Listed::Op(Box::new(Submission { op: Op::new(path, 0, Action::Nothing), file: None, fault: Some(cause) }))
+    Listed::Op(Box::new(Submission::plain(Op::new(path, 0, Action::Nothing)).with_fault(Some(cause))))
 }
 
 impl Lister<'_> {
     /// Whether the copy includes the file at `path` in `tree`.
     fn covers(&self, tree: &Tree, path: &RelPath) -> bool {
-        let found = Found { path: path.clone(), kind: Kind::File };
+        let found = WalkEntry { path: path.clone(), kind: Kind::File };
         let inode_of = |tree: &Tree| stat_of(tree.root()).ok().map(|top| top.inode);
         let holds_it = |item: &&Item| path.is_within(&item.top) && inode_of(&item.tree) == inode_of(tree);
         self.items.iter().filter(holds_it).any(|item| is_wanted(item, self.exclude, &found))
     }
 
-    fn describe(&mut self, item: &Item, Found { path, kind }: &Found, to: RelPath) -> store::Result<Submission> {
+    fn describe(
+        &mut self,
+        item: &Item,
+        WalkEntry { path, kind }: &WalkEntry,
+        to: RelPath,
+    ) -> store::Result<Submission> {
         let under_default_acl = !self.with_default_acl.is_empty() && self.with_default_acl.contains(&path.parent());
         if *kind == Kind::File {
             let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
             let is_sent = |companion: &RelPath| self.covers(&item.tree, companion);
             let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
-            let (file, action) = SourceFile::whole(Arc::new(file), stat, Scope::Everything, true, under_default_acl)
+            let (file, action) = FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, under_default_acl)
                 .doing("read", path)?;
             return Ok(Submission {
                 op: Op { absent_companions, ..Op::new(to, 0, action) },
                 file: Some(file),
                 fault: None,
+                holds_lane: false,
             });
         }
         let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
@@ -88,11 +97,11 @@ impl Lister<'_> {
         } else {
             Action::Symlink { meta, target: item.tree.read_link(path)? }
         };
-        Ok(Submission { op: Op::new(to, 0, action), file: None, fault: None })
+        Ok(Submission::plain(Op::new(to, 0, action)))
     }
 
     /// `top` is where the item's own top lands. `None` if there is nothing to send.
-    fn list_one(&mut self, item: &Item, top: Option<&RelPath>, found: store::Result<Found>) -> Option<Listed> {
+    fn list_one(&mut self, item: &Item, top: Option<&RelPath>, found: store::Result<WalkEntry>) -> Option<Listed> {
         let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
         let Some(to) = top.and_then(|top| from.rebased(&item.top, top)) else {
             return Some(refusal(from.clone(), format!("{from} would get a path of over 4095 bytes")));

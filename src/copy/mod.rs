@@ -15,7 +15,7 @@ mod top;
 pub use client::{Job, Peer, run};
 pub use endpoint::{Endpoint, Remote};
 pub use places::Space;
-pub use serve::{Host, serve};
+pub use serve::Host;
 pub use ssh::Ssh;
 
 use crate::config::{Config, Invalid, Level, parse_assignments};

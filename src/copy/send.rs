@@ -13,7 +13,7 @@ use super::listing::{Listed, entries, list};
 use super::places::{Item, Selection};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Driver, Source, Totals};
-use crate::engine::{Crew, Placement, window_for};
+use crate::engine::{Pipeline, Placement, window_for};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::session::Finished;
@@ -26,7 +26,7 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) struct Sending {
     pub source: Source,
-    crews: watch::Sender<Arc<Crew>>,
+    pipelines: watch::Sender<Arc<Pipeline>>,
     driver: Driver,
     totals: Arc<Totals>,
     items: Vec<Item>,
@@ -77,10 +77,10 @@ fn start_counting(items: Vec<Item>, exclude: Patterns) -> Arc<AtomicU64> {
 
 impl Sending {
     pub fn new(config: &Config, Selection { items, failures }: Selection, shows_progress: bool) -> Result<Self> {
-        let crews = watch::Sender::new(Arc::new(Crew::new(config, &Placement::new(config)?, None)?));
+        let pipelines = watch::Sender::new(Arc::new(Pipeline::new(config, &Placement::new(config)?, None)?));
         let totals = Arc::<Totals>::default();
-        let (source, driver) = Source::new(crews.subscribe(), totals.clone());
-        Ok(Self { source, crews, driver, totals, items, failures, exclude: config.exclude.clone(), shows_progress })
+        let (source, driver) = Source::new(pipelines.subscribe(), totals.clone());
+        Ok(Self { source, pipelines, driver, totals, items, failures, exclude: config.exclude.clone(), shows_progress })
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
@@ -88,7 +88,7 @@ impl Sending {
     pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
         let total =
             if self.shows_progress { start_counting(self.items.clone(), self.exclude.clone()) } else { Arc::default() };
-        let Self { source, driver, totals, items, failures, exclude, crews: _crews, .. } = self;
+        let Self { source, driver, totals, items, failures, exclude, pipelines: _crews, .. } = self;
         let tell = |note| match user {
             Some(user) => user(note),
             None => source.tell(note),

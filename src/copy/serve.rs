@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use super::dry_run;
 use super::places::Space;
@@ -13,12 +13,13 @@ use crate::config::Config;
 use crate::engine::sink::Policy;
 use crate::engine::{End, Receivers, Switchboard};
 use crate::io::blocking;
-use crate::link::{GREETING_PATIENCE, Link};
+use crate::link::{Caller, GREETING_PATIENCE};
 use crate::store::{Ledger, Owner, Staging};
 use crate::telemetry::TransferLog;
 use crate::wire::RelPath;
-use crate::wire::copy::{Purpose, Request};
-use crate::wire::hello::{MAX_GREETING_BYTES, Reply, Token};
+use crate::wire::copy::{Pull, Pulled, Purpose, Push};
+use crate::wire::hello::MAX_GREETING_BYTES;
+use crate::wire::request::Responder;
 
 /// What the answering process lends a copy.
 pub struct Host<'a> {
@@ -32,71 +33,63 @@ pub struct Host<'a> {
     pub own: Option<Config>,
 }
 
-/// `link` is left in place if the copy is refused, so that the caller can be told why.
-pub async fn serve(
-    host: Host<'_>,
-    link: &mut Option<Link>,
-    session: Token,
-    request: Request,
-    peer: String,
-) -> Result<()> {
-    let Host { space, switchboard, receivers, protected, log, own } = host;
-    let mut accept = async |reply: Reply| {
-        let link = link.take().context("the connection is gone")?;
-        link.send_message(&reply).await?;
-        anyhow::Ok(link)
-    };
-    match request {
-        Request::Push { destination, single_file, trust_mtime, purpose: Purpose::DryRun } => {
+impl Host<'_> {
+    /// Receives a copy. `peer` names the caller for the log.
+    pub async fn serve_push(
+        self,
+        caller: &mut Caller,
+        push: Push,
+        responder: Responder<Push>,
+        peer: String,
+    ) -> Result<()> {
+        let Push { session, destination, single_file, trust_mtime, purpose } = push;
+        let Self { mut space, mut protected, mut log, .. } = self;
+        if purpose == Purpose::DryRun {
             let spot = blocking(move || space.land(&destination, single_file, false)).await?;
-            let link = accept(Reply::Landing(spot.landing(0))).await?;
-            dry_run::judge(link, spot, Policy::Copy { protected, trust_mtime, asked_for: None }, &drop).await
+            let link = caller.accept(responder, &spot.landing(0)).await?;
+            return dry_run::judge(link, spot, Policy::Copy { protected, trust_mtime, asked_for: None }, &drop).await;
         }
-        Request::Push { destination, single_file, trust_mtime, purpose } => {
-            let (scratch, space, protected, log) = match (purpose, space) {
-                (Purpose::Discard, Space::Confined(tree)) => {
-                    let (entry, tree) =
-                        blocking(move || Staging::open(&tree, Owner::Copy)?.temporary_dir(&RelPath::ROOT)).await?;
-                    (Some(entry), Space::Confined(tree), None, Arc::default())
-                }
-                (Purpose::Discard, Space::Anywhere) => bail!("only a daemon can discard a copy"),
-                (_, space) => (None, space, protected, log),
-            };
-            let receiving = Receiving::open(
-                space,
-                destination,
-                single_file,
-                Policy::Copy { protected, trust_mtime, asked_for: None },
-                log,
-                Some(peer),
-            )
-            .await?;
-            let _listed = switchboard.list(session, End::Sink(receiving.sink.clone(), receivers));
-            let link = accept(Reply::Landing(receiving.landing.clone())).await?;
-            let ended = receiving.run(link, &drop, std::future::pending()).await;
-            blocking(move || drop(scratch)).await;
-            ended
+        let mut scratch = None;
+        if purpose == Purpose::Discard {
+            let Space::Confined(tree) = space else { bail!("only a daemon can discard a copy") };
+            let (entry, tree) =
+                blocking(move || Staging::open(&tree, Owner::Copy)?.temporary_dir(&RelPath::ROOT)).await?;
+            scratch = Some(entry);
+            space = Space::Confined(tree);
+            protected = None;
+            log = Arc::default();
         }
-        Request::Pull { sources, params, shows_progress, dry_run } => {
-            let mut config = super::config(&params)?;
-            if let Some(own) = own {
-                (config.io_backend, config.cpu_affinity) = (own.io_backend, own.cpu_affinity);
-            }
-            let items = blocking(move || space.select(&sources)).await?;
-            let single_file = items.is_single_file();
-            let mut begin = async || {
-                let link = accept(Reply::Sources { single_file }).await?;
-                let landing = tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await??;
-                anyhow::Ok((link, landing))
-            };
-            if dry_run {
-                let (link, landing) = begin().await?;
-                return dry_run::propose(link, items, config.exclude, landing, None).await;
-            }
-            let sending = Sending::new(&config, items, shows_progress)?;
-            let _listed = switchboard.list(session, End::Source(sending.source.clone()));
+        let policy = Policy::Copy { protected, trust_mtime, asked_for: None };
+        let receiving = Receiving::open(space, destination, single_file, policy, log, Some(peer)).await?;
+        let _listed = self.switchboard.list(session, End::Sink(receiving.sink.clone(), self.receivers));
+        let link = caller.accept(responder, &receiving.landing).await?;
+        let ended = receiving.run(link, &drop, std::future::pending()).await;
+        blocking(move || drop(scratch)).await;
+        ended
+    }
+
+    /// Sends a copy.
+    pub async fn serve_pull(self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
+        let Pull { session, sources, params, shows_progress, dry_run } = pull;
+        let mut config = super::config(&params)?;
+        if let Some(own) = self.own {
+            config.io_backend = own.io_backend;
+            config.cpu_affinity = own.cpu_affinity;
+        }
+        let items = blocking(move || self.space.select(&sources)).await?;
+        let single_file = items.is_single_file();
+        let mut begin = async || {
+            let link = caller.accept(responder, &Pulled { single_file }).await?;
+            let landing = tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await??;
+            anyhow::Ok((link, landing))
+        };
+        if dry_run {
             let (link, landing) = begin().await?;
-            sending.run(link, landing, None, true).await
+            return dry_run::propose(link, items, config.exclude, landing, None).await;
         }
+        let sending = Sending::new(&config, items, shows_progress)?;
+        let _listed = self.switchboard.list(session, End::Source(sending.source.clone()));
+        let (link, landing) = begin().await?;
+        sending.run(link, landing, None, true).await
     }
 }

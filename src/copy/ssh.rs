@@ -15,7 +15,7 @@ use super::Peer;
 use super::far_end::{FAREWELL, Invitation, MARKER, MOST_LINE_BYTES, Welcome};
 use crate::config::{Address, SetKey};
 use crate::link::{self, Dialer, Keys, Tunnel};
-use crate::wire::hello::{Hello, Node};
+use crate::wire::hello::{Node, Probe};
 use crate::wire::printable;
 
 /// A firewall that drops packets gives no other sign than this much silence. A slow login earns more.
@@ -175,7 +175,7 @@ async fn dial_directly(
     let own = address.map(|address| address.to_string()).filter(|own| own != host);
     let attempts = own.into_iter().chain([host.into()]).map(|host| {
         let dialer = Dialer::new(Address { host, port }, keys.clone());
-        let hello = Hello::Probe { caller: Node::default(), ports: 0 };
+        let hello = Probe { caller: Node::default(), ports: 0 };
         Box::pin(async move {
             match dialer.call(port, &hello, patience).await {
                 // A far end of another release was reached all the same, and the copy will say so.

@@ -25,7 +25,7 @@ pub use status::Status;
 
 use crate::config::{Address, Config, Home};
 use crate::engine::source::Totals;
-use crate::engine::{Crew, Placement, Receivers};
+use crate::engine::{Pipeline, Placement, Receivers};
 use crate::link::Keys;
 use crate::pool::worker;
 use crate::replication::master::{Dialling, Role};
@@ -97,7 +97,7 @@ struct Supervisor {
     daemon: Rc<Daemon>,
     listener: Option<listener::Listener>,
     metrics: Option<listener::Listener>,
-    crews: Option<watch::Sender<Arc<Crew>>>,
+    pipelines: Option<watch::Sender<Arc<Pipeline>>>,
     totals: HashMap<Address, Arc<Totals>>,
     pool: pool::Seat,
 }
@@ -136,7 +136,7 @@ async fn serve(home: &Home) -> Result<()> {
         daemon: daemon.clone(),
         listener: None,
         metrics: None,
-        crews: None,
+        pipelines: None,
         totals: HashMap::new(),
         pool: pool::Seat::default(),
     };
@@ -206,8 +206,9 @@ impl Supervisor {
         let daemon = self.daemon.clone();
         self.pool.check_change(&config)?;
         let is_master = !config.subordinates.is_empty();
-        let previous = self.crews.as_ref().map(|crews| crews.borrow().clone());
-        let crew = is_master.then(|| Crew::new(&config, &placement, previous.as_deref()).map(Arc::new)).transpose()?;
+        let previous = self.pipelines.as_ref().map(|pipelines| pipelines.borrow().clone());
+        let pipeline =
+            is_master.then(|| Pipeline::new(&config, &placement, previous.as_deref()).map(Arc::new)).transpose()?;
         metrics::SERVICE.rebind(&mut self.metrics, &daemon, config.metrics_listen).await?;
         if let Err(error) =
             server::SERVICE.rebind(&mut self.listener, &daemon, Some((config.listen, config.port))).await
@@ -238,9 +239,9 @@ impl Supervisor {
         if !is_master || moved_data {
             self.stop_master().await;
         }
-        match (crew, &self.crews) {
-            (Some(crew), Some(crews)) => drop(crews.send_replace(crew)),
-            (crew, _) => self.crews = crew.map(watch::Sender::new),
+        match (pipeline, &self.pipelines) {
+            (Some(pipeline), Some(pipelines)) => drop(pipelines.send_replace(pipeline)),
+            (pipeline, _) => self.pipelines = pipeline.map(watch::Sender::new),
         }
         daemon.problem.take();
         self.run_master(tree).await?;
@@ -249,11 +250,14 @@ impl Supervisor {
 
     /// Starts the master if one is called for, and gives it the parameters in force.
     async fn run_master(&mut self, tree: Tree) -> Result<()> {
-        let (daemon, Some(crews)) = (&self.daemon, &self.crews) else { return Ok(()) };
+        let (daemon, Some(pipelines)) = (&self.daemon, &self.pipelines) else { return Ok(()) };
         let config = daemon.config.borrow().clone();
         if daemon.master.borrow().is_none() {
-            let dialling =
-                Dialling { node: daemon.node.subscribe(), keys: daemon.keys.subscribe(), crews: crews.subscribe() };
+            let dialling = Dialling {
+                node: daemon.node.subscribe(),
+                keys: daemon.keys.subscribe(),
+                pipelines: pipelines.subscribe(),
+            };
             daemon.master.replace(Some(Role::start(&daemon.home, tree, &config, dialling).await?));
         }
         daemon.master.borrow_mut().iter_mut().for_each(|role| role.configure(&config, &mut self.totals));

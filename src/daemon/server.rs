@@ -7,20 +7,22 @@ use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 
 use super::listener::{Listener, Service};
 use super::{Daemon, open_data_dir};
-use crate::copy::{self, Host, Space};
+use crate::copy::{Host, Space};
 use crate::engine::{End, Switchboard};
-use crate::link::{self, GREETING_PATIENCE, Link, PublicKey};
+use crate::link::{self, Caller, GREETING_PATIENCE, PublicKey};
+use crate::replication::requests::Replicate;
 use crate::replication::subordinate::{Following, open_volumes};
 use crate::store::{KnownVolumes, Refilled};
-use crate::wire::copy::Request;
-use crate::wire::hello::{Hello, MAX_STREAMS, Node, Probe, Reply, StreamHello, Token};
+use crate::wire::copy::{Pull, Push};
+use crate::wire::hello::{AttachStream, MAX_STREAMS, Node, OpenPorts, Probe, ProbeReport, ReadClock, Token};
+use crate::wire::request::{Call, Responder, route};
 use crate::wire::{Timestamp, printable};
 
 /// Beyond this many callers who have not yet shown a key, the one who has waited longest is cut
@@ -71,7 +73,7 @@ impl Server {
     }
 }
 
-async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Link, Hello)> {
+async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Caller, Call)> {
     let (server, keys) = (&daemon.server, daemon.keys.borrow().clone());
     let (call, (stay, cut_off)) = (server.calls.replace(server.calls.get() + 1), oneshot::channel());
     server.strangers.borrow_mut().insert(call, stay);
@@ -88,37 +90,43 @@ async fn authenticate(daemon: &Daemon, stream: TcpStream) -> Result<(Link, Hello
     greeted
 }
 
-async fn answer(daemon: Rc<Daemon>, stream: TcpStream, caller: SocketAddr) {
-    let (link, hello) = match authenticate(&daemon, stream).await {
+async fn answer(daemon: Rc<Daemon>, stream: TcpStream, address: SocketAddr) {
+    let (mut caller, hello) = match authenticate(&daemon, stream).await {
         Ok(greeted) => greeted,
         Err(error) => {
             // Only another pts has a wrong key or another protocol. A port scan is no trouble of ours.
             let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
             if matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::Unsupported)) {
-                let cause = format!("a call from {} was refused: {error}", caller.ip().to_canonical());
+                let cause = format!("a call from {} was refused: {error}", address.ip().to_canonical());
                 daemon.subordinate.troubles.note_refusal(cause);
             }
-            return daemon.server.complain(caller, error);
+            return daemon.server.complain(address, error);
         }
     };
-    // The link is still here if the call was refused.
-    let mut link = Some(link);
-    let served = match hello {
-        Hello::Replicate { master, via, runs } => replicate(&daemon, &mut link, master, via, &runs).await,
-        Hello::Ports { session, count } => open_ports(&daemon, &mut link, &session, count).await,
-        Hello::Copy { session, request } => serve_copy(&daemon, &mut link, session, request, caller).await,
-        Hello::Probe { caller, ports } => probe(&daemon, &mut link, &caller, ports).await,
-        Hello::Pool => serve_pool(&daemon, &mut link).await,
-        Hello::Stream(hello) => {
-            if let Some(link) = link {
-                attach(&daemon, link, hello).await;
-            }
-            return;
-        }
-    };
-    if let (Err(error), Some(link)) = (served, link) {
-        daemon.server.complain(caller, format_args!("{error:#}"));
-        let _ = link.send_message(&Reply::Refused(format!("{error:#}"))).await;
+    if let Ok(Some((stream, responder))) = hello.open() {
+        return attach(&daemon, caller, stream, responder).await;
+    }
+    if let Err(error) = serve(&daemon, &mut caller, &hello, address).await
+        && !caller.is_accepted()
+    {
+        daemon.server.complain(address, format_args!("{error:#}"));
+        caller.refuse(error).await;
+    }
+}
+
+/// Hands the connection to whatever its hello is for.
+async fn serve(daemon: &Rc<Daemon>, caller: &mut Caller, hello: &Call, address: SocketAddr) -> Result<()> {
+    if let Some((request, responder)) = hello.open()? {
+        replicate(daemon, caller, request, responder).await
+    } else if let Some((OpenPorts { session, count }, responder)) = hello.open()? {
+        caller.accept(responder, &open_ports(daemon, &session, count)?).await?;
+        Ok(())
+    } else if let Some((request, responder)) = hello.open()? {
+        probe(daemon, caller, request, responder).await
+    } else if hello.is::<Push>() || hello.is::<Pull>() {
+        serve_copy(daemon, caller, hello, address).await
+    } else {
+        serve_pool(daemon, caller, hello).await
     }
 }
 
@@ -133,10 +141,9 @@ fn refuse_if_master(daemon: &Daemon, caller: &Node) -> Result<()> {
 
 async fn replicate(
     daemon: &Rc<Daemon>,
-    link: &mut Option<Link>,
-    master: Node,
-    via: String,
-    runs: &[u64],
+    caller: &mut Caller,
+    Replicate { master, via, runs }: Replicate,
+    responder: Responder<Replicate>,
 ) -> Result<()> {
     let node = daemon.node.borrow().clone();
     let name = printable(&master.name);
@@ -144,14 +151,13 @@ async fn replicate(
     let (token, data_dir) = (crate::config::random()?, daemon.home.data_dir(&daemon.config.borrow()));
     let note_refusal =
         |error: &_| daemon.subordinate.troubles.note_refusal(format!("the master {name} was refused: {error:#}"));
-    let admitted = daemon.subordinate.admit(&master, via, runs, &data_dir).await.inspect_err(note_refusal)?;
-    let link = link.take().context("the connection is gone")?;
-    let key_withdrawn = key_withdrawn(daemon, link.peer_key());
+    let admitted = daemon.subordinate.admit(&master, via, &runs, &data_dir).await.inspect_err(note_refusal)?;
+    let key_withdrawn = key_withdrawn(daemon, caller.key.clone());
     let _listed =
         daemon.server.switchboard.list(token, End::Sink(admitted.sink.clone(), daemon.receivers.borrow().clone()));
     daemon.server.replication.replace(Some((token, Vec::new())));
     tracing::info!("master {name} connected");
-    let ended = admitted.serve(link, node, token, key_withdrawn).await;
+    let ended = admitted.serve(caller, responder, node, token, key_withdrawn).await;
     tracing::info!("the session with master {name} ended: {ended:#}");
     daemon.server.replication.borrow_mut().take_if(|(session, _)| *session == token);
     Ok(())
@@ -185,11 +191,10 @@ fn room_for(daemon: &Daemon, caller: &Node) -> Result<u64> {
     Ok(tree.space()?.0)
 }
 
-async fn probe(daemon: &Rc<Daemon>, link: &mut Option<Link>, caller: &Node, ports: u8) -> Result<()> {
-    let Some(link) = link.take() else { return Ok(()) };
-    let (open_ports, _listeners) = sender_ports(daemon, ports);
-    let free_bytes = room_for(daemon, caller);
-    let probe = Probe {
+async fn probe(daemon: &Rc<Daemon>, caller: &mut Caller, probe: Probe, responder: Responder<Probe>) -> Result<()> {
+    let (open_ports, _listeners) = sender_ports(daemon, probe.ports);
+    let free_bytes = room_for(daemon, &probe.caller);
+    let report = ProbeReport {
         name: daemon.node.borrow().name.clone(),
         objection: free_bytes.as_ref().err().map(|error| format!("{error:#}")),
         process: daemon.server.token,
@@ -197,32 +202,23 @@ async fn probe(daemon: &Rc<Daemon>, link: &mut Option<Link>, caller: &Node, port
         free_bytes: free_bytes.unwrap_or(0),
         receive_buffer_bytes: crate::io::sys::sysctl("net/ipv4/tcp_rmem", 2).unwrap_or(0),
     };
-    link.send_message(&Reply::Probe(probe)).await?;
+    let link = caller.accept(responder, &report).await?;
     loop {
-        tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<()>(0)).await??;
-        link.send_message(&Timestamp::now()).await?;
+        let call = tokio::time::timeout(GREETING_PATIENCE, link::next_call(&link)).await??;
+        link::send_outcome(&link, route!(&call, { ReadClock => Timestamp::now() })).await?;
     }
 }
 
-async fn open_ports(daemon: &Rc<Daemon>, link: &mut Option<Link>, token: &Token, count: u8) -> Result<()> {
+fn open_ports(daemon: &Rc<Daemon>, token: &Token, count: u8) -> Result<Vec<u8>> {
     if daemon.server.replication.borrow().as_ref().is_none_or(|(session, _)| session != token) {
         bail!("the session is not known here");
     }
     let (numbers, listeners) = sender_ports(daemon, count);
     daemon.server.replication.replace(Some((*token, listeners)));
-    if let Some(link) = link.take() {
-        link.send_message(&Reply::Ports(numbers)).await?;
-    }
-    Ok(())
+    Ok(numbers)
 }
 
-async fn serve_copy(
-    daemon: &Daemon,
-    link: &mut Option<Link>,
-    session: Token,
-    request: Request,
-    caller: SocketAddr,
-) -> Result<()> {
+async fn serve_copy(daemon: &Daemon, caller: &mut Caller, hello: &Call, address: SocketAddr) -> Result<()> {
     let _turn = daemon
         .server
         .copies
@@ -230,8 +226,7 @@ async fn serve_copy(
         .map_err(|_| anyhow!("it is serving {MOST_COPIES} copies already; try again later"))?;
     let config = daemon.config.borrow().clone();
     let tree = open_data_dir(&daemon.home, &daemon.home.data_dir(&config))?;
-    let is_guarded =
-        matches!(request, Request::Push { .. }) && !daemon.is_master() && daemon.subordinate.has_followed();
+    let is_guarded = hello.is::<Push>() && !daemon.is_master() && daemon.subordinate.has_followed();
     if is_guarded {
         open_volumes(&daemon.home, tree.location())?;
     }
@@ -245,18 +240,27 @@ async fn serve_copy(
         log,
         own: Some(config),
     };
-    let key_withdrawn = key_withdrawn(daemon, link.as_ref().and_then(Link::peer_key));
+    let key_withdrawn = key_withdrawn(daemon, caller.key.clone());
+    let serving = async {
+        if let Some((push, responder)) = hello.open()? {
+            host.serve_push(caller, push, responder, address.ip().to_canonical().to_string()).await
+        } else if let Some((pull, responder)) = hello.open()? {
+            host.serve_pull(caller, pull, responder).await
+        } else {
+            Err(hello.unknown().into())
+        }
+    };
     tokio::select! {
-        served = copy::serve(host, link, session, request, caller.ip().to_canonical().to_string()) => served,
+        served = serving => served,
         () = key_withdrawn => bail!("its key was withdrawn"),
     }
 }
 
-async fn serve_pool(daemon: &Daemon, link: &mut Option<Link>) -> Result<()> {
-    let Some(link) = link.take_if(|_| daemon.pool.borrow().is_some()) else {
+async fn serve_pool(daemon: &Daemon, caller: &mut Caller, hello: &Call) -> Result<()> {
+    let Some((crate::pool::CallPool, responder)) = hello.open()?.filter(|_| daemon.pool.borrow().is_some()) else {
         bail!("it is no worker of a pool; set its POOL and WEIGHT, and restart it")
     };
-    link.send_message(&Reply::Pool).await?;
+    let link = caller.accept(responder, &()).await?;
     let key = link.peer_key();
     let Some(serving) = daemon.pool.borrow().as_ref().map(|role| role.serve(link, &daemon.receivers.borrow())) else {
         return Ok(());
@@ -272,9 +276,9 @@ async fn key_withdrawn(daemon: &Daemon, key: Option<PublicKey>) {
     let _ = daemon.keys.subscribe().wait_for(|keys| key.as_ref().is_none_or(|key| !keys.accepts(key))).await;
 }
 
-async fn attach(daemon: &Daemon, link: Link, hello: StreamHello) {
+async fn attach(daemon: &Daemon, caller: Caller, hello: AttachStream, responder: Responder<AttachStream>) {
     let (number, may_be_clear) = (hello.number, !daemon.config.borrow().encryption);
-    let ended = daemon.server.switchboard.connect(link, hello, may_be_clear).await;
+    let ended = daemon.server.switchboard.connect(caller, hello, responder, may_be_clear).await;
     if let Some(error) = ended.err().filter(|error| error.kind() == ErrorKind::InvalidData) {
         tracing::warn!("dropped stream {number}, whose frames will be sent again: {error}");
     }

@@ -16,7 +16,7 @@ use crate::link::{Dialer, Keys, Link};
 use crate::pool::{Access, status::status};
 use crate::replication::subordinate::Following;
 use crate::telemetry::human_bytes;
-use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Node, Probe, Reply, Token};
+use crate::wire::hello::{Node, Probe, ProbeReport, ReadClock, Token};
 use crate::wire::{Timestamp, one_line, printable};
 
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -33,8 +33,7 @@ async fn ping(link: &Link) -> Result<(f64, f64)> {
     let mut best = (f64::MAX, 0.0);
     for _ in 0..PINGS {
         let (began, ours) = (Instant::now(), Timestamp::now());
-        link.send_message(&()).await?;
-        let theirs = tokio::time::timeout(PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await??;
+        let theirs = tokio::time::timeout(PATIENCE, crate::link::ask(link, &ReadClock, drop)).await??;
         let round_trip = began.elapsed().as_secs_f64();
         if round_trip < best.0 {
             best = (round_trip, seconds(theirs) - seconds(ours) - round_trip / 2.0);
@@ -43,10 +42,10 @@ async fn ping(link: &Link) -> Result<(f64, f64)> {
     Ok(best)
 }
 
-async fn sender_ports(dialer: &Dialer, caller: &Node, count: u8, probe: &Probe) -> Finding {
+async fn sender_ports(dialer: &Dialer, caller: &Node, count: u8, probe: &ProbeReport) -> Finding {
     let base = dialer.address.port;
     let try_port = async |number: u8| {
-        let (port, hello) = (base.saturating_add(number.into()), Hello::Probe { caller: caller.clone(), ports: 0 });
+        let (port, hello) = (base.saturating_add(number.into()), Probe { caller: caller.clone(), ports: 0 });
         match probe.open_ports.contains(&number) {
             true => dialer.call(port, &hello, PATIENCE).await.err().map(|_| format!("{port} is blocked")),
             false => Some(format!("{port} is taken there")),
@@ -61,7 +60,7 @@ async fn sender_ports(dialer: &Dialer, caller: &Node, count: u8, probe: &Probe) 
     )
 }
 
-fn buffers(config: &Config, probe: &Probe, round_trip: f64, link_rate: Option<u64>) -> Finding {
+fn buffers(config: &Config, probe: &ProbeReport, round_trip: f64, link_rate: Option<u64>) -> Finding {
     let rate = link_rate.or(config.bandwidth_limit);
     let basis = if rate.is_some() { "" } else { " (assumed; see --link-rate)" };
     let rate = rate.unwrap_or(ASSUMED_RATE);
@@ -79,11 +78,8 @@ fn buffers(config: &Config, probe: &Probe, round_trip: f64, link_rate: Option<u6
   "raise SENDER_THREADS, or the last number of net.ipv4.tcp_wmem here and tcp_rmem there to {wanted}, as `tune-host --mbit {mbit} --rtt-ms {:.0} --apply` does", (round_trip * 1e3).ceil()))
 }
 
-async fn call(dialer: &Dialer, caller: &Node, ports: u8) -> Result<(Link, Probe)> {
-    match dialer.call(dialer.address.port, &Hello::Probe { caller: caller.clone(), ports }, PATIENCE).await? {
-        (link, Reply::Probe(probe)) => Ok((link, probe)),
-        _ => bail!("its reply does not fit"),
-    }
+async fn call(dialer: &Dialer, caller: &Node, ports: u8) -> Result<(Link, ProbeReport)> {
+    Ok(dialer.call(dialer.address.port, &Probe { caller: caller.clone(), ports }, PATIENCE).await?)
 }
 
 /// The `NODE_NAME` of each subordinate. `None` for one that does not answer.

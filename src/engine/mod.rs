@@ -3,13 +3,13 @@
 //! Each end has one coordinator, on the thread of the control connection, that holds all progress.
 //! Pinned workers move the data and report to it. Neither end needs a home or an index.
 
-mod crew;
+mod pipeline;
 pub mod sink;
 pub mod source;
 mod streams;
 mod switchboard;
 
-pub use crew::{Crew, Placement, Receivers, StreamPlan, fixed_method};
+pub use pipeline::{Pipeline, Placement, Receivers, StreamPlan, fixed_method};
 pub use streams::{hold_streams, keep_streams};
 pub use switchboard::{End, Switchboard};
 

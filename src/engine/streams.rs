@@ -10,17 +10,16 @@ use std::time::{Duration, Instant};
 use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
-use super::{Crew, End, StreamPlan};
+use super::{End, Pipeline, StreamPlan};
 use crate::link::{Dialer, GREETING_PATIENCE, Parked};
-use crate::wire::Violation;
 use crate::wire::control::StreamId;
-use crate::wire::hello::{Hello, Reply, StreamHello, Token};
+use crate::wire::hello::{AttachStream, OpenPorts, Token};
 
 /// A firewall that drops packets gives no other sign than this much silence.
 const OWN_PORT_PATIENCE: Duration = Duration::from_secs(3);
 const REDIAL_GAP: Duration = Duration::from_millis(500);
 
-struct Keeper {
+struct Redialer {
     dialer: Dialer,
     session: Token,
     last_id: Cell<StreamId>,
@@ -31,15 +30,17 @@ struct Keeper {
 pub async fn keep_streams(
     dialer: Dialer,
     session: Token,
-    mut crews: watch::Receiver<Arc<Crew>>,
+    mut pipelines: watch::Receiver<Arc<Pipeline>>,
     end: End,
 ) -> Infallible {
-    let keeper = Rc::new(Keeper { dialer, session, last_id: Cell::new(0), end: Rc::new(SetOnce::new_with(Some(end))) });
+    let redialer =
+        Rc::new(Redialer { dialer, session, last_id: Cell::new(0), end: Rc::new(SetOnce::new_with(Some(end))) });
     loop {
-        let crew = crews.borrow_and_update().clone();
-        let _streams = keeper.open(crew.streams).await;
-        let differs = |new: &Arc<Crew>| new.streams != crew.streams || !Arc::ptr_eq(&new.workers, &crew.workers);
-        if crews.wait_for(differs).await.is_err() {
+        let pipeline = pipelines.borrow_and_update().clone();
+        let _streams = redialer.open(pipeline.streams).await;
+        let differs =
+            |new: &Arc<Pipeline>| new.streams != pipeline.streams || !Arc::ptr_eq(&new.workers, &pipeline.workers);
+        if pipelines.wait_for(differs).await.is_err() {
             return std::future::pending().await;
         }
     }
@@ -47,11 +48,11 @@ pub async fn keep_streams(
 
 /// The same for one plan, and for a session whose end may not exist yet.
 pub async fn hold_streams(dialer: Dialer, session: Token, plan: StreamPlan, end: Rc<SetOnce<End>>) -> Infallible {
-    let _streams = Rc::new(Keeper { dialer, session, last_id: Cell::new(0), end }).open(plan).await;
+    let _streams = Rc::new(Redialer { dialer, session, last_id: Cell::new(0), end }).open(plan).await;
     std::future::pending().await
 }
 
-impl Keeper {
+impl Redialer {
     /// The streams last as long as the result.
     async fn open(self: &Rc<Self>, plan: StreamPlan) -> JoinSet<()> {
         let mut streams = JoinSet::new();
@@ -68,10 +69,10 @@ impl Keeper {
     async fn ask_for_ports(&self, count: u8) -> Vec<u8> {
         match self
             .dialer
-            .call(self.dialer.address.port, &Hello::Ports { session: self.session, count }, GREETING_PATIENCE)
+            .call(self.dialer.address.port, &OpenPorts { session: self.session, count }, GREETING_PATIENCE)
             .await
         {
-            Ok((_, Reply::Ports(numbers))) => numbers,
+            Ok((_, numbers)) => numbers,
             _ => Vec::new(),
         }
     }
@@ -87,14 +88,10 @@ impl Keeper {
         self.last_id.set(id);
         let (port, patience) =
             own_port.map_or((self.dialer.address.port, GREETING_PATIENCE), |port| (port, OWN_PORT_PATIENCE));
-        let (mut link, reply) = self
-            .dialer
-            .call(port, &Hello::Stream(StreamHello { session: self.session, number, id, clear }), patience)
-            .await?;
-        match reply {
-            Reply::Stream { clear: true } if clear => link.go_clear(true).await?,
-            Reply::Stream { clear: false } => {}
-            _ => return Err(Violation("the reply does not fit a stream").into()),
+        let (mut link, reply) =
+            self.dialer.call(port, &AttachStream { session: self.session, number, id, clear }, patience).await?;
+        if clear && reply.clear {
+            link.go_clear(true).await?;
         }
         Ok((id, link.park()))
     }

@@ -11,9 +11,10 @@ use tokio::sync::{Notify, oneshot};
 use super::Receivers;
 use super::sink::Sink;
 use super::source::Source;
-use crate::link::{GREETING_PATIENCE, Link, Parked};
+use crate::link::{Caller, GREETING_PATIENCE, Parked};
 use crate::wire::control::StreamId;
-use crate::wire::hello::{MAX_STREAMS, Reply, StreamHello, Token};
+use crate::wire::hello::{AttachStream, MAX_STREAMS, StreamAttached, Token};
+use crate::wire::request::Responder;
 
 /// A copy dials its streams together with its control connection, and they may come first.
 const EARLY_STREAM_PATIENCE: Duration = Duration::from_secs(1);
@@ -73,17 +74,24 @@ impl Switchboard {
     }
 
     /// Answers a stream's hello and runs it. `may_be_clear` is this end's `ENCRYPTION=off`.
-    pub async fn connect(&self, mut link: Link, hello: StreamHello, may_be_clear: bool) -> io::Result<()> {
+    pub async fn connect(
+        &self,
+        mut caller: Caller,
+        hello: AttachStream,
+        responder: Responder<AttachStream>,
+        may_be_clear: bool,
+    ) -> io::Result<()> {
         let found = tokio::time::timeout(EARLY_STREAM_PATIENCE, self.find(&hello.session)).await;
         let is_newest = |line: &Rc<Line>| line.streams.borrow().get(&hello.number).is_none_or(|(id, _)| *id < hello.id);
         let Some(line) = found.ok().filter(is_newest).filter(|_| hello.number <= MAX_STREAMS) else {
-            return link.send_message(&Reply::Refused("no session here wants that stream".into())).await;
+            caller.refuse(anyhow::anyhow!("no session here wants that stream")).await;
+            return Ok(());
         };
         let clear = hello.clear && may_be_clear;
         let (keep_open, replaced) = oneshot::channel();
         line.streams.borrow_mut().insert(hello.number, (hello.id, keep_open));
         let serving = async {
-            link.send_message(&Reply::Stream { clear }).await?;
+            let mut link = caller.accept(responder, &StreamAttached { clear }).await?;
             if clear {
                 tokio::time::timeout(GREETING_PATIENCE, link.go_clear(false)).await??;
             }

@@ -16,13 +16,13 @@ use super::{BUFFER_BYTES, Buffer, PATHS, blocking, ring};
 
 /// A part of a buffer and its place in a file.
 #[derive(Clone)]
-pub struct Segment {
+pub struct FileSlice {
     pub file: Arc<File>,
     pub offset: u64,
     pub range: Range<usize>,
 }
 
-impl Segment {
+impl FileSlice {
     fn after(&self, bytes: usize) -> Self {
         Self {
             file: self.file.clone(),
@@ -39,10 +39,10 @@ enum Direction {
 }
 
 /// Fills each segment. One that its file is too short for fails with `UnexpectedEof`.
-pub async fn read_at(mut buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+pub async fn read_at(mut buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
     if !ring::active() {
         return blocking(move || {
-            let read = |part: &Segment| part.file.read_exact_at(&mut buffer[part.range.clone()], part.offset);
+            let read = |part: &FileSlice| part.file.read_exact_at(&mut buffer[part.range.clone()], part.offset);
             let results = segments.iter().map(read).collect();
             (buffer, results)
         })
@@ -53,7 +53,7 @@ pub async fn read_at(mut buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec
 
 /// Like `read_at`, for one aligned segment of a file opened with `O_DIRECT`. On io_uring the disk
 /// writes straight into a registered buffer.
-pub async fn read_direct(mut buffer: Buffer, part: Segment) -> (Buffer, io::Result<()>) {
+pub async fn read_direct(mut buffer: Buffer, part: FileSlice) -> (Buffer, io::Result<()>) {
     if let Some(ring) = second_ring()
         && let Some(index) = ring.index_of(&buffer)
     {
@@ -75,10 +75,10 @@ pub async fn read_direct(mut buffer: Buffer, part: Segment) -> (Buffer, io::Resu
 }
 
 /// Writes each segment whole.
-pub async fn write_at(buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+pub async fn write_at(buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
     if !ring::active() {
         return blocking(move || {
-            let write = |part: &Segment| part.file.write_all_at(&buffer[part.range.clone()], part.offset);
+            let write = |part: &FileSlice| part.file.write_all_at(&buffer[part.range.clone()], part.offset);
             let results = segments.iter().map(write).collect();
             (buffer, results)
         })
@@ -88,9 +88,9 @@ pub async fn write_at(buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io
 }
 
 /// Queues every segment before waiting for any, so that many small files share a system call.
-async fn transfer(direction: Direction, buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Vec<io::Result<()>>) {
+async fn transfer(direction: Direction, buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
     let buffer = Rc::new(buffer);
-    let start = |part: &Segment| {
+    let start = |part: &FileSlice| {
         assert!(part.range.start <= part.range.end && part.range.end <= BUFFER_BYTES);
         let fd = Fd(part.file.as_raw_fd());
         let address = buffer.address().wrapping_add(part.range.start);

@@ -9,12 +9,12 @@ mod queue;
 mod ring;
 mod socket;
 pub mod sys;
-mod worker;
+mod thread;
 mod zero_copy;
 
 pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 pub use queue::Queue;
 pub use ring::submit_queued;
 pub use socket::{Backlog, Socket, Stable, backlog, is_local};
-pub use worker::{Backend, Worker, blocking, optional_opcodes, probe_ring, run_main};
+pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main};
 pub use zero_copy::{PATHS, Paths};

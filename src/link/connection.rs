@@ -80,6 +80,11 @@ impl Link {
         })
     }
 
+    /// A link over a Unix socket, whose peer the kernel vouches for.
+    pub fn local(fd: OwnedFd) -> io::Result<Self> {
+        Self::clear(Arc::new(fd))
+    }
+
     pub(super) async fn handshake(fd: OwnedFd, mut tls: Connection) -> io::Result<Self> {
         tls.set_buffer_limit(Some(RECORD_BYTES));
         let link = Self { tls: Some(Box::new(tls).into()), ..Self::clear(Arc::new(fd))? };

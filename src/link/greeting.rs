@@ -9,10 +9,13 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::calls::{CallError, await_reply, next_call, send_outcome};
+use super::tls::PublicKey;
 use super::{Keys, Link, Tunnel, dial};
 use crate::config::Address;
 use crate::wire::MAX_MESSAGE_BYTES;
-use crate::wire::hello::{Hello, MAX_GREETING_BYTES, Reply, Versions};
+use crate::wire::hello::{Greeter, MAX_GREETING_BYTES, Versions};
+use crate::wire::request::{Call, Request, Responder};
 
 /// How long a peer has for everything up to its hello.
 pub const GREETING_PATIENCE: Duration = Duration::from_secs(10);
@@ -57,8 +60,36 @@ async fn check_version(link: &Link) -> io::Result<()> {
     Versions::ours().check(&theirs).map_err(|refusal| io::Error::new(io::ErrorKind::Unsupported, refusal))
 }
 
+/// An authenticated connection whose hello has yet to be answered.
+pub struct Caller {
+    /// `None` once the hello was accepted.
+    link: Option<Link>,
+    pub key: Option<PublicKey>,
+}
+
+impl Caller {
+    /// Replies to the hello, and hands over the connection.
+    pub async fn accept<R: Request>(&mut self, responder: Responder<R>, reply: &R::Reply) -> io::Result<Link> {
+        let link = self.link.take().ok_or_else(|| io::Error::other("the hello was answered already"))?;
+        send_outcome(&link, Ok(responder.answer(reply))).await?;
+        Ok(link)
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        self.link.is_none()
+    }
+
+    /// Tells the caller why its hello is refused, unless it was accepted.
+    pub async fn refuse(self, cause: anyhow::Error) {
+        if let Some(link) = self.link {
+            // A caller that has left needs no reason.
+            let _ = send_outcome(&link, Err(cause)).await;
+        }
+    }
+}
+
 /// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
-pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Link, Hello)> {
+pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Caller, Call)> {
     let link = Link::handshake(socket, keys.answering()?).await?;
     link.send_message(&Versions::ours()).await?;
     if let Err(refusal) = check_version(&link).await {
@@ -66,8 +97,8 @@ pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Link, Hello)> {
         let _ = link.recv_delimited(MAX_MESSAGE_BYTES).await;
         return Err(refusal);
     }
-    let hello = link.recv_message(MAX_MESSAGE_BYTES).await?;
-    Ok((link, hello))
+    let hello = next_call(&link).await?;
+    Ok((Caller { key: link.peer_key(), link: Some(link) }, hello))
 }
 
 #[derive(Clone)]
@@ -97,22 +128,28 @@ impl Dialer {
         }
     }
 
-    /// Connects, says hello and returns any reply but a refusal.
-    pub async fn call(&self, port: u16, hello: &Hello, patience: Duration) -> io::Result<(Link, Reply)> {
+    /// Connects, says hello and returns the reply. A refusal is an error.
+    pub async fn call<R: Request<Service = Greeter>>(
+        &self,
+        port: u16,
+        hello: &R,
+        patience: Duration,
+    ) -> io::Result<(Link, R::Reply)> {
         let introduction = async {
             let socket = self.connect(port).await?;
             let tls = self.keys.borrow().dialling()?;
             let link = Link::handshake(socket, tls).await?;
             link.send_message(&Versions::ours()).await?;
-            link.send_message(hello).await?;
+            link.send_message(&Call::new(hello)).await?;
             check_version(&link).await.map(|()| link)
         };
         let silent =
             |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
         let link = tokio::time::timeout(patience, introduction).await.map_err(silent)??;
-        match tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await.map_err(silent)?? {
-            Reply::Refused(why) => Err(io::Error::other(format!("refused: {}", crate::wire::one_line(&why)))),
-            reply => Ok((link, reply)),
+        match tokio::time::timeout(GREETING_PATIENCE, await_reply::<R>(&link, drop)).await.map_err(silent)? {
+            Ok(reply) => Ok((link, reply)),
+            Err(CallError::Broken(error)) => Err(error),
+            Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
         }
     }
 }

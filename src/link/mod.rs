@@ -1,5 +1,6 @@
 //! Connections between nodes: TCP, mutual TLS under the set key, pacing, and the greeting.
 
+mod calls;
 mod connection;
 mod conversation;
 mod dial;
@@ -8,9 +9,10 @@ mod meter;
 mod tls;
 mod tunnel;
 
+pub use calls::{CallError, ask, next_call, respond, send_outcome};
 pub use connection::{Link, Parked};
 pub use conversation::{HEARTBEAT, Outgoing, converse};
-pub use greeting::{Dialer, GREETING_PATIENCE, answer, listen, tuned};
+pub use greeting::{Caller, Dialer, GREETING_PATIENCE, answer, listen, tuned};
 pub use meter::Meter;
 pub use tls::{Keys, PublicKey};
 pub use tunnel::{Calls, Tunnel, carry};

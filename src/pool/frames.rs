@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use twox_hash::XxHash3_128;
 
-use super::format::segment::{Compression, Content, FrameHeader, MOST_FRAME_BYTES, MOST_HEADER_BYTES};
+use super::format::segment::{Compression, FrameHeader, MOST_FRAME_BYTES, MOST_HEADER_BYTES, StoredContent};
 use super::format::{Stored, Unreadable, checksum, seal, unseal};
 use super::records::Contents;
 use crate::codec::{Codec, Decoder, Encoder, Method, looks_like_noise};
@@ -81,7 +81,7 @@ impl Frame {
         method: Method,
         mut encode: impl FnMut(Method, &[u8], &mut [u8]) -> Option<usize>,
     ) -> Self {
-        let content = Content::Data(checksum(&raw[..length]));
+        let content = StoredContent::Data(checksum(&raw[..length]));
         let header = |codec, payload_bytes| {
             FrameHeader::new(content, length as u64, compression_of(codec), payload_bytes as u32)
         };
@@ -107,12 +107,12 @@ fn decodes(header: &FrameHeader, payload: &Buffer, raw: &mut Buffer) -> bool {
     let payload = &payload[..header.payload_bytes as usize];
     let raw = &mut raw[..header.raw_bytes as usize];
     DECODER.with_borrow_mut(|decoder| decoder.decode(codec_of(header.compression), payload, raw)).is_ok()
-        && header.content == Content::Data(checksum(raw))
+        && header.content == StoredContent::Data(checksum(raw))
 }
 
 /// The data of a frame that is no hole, if it matches its checksum.
 fn data_of(header: &FrameHeader, payload: Buffer) -> Option<Buffer> {
-    let is_right = |raw: &[u8]| header.content == Content::Data(checksum(raw));
+    let is_right = |raw: &[u8]| header.content == StoredContent::Data(checksum(raw));
     let raw_bytes = header.raw_bytes as usize;
     if header.compression == Compression::None {
         return is_right(&payload[..raw_bytes]).then_some(payload);
@@ -138,7 +138,7 @@ impl Packer {
         self.contents.raw_bytes += stretch.bytes();
         let frame = match stretch {
             Stretch::Hole(length) => {
-                Frame::new(FrameHeader::new(Content::Hole, length, Compression::None, 0), Buffer::take())
+                Frame::new(FrameHeader::new(StoredContent::Hole, length, Compression::None, 0), Buffer::take())
             }
             Stretch::Data(raw, length) => {
                 submit_queued().await;
@@ -234,7 +234,7 @@ impl Unpacker {
                     Unreadable::Newer { .. } => Fault::Newer(fault),
                 })?;
                 self.left.raw_bytes = self.left.raw_bytes.checked_sub(header.raw_bytes).ok_or(Fault::Damaged)?;
-                if header.content == Content::Hole {
+                if header.content == StoredContent::Hole {
                     return Ok(Some(Stretch::Hole(header.raw_bytes)));
                 }
                 self.expected = Expected::Payload(header);
@@ -301,7 +301,7 @@ mod tests {
 
     #[test]
     fn rot_anywhere_is_damage_and_only_an_intact_copy_is_called_miscoded() {
-        let content = Content::Data(checksum(TEXT));
+        let content = StoredContent::Data(checksum(TEXT));
         let header = FrameHeader::new(content, TEXT.len() as u64, Compression::Lz4, MISCODED.len() as u32);
         let segment = stored_bytes(&Frame::new(header, buffer(MISCODED)));
         assert_eq!(unpack(&segment, &segment), Err(Fault::Miscoded));

@@ -15,6 +15,7 @@ pub mod plan;
 mod planner;
 pub mod records;
 mod recover;
+pub mod requests;
 pub mod settings;
 #[cfg(test)]
 mod simulation;
@@ -25,6 +26,6 @@ mod witness;
 pub mod worker;
 mod world;
 
-pub use net::{Access, Net};
+pub use net::{Access, CallPool, Net};
 pub use recover::recover;
 pub use world::{World, leased};

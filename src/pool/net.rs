@@ -11,14 +11,16 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
 
-use super::catalogue::{Embedded, Etcd, Lease, Request, Response};
+use super::catalogue::{Embedded, Etcd, Lease};
 use super::channel::Channel;
 use super::records::{Contents, CopyName, Id, SegmentId};
-use super::world::{Contact, Order, Report, Sources, World};
+use super::requests::{Contact, Sources, WorkerService};
+use super::world::World;
 use crate::config::{Address, CatalogueChoice, Config, Home, Invalid};
 use crate::io::blocking;
 use crate::link::{Dialer, Keys};
-use crate::wire::hello::Hello;
+use crate::wire::hello::Greeter;
+use crate::wire::request::{Answer, Call, Request, request};
 use crate::wire::{CHUNK_BYTES, decode, one_line};
 
 const DIAL_PATIENCE: Duration = Duration::from_secs(4);
@@ -34,16 +36,16 @@ const SILENCE_LIMIT_IN_TRANSFER: Duration = Duration::from_secs(20);
 const MOST_ANSWER_BYTES: usize = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Call {
+pub(super) enum Envelope {
     /// To a daemon with `POOL=embedded`.
-    Catalogue(Request),
+    Catalogue(Call),
     /// The id keeps a new disk at an old address from answering for the old one.
     Worker(Id, Task),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    Order(Order),
+    Order(Call),
     /// After the answer come the copy's bytes.
     Read {
         copy: CopyName,
@@ -68,7 +70,7 @@ pub(super) enum Piece {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Answer {
+pub(super) enum Utterance {
     /// With the bytes that it has got through since it last said.
     Working(u64),
     /// A piece of the encoded result.
@@ -76,6 +78,10 @@ pub(super) enum Answer {
     Last(Vec<u8>),
     Failed(String),
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct CallPool;
+request!(Greeter: CallPool => ());
 
 /// Under a limit, a block is at most a second's worth.
 pub(super) fn block_bytes(bytes_per_second: Option<u64>) -> u64 {
@@ -149,19 +155,19 @@ pub(super) async fn hear<T: DeserializeOwned>(
     let mut bytes = Vec::new();
     loop {
         match channel.receive().await? {
-            Answer::Working(0) => ensure!(
+            Utterance::Working(0) => ensure!(
                 advanced_at.get().elapsed() < STUCK_AFTER,
                 "it has got nowhere for {} s; check its disk",
                 STUCK_AFTER.as_secs()
             ),
-            Answer::Working(done) => {
+            Utterance::Working(done) => {
                 advanced_at.set(Instant::now());
                 on_progress(done);
             }
-            Answer::More(_) if bytes.len() > MOST_ANSWER_BYTES => bail!("its answer is too long"),
-            Answer::More(more) => bytes.extend(more),
-            Answer::Last(last) => return Ok(decode(&[bytes, last].concat())?),
-            Answer::Failed(cause) => bail!("{}", one_line(&cause)),
+            Utterance::More(_) if bytes.len() > MOST_ANSWER_BYTES => bail!("its answer is too long"),
+            Utterance::More(more) => bytes.extend(more),
+            Utterance::Last(last) => return Ok(decode(&[bytes, last].concat())?),
+            Utterance::Failed(cause) => bail!("{}", one_line(&cause)),
         }
     }
 }
@@ -193,14 +199,14 @@ impl Net {
     async fn dial(&self, address: &str) -> Result<Channel> {
         let address: Address = address.parse().map_err(|cure: String| anyhow!(cure))?;
         let dialer = Dialer { address, keys: self.access.keys.clone(), tunnel: None };
-        let (link, _) = dialer.call(dialer.address.port, &Hello::Pool, DIAL_PATIENCE).await?;
+        let (link, _) = dialer.call(dialer.address.port, &CallPool, DIAL_PATIENCE).await?;
         Ok(Channel::new(link.park(), Arc::default(), SILENCE_LIMIT)?)
     }
 
     async fn call<T: DeserializeOwned>(
         &self,
         address: &str,
-        call: &Call,
+        call: &Envelope,
         on_progress: &dyn Fn(u64),
     ) -> Result<(Channel, T)> {
         let exchange = async |channel: Channel| {
@@ -226,7 +232,7 @@ impl Net {
     }
 
     pub(super) async fn begin(&self, worker: &Contact, task: Task) -> Result<Channel> {
-        let called = self.call::<()>(&worker.address, &Call::Worker(worker.id, task), &drop).await;
+        let called = self.call::<()>(&worker.address, &Envelope::Worker(worker.id, task), &drop).await;
         let (mut channel, ()) = called.with_context(|| worker.to_string())?;
         channel.patience = SILENCE_LIMIT_IN_TRANSFER;
         Ok(channel)
@@ -244,12 +250,12 @@ impl Net {
 }
 
 impl World for Net {
-    async fn catalogue(&self, request: Request) -> Result<Response> {
+    async fn call_catalogue(&self, request: Call) -> Result<Answer> {
         match self.access.route.clone() {
-            Route::Etcd(etcd) => blocking(move || etcd.call(&request)).await,
-            Route::Embedded(embedded) => blocking(move || embedded.call(request)).await,
+            Route::Etcd(etcd) => etcd.serve(&request).await,
+            Route::Embedded(embedded) => blocking(move || embedded.serve(&request)).await,
             Route::Daemon(address) => {
-                let called = self.call(&address, &Call::Catalogue(request), &drop).await;
+                let called = self.call(&address, &Envelope::Catalogue(request), &drop).await;
                 let (channel, response) =
                     called.with_context(|| format!("the embedded catalogue of the ptsd at {address}"))?;
                 self.keep(&address, channel);
@@ -258,12 +264,18 @@ impl World for Net {
         }
     }
 
-    async fn order_watched(&self, worker: &Contact, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report> {
-        let call = Call::Worker(worker.id, Task::Order(order));
-        let (channel, report) =
+    async fn ask_with_updates<R: Request<Service = WorkerService>>(
+        &self,
+        worker: &Contact,
+        request: &R,
+        on_update: &dyn Fn(R::Update),
+    ) -> Result<R::Reply> {
+        let on_progress = &|bytes: u64| decode(&crate::wire::encode(&bytes)).into_iter().for_each(on_update);
+        let call = Envelope::Worker(worker.id, Task::Order(Call::new(request)));
+        let (channel, report): (_, Answer) =
             self.call(&worker.address, &call, on_progress).await.with_context(|| worker.to_string())?;
         self.keep(&worker.address, channel);
-        Ok(report)
+        Ok(report.open::<R>()?)
     }
 
     fn fresh_id(&self) -> Id {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-pub use super::format::Meta;
+pub use super::format::StoredMeta;
 pub use super::format::catalogue::*;
 use crate::wire::one_line;
 

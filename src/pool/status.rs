@@ -15,7 +15,7 @@ use crate::wire::{one_line, printable};
 
 #[derive(Serialize)]
 pub struct Status {
-    pub workers: Vec<Worker>,
+    pub workers: Vec<WorkerStatus>,
     pub tables: Vec<Table>,
     /// Stored bytes copied by repairs, drains and balancing, since the pool began.
     pub bytes_moved: u64,
@@ -29,7 +29,7 @@ pub struct Status {
 }
 
 #[derive(Serialize)]
-pub struct Worker {
+pub struct WorkerStatus {
     pub name: String,
     pub id: String,
     pub state: &'static str,
@@ -85,7 +85,7 @@ fn table(view: &View, head: &Head) -> Table {
     }
 }
 
-fn workers(view: &View) -> Vec<Worker> {
+fn workers(view: &View) -> Vec<WorkerStatus> {
     let (overview, mut bytes) = (&view.overview, BTreeMap::<Id, u64>::new());
     for (_, _, segment) in view.live_segments() {
         for holder in &segment.holders {
@@ -96,7 +96,7 @@ fn workers(view: &View) -> Vec<Worker> {
     let listed =
         overview.roster.members.iter().filter(|(id, member)| !member.is_removed() || !overview.superseded.contains(id));
     let mut workers: Vec<_> = listed
-        .map(|(id, member)| Worker {
+        .map(|(id, member)| WorkerStatus {
             name: overview.name_of(*id),
             id: id.to_string(),
             state: match member.service {

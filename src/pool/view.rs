@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::catalogue::{Entry, Request, Txn, keys};
+use super::catalogue::{Entry, Txn, keys, requests::ListChanges};
 use super::plan::Standing;
 use super::records::{
     Alive, CATALOGUE_FORMAT, Downtime, Freeze, Head, Holder, Id, Intent, Member, Progress, Reader, Retirement, Roster,
     Segment, SegmentId, Service,
 };
+use super::requests::{Contact, Sources, Vouch};
 use super::settings::{Mode, Settings, TableName};
-use super::world::{Contact, Order, RENEW_EVERY, Sources, World};
+use super::world::{RENEW_EVERY, World};
 use crate::wire::printable;
 
 pub const NO_WORKER: &str = "the pool has no worker that is up; start a ptsd with the same POOL and POOL_NAME";
@@ -106,7 +107,7 @@ impl Overview {
             .filter_map(|id| self.roster.contact(*id))
             .filter(|other| Some(&*other.address) != own_address);
         let Some(other) = others.next() else { return Ok(()) };
-        match tokio::time::timeout(2 * RENEW_EVERY, world.order(&other, Order::Vouch)).await {
+        match tokio::time::timeout(2 * RENEW_EVERY, world.ask(&other, &Vouch)).await {
             Ok(Err(error))
                 if error
                     .downcast_ref::<std::io::Error>()
@@ -255,14 +256,14 @@ impl View {
             return Ok(false);
         }
         if ours.value != theirs.value {
-            let changes = world.catalogue(Request::Changes { from: ours.revision, through: theirs.revision }).await?;
-            let passes = |clock: &Entry| {
-                changes.entries.iter().any(|entry| entry.key == clock.key && entry.value == clock.value)
-            };
-            if !changes.succeeded || !passes(&ours) || !passes(theirs) {
+            let changes = world.catalogue(&ListChanges { from: ours.revision, through: theirs.revision }).await?;
+            let Some(changes) = changes else { return Ok(false) };
+            let passes =
+                |clock: &Entry| changes.iter().any(|entry| entry.key == clock.key && entry.value == clock.value);
+            if !passes(&ours) || !passes(theirs) {
                 return Ok(false);
             }
-            changes.entries.iter().try_for_each(|entry| self.apply(entry))?;
+            changes.iter().try_for_each(|entry| self.apply(entry))?;
         }
         self.clock = Some(theirs.clone());
         Ok(true)

@@ -5,8 +5,9 @@ use futures_util::future::join_all;
 
 use super::catalogue::{Txn, keys};
 use super::records::{Id, Intent, Member, Phase, Receipt, Segment};
+use super::requests::{Vouch, Witness};
 use super::view::Overview;
-use super::world::{Order, Report, World};
+use super::world::World;
 
 /// The holders of a table's anchor have heard of any later commit. This fails if one of them knows of a commit that
 /// the catalogue has lost.
@@ -14,8 +15,8 @@ pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) ->
     // A worker that starts while etcd is out of space cannot say that it is up.
     let asked = anchor.holders.iter().filter(|holder| overview.is_up(holder.worker) || overview.is_out_of_space);
     let contacts: Vec<_> = asked.filter_map(|holder| overview.roster.contact(holder.worker)).collect();
-    for report in join_all(contacts.iter().map(|contact| world.order(contact, Order::Vouch))).await {
-        if let Ok(Report::Frozen(freeze)) = report {
+    for report in join_all(contacts.iter().map(|contact| world.ask(contact, &Vouch))).await {
+        if let Ok(Some(freeze)) = report {
             return Err(freeze.into());
         }
     }
@@ -29,7 +30,7 @@ pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &I
     let is_staying = |worker: &&Id| overview.roster.members.get(worker).is_some_and(Member::is_serving);
     let tell = async |worker: &Id| {
         let contact = overview.roster.contact(*worker).context("a witness has left the pool")?;
-        world.order(&contact, Order::Witness { intent: id, table: receipt.name.clone() }).await.map(|_| *worker)
+        world.ask(&contact, &Witness { intent: id, table: receipt.name.clone() }).await.map(|_| *worker)
     };
     // Those that have heard need no second call, unless some of them may be leaving.
     let stragglers = receipt.missed.as_ref().filter(|_| intent.roster_version == overview.roster.version);

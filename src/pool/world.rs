@@ -1,18 +1,18 @@
 //! All that the pool's logic can do to anything outside itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
 
 use super::catalogue::keys::{self, Key};
-use super::catalogue::{Entry, Found, Lease, MOST_OPS, OutOfSpace, Request, Response, Txn};
+use super::catalogue::requests::{CatalogueService, GrantLease, RenewLease, RevokeLease};
+use super::catalogue::{Entry, Found, Lease, MOST_OPS, OutOfSpace, Txn};
 use super::format::Stored;
-use super::format::worker::Lineage;
-use super::records::{Contents, CopyName, Freeze, Head, Id, Roster, Segment, SegmentId};
-use super::settings::{Settings, TableName};
-use crate::wire::one_line;
+use super::records::{CopyName, Id, Segment, SegmentId};
+use super::requests::{Check, Condition, Contact, WorkerService};
+use super::settings::TableName;
+use crate::wire::request::{Answer, Call, Request};
 
 /// How long a process may be silent before it counts as gone.
 pub const LEASE_LENGTH: Duration = Duration::from_secs(8);
@@ -21,114 +21,27 @@ pub const RENEW_EVERY: Duration = Duration::from_secs(1);
 const RETRY_FOR: Duration = Duration::from_secs(20);
 const PAGE_ENTRIES: usize = 5000;
 
-/// Enough to call a worker, and to name it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Contact {
-    pub id: Id,
-    pub name: String,
-    pub address: String,
-}
-
-impl std::fmt::Display for Contact {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "worker {} at {}", self.name, one_line(&self.address))
-    }
-}
-
-/// The places where the same bytes can be read, best first.
-pub type Sources = Vec<(Contact, CopyName)>;
-
-/// A segment for a worker to assemble: one input is a move, and several are a merge.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Wanted {
-    pub segment: SegmentId,
-    pub inputs: Vec<Sources>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Order {
-    /// Check that the catalogue has lost nothing that you know, and freeze it if it has.
-    Vouch,
-    /// Vouch, and unlink all that is retired.
-    Tidy,
-    /// Record this intent's commit on your disk.
-    Witness {
-        intent: Id,
-        table: TableName,
-    },
-    /// Get these from other workers, and record the heads of their tables.
-    Fetch {
-        intent: Id,
-        wanted: Vec<Wanted>,
-        tables: Vec<TableName>,
-        bytes_per_second: Option<u64>,
-        /// For a merge.
-        lineage: Option<Lineage>,
-    },
-    /// Look for these, tell the catalogue of any that are damaged, and have the heads of their tables.
-    Check {
-        copies: Vec<CopyName>,
-        tables: Vec<TableName>,
-        reread: bool,
-    },
-    Inventory,
-    /// Drop this table, although the catalogue has no room for a receipt.
-    Drop(Head),
-}
-
-/// What a worker found when it looked at a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Verdict {
-    Sound,
-    /// Missing or rotten.
-    Damaged,
-    /// As it was written, but it does not decode. No other copy does either.
-    Miscoded,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
-    Done,
-    /// For each that was wanted. It is verified and synced.
-    Fetched(Vec<Result<Contents, String>>),
-    Checked(Vec<Verdict>),
-    /// The worker cannot vouch for the catalogue.
-    Frozen(Freeze),
-    /// False if the table has changed, and was kept.
-    Dropped(bool),
-    Inventory(Box<Inventory>),
-}
-
-/// What a worker has on its disk, from which a catalogue can be rebuilt.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Inventory {
-    pub mark: u64,
-    pub roster: Roster,
-    pub settings: Settings,
-    pub heads: Vec<Head>,
-    /// The latest tables and parts to be dropped, oldest first.
-    pub gone: Vec<Id>,
-    /// Parts of which it took copies, and then heard of no commit.
-    pub unconfirmed: BTreeSet<Id>,
-    pub copies: Vec<CopyName>,
-    /// The latest merges that it made, oldest first.
-    pub merges: Vec<Lineage>,
-    /// Tables that it was told to drop, and for which it has filed no receipt yet.
-    pub drops: Vec<Head>,
-}
-
 #[expect(async_fn_in_trait, reason = "no task changes threads")]
 pub trait World {
     /// After an error, a write may have happened, or may still happen.
-    async fn catalogue(&self, request: Request) -> Result<Response>;
+    async fn call_catalogue(&self, call: Call) -> Result<Answer>;
 
-    /// `on_progress` hears of bytes as the worker gets through them.
-    async fn order_watched(&self, worker: &Contact, order: Order, on_progress: &dyn Fn(u64)) -> Result<Report>;
+    /// `on_update` hears the worker's updates as they come.
+    async fn ask_with_updates<R: Request<Service = WorkerService>>(
+        &self,
+        worker: &Contact,
+        request: &R,
+        on_update: &dyn Fn(R::Update),
+    ) -> Result<R::Reply>;
 
     fn fresh_id(&self) -> Id;
 
-    async fn order(&self, worker: &Contact, order: Order) -> Result<Report> {
-        self.order_watched(worker, order, &drop).await
+    async fn catalogue<R: Request<Service = CatalogueService>>(&self, request: &R) -> Result<R::Reply> {
+        Ok(self.call_catalogue(Call::new(request)).await?.open::<R>()?)
+    }
+
+    async fn ask<R: Request<Service = WorkerService>>(&self, worker: &Contact, request: &R) -> Result<R::Reply> {
+        self.ask_with_updates(worker, request, &drop).await
     }
 
     async fn transact(&self, mut txn: Txn) -> Result<Found> {
@@ -136,9 +49,9 @@ pub trait World {
             txn = txn.put(&keys::clock(), &self.fresh_id());
         }
         if txn.writes.iter().any(|write| [keys::roster().0, keys::settings().0].contains(&write.key)) {
-            txn = txn.put(&keys::stamp(), &self.fresh_id());
+            txn = txn.put(&keys::generation(), &self.fresh_id());
         }
-        Ok(self.catalogue(Request::Txn(txn)).await?.into())
+        Ok(self.catalogue(&txn).await?.into())
     }
 
     /// Whether the guards held.
@@ -166,7 +79,7 @@ pub trait World {
         let mut txn = Txn::default().read_under(keys::RECORDS, PAGE_ENTRIES);
         let end = txn.reads[0].to.clone();
         loop {
-            let entries = self.catalogue(Request::Txn(txn.clone())).await?.entries;
+            let entries = self.catalogue(&txn).await?.entries;
             entries.iter().try_for_each(&mut visit)?;
             let page = &mut txn.reads[0];
             page.from = match entries.get(PAGE_ENTRIES - 1) {
@@ -186,11 +99,13 @@ pub trait World {
         copies: &[CopyName],
         tables: Vec<TableName>,
         reread: bool,
-    ) -> Result<Vec<Verdict>> {
-        match self.order(worker, Order::Check { copies: copies.into(), tables, reread }).await? {
-            Report::Checked(verdicts) if verdicts.len() == copies.len() => Ok(verdicts),
-            _ => bail!("{worker}: its answer does not fit"),
-        }
+    ) -> Result<Vec<Condition>> {
+        let conditions = self.ask(worker, &Check { copies: copies.into(), tables, reread }).await?;
+        ensure!(
+            conditions.len() == copies.len(),
+            "{worker}: it reports on another number of copies than it was asked about"
+        );
+        Ok(conditions)
     }
 
     /// etcd refuses a write for lack of space before it looks at the guards, so this one is asked for and never made.
@@ -201,7 +116,7 @@ pub trait World {
 
     async fn grant(&self) -> Result<Lease> {
         let lease = ((u128::from_le_bytes(self.fresh_id().0) as u64 >> 1) as Lease).max(1);
-        self.catalogue(Request::Grant(lease, LEASE_LENGTH)).await.map(|_| lease)
+        self.catalogue(&GrantLease { lease, length: LEASE_LENGTH }).await.map(|_| lease)
     }
 }
 
@@ -211,7 +126,7 @@ pub async fn leased<T>(world: &impl World, work: impl AsyncFnOnce(Lease) -> Resu
     let renewing = async {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
-            let _ = world.catalogue(Request::Renew(lease)).await;
+            let _ = world.catalogue(&RenewLease(lease)).await;
         }
     };
     let outcome = tokio::select! {
@@ -219,7 +134,7 @@ pub async fn leased<T>(world: &impl World, work: impl AsyncFnOnce(Lease) -> Resu
      outcome = work(lease) => outcome,
      never = renewing => never,
     };
-    let _ = tokio::time::timeout(RENEW_EVERY, world.catalogue(Request::Revoke(lease))).await;
+    let _ = tokio::time::timeout(RENEW_EVERY, world.catalogue(&RevokeLease(lease))).await;
     outcome
 }
 

@@ -1,4 +1,5 @@
 //! Keeping replicas of a live tree: what to send and when, and what a replica may give up.
 
 pub mod master;
+pub mod requests;
 pub mod subordinate;

@@ -129,7 +129,7 @@ impl World {
         };
         let file = matches!(action, Action::File(_) | Action::Append { .. })
             .then(|| Striped(self.random.bool().then_some(700_000)));
-        let op = Op { mark: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
+        let op = Op { position: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
         self.submitted.push(op.clone());
         self.to_sink.extend(self.outbox.push(LANE, op, file, None));
     }
@@ -288,7 +288,7 @@ impl World {
             }
             Some(ToSource::Durable { lane, below }) => {
                 for done in self.outbox.durable(lane, below, self.now).unwrap() {
-                    assert!(done.op.mark == self.finished && self.finished < self.published);
+                    assert!(done.op.position == self.finished && self.finished < self.published);
                     self.finished += 1;
                 }
             }

@@ -19,7 +19,7 @@ pub struct Place<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Moved {
+pub enum Carried {
     Renamed,
     /// The entry at the new place is another inode.
     Copied,
@@ -48,10 +48,10 @@ pub(super) fn passing_name(to: Place<'_>) -> Vec<u8> {
     name
 }
 
-pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<Moved> {
+pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<Carried> {
     match rename(from, to, replace) {
-        Ok(true) => return Ok(Moved::Renamed),
-        Ok(false) => return Ok(Moved::Blocked),
+        Ok(true) => return Ok(Carried::Renamed),
+        Ok(false) => return Ok(Carried::Blocked),
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
         // A directory that is a mount point stays, and its entries can still go.
         Err(error)
@@ -62,7 +62,7 @@ pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::R
         Kind::Dir => carry_dir(from, to)?,
         kind => carry_file(from, to, kind, replace)?,
     };
-    Ok(if carried { Moved::Copied } else { Moved::Blocked })
+    Ok(if carried { Carried::Copied } else { Carried::Blocked })
 }
 
 fn copy_file(from: Place<'_>, to: Place<'_>) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::attributes::{has_default_acl, outline, read_dir_xattrs, read_xattrs};
 use super::{Doing, Result, Tree, content};
-use crate::wire::query::Digest;
+use crate::wire::Digest;
 use crate::wire::{Attributes, Kind, RelPath, Xattrs};
 
 /// Reads one range of a file, or a link's target. `None` if nothing is there.

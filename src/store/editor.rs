@@ -9,9 +9,9 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::attributes::{self, Inheritance, Shortfalls};
-use super::carry::{Moved, Place, move_entry, passing_name, rename};
+use super::carry::{Carried, Place, move_entry, passing_name, rename};
 use super::entered::Entered;
-use super::staging::Entry;
+use super::staging::StagedEntry;
 use super::{Dir, Doing, Error, Result, Tree, Unsynced, Walk};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
@@ -141,15 +141,15 @@ impl<'a> Editor<'a> {
     }
 
     /// Moves a staged entry into place. Returns false if something is there and `replace` is off.
-    pub fn publish(&mut self, entry: &Entry, path: &RelPath, replace: bool) -> Result<bool> {
-        self.publish_as(entry, path, replace).map(|moved| moved != Moved::Blocked)
+    pub fn publish(&mut self, entry: &StagedEntry, path: &RelPath, replace: bool) -> Result<bool> {
+        self.publish_as(entry, path, replace).map(|moved| moved != Carried::Blocked)
     }
 
     /// Like `publish`, and says how.
-    pub fn publish_as(&mut self, entry: &Entry, path: &RelPath, replace: bool) -> Result<Moved> {
+    pub fn publish_as(&mut self, entry: &StagedEntry, path: &RelPath, replace: bool) -> Result<Carried> {
         let to = Place { dir: &self.parent(path)?, name: path.name() };
         let moved = move_entry(entry.place(), to, replace).doing("rename into place", path)?;
-        if moved != Moved::Blocked {
+        if moved != Carried::Blocked {
             entry.published();
         }
         Ok(moved)
@@ -167,7 +167,7 @@ impl<'a> Editor<'a> {
         if kind == Kind::Dir {
             self.leave_all();
         }
-        Ok(moved? != Moved::Blocked)
+        Ok(moved? != Carried::Blocked)
     }
 
     /// Renames between two spellings that the file system takes for one name.

@@ -179,8 +179,8 @@ impl Staging {
         }
     }
 
-    fn entry(&self, name: String, resumable: bool) -> Entry {
-        Entry { staging: self.clone(), name, resumable, gone: AtomicBool::new(false) }
+    fn entry(&self, name: String, resumable: bool) -> StagedEntry {
+        StagedEntry { staging: self.clone(), name, resumable, gone: AtomicBool::new(false) }
     }
 
     fn temporary_name() -> String {
@@ -201,7 +201,7 @@ impl Staging {
     }
 
     /// An empty directory that is removed, with all in it, unless it is published.
-    pub fn temporary_dir(&self, destination: &RelPath) -> Result<(Entry, Tree)> {
+    pub fn temporary_dir(&self, destination: &RelPath) -> Result<(StagedEntry, Tree)> {
         let name = Self::temporary_name();
         fs::mkdirat(&self.dir, &name, Mode::RWXU).doing("stage", destination)?;
         let tree = Tree::open(&self.dir.proc_path().join(&name)).doing("stage", destination)?;
@@ -292,7 +292,7 @@ fn remove_tree(top: &std::path::Path) -> io::Result<()> {
 }
 
 /// A name in the staging directory.
-pub struct Entry {
+pub struct StagedEntry {
     staging: Staging,
     name: String,
     resumable: bool,
@@ -300,7 +300,7 @@ pub struct Entry {
     gone: AtomicBool,
 }
 
-impl Entry {
+impl StagedEntry {
     pub(super) fn place(&self) -> Place<'_> {
         Place { dir: &self.staging.dir, name: self.name.as_bytes() }
     }
@@ -330,7 +330,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for StagedEntry {
     fn drop(&mut self) {
         if !self.resumable {
             self.discard();
@@ -340,7 +340,7 @@ impl Drop for Entry {
 
 /// A file being put together. Its bytes lie at their final offsets.
 pub struct Staged {
-    pub entry: Entry,
+    pub entry: StagedEntry,
     pub file: Arc<File>,
     direct: Option<Arc<File>>,
     /// Whether it may hold bytes from an earlier transfer.

@@ -7,7 +7,7 @@ use super::tree::kind_of;
 use super::{Doing, Result, Tree};
 use crate::wire::{Kind, RelPath};
 
-pub struct Found {
+pub struct WalkEntry {
     pub path: RelPath,
     pub kind: Kind,
 }
@@ -32,12 +32,12 @@ impl Walk {
     }
 
     /// Everything under `top`, at any depth.
-    pub fn everything(tree: &Tree, top: RelPath) -> impl Iterator<Item = Result<Found>> + use<> {
+    pub fn everything(tree: &Tree, top: RelPath) -> impl Iterator<Item = Result<WalkEntry>> + use<> {
         let mut walk = Self::new(tree);
         walk.descend(top);
         std::iter::from_fn(move || {
             let found = walk.next()?;
-            if let Ok(Found { path, kind: Kind::Dir }) = &found {
+            if let Ok(WalkEntry { path, kind: Kind::Dir }) = &found {
                 walk.descend(path.clone());
             }
             Some(found)
@@ -49,7 +49,7 @@ impl Walk {
         fs::openat(self.tree.dir(path)?, ".", flags, fs::Mode::empty()).and_then(fs::Dir::new).doing("list", path)
     }
 
-    fn advance(&mut self) -> Result<Option<Found>> {
+    fn advance(&mut self) -> Result<Option<WalkEntry>> {
         loop {
             let Some((dir, entries)) = &mut self.current else {
                 let Some(path) = self.waiting.pop() else { return Ok(None) };
@@ -74,14 +74,14 @@ impl Walk {
                 continue;
             }
             if let Some(kind) = kind.filter(|_| self.shows_reserved || !path.is_reserved() || dir.is_reserved()) {
-                return Ok(Some(Found { path, kind }));
+                return Ok(Some(WalkEntry { path, kind }));
             }
         }
     }
 }
 
 impl Iterator for Walk {
-    type Item = Result<Found>;
+    type Item = Result<WalkEntry>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.advance().transpose()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Meta;
+use super::{Hash, Meta, Stat};
 
 /// Extended attributes by name. ACLs are among them, in the kernel's encoding.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -32,4 +32,13 @@ pub struct Outline {
     pub access_acl: u64,
     pub default_acl: u64,
     pub user_xattrs: u64,
+}
+
+/// All that two nodes compare of one path.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Digest {
+    pub stat: Stat,
+    pub outline: Outline,
+    /// The hash of a range, or of a link's target. `None` if the file ends before the range does.
+    pub hash: Option<Hash>,
 }

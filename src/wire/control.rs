@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::copy::Note;
-use super::query::{Answer, Query};
+use super::request::{Answer, Call};
 use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Timestamp, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
 use crate::telemetry::latency::Summaries;
@@ -43,6 +43,9 @@ pub type TransferId = u64;
 pub type FrameId = u64;
 pub type StreamId = u64;
 
+/// The most requests of a session that may be unanswered.
+pub const MOST_QUESTIONS: usize = 64;
+
 /// What should become of one path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Op {
@@ -52,7 +55,7 @@ pub struct Op {
     /// Whether the sink may overwrite bytes that it holds of this lineage.
     pub may_replace: bool,
     /// The journal position that is durable once this operation is; 0 for none.
-    pub mark: u64,
+    pub position: u64,
     /// The journal position whose loss would leave the master ignorant of these bytes.
     pub as_of: u64,
     pub action: Action,
@@ -70,7 +73,7 @@ pub struct AbsentCompanion {
 impl Op {
     /// An operation that stands for no position in a journal.
     pub fn new(path: RelPath, lineage: u64, action: Action) -> Self {
-        Self { path, lineage, may_replace: true, mark: 0, as_of: 0, action, absent_companions: Vec::new() }
+        Self { path, lineage, may_replace: true, position: 0, as_of: 0, action, absent_companions: Vec::new() }
     }
 
     /// How many places in a window it takes. Large extended attributes take more, which bounds their memory.
@@ -175,7 +178,7 @@ pub enum ToSink {
     Offer(Offer),
     Ask {
         id: u64,
-        query: Query,
+        call: Call,
     },
     Heartbeat,
     /// A list of offers of this encoded length, under zstd.

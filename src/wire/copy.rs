@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::control::Op;
+use super::hello::{Greeter, Token};
+use super::request::request;
 use super::{Attributes, Hash, RelPath};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,14 +16,32 @@ pub enum Purpose {
     Discard,
 }
 
-/// Paths here are as the user typed them, trailing slash included.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// The caller sends. The reply is a [`Landing`].
-    Push { destination: Vec<u8>, single_file: bool, trust_mtime: bool, purpose: Purpose },
-    /// The caller receives. The reply says whether it is a single file, and the caller then sends
-    /// a [`Landing`].
-    Pull { sources: Vec<Vec<u8>>, params: String, shows_progress: bool, dry_run: bool },
+/// Opens a copy in which the caller sends. Paths are as the user typed them, trailing slash included.
+#[derive(Serialize, Deserialize)]
+pub struct Push {
+    /// The caller chooses the token, so that it can dial its streams at the same time.
+    pub session: Token,
+    pub destination: Vec<u8>,
+    pub single_file: bool,
+    pub trust_mtime: bool,
+    pub purpose: Purpose,
+}
+request!(Greeter: Push => Landing);
+
+/// Opens a copy in which the caller receives. The caller sends a [`Landing`] after the reply.
+#[derive(Serialize, Deserialize)]
+pub struct Pull {
+    pub session: Token,
+    pub sources: Vec<Vec<u8>>,
+    pub params: String,
+    pub shows_progress: bool,
+    pub dry_run: bool,
+}
+request!(Greeter: Pull => Pulled);
+
+#[derive(Serialize, Deserialize)]
+pub struct Pulled {
+    pub single_file: bool,
 }
 
 /// Where the sink wants the files.

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Timestamp;
 use super::control::StreamId;
-use super::copy::{Landing, Request};
+use super::request::request;
 
 /// The one protocol version that this release speaks.
 pub const PROTOCOL: u32 = 2;
@@ -55,95 +56,61 @@ pub struct Node {
     pub term: u64,
 }
 
-/// What the dialling end wants.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Hello {
-    /// A master opens its control connection. [`Resume`] follows the welcome. `via` is the address
-    /// that it dialled, so that one subordinate listed under two addresses is noticed.
-    Replicate {
-        master: Node,
-        via: String,
-        /// The master's latest runs, newest first, by which a clone of it is noticed.
-        runs: Vec<u64>,
-    },
-    /// Listen on `PORT`+1 to `PORT`+`count` for this session's streams.
-    Ports {
-        session: Token,
-        count: u8,
-    },
-    Stream(StreamHello),
-    /// The caller chooses the token, so that it can dial its streams at the same time.
-    Copy {
-        session: Token,
-        request: Request,
-    },
-    /// A check of the link. The peer opens so many sender ports while it lasts, and answers each
-    /// empty message with its time.
-    Probe {
-        caller: Node,
-        ports: u8,
-    },
-    /// Calls to a worker of a pool follow.
-    Pool,
-}
+/// The service of a listening port. A connection's first request, its hello, says what the connection is for.
+pub enum Greeter {}
 
-/// Makes the connection a data stream. It drops TLS if both ends ask for `clear`.
+/// Listen on `PORT`+1 to `PORT`+`count` for this session's streams. The reply lists the streams whose ports are open.
+#[derive(Serialize, Deserialize)]
+pub struct OpenPorts {
+    pub session: Token,
+    pub count: u8,
+}
+request!(Greeter: OpenPorts => Vec<u8>);
+
+/// Makes the connection a data stream.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct StreamHello {
+pub struct AttachStream {
     pub session: Token,
     pub number: u8,
     /// Higher than that of any earlier stream of the session.
     pub id: StreamId,
     pub clear: bool,
 }
+request!(Greeter: AttachStream => StreamAttached);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    Refused(String),
-    Welcome(Welcome),
-    /// The stream numbers whose own ports are open.
-    Ports(Vec<u8>),
-    Stream {
-        clear: bool,
-    },
-    Landing(Landing),
-    Sources {
-        single_file: bool,
-    },
-    Probe(Probe),
-    Pool,
+#[derive(Serialize, Deserialize)]
+pub struct StreamAttached {
+    /// Both ends asked for a clear stream, so TLS ends here.
+    pub clear: bool,
 }
+
+/// A check of the link. The peer opens so many sender ports while the connection lasts, and answers [`ReadClock`].
+#[derive(Serialize, Deserialize)]
+pub struct Probe {
+    pub caller: Node,
+    pub ports: u8,
+}
+request!(Greeter: Probe => ProbeReport);
 
 /// What a node tells `pts doctor` about itself.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Probe {
+pub struct ProbeReport {
     pub name: String,
     /// Names the running daemon, so that one which is listed under two addresses is noticed.
     pub process: Token,
-    /// Why it would not take the caller's replication.
+    /// Why the node would not take the caller's replication.
     pub objection: Option<String>,
     pub open_ports: Vec<u8>,
     pub free_bytes: u64,
     pub receive_buffer_bytes: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Welcome {
-    pub node: Node,
-    pub session: Token,
-    /// How many operations a lane may have outstanding.
-    pub window: u32,
-    /// The run of the master that the replica last heard from, and how far it got in each lane.
-    pub run: u64,
-    pub marks: [u64; 2],
-}
+/// The service of a connection that began with a [`Probe`].
+pub enum ProbeService {}
 
-/// Tells the replica how much of what it heard the master still knows.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Resume {
-    pub run: u64,
-    pub valid_through: u64,
-}
+#[derive(Serialize, Deserialize)]
+pub struct ReadClock;
+request!(ProbeService: ReadClock => Timestamp);
 
 #[cfg(test)]
 mod tests {

@@ -7,12 +7,12 @@ pub mod copy;
 pub mod frame;
 pub mod hello;
 mod path;
-pub mod query;
+pub mod request;
 mod stat;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use attributes::{Attributes, Outline, Xattrs};
+pub use attributes::{Attributes, Digest, Outline, Xattrs};
 pub use path::{OWN_NAME_PREFIX, RelPath, one_line, printable};
 pub use stat::{Kind, Meta, Stat, Timestamp};
 

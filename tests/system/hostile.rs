@@ -8,10 +8,12 @@ use std::sync::Arc;
 use pts::codec::{Codec, Encoder, Method};
 use pts::config::SetKey;
 use pts::link::{Dialer, Keys, Link};
+use pts::replication::requests::{ListNames, ReadDigests, Replicate, Resume};
 use pts::wire::control::{Action, FileOffer, Lane, Offer, Op, ToSink, ToSource};
+use pts::wire::copy::{Pull, Pulled};
 use pts::wire::frame::{Content, Extent, Header};
-use pts::wire::hello::{self, Hello, Reply, Resume, Token};
-use pts::wire::query::{Answer, Query};
+use pts::wire::hello::{self, Token};
+use pts::wire::request::{Call, Request};
 use pts::wire::{self, Meta, RelPath};
 
 use crate::rig::{MIB, Node, PATIENCE, Pair, data, trees};
@@ -29,14 +31,12 @@ impl Rogue {
     async fn connect(victim: &Node) -> Self {
         let keys = Arc::new(Keys::new(&SetKey::load(&victim.home.join("set.key")).unwrap()).unwrap());
         let dialer = Dialer::new(victim.address().parse().unwrap(), keys);
-        let hello = Hello::Replicate {
+        let hello = Replicate {
             master: hello::Node { id: "1".into(), name: "rogue".into(), term: 1 },
             via: String::new(),
             runs: vec![1],
         };
-        let (control, Reply::Welcome(welcome)) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap() else {
-            panic!()
-        };
+        let (control, welcome) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap();
         control.send_message(&Resume { run: 1, valid_through: 0 }).await.unwrap();
         Self { dialer, control, session: welcome.session, offered: 0, streams: 1.into() }
     }
@@ -64,13 +64,19 @@ impl Rogue {
         }
     }
 
+    async fn ask<R: Request>(&self, request: &R) -> R::Reply {
+        self.control.send_message(&ToSink::Ask { id: 1, call: Call::new(request) }).await.unwrap();
+        let Some(ToSource::Answer { id: 1, answer }) = self.hear().await else { panic!("no answer came") };
+        answer.unwrap().open::<R>().unwrap()
+    }
+
     async fn stream(&self) -> Link {
-        let hello = Hello::Stream(hello::StreamHello {
+        let hello = hello::AttachStream {
             session: self.session,
             number: 1,
             id: self.streams.replace(self.streams.get() + 1),
             clear: false,
-        });
+        };
         self.dialer.call(self.dialer.address.port, &hello, PATIENCE).await.unwrap().0
     }
 }
@@ -149,13 +155,8 @@ fn nothing_is_written_or_read_through_a_symlink() {
         }
         assert_eq!(refused, [1, 2]);
         let ranges = vec![(RelPath::new("link/private").unwrap(), 0..1)];
-        let listing = Query::List { id: 1, start: RelPath::new("link").ok() };
-        for (query, answer) in
-            [(Query::Digest { ranges, sync: false }, Answer::Digests(vec![Ok(None)])), (listing, Answer::Names(vec![]))]
-        {
-            rogue.control.send_message(&ToSink::Ask { id: 1, query }).await.unwrap();
-            assert_eq!(rogue.hear().await, Some(ToSource::Answer { id: 1, answer: Ok(answer) }));
-        }
+        assert_eq!(rogue.ask(&ReadDigests { ranges, sync: false }).await, [Ok(None)]);
+        assert_eq!(rogue.ask(&ListNames { id: 1, start: RelPath::new("link").ok() }).await, []);
     });
 }
 
@@ -236,17 +237,17 @@ fn a_pull_takes_only_what_it_asked_for() {
     let pull = pull.arg(&out).stderr(std::process::Stdio::piped()).spawn().unwrap();
     let lie = async {
         let link = loop {
-            if let (link, Hello::Copy { .. }) = pts::link::answer(listener.accept()?.0.into(), &keys).await? {
-                break link;
+            let (mut caller, hello) = pts::link::answer(listener.accept()?.0.into(), &keys).await?;
+            if let Some((Pull { .. }, responder)) = hello.open()? {
+                break caller.accept(responder, &Pulled { single_file: true }).await?;
             }
         };
-        link.send_message(&Reply::Sources { single_file: true }).await?;
         link.recv_delimited(1 << 10).await?;
         let op = Op {
             path: RelPath::new("beside")?,
             lineage: 0,
             may_replace: true,
-            mark: 0,
+            position: 0,
             as_of: 0,
             absent_companions: Vec::new(),
             action: Action::Dir(Default::default()),

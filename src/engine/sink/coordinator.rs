@@ -20,9 +20,9 @@ use crate::store::Error;
 use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::telemetry::Moved;
 use crate::telemetry::latency::{Latencies, Stage, record};
+use crate::wire::control::MOST_QUESTIONS;
 use crate::wire::control::{Action, Halt, Lane, Offer, ToSink, ToSource, TransferId};
 use crate::wire::copy::Note;
-use crate::wire::query::MOST_QUESTIONS;
 use crate::wire::{RelPath, Violation};
 
 const PREPARED_AT_ONCE: usize = 512;
@@ -175,7 +175,7 @@ impl Coordinator<'_> {
             ToSink::Ask { .. } if self.questions == MOST_QUESTIONS => {
                 return Err(Violation("too many questions are unanswered"));
             }
-            ToSink::Ask { id, query } => {
+            ToSink::Ask { id, call: query } => {
                 self.questions += 1;
                 let answerer = self.answerer.clone();
                 self.spawn(move |_| Event::Answered(id, answerer(query)));

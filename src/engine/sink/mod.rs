@@ -32,13 +32,13 @@ use crate::link::Parked;
 use crate::store;
 use crate::wire::RelPath;
 use crate::wire::control::{Action, FrameId, Lane, Op, StreamId, TransferId, Want};
-use crate::wire::query::{Answer, Query};
+use crate::wire::request::{Answer, Call};
 
 /// Each holds a chunk buffer. This many keep a 10 Gbit/s link busy while the disk flushes.
 const MOST_WRITES_IN_FLIGHT: usize = 32;
 
 /// Answers the source's questions, on the blocking pool.
-pub type Answerer = Arc<dyn Fn(Query) -> Result<Answer, String> + Send + Sync>;
+pub type Answerer = Arc<dyn Fn(Call) -> Result<Answer, String> + Send + Sync>;
 
 enum Event {
     Wanted(Vec<(Arc<Incoming>, Want)>),

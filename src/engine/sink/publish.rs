@@ -11,7 +11,7 @@ use super::publish_bytes::Applied;
 use super::publisher::Publisher;
 use super::sync::Unacknowledged;
 use super::{Destination, Incoming, Shared};
-use crate::store::{Editor, Error, Intent, Result, Unsynced};
+use crate::store::{Editor, Error, IntentRecord, Result, Unsynced};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::RelPath;
 use crate::wire::control::{Action, Lane, Op};
@@ -87,7 +87,7 @@ pub(super) fn publish(shared: &Shared, lane: Lane, batch: &[Arc<Incoming>]) -> P
         if published.stop.is_some() {
             break;
         }
-        publisher.out.mark = publisher.out.mark.max(op.mark);
+        publisher.out.position = publisher.out.position.max(op.position);
         publisher.out.last_intent = publisher.last_intent;
         published.count += 1;
     }
@@ -110,13 +110,13 @@ fn illegal_name(path: &RelPath) -> Error {
 }
 
 /// The files, directories and links that the batch is about to put in place.
-fn new_names(batch: &[Arc<Incoming>], assemblies: &Assemblies) -> Vec<Intent> {
+fn new_names(batch: &[Arc<Incoming>], assemblies: &Assemblies) -> Vec<IntentRecord> {
     let intent = |(incoming, assembly): (&Arc<Incoming>, &Result<Option<Assembly>>)| {
         let Op { path, lineage, as_of, action, .. } = &incoming.offer.op;
         match (action, assembly) {
-            (_, Ok(Some(Assembly::Replace(new)))) => Some(Intent::place(path, *lineage, *as_of, &new.stat)),
-            (Action::Dir(_), _) => Some(Intent::make_dir(path, *lineage, *as_of)),
-            (Action::Symlink { target, .. }, _) => Some(Intent::make_link(path, *lineage, *as_of, target)),
+            (_, Ok(Some(Assembly::Replace(new)))) => Some(IntentRecord::place(path, *lineage, *as_of, &new.stat)),
+            (Action::Dir(_), _) => Some(IntentRecord::make_dir(path, *lineage, *as_of)),
+            (Action::Symlink { target, .. }, _) => Some(IntentRecord::make_link(path, *lineage, *as_of, target)),
             _ => None,
         }
     };

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use super::Incoming;
 use super::assemble::{Assembly, Replacement};
 use super::publisher::Publisher;
-use crate::store::carry::Moved;
-use crate::store::{Doing, Error, Intent, Result, Trust, attributes, content, stat_of};
+use crate::store::carry::Carried;
+use crate::store::{Doing, Error, IntentRecord, Result, Trust, attributes, content, stat_of};
 use crate::wire::control::{FileOffer, Op};
 use crate::wire::{Attributes, Hash, Kind, Stat};
 
@@ -32,7 +32,7 @@ impl Publisher<'_> {
                 incoming.discard();
                 // Its name may be no more durable than its bytes.
                 self.editor.parent(&op.path)?;
-                self.intend(|| vec![Intent::change(&op.path, op.lineage, op.as_of, &found, found.size)])?;
+                self.intend(|| vec![IntentRecord::change(&op.path, op.lineage, op.as_of, &found, found.size)])?;
                 self.finish_in_place(op, Arc::new(file), &offer.attributes)?
             }
             (Assembly::Extend, Some(found)) => {
@@ -74,9 +74,9 @@ impl Publisher<'_> {
         }
         self.note_shortfalls(path, shortfalls);
         match self.editor.publish_as(&staged.entry, path, overwrite)? {
-            Moved::Renamed => stat_of(&staged.file).map(Some).doing("look at", path),
-            Moved::Copied => self.destination.tree.stat(path),
-            Moved::Blocked => Ok(None),
+            Carried::Renamed => stat_of(&staged.file).map(Some).doing("look at", path),
+            Carried::Copied => self.destination.tree.stat(path),
+            Carried::Blocked => Ok(None),
         }
     }
 
@@ -92,7 +92,7 @@ impl Publisher<'_> {
     fn extend(&mut self, incoming: &Incoming, found: &Stat, size: u64, attributes: &Attributes) -> Result<Stat> {
         let op = &incoming.offer.op;
         let staged = incoming.stage(self.destination)?;
-        self.intend(|| vec![Intent::change(&op.path, op.lineage, op.as_of, found, size)])?;
+        self.intend(|| vec![IntentRecord::change(&op.path, op.lineage, op.as_of, found, size)])?;
         let file = Arc::new(self.editor.open_for_append(&op.path, found)?);
         let now = stat_of(&file).doing("look at", &op.path)?;
         if now.inode != found.inode || now.size != found.size {
@@ -134,7 +134,7 @@ impl Publisher<'_> {
         let stat = if found.size < range.end {
             self.extend(incoming, &found, range.end, attributes)?
         } else {
-            self.intend(|| vec![Intent::change(&op.path, op.lineage, op.as_of, &found, found.size)])?;
+            self.intend(|| vec![IntentRecord::change(&op.path, op.lineage, op.as_of, &found, found.size)])?;
             self.finish_in_place(op, Arc::new(file), attributes)?
         };
         self.vouch(op, Some(stat), 0, Trust::Unchecked);

@@ -4,7 +4,7 @@ use std::io;
 
 use super::Policy;
 use super::publisher::{Publisher, require};
-use crate::store::{Change, Doing, Error, Intent, Record, Result, Trust, Walk, companions, content};
+use crate::store::{Doing, Error, IntentRecord, LedgerChange, Record, Result, Trust, Walk, companions, content};
 use crate::wire::control::{Action, Op};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
@@ -137,7 +137,7 @@ impl Publisher<'_> {
         let as_of = record.as_of.max(op.as_of);
         let is_intact = record.describes(&source);
         if is_intact && !is_dir {
-            self.intend(|| vec![Intent::place(to, op.lineage, as_of, &source)])?;
+            self.intend(|| vec![IntentRecord::place(to, op.lineage, as_of, &source)])?;
         }
         if self.is_respelling(from, to)? {
             self.editor.respell(from, to)?;
@@ -171,7 +171,7 @@ impl Publisher<'_> {
 
     /// Has all that is known of a directory move with it.
     fn follow_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        self.out.changes.push(Change::MoveTree { from: from.clone(), to: to.clone() });
+        self.out.changes.push(LedgerChange::MoveTree { from: from.clone(), to: to.clone() });
         match &self.destination.policy {
             Policy::Replica { volumes, .. } => volumes.follow_rename(from, to),
             Policy::Copy { .. } => Ok(()),

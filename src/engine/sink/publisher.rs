@@ -8,7 +8,7 @@ use super::Destination;
 use super::destination::Heritage;
 use super::sync::Unacknowledged;
 use crate::store::attributes::Shortfalls;
-use crate::store::{Change, Clash, Editor, Error, Intent, Record, Result, Trust, companions};
+use crate::store::{Clash, Editor, Error, IntentRecord, LedgerChange, Record, Result, Trust, companions};
 use crate::wire::control::{AbsentCompanion, Lane, Op};
 use crate::wire::{Kind, RelPath, Stat};
 
@@ -26,7 +26,7 @@ pub(super) struct Publisher<'a> {
 
 impl Publisher<'_> {
     /// Call before a change that the ledger is to show.
-    pub fn intend(&mut self, intents: impl FnOnce() -> Vec<Intent>) -> Result<()> {
+    pub fn intend(&mut self, intents: impl FnOnce() -> Vec<IntentRecord>) -> Result<()> {
         let Some(ledger) = self.destination.ledger() else { return Ok(()) };
         let intents = intents();
         if !intents.is_empty() {
@@ -40,7 +40,7 @@ impl Publisher<'_> {
     pub fn set(&mut self, path: &RelPath, record: Option<Record>) {
         if let Some(ledger) = self.destination.ledger() {
             ledger.note(path, record);
-            self.out.changes.push(Change::Set(path.clone(), record));
+            self.out.changes.push(LedgerChange::Set(path.clone(), record));
         }
     }
 
@@ -57,7 +57,7 @@ impl Publisher<'_> {
         let record = match self.destination.record(&op.path)? {
             Some(record) if record.lineage == op.lineage => record,
             // The operation is being replayed after a crash, and a later file has the path already.
-            Some(record) if op.mark != 0 && record.lineage > op.mark => return Ok(()),
+            Some(record) if op.position != 0 && record.lineage > op.position => return Ok(()),
             // A spent journal counts as an old version of the next one, and goes with it.
             Some(spent)
                 if spent.trust == Trust::Spent && companions::may_be_journal(&self.destination.tree, &op.path) =>

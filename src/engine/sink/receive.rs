@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use super::{Event, Incoming, Shared};
 use crate::codec::{Codec, Decoder};
-use crate::io::file::{Segment, write_at};
-use crate::io::{Buffer, PAGE_BYTES, PATHS, Worker, blocking, submit_queued, sys};
+use crate::io::file::{FileSlice, write_at};
+use crate::io::{Buffer, IoThread, PAGE_BYTES, PATHS, blocking, submit_queued, sys};
 use crate::link::Link;
 use crate::store::{Doing, content};
 use crate::telemetry::latency::{Stage, record};
@@ -44,7 +44,7 @@ pub(super) async fn receive_frames(
     mut link: Link,
     stream: StreamId,
     shared: Arc<Shared>,
-    worker: Arc<Worker>,
+    worker: Arc<IoThread>,
 ) -> io::Result<Infallible> {
     let activity = Arc::<Activity>::default();
     link.count_received_in(activity.received.clone());
@@ -185,14 +185,14 @@ async fn write(shared: &Shared, header: &Header, targets: Vec<Option<Arc<Incomin
                 if sparse { without_zero_pages(&raw, range.clone(), extent.range.start) } else { vec![range.clone()] };
             for run in runs {
                 let offset = extent.range.start + (run.start - range.start) as u64;
-                writes.push((incoming, staged, Segment { file: staged.file.clone(), offset, range: run }));
+                writes.push((incoming, staged, FileSlice { file: staged.file.clone(), offset, range: run }));
             }
         }
     }
 
     // Whole pages of a large file bypass the page cache, and so need no write-back.
     let direct = writes.iter().map(|(_, staged, segment)| match staged.direct_for(segment.offset, &segment.range) {
-        Some(file) => Segment { file: file.clone(), ..segment.clone() },
+        Some(file) => FileSlice { file: file.clone(), ..segment.clone() },
         None => segment.clone(),
     });
     let (mut raw, results) = write_at(raw, direct.collect()).await;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::{Incoming, Policy, Shared};
 use crate::store::attributes::Shortfall;
-use crate::store::{Change, Doing, Error, Result, Unsynced};
+use crate::store::{Doing, Error, LedgerChange, Result, Unsynced};
 use crate::telemetry::Moved;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::RelPath;
@@ -27,8 +27,8 @@ struct Arrival {
 #[derive(Default)]
 pub(super) struct Unacknowledged {
     pub unsynced: Unsynced,
-    pub changes: Vec<Change>,
-    pub mark: u64,
+    pub changes: Vec<LedgerChange>,
+    pub position: u64,
     pub last_intent: u64,
     /// What could not be set, each with the first path that it befell.
     pub shortfalls: BTreeMap<Shortfall, RelPath>,
@@ -43,7 +43,7 @@ impl Unacknowledged {
     pub fn merge(&mut self, later: Self) {
         self.unsynced.merge(later.unsynced);
         self.changes.extend(later.changes);
-        self.mark = self.mark.max(later.mark);
+        self.position = self.position.max(later.position);
         self.last_intent = self.last_intent.max(later.last_intent);
         self.extended.extend(later.extended);
         self.arrivals.extend(later.arrivals);
@@ -96,7 +96,7 @@ pub(super) fn sync(shared: &Shared, lane: Lane, mut batch: Unacknowledged) -> Re
     }
     let committed = destination
         .ledger()
-        .map_or(Ok(()), |ledger| ledger.commit(lane, batch.mark, batch.last_intent, &batch.changes))
+        .map_or(Ok(()), |ledger| ledger.commit(lane, batch.position, batch.last_intent, &batch.changes))
         .map_err(io::Error::other);
     committed.doing("write the ledger for", &RelPath::ROOT).map_err(Error::generalised)?;
     record(Stage::Sync, started.elapsed());

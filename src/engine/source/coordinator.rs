@@ -13,16 +13,17 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::diagnosis::{Diagnosis, LOOK_EVERY, Look};
 use super::pack::{COMPRESSING, Choice, Spoil};
-use super::{Event, Job, Reply, Source, SourceFile, Submission, Ticket};
+use super::{Event, FileOrigin, Job, Reply, Source, Submission, Ticket};
 use crate::codec::Method;
 use crate::engine::PROGRESS_EVERY;
 use crate::io::{Backlog, backlog, blocking, is_local};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Auto, Finished, Flights, Outbox, Suspended};
 use crate::telemetry::TransferLog;
+use crate::wire::control::MOST_QUESTIONS;
 use crate::wire::control::{Action, Halt, Lane, Offer, StreamId, ToSink, ToSource};
 use crate::wire::one_line;
-use crate::wire::query::{MOST_QUESTIONS, Query};
+use crate::wire::request::Call;
 
 /// A file that spoils this many attempts is passed over for now.
 const MOST_ATTEMPTS: u32 = 6;
@@ -55,11 +56,11 @@ struct Coordinator<'a> {
     source: Source,
     outgoing: &'a Outgoing,
     on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
-    outbox: Outbox<Arc<SourceFile>>,
-    flights: Flights<Arc<SourceFile>>,
+    outbox: Outbox<Arc<FileOrigin>>,
+    flights: Flights<Arc<FileOrigin>>,
     streams: HashMap<StreamId, Stream>,
     questions: HashMap<u64, Reply>,
-    unasked: VecDeque<(Query, Reply)>,
+    unasked: VecDeque<(Call, Reply)>,
     last_question: u64,
     auto: Arc<Mutex<Auto>>,
     last_sample: Instant,
@@ -87,7 +88,7 @@ impl Driver {
         mut on_finished: impl FnMut(Lane, Vec<Finished>),
     ) -> Ended {
         let Self { source, mut inbox } = self;
-        let (outgoing, totals, mut crews) = (Outgoing::default(), source.totals.clone(), source.crews.clone());
+        let (outgoing, totals, mut pipelines) = (Outgoing::default(), source.totals.clone(), source.pipelines.clone());
         let coordinator = RefCell::new(Coordinator {
             source,
             outgoing: &outgoing,
@@ -114,14 +115,14 @@ impl Driver {
         let work = async {
             let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
             loop {
-                totals.wire.set_limit(crews.borrow_and_update().bandwidth_limit);
+                totals.wire.set_limit(pipelines.borrow_and_update().bandwidth_limit);
                 let (next_sample, next_look) = (coordinator.borrow().next_sample(), coordinator.borrow().next_look());
                 tokio::select! {
                     () = until(next_look) => coordinator.borrow_mut().look(),
                     () = until(next_sample) => coordinator.borrow_mut().sample(),
                     _ = inbox.recv_many(&mut events, 256) => events.drain(..).for_each(|event| coordinator.borrow_mut().handle(event)),
                     _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
-                    Ok(()) = crews.changed() => {}
+                    Ok(()) = pipelines.changed() => {}
                     () = heard.notified() => {}
                 }
                 if let Some(halt) = &coordinator.borrow().halt {
@@ -193,7 +194,10 @@ impl Coordinator<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Submit(lane, submissions) => {
-                let push = |Submission { op, file, fault }| self.outbox.push(lane, op, file.map(Arc::new), fault);
+                let push = |Submission { op, mut file, fault, holds_lane }| {
+                    file.iter_mut().for_each(|file| file.is_in_an_order &= holds_lane);
+                    self.outbox.push(lane, op, file.map(Arc::new), fault)
+                };
                 let offers: Vec<_> = submissions.into_iter().filter_map(push).collect();
                 ToSink::batch(offers).iter().for_each(|message| self.outgoing.push(message));
             }
@@ -237,7 +241,7 @@ impl Coordinator<'_> {
     }
 
     /// Looks at the file again, and offers it in the same place in the order.
-    fn retry(&self, suspended: Option<Suspended<Arc<SourceFile>>>, why: Spoil) {
+    fn retry(&self, suspended: Option<Suspended<Arc<FileOrigin>>>, why: Spoil) {
         let Some(Suspended { lane, number, op, file, mut attempts }) = suspended else { return };
         let events = self.source.events.clone();
         drop(blocking(move || {
@@ -276,26 +280,26 @@ impl Coordinator<'_> {
         {
             self.last_question += 1;
             self.questions.insert(self.last_question, reply);
-            self.outgoing.push(&ToSink::Ask { id: self.last_question, query });
+            self.outgoing.push(&ToSink::Ask { id: self.last_question, call: query });
         }
-        let (crew, now) = (self.source.crews.borrow().clone(), Instant::now());
-        let choice = crew.method.map_or_else(|| Choice::Auto(self.auto.clone()), Choice::Fixed);
-        if !crew.streams.express {
+        let (pipeline, now) = (self.source.pipelines.borrow().clone(), Instant::now());
+        let choice = pipeline.method.map_or_else(|| Choice::Auto(self.auto.clone()), Choice::Fixed);
+        if !pipeline.streams.express {
             // PRIORITY was cleared, and its stream closed, with frames still waiting for it.
             while self.source.frames[Lane::Urgent].try_pop().is_some() {}
         }
         for (lane, most_unsent) in
-            [(Lane::Urgent, MOST_UNSENT_URGENT_FRAMES), (Lane::Ordered, crew.most_unsent_frames())]
+            [(Lane::Urgent, MOST_UNSENT_URGENT_FRAMES), (Lane::Ordered, pipeline.most_unsent_frames())]
         {
-            let express = lane == Lane::Urgent && crew.streams.express;
+            let express = lane == Lane::Urgent && pipeline.streams.express;
             let frames = &self.source.frames[if express { Lane::Urgent } else { Lane::Ordered }];
-            let first_stop = if crew.has_compressors() && !express { &crew.workers.jobs } else { frames };
+            let first_stop = if pipeline.has_compressors() && !express { &pipeline.workers.jobs } else { frames };
             while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, now) {
                 let job = Job {
                     ticket: Ticket { frame: planned.id, events: self.source.events.clone(), used: false },
                     pieces: planned.pieces,
                     choice: if planned.is_plain { Choice::Fixed(Method::STORED) } else { choice.clone() },
-                    shared: crew.shared.clone(),
+                    shared: pipeline.shared.clone(),
                     packed: None,
                     onward: Arc::downgrade(frames),
                     queued_at: now,
@@ -309,7 +313,8 @@ impl Coordinator<'_> {
 
     /// When `AUTO` next needs to know what holds the frames back.
     fn next_sample(&self) -> Option<Instant> {
-        let wanted = self.source.crews.borrow().method.is_none() && self.flights.is_busy() && !self.streams.is_empty();
+        let wanted =
+            self.source.pipelines.borrow().method.is_none() && self.flights.is_busy() && !self.streams.is_empty();
         wanted.then_some(self.last_sample + SAMPLE_EVERY)
     }
 
@@ -324,8 +329,8 @@ impl Coordinator<'_> {
                 .map_or(sent as f32, |acked| acked.wrapping_sub(std::mem::replace(&mut stream.acked, acked)) as f32);
         }
         let link_is_busy = worst == Some(Backlog::Link) || self.source.totals.wire.is_limiting(now);
-        let fullness =
-            self.source.frames[Lane::Ordered].waiting() as f32 / self.source.crews.borrow().most_queued_frames() as f32;
+        let fullness = self.source.frames[Lane::Ordered].waiting() as f32
+            / self.source.pipelines.borrow().most_queued_frames() as f32;
         let mut auto = self.auto.lock();
 
         let gap = now - std::mem::replace(&mut self.last_sample, now);
@@ -335,7 +340,7 @@ impl Coordinator<'_> {
         auto.observe(
             link_is_busy,
             fullness,
-            delivered / gap.as_secs_f32() / self.source.crews.borrow().compressing_cores() as f32,
+            delivered / gap.as_secs_f32() / self.source.pipelines.borrow().compressing_cores() as f32,
         );
     }
 
@@ -362,7 +367,7 @@ impl Coordinator<'_> {
         *self.source.totals.bottleneck.lock() = self.diagnosis.verdict();
         self.outgoing.push(&ToSink::Heartbeat);
         *self.source.totals.method.lock() =
-            Some(self.source.crews.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice()));
+            Some(self.source.pipelines.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice()));
         let now = Instant::now();
         if now - self.last_progress_line >= PROGRESS_EVERY {
             let long = self.outbox.in_progress(now).filter(|(_, moved, _)| moved.took >= PROGRESS_EVERY);

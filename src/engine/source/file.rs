@@ -23,14 +23,14 @@ const MOST_DATA_RANGES: usize = 1 << 16;
 
 /// How much of a file an offer is for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Scope {
+pub enum Coverage {
     /// All of one version, because nothing will send later changes.
     Everything,
     /// At most this many bytes. What is added later has its own place in an order.
     FirstBytes(u64),
 }
 
-/// What earlier attempts at [`Scope::Everything`] saw the file do.
+/// What earlier attempts at [`Coverage::Everything`] saw the file do.
 enum History {
     Nothing,
     /// It grew, and this had been read of it. If that still holds when it has grown again, it is a
@@ -39,12 +39,12 @@ enum History {
     Rewritten,
 }
 
-pub struct SourceFile {
+pub struct FileOrigin {
     pub(super) file: Arc<File>,
     direct: OnceLock<Option<Arc<File>>>,
     stat: Stat,
     /// `None` for appended bytes.
-    scope: Option<Scope>,
+    scope: Option<Coverage>,
     /// `None` if there are no holes.
     data: Option<Vec<Range<u64>>>,
     /// The guard of the file's first so many bytes.
@@ -62,7 +62,7 @@ pub struct SourceFile {
     pub(super) sharing: u64,
 }
 
-impl Layout for Arc<SourceFile> {
+impl Layout for Arc<FileOrigin> {
     fn data_after(&self, offset: u64) -> Option<Range<u64>> {
         match &self.data {
             None => Some(0..u64::MAX),
@@ -99,8 +99,8 @@ fn is_lone<F>(piece: &Piece<F>) -> bool {
     piece.range == piece.wanted && piece.range.start == 0
 }
 
-impl SourceFile {
-    fn new(file: Arc<File>, stat: Stat, scope: Option<Scope>, data: Option<Vec<Range<u64>>>) -> Self {
+impl FileOrigin {
+    fn new(file: Arc<File>, stat: Stat, scope: Option<Coverage>, data: Option<Vec<Range<u64>>>) -> Self {
         Self {
             file,
             direct: OnceLock::new(),
@@ -109,7 +109,7 @@ impl SourceFile {
             data,
             guard: None,
             trusts_stat: false,
-            is_in_an_order: scope != Some(Scope::Everything),
+            is_in_an_order: scope != Some(Coverage::Everything),
             history: History::Nothing,
             snapshot: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
@@ -126,7 +126,7 @@ impl SourceFile {
     pub fn whole(
         file: Arc<File>,
         stat: Stat,
-        scope: Scope,
+        scope: Coverage,
         at_rest: bool,
         under_default_acl: bool,
     ) -> io::Result<(Self, Action)> {
@@ -140,7 +140,7 @@ impl SourceFile {
             std::thread::sleep(writers::CLOCK_TICK.saturating_sub(stat.ctime.age()));
         }
         // A small file in a copy needs no version, and reading it twice costs less than the proof.
-        let is_quiet = at_rest && (is_large || scope != Scope::Everything) && writers::is_quiet(&file, &stat);
+        let is_quiet = at_rest && (is_large || scope != Coverage::Everything) && writers::is_quiet(&file, &stat);
         let version = if is_quiet { stored::version_of(&stat) } else { 0 };
         let data = map_data(&file, 0..stat.size)?;
         let mut source = Self::new(file, stat, Some(scope), data);
@@ -151,7 +151,7 @@ impl SourceFile {
         }
         let offer = FileOffer {
             attributes: source.attributes(under_default_acl)?,
-            size: if let Scope::FirstBytes(most) = scope { stat.size.min(most) } else { stat.size },
+            size: if let Coverage::FirstBytes(most) = scope { stat.size.min(most) } else { stat.size },
             size_now: stat.size,
             sparse: source.data.is_some(),
             version,
@@ -187,11 +187,13 @@ impl SourceFile {
         let (scope, attributes) = match failed {
             // It was cut short. That has its own place in the order, perhaps after a copy was made.
             Action::Append { size, .. } if stat.size < *size => return Ok((None, Action::Missed)),
-            Action::Append { size, attributes, .. } => (Scope::FirstBytes(*size), attributes),
-            Action::File(offer) if self.scope == Some(Scope::Everything) => (Scope::Everything, &offer.attributes),
+            Action::Append { size, attributes, .. } => (Coverage::FirstBytes(*size), attributes),
+            Action::File(offer) if self.scope == Some(Coverage::Everything) => {
+                (Coverage::Everything, &offer.attributes)
+            }
             // What was appended meanwhile has its own place too.
             Action::File(offer) => {
-                (Scope::FirstBytes(if has_grown { offer.size } else { u64::MAX }), &offer.attributes)
+                (Coverage::FirstBytes(if has_grown { offer.size } else { u64::MAX }), &offer.attributes)
             }
             _ => return Ok((None, Action::Missed)),
         };
@@ -229,7 +231,7 @@ impl SourceFile {
 
     /// Whether the bytes on offer may be sent although the file has more by now.
     fn may_be_a_prefix(&self) -> bool {
-        self.scope != Some(Scope::Everything) || matches!(self.history, History::Grew(_))
+        self.scope != Some(Coverage::Everything) || matches!(self.history, History::Grew(_))
     }
 
     /// Fails as soon as a look shows that the piece cannot belong with the others of this attempt.
@@ -293,7 +295,7 @@ impl SourceFile {
             return Err(if has_grown { Spoil::Grew } else { Spoil::Changed });
         }
         let earlier = match &self.history {
-            History::Grew(earlier) if has_grown && self.scope == Some(Scope::Everything) => Some(earlier),
+            History::Grew(earlier) if has_grown && self.scope == Some(Coverage::Everything) => Some(earlier),
             _ => None,
         };
         let snapshot = self.snapshot.lock().clone();

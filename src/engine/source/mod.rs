@@ -15,10 +15,10 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use coordinator::{Driver, Ended};
-pub use file::{Scope, SourceFile};
+pub use file::{Coverage, FileOrigin};
 pub(super) use pack::{Job, SharedFrames, compress};
 
-use super::Crew;
+use super::Pipeline;
 use crate::codec::Method;
 use crate::io::Queue;
 use crate::link::{Meter, Parked};
@@ -27,7 +27,7 @@ use crate::telemetry::latency::Summaries;
 use crate::wire::control::{Action, FrameId, Halt, Lane, Op, StreamId, TransferId};
 use crate::wire::copy::Note;
 use crate::wire::frame::Header;
-use crate::wire::query::{Answer, Query};
+use crate::wire::request::{Answer, Call, Request};
 
 /// More than a session may have waiting for its senders.
 const FRAME_SLOTS: usize = 128;
@@ -48,18 +48,40 @@ pub struct Totals {
     pub sink_latency: Mutex<Summaries>,
 }
 
+/// An operation for a source to offer.
 pub struct Submission {
     pub op: Op,
-    pub file: Option<SourceFile>,
+    pub file: Option<FileOrigin>,
     /// Why the operation was `Missed`.
     pub fault: Option<String>,
+    /// Later operations must wait if the bytes cannot be read for now.
+    pub holds_lane: bool,
+}
+
+impl Submission {
+    /// An operation that carries no bytes.
+    pub fn plain(op: Op) -> Self {
+        Self { op, file: None, fault: None, holds_lane: true }
+    }
+
+    pub fn with_bytes(op: Op, origin: FileOrigin) -> Self {
+        Self { file: Some(origin), ..Self::plain(op) }
+    }
+
+    pub fn carries_bytes(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn with_fault(self, fault: Option<String>) -> Self {
+        Self { fault, ..self }
+    }
 }
 
 type Reply = oneshot::Sender<Result<Answer, String>>;
 
 enum Event {
     Submit(Lane, Vec<Submission>),
-    Ask(Query, Reply),
+    Ask(Call, Reply),
     Tell(Note),
     /// Dropping the sender closes the stream.
     StreamUp {
@@ -78,7 +100,7 @@ enum Event {
     Reexamined {
         lane: Lane,
         number: u64,
-        outcome: Result<(Option<Arc<SourceFile>>, Action), String>,
+        outcome: Result<(Option<Arc<FileOrigin>>, Action), String>,
     },
 }
 
@@ -125,13 +147,14 @@ pub enum AskError {
     Failed(String),
 }
 
-/// A question on its way.
-pub struct Asked(oneshot::Receiver<Result<Answer, String>>);
+/// A request on its way.
+pub struct Asked<R>(oneshot::Receiver<Result<Answer, String>>, std::marker::PhantomData<fn(R)>);
 
-impl Asked {
+impl<R: Request> Asked<R> {
     /// Blocks, so it is for threads outside the runtime.
-    pub fn answer(self) -> Result<Answer, AskError> {
-        self.0.blocking_recv().map_err(|_| AskError::Disconnected)?.map_err(AskError::Failed)
+    pub fn wait(self) -> Result<R::Reply, AskError> {
+        let answer = self.0.blocking_recv().map_err(|_| AskError::Disconnected)?.map_err(AskError::Failed)?;
+        answer.open::<R>().map_err(|violation| AskError::Failed(violation.to_string()))
     }
 }
 
@@ -141,13 +164,13 @@ pub struct Source {
     events: Events,
     frames: [Arc<Queue<Job>>; 2],
     totals: Arc<Totals>,
-    crews: watch::Receiver<Arc<Crew>>,
+    pipelines: watch::Receiver<Arc<Pipeline>>,
 }
 
 impl Source {
-    pub fn new(crews: watch::Receiver<Arc<Crew>>, totals: Arc<Totals>) -> (Self, Driver) {
+    pub fn new(pipelines: watch::Receiver<Arc<Pipeline>>, totals: Arc<Totals>) -> (Self, Driver) {
         let (events, inbox) = mpsc::unbounded_channel();
-        let source = Self { events, frames: Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS))), totals, crews };
+        let source = Self { events, frames: Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS))), totals, pipelines };
         (source.clone(), Driver { source, inbox })
     }
 
@@ -156,10 +179,10 @@ impl Source {
         let _ = self.events.send(Event::Submit(lane, submissions));
     }
 
-    pub fn ask(&self, query: Query) -> Asked {
+    pub fn ask<R: Request>(&self, request: &R) -> Asked<R> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.events.send(Event::Ask(query, reply));
-        Asked(answer)
+        let _ = self.events.send(Event::Ask(Call::new(request), reply));
+        Asked(answer, std::marker::PhantomData)
     }
 
     pub fn tell(&self, note: Note) {
@@ -173,8 +196,8 @@ impl Source {
     /// Sends frames over `link` until it fails, and returns why.
     pub async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
         let (worker, reads_too) = {
-            let crew = self.crews.borrow();
-            (crew.sender(number), !crew.has_compressors())
+            let pipeline = self.pipelines.borrow();
+            (pipeline.sender(number), !pipeline.has_compressors())
         };
         let (keep_open, closed) = oneshot::channel();
         let express = number == 0;

@@ -12,9 +12,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::{SourceFile, Ticket};
+use super::{FileOrigin, Ticket};
 use crate::codec::{Codec, Encoder, Method, looks_like_noise};
-use crate::io::file::{Segment, read_at, read_direct};
+use crate::io::file::{FileSlice, read_at, read_direct};
 use crate::io::{Buffer, PAGE_BYTES, PATHS, Queue, blocking, submit_queued};
 use crate::session::{Auto, Piece, Treatment};
 use crate::store::{Error, cache};
@@ -73,7 +73,7 @@ pub enum Choice {
 /// A frame on its way through the rings.
 pub struct Job {
     pub ticket: Ticket,
-    pub pieces: Vec<Piece<Arc<SourceFile>>>,
+    pub pieces: Vec<Piece<Arc<FileOrigin>>>,
     pub choice: Choice,
     pub shared: Option<Arc<SharedFrames>>,
     /// A sender that finds this empty does the work itself.
@@ -162,14 +162,14 @@ pub async fn compress(jobs: Arc<Queue<Job>>) {
 }
 
 /// Reads the pieces one after another into a buffer, and leaves the page cache as it was.
-async fn read(pieces: &[Piece<Arc<SourceFile>>], ranges: &[Range<usize>]) -> (Buffer, Vec<std::io::Result<()>>) {
-    let segment = |file, piece: &Piece<_>, range: &Range<usize>| Segment {
+async fn read(pieces: &[Piece<Arc<FileOrigin>>], ranges: &[Range<usize>]) -> (Buffer, Vec<std::io::Result<()>>) {
+    let segment = |file, piece: &Piece<_>, range: &Range<usize>| FileSlice {
         file,
         offset: piece.range.start,
         range: range.clone(),
     };
     let is_cold =
-        |piece: &&Piece<Arc<SourceFile>>| piece.read_bytes() > 0 && cache::is_cold(&piece.file.file, &piece.range);
+        |piece: &&Piece<Arc<FileOrigin>>| piece.read_bytes() > 0 && cache::is_cold(&piece.file.file, &piece.range);
     let (cold, mut buffer): (Vec<_>, _) = (pieces.iter().filter(is_cold).collect(), Buffer::take());
     let bytes = ranges.last().map_or(0, |last| last.end as u64);
     if let ([piece], [range]) = (&cold[..], ranges)
@@ -195,7 +195,7 @@ async fn read(pieces: &[Piece<Arc<SourceFile>>], ranges: &[Range<usize>]) -> (Bu
 /// Reads each file that is a single piece a second time, while it is still cached. A write through a
 /// mapping can tear one read and leave no other trace.
 fn check_lone_pieces(
-    pieces: &[Piece<Arc<SourceFile>>],
+    pieces: &[Piece<Arc<FileOrigin>>],
     ranges: &[Range<usize>],
     first: &[u8],
     outcomes: &mut [std::io::Result<()>],
@@ -212,7 +212,7 @@ fn check_lone_pieces(
     }
 }
 
-async fn pack(pieces: &[Piece<Arc<SourceFile>>], choice: &Choice) -> Packed {
+async fn pack(pieces: &[Piece<Arc<FileOrigin>>], choice: &Choice) -> Packed {
     let started = Instant::now();
     let mut filled = 0;
     let place = |piece: &Piece<_>| {
@@ -225,7 +225,7 @@ async fn pack(pieces: &[Piece<Arc<SourceFile>>], choice: &Choice) -> Packed {
     record(Stage::Read, started.elapsed());
 
     let mut raw_bytes = 0;
-    let mut examine = |piece: &Piece<Arc<SourceFile>>, range: Range<usize>| {
+    let mut examine = |piece: &Piece<Arc<FileOrigin>>, range: Range<usize>| {
         piece.file.check_after_read(piece)?;
         let hash = hash(&raw[range.clone()]);
         match piece.treatment {

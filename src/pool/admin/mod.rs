@@ -15,9 +15,10 @@ use super::catalogue::{Txn, keys};
 use super::frames::Fault;
 use super::planner::scrub;
 use super::records::SegmentId;
+use super::requests::{Condition, Tidy};
 use super::settings::{Settings, TableName};
 use super::view::{Overview, View};
-use super::world::{Order, Verdict, World};
+use super::world::World;
 
 const WORKERS_AT_ONCE: usize = 64;
 
@@ -36,7 +37,7 @@ fn some_of(names: impl Iterator<Item = impl ToString>) -> String {
 async fn roll_call(world: &impl World, overview: &Overview) -> Result<()> {
     let contacts = overview.alive.keys().filter_map(|id| overview.roster.contact(*id));
     let calls = futures_util::stream::iter(contacts).map(async |contact| {
-        let outcome = world.order(&contact, Order::Tidy).await.map(drop);
+        let outcome = world.ask(&contact, &Tidy).await;
         if overview.roster.members[&contact.id].is_removed() { Ok(()) } else { outcome }
     });
     calls.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
@@ -101,17 +102,17 @@ pub async fn scrub(world: &impl World) -> Result<Scrub> {
         (contact.id, copies, verdicts)
     });
     let mut report = Scrub::default();
-    let mut unsound: BTreeMap<SegmentId, Vec<Verdict>> = BTreeMap::new();
+    let mut unsound: BTreeMap<SegmentId, Vec<Condition>> = BTreeMap::new();
     for (worker, copies, verdicts) in rereads.buffered(WORKERS_AT_ONCE).collect::<Vec<_>>().await {
         let damaged = verdicts.map(|verdicts| {
-            let faults = copies.iter().zip(verdicts).filter(|(_, verdict)| *verdict != Verdict::Sound);
+            let faults = copies.iter().zip(verdicts).filter(|(_, verdict)| *verdict != Condition::Sound);
             faults.map(|(copy, verdict)| unsound.entry(copy.segment).or_default().push(verdict)).count()
         });
         report.workers.push(WorkerScrub { name: view.overview.name_of(worker), copies: copies.len(), damaged });
     }
     for (head, id, segment) in view.live_segments() {
         let Some(verdicts) = unsound.get(&id) else { continue };
-        if verdicts.contains(&Verdict::Miscoded) {
+        if verdicts.contains(&Condition::Miscoded) {
             report.tables.insert(head.name.clone(), Fault::Miscoded.to_string());
         } else if verdicts.len() == segment.holders.len() {
             report.tables.insert(head.name.clone(), "every copy of one of its segments is damaged".into());

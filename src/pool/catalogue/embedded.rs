@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use redb::{Database, ReadableTable, TableDefinition};
 
-use super::{Memory, Request, Response, Write};
+use super::{Memory, Write};
 use crate::pool::records::CATALOGUE_FORMAT;
 use crate::store::database;
+use crate::wire::request::{Answer, Call};
 
 const RECORDS: TableDefinition<'_, &str, &[u8]> = TableDefinition::new("records");
 
@@ -51,11 +52,11 @@ impl Embedded {
         Ok((database, memory))
     }
 
-    pub fn call(&self, request: Request) -> Result<Response> {
+    pub fn serve(&self, call: &Call) -> Result<Answer> {
         let mut open = self.open.lock();
         let (database, mut memory) = open.take().map_or_else(|| self.load(), Ok)?;
         let mut is_sound = true;
-        let response = memory.handle(request, tokio::time::Instant::now(), |writes| {
+        let response = memory.serve(call, tokio::time::Instant::now(), |writes| {
             persist(&database, writes)
                 .inspect_err(|_| is_sound = false)
                 .with_context(|| format!("cannot write {}", self.path.display()))

@@ -13,10 +13,12 @@ use ureq::tls::{ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{Connector, RustlsConnector};
 
+use super::requests::{Compact, GrantLease, ListChanges, RenewLease, RevokeLease};
 use super::socket::{Dialer, SILENCE_LIMIT};
-use super::{Entry, OutOfSpace, Read, Request, Response, Txn, Write, keys};
+use super::{Entry, OutOfSpace, Read, Txn, TxnReply, Write, keys};
 use crate::config::{Home, PoolConfig};
 use crate::wire::one_line;
+use crate::wire::request::{Answer, Call, route};
 
 /// Bounds the memory that a server which never stops talking can take.
 const MOST_ANSWER_BYTES: u64 = 2 << 30;
@@ -280,7 +282,7 @@ impl Etcd {
 
     /// Before 3.4.23 and 3.5.7, an etcd that is out of space refuses even the transactions that add nothing, but takes
     /// their steps one by one. Nobody can write between those steps until an operator has made room.
-    fn transact_in_steps(&self, Txn { guards, reads, writes }: &Txn) -> Result<Response> {
+    fn transact_in_steps(&self, Txn { guards, reads, writes }: &Txn) -> Result<TxnReply> {
         let mut revision = 0;
         let mut fetch = |read: &Read| {
             let mut range = self.range(read);
@@ -291,7 +293,7 @@ impl Etcd {
             }
             list(&answer["kvs"]).iter().map(|pair| self.entry(pair, false)).collect::<Result<Vec<_>>>()
         };
-        let mut response = Response { succeeded: true, entries: Vec::new() };
+        let mut response = TxnReply { succeeded: true, entries: Vec::new() };
         for read in reads {
             response.entries.extend(fetch(read)?);
         }
@@ -304,7 +306,7 @@ impl Etcd {
         Ok(response)
     }
 
-    fn transact(&self, txn: &Txn) -> Result<Response> {
+    fn transact(&self, txn: &Txn) -> Result<TxnReply> {
         let compare: Vec<_> = txn.guards.iter().map(|(key, value)| self.comparison(key, value.as_deref())).collect();
         let failure: Vec<_> = txn.reads.iter().map(|read| json!({ "request_range": self.range(read) })).collect();
         let success: Vec<_> =
@@ -317,16 +319,16 @@ impl Etcd {
             answer => answer?,
         };
         let pairs = list(&answer["responses"]).iter().flat_map(|response| list(&response["response_range"]["kvs"]));
-        Ok(Response {
+        Ok(TxnReply {
             succeeded: answer["succeeded"] == true,
             entries: pairs.map(|pair| self.entry(pair, false)).collect::<Result<_>>()?,
         })
     }
 
-    fn changes(&self, from: i64, through: i64) -> Result<Response> {
+    fn changes(&self, from: i64, through: i64) -> Result<TxnReply> {
         let range = &Txn::default().read_under(keys::RECORDS, 0).reads[0];
         let watch = json!({ "create_request": { "key": self.key(&range.from), "range_end": self.key(&range.to), "start_revision": from.to_string() } });
-        let mut response = Response::default();
+        let mut response = TxnReply::default();
         self.post("watch", &watch, false, &mut |answer| {
             let events = list(&answer["result"]["events"])
                 .iter()
@@ -340,26 +342,33 @@ impl Etcd {
         Ok(response)
     }
 
-    pub fn call(&self, request: &Request) -> Result<Response> {
-        let answer = match request {
-            Request::Txn(txn) => return self.transact(txn),
-            Request::Changes { from, through } => return self.changes(*from, *through),
-            Request::Grant(lease, length) => {
-                self.ask("lease/grant", &json!({ "ID": lease.to_string(), "TTL": length.as_secs().to_string() }), false)
-            }
-            Request::Renew(lease) => self.ask("lease/keepalive", &json!({ "ID": lease.to_string() }), true),
-            Request::Revoke(lease) => self.ask("lease/revoke", &json!({ "ID": lease.to_string() }), true),
-            Request::Compact(revision) => {
-                match self.ask("kv/compaction", &json!({ "revision": revision.to_string() }), false) {
-                    // Another pool, or etcd itself, has got there first.
-                    Err(error) if error.to_string().contains("has been compacted") => Ok(Value::Null),
-                    answer => answer,
-                }
-            }
-        }?;
-        Ok(Response {
-            succeeded: !matches!(request, Request::Renew(_)) || number(&answer["result"]["TTL"]) > 0,
-            entries: Vec::new(),
+    pub async fn serve(self: &std::sync::Arc<Self>, call: &Call) -> Result<Answer> {
+        let etcd = self.clone();
+        let call = call.clone();
+        crate::io::blocking(move || etcd.serve_blocking(&call)).await
+    }
+
+    fn serve_blocking(&self, call: &Call) -> Result<Answer> {
+        route!(call, {
+            txn @ Txn { .. } => self.transact(&txn)?,
+            ListChanges { from, through } => {
+                let changes = self.changes(from, through)?;
+                changes.succeeded.then_some(changes.entries)
+            },
+            GrantLease { lease, length } => {
+                self.ask("lease/grant", &json!({ "ID": lease.to_string(), "TTL": length.as_secs().to_string() }), false)?;
+            },
+            RenewLease(lease) => {
+                number(&self.ask("lease/keepalive", &json!({ "ID": lease.to_string() }), true)?["result"]["TTL"]) > 0
+            },
+            RevokeLease(lease) => {
+                self.ask("lease/revoke", &json!({ "ID": lease.to_string() }), true)?;
+            },
+            Compact(revision) => match self.ask("kv/compaction", &json!({ "revision": revision.to_string() }), false) {
+                // Another pool, or etcd itself, has got there first.
+                Err(error) if error.to_string().contains("has been compacted") => {}
+                answer => answer.map(drop)?,
+            },
         })
     }
 }

@@ -39,7 +39,7 @@ pub fn settings() -> Key<Settings> {
 }
 
 /// Changes whenever the roster or the settings do.
-pub fn stamp() -> Key<Id> {
+pub fn generation() -> Key<Id> {
     key("state/stamp")
 }
 
@@ -92,7 +92,7 @@ pub fn reader(id: Id) -> Key<Reader> {
 }
 
 /// How often the worker has acted on this catalogue. It keeps the same count on its disk.
-pub fn mark(worker: Id) -> Key<u64> {
+pub fn epoch(worker: Id) -> Key<u64> {
     key(format!("marks/{worker}"))
 }
 

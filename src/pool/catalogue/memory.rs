@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::time::Instant;
 
-use super::{Entry, Lease, Request, Response, Txn, Write, keys};
+use super::requests::{Compact, GrantLease, ListChanges, RenewLease, RevokeLease};
+use super::{Entry, Lease, Txn, TxnReply, Write, keys};
+use crate::wire::request::{Answer, Call, route};
 
 const MOST_HISTORY_BYTES: usize = 16 << 20;
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
@@ -44,35 +46,30 @@ impl Memory {
     }
 
     /// `persist` sees a transaction's writes first, and can refuse them.
-    pub fn handle(
-        &mut self,
-        request: Request,
-        now: Instant,
-        persist: impl FnOnce(&[Write]) -> Result<()>,
-    ) -> Result<Response> {
-        let expired: Vec<_> = self.leases.iter().filter(|(_, (_, end))| *end <= now).map(|(lease, _)| *lease).collect();
-        expired.into_iter().for_each(|lease| self.revoke(lease));
-        let mut response = Response { succeeded: true, entries: Vec::new() };
-        match request {
-            Request::Txn(txn) => return self.transact(txn, persist),
-            Request::Changes { from, .. } if from <= self.forgotten => response.succeeded = false,
-            Request::Changes { from, through } => {
-                let first = self.history.partition_point(|entry| entry.revision < from);
-                response
-                    .entries
-                    .extend(self.history.range(first..).take_while(|entry| entry.revision <= through).cloned());
-            }
-            Request::Grant(lease, length) => {
+    pub fn serve(&mut self, call: &Call, now: Instant, persist: impl FnOnce(&[Write]) -> Result<()>) -> Result<Answer> {
+        self.expire_leases(now);
+        route!(call, {
+            txn @ Txn { .. } => self.transact(txn, persist)?,
+            ListChanges { from, through } => self.list_changes(from, through),
+            GrantLease { lease, length } => {
                 ensure!(length <= LONGEST_LEASE, "the lease is too long");
                 self.leases.insert(lease, (length, now + length));
-            }
-            Request::Renew(lease) => {
-                response.succeeded = self.leases.get_mut(&lease).map(|(length, end)| *end = now + *length).is_some()
-            }
-            Request::Revoke(lease) => self.revoke(lease),
-            Request::Compact(_) => {}
-        }
-        Ok(response)
+            },
+            RenewLease(lease) => self.leases.get_mut(&lease).map(|(length, end)| *end = now + *length).is_some(),
+            RevokeLease(lease) => self.revoke(lease),
+            Compact(_) => (),
+        })
+    }
+
+    pub fn expire_leases(&mut self, now: Instant) {
+        let expired: Vec<_> = self.leases.iter().filter(|(_, (_, end))| *end <= now).map(|(lease, _)| *lease).collect();
+        expired.into_iter().for_each(|lease| self.revoke(lease));
+    }
+
+    fn list_changes(&self, from: i64, through: i64) -> Option<Vec<Entry>> {
+        let first = self.history.partition_point(|entry| entry.revision < from);
+        let changes = self.history.range(first..).take_while(|entry| entry.revision <= through);
+        (from > self.forgotten).then(|| changes.cloned().collect())
     }
 
     fn revoke(&mut self, lease: Lease) {
@@ -81,11 +78,11 @@ impl Memory {
         self.records.extract_if(keys::STATE.to_owned().., |_, stored| stored.lease == Some(lease)).for_each(drop);
     }
 
-    fn transact(
+    pub fn transact(
         &mut self,
         Txn { guards, reads, writes }: Txn,
         persist: impl FnOnce(&[Write]) -> Result<()>,
-    ) -> Result<Response> {
+    ) -> Result<TxnReply> {
         ensure!(guards.len().max(reads.len() + writes.len()) <= MOST_OPS, "a transaction has too many operations");
         let mut entries = Vec::new();
         for read in reads.into_iter().filter(|read| read.from <= read.to) {
@@ -107,7 +104,7 @@ impl Memory {
             self.revision += 1;
             writes.into_iter().for_each(|write| self.apply(write));
         }
-        Ok(Response { succeeded, entries })
+        Ok(TxnReply { succeeded, entries })
     }
 
     fn apply(&mut self, Write { key, value, lease }: Write) {

@@ -4,10 +4,10 @@ mod embedded;
 mod etcd;
 pub mod keys;
 mod memory;
+pub mod requests;
 mod socket;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
@@ -38,22 +38,6 @@ pub type Lease = i64;
 pub struct OutOfSpace;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Request {
-    Txn(Txn),
-    /// Every change under [`keys::RECORDS`] in these revisions. Fails if they are no longer known.
-    Changes {
-        from: i64,
-        through: i64,
-    },
-    Grant(Lease, Duration),
-    /// Fails if the lease has run out.
-    Renew(Lease),
-    Revoke(Lease),
-    /// Forgets the history before a revision.
-    Compact(i64),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub key: String,
     /// `None` for a delete.
@@ -76,7 +60,7 @@ impl Entry {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Response {
+pub struct TxnReply {
     pub succeeded: bool,
     pub entries: Vec<Entry>,
 }
@@ -165,8 +149,8 @@ pub struct Found {
     entries: BTreeMap<String, Entry>,
 }
 
-impl From<Response> for Found {
-    fn from(Response { succeeded, entries }: Response) -> Self {
+impl From<TxnReply> for Found {
+    fn from(TxnReply { succeeded, entries }: TxnReply) -> Self {
         Self { succeeded, entries: entries.into_iter().map(|entry| (entry.key.clone(), entry)).collect() }
     }
 }

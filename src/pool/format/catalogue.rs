@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{Policy, TableName};
-use super::{Checksum, Meta, Stored, first_format};
+use super::{Checksum, Stored, StoredMeta, first_format};
 
 /// The catalogue as a whole states this, so that a release refuses a later one before it acts.
 pub const CATALOGUE_FORMAT: u32 = 1;
@@ -92,7 +92,7 @@ pub struct Head {
     pub version: u64,
     pub is_dir: bool,
     /// If the top has an ACL, this mode is one that is safe without it, and the listing has the true one.
-    pub meta: Meta,
+    pub meta: StoredMeta,
     pub copies: u8,
     pub policy: Policy,
     pub parts: Vec<Part>,
@@ -194,7 +194,7 @@ pub struct Retirement {
     /// All that was written under this aborted intent.
     pub aborted: Option<Id>,
     /// Tables and parts that no longer exist.
-    pub gone: Vec<Id>,
+    pub tombstones: Vec<Id>,
 }
 
 /// While this exists, nothing is committed, moved or unlinked.

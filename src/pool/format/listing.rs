@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meta, Stored, first_format};
+use super::{Stored, StoredMeta, first_format};
 
 first_format!(FirstEntry);
 
@@ -20,7 +20,7 @@ pub enum Body {
 pub struct Entry {
     /// Names joined by `/`, from the table's top. The top itself is listed only if it has extended attributes.
     pub path: Vec<u8>,
-    pub meta: Meta,
+    pub meta: StoredMeta,
     pub body: Body,
     /// By name. ACLs are among them, in Linux's encoding.
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
@@ -35,7 +35,7 @@ impl Stored for Entry {
 #[derive(Serialize, Deserialize)]
 pub struct FirstEntry {
     path: Vec<u8>,
-    meta: Meta,
+    meta: StoredMeta,
     body: Body,
 }
 

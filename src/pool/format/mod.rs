@@ -109,7 +109,7 @@ pub struct Time {
 
 /// What a table keeps of a file's inode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Meta {
+pub struct StoredMeta {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -152,7 +152,7 @@ mod tests {
             table: Id([1; 16]),
             version: 4,
             is_dir: true,
-            meta: Meta { mode: 6, uid: 7, gid: 8, mtime: Time { seconds: 5, nanos: 9 } },
+            meta: StoredMeta { mode: 6, uid: 7, gid: 8, mtime: Time { seconds: 5, nanos: 9 } },
             copies: 2,
             policy: Policy::NoRedist,
             parts: vec![part],

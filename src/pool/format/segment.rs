@@ -25,7 +25,7 @@ pub enum Compression {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Content {
+pub enum StoredContent {
     /// With the checksum of the decoded payload.
     Data(Checksum),
     /// Only holds this place in the numbering.
@@ -40,11 +40,11 @@ pub struct FrameHeader {
     pub payload_bytes: u32,
     extents: [u8; 3],
     pub raw_bytes: u64,
-    pub content: Content,
+    pub content: StoredContent,
 }
 
 impl FrameHeader {
-    pub fn new(content: Content, raw_bytes: u64, compression: Compression, payload_bytes: u32) -> Self {
+    pub fn new(content: StoredContent, raw_bytes: u64, compression: Compression, payload_bytes: u32) -> Self {
         Self { number: 0, compression, payload_bytes, extents: ONE_EXTENT_FROM_ZERO, raw_bytes, content }
     }
 }
@@ -56,11 +56,11 @@ impl Stored for FrameHeader {
     fn is_possible(&self) -> bool {
         let payload_bytes = u64::from(self.payload_bytes);
         let sizes_fit = match (self.content, self.compression) {
-            (Content::Data(_), _) if self.raw_bytes > MOST_FRAME_BYTES => false,
-            (Content::Data(_), Compression::None) => payload_bytes == self.raw_bytes,
-            (Content::Data(_), _) => payload_bytes <= self.raw_bytes,
-            (Content::Hole, Compression::None) => payload_bytes == 0,
-            (Content::Hole | Content::Unused, _) => false,
+            (StoredContent::Data(_), _) if self.raw_bytes > MOST_FRAME_BYTES => false,
+            (StoredContent::Data(_), Compression::None) => payload_bytes == self.raw_bytes,
+            (StoredContent::Data(_), _) => payload_bytes <= self.raw_bytes,
+            (StoredContent::Hole, Compression::None) => payload_bytes == 0,
+            (StoredContent::Hole | StoredContent::Unused, _) => false,
         };
         sizes_fit && self.raw_bytes > 0 && self.number == 0 && self.extents == ONE_EXTENT_FROM_ZERO
     }

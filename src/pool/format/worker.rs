@@ -9,7 +9,7 @@ use super::{Unreadable, first_format};
 /// Which files the directory has, and how they are named.
 const DIRECTORY_FORMAT: u32 = 1;
 
-first_format!(Charter, Lineage, Mark);
+first_format!(PoolDescription, MergeRecord, Epoch);
 
 /// `worker.json`.
 #[derive(Serialize, Deserialize)]
@@ -41,16 +41,16 @@ impl Identity {
 
 /// The pool's members and settings, as the worker last heard of them.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Charter {
+pub struct PoolDescription {
     pub roster: Roster,
     pub settings: Settings,
 }
 
 /// How often the worker has acted on the catalogue. Its width is fixed, so it can be written in place.
 #[derive(Serialize, Deserialize)]
-pub struct Mark([u8; 8]);
+pub struct Epoch([u8; 8]);
 
-impl Mark {
+impl Epoch {
     pub fn new(count: u64) -> Self {
         Self(count.to_le_bytes())
     }
@@ -62,7 +62,7 @@ impl Mark {
 
 /// What a merged part was made of.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Lineage {
+pub struct MergeRecord {
     pub part: Id,
     /// In their order.
     pub inputs: Vec<MergeInput>,

@@ -24,7 +24,7 @@ pub enum Standing {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Worker {
+pub struct WorkerLoad {
     pub zone: usize,
     pub weight: f64,
     pub standing: Standing,
@@ -63,7 +63,7 @@ pub struct Move {
 }
 
 struct Planner<'a> {
-    workers: &'a [Worker],
+    workers: &'a [WorkerLoad],
     segments: &'a [Segment],
     /// For each segment, the active and away workers that will hold it.
     holders: Vec<Vec<usize>>,
@@ -71,7 +71,7 @@ struct Planner<'a> {
 }
 
 /// Repairs first, then drains, then balances. Planning again after all of it finds nothing to do.
-pub fn plan(workers: &[Worker], segments: &[Segment]) -> Vec<Move> {
+pub fn plan(workers: &[WorkerLoad], segments: &[Segment]) -> Vec<Move> {
     let stays = |worker: &usize| matches!(workers[*worker].standing, Standing::Active | Standing::Away);
     let holders: Vec<Vec<_>> =
         segments.iter().map(|segment| segment.holders.iter().copied().filter(stays).collect()).collect();

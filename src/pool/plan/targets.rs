@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{Standing, Worker};
+use super::{Standing, WorkerLoad};
 
 pub(super) struct Targets<'a> {
-    workers: &'a [Worker],
+    workers: &'a [WorkerLoad],
     loads: Vec<u64>,
     /// Space that a move frees comes too late to be counted on.
     free_bytes: Vec<u64>,
@@ -15,7 +15,7 @@ pub(super) struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
-    pub fn new(workers: &'a [Worker], loads: Vec<u64>) -> Self {
+    pub fn new(workers: &'a [WorkerLoad], loads: Vec<u64>) -> Self {
         let zones = vec![BTreeSet::new(); workers.iter().map(|worker| worker.zone + 1).max().unwrap_or(0)];
         let mut targets = Self {
             workers,
@@ -38,7 +38,7 @@ impl<'a> Targets<'a> {
     }
 
     fn set_load(&mut self, worker: usize, load: u64) {
-        let (old, Worker { zone, standing, .. }) = ((self.key(worker), worker), self.workers[worker]);
+        let (old, WorkerLoad { zone, standing, .. }) = ((self.key(worker), worker), self.workers[worker]);
         self.loads[worker] = load;
         if standing == Standing::Active {
             let (new, zone) = ((self.key(worker), worker), &mut self.zones[zone]);

@@ -2,11 +2,11 @@ use std::collections::BTreeSet;
 
 use super::*;
 
-fn worker(zone: usize, weight: f64) -> Worker {
-    Worker { zone, weight, standing: Standing::Active, free_bytes: u64::MAX }
+fn worker(zone: usize, weight: f64) -> WorkerLoad {
+    WorkerLoad { zone, weight, standing: Standing::Active, free_bytes: u64::MAX }
 }
 
-fn loads(workers: &[Worker], segments: &[Segment]) -> Vec<f64> {
+fn loads(workers: &[WorkerLoad], segments: &[Segment]) -> Vec<f64> {
     let held = |worker| {
         segments.iter().filter(|segment| segment.holders.contains(&worker)).map(|segment| segment.bytes).sum::<u64>()
     };
@@ -14,7 +14,7 @@ fn loads(workers: &[Worker], segments: &[Segment]) -> Vec<f64> {
 }
 
 /// Carries the plan out by the rule that the real moves follow, and returns the bytes copied.
-fn carry_out(workers: &[Worker], segments: &mut [Segment]) -> f64 {
+fn carry_out(workers: &[WorkerLoad], segments: &mut [Segment]) -> f64 {
     let mut copied = 0;
     for Move { segment, to, from, .. } in plan(workers, segments) {
         let segment = &mut segments[segment];
@@ -56,7 +56,7 @@ fn growing_and_shrinking_moves_little_and_ends_even() {
             let (before, weight) =
                 (
                     loads(&workers, &segments),
-                    |worker: &Worker| if worker.standing == Standing::Active { worker.weight } else { 0.0 },
+                    |worker: &WorkerLoad| if worker.standing == Standing::Active { worker.weight } else { 0.0 },
                 );
             let shares: Vec<_> = workers
                 .iter()
@@ -83,7 +83,7 @@ fn any_pool_gets_its_copies_across_zones_and_a_second_plan_is_empty() {
         let (count, zones) = (random.usize(1..10), random.usize(1..10));
         let standings = [Standing::Active, Standing::Active, Standing::Active, Standing::Leaving, Standing::Lost];
         let workers: Vec<_> = (0..count)
-            .map(|_| Worker {
+            .map(|_| WorkerLoad {
                 standing: standings[random.usize(..5)],
                 ..worker(random.usize(..zones), random.u8(1..4).into())
             })
@@ -130,8 +130,8 @@ fn any_pool_gets_its_copies_across_zones_and_a_second_plan_is_empty() {
 fn a_worker_that_is_away_or_full_is_left_alone() {
     let workers = [
         worker(0, 1.0),
-        Worker { standing: Standing::Away, ..worker(1, 1.0) },
-        Worker { free_bytes: 5, ..worker(2, 1.0) },
+        WorkerLoad { standing: Standing::Away, ..worker(1, 1.0) },
+        WorkerLoad { free_bytes: 5, ..worker(2, 1.0) },
     ];
     let segment = |holders: &[usize]| Segment {
         bytes: 10,

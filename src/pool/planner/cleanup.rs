@@ -161,11 +161,13 @@ impl Cleanup {
                 (txn, count) = (txn.swap(&keys::segment(*id), Some(segment), None), count + 1);
                 for holder in &segment.holders {
                     let retirement = retired.entry(holder.worker).or_insert_with(|| Retirement {
-                        gone: Vec::from_iter(receipt.dropped_table),
+                        tombstones: Vec::from_iter(receipt.dropped_table),
                         ..Retirement::default()
                     });
                     retirement.copies.push(segment.copy(*id, holder));
-                    retirement.gone.extend(Some(id.part).filter(|part| retirement.gone.last() != Some(part)));
+                    retirement
+                        .tombstones
+                        .extend(Some(id.part).filter(|part| retirement.tombstones.last() != Some(part)));
                 }
             }
             self.retire(world, txn, retired).await?;

@@ -42,7 +42,7 @@ pub fn jobs(view: &View, overview: &Overview, hints: &Hints<'_>) -> Vec<Job> {
         .members
         .iter()
         .enumerate()
-        .map(|(number, (id, member))| plan::Worker {
+        .map(|(number, (id, member))| plan::WorkerLoad {
             zone: member.zone.as_ref().map_or(number, |zone| *zones.entry(zone).or_insert(number)),
             weight: member.weight,
             standing: overview.standing(*id),
@@ -53,7 +53,7 @@ pub fn jobs(view: &View, overview: &Overview, hints: &Hints<'_>) -> Vec<Job> {
                 .map_or(0, |alive| alive.free_bytes),
         })
         .collect();
-    workers.push(plan::Worker { zone: ids.len(), weight: 0.0, standing: Standing::Lost, free_bytes: 0 });
+    workers.push(plan::WorkerLoad { zone: ids.len(), weight: 0.0, standing: Standing::Lost, free_bytes: 0 });
     let mut under_way: BTreeMap<_, Vec<_>> = BTreeMap::new();
     hints.under_way.iter().for_each(|job| under_way.entry(job.segment).or_default().push(job));
     let may_balance = overview.settings.scale_up != Mode::Off && !hints.is_unsettled;

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 
 use crate::pool::commit::{Draft, Upload};
-use crate::pool::format::worker::{Lineage, MergeInput};
+use crate::pool::format::worker::{MergeInput, MergeRecord};
 use crate::pool::plan::Standing;
 use crate::pool::records::{Head, Holder, Id, Part, Segment, SegmentId};
+use crate::pool::requests::{Fetch, Sources, Wanted};
 use crate::pool::table::segment_bytes;
 use crate::pool::view::{Overview, View};
-use crate::pool::world::{Order, Report, Sources, Wanted, World};
+use crate::pool::world::World;
 
 const FEWEST_PARTS: usize = 8;
 const MOST_PARTS: usize = 64;
@@ -85,19 +86,17 @@ impl Merge {
             .map(|(index, inputs)| Wanted { segment: SegmentId { part: id, index }, inputs })
             .collect();
         let inputs = parts.iter().map(|part| MergeInput { part: part.id, data_bytes: part.data_bytes }).collect();
-        let lineage = Lineage { part: id, inputs };
+        let lineage = MergeRecord { part: id, inputs };
         let assemble = async |target: &Id| {
             let contact = draft.overview.roster.contact(*target).context("a holder has left the pool")?;
-            let order = Order::Fetch {
+            let order = Fetch {
                 intent: id,
                 wanted: wanted.clone(),
                 tables: Vec::new(),
                 bytes_per_second: draft.overview.settings.rebalance_limit,
-                lineage: Some(lineage.clone()),
+                merge: Some(lineage.clone()),
             };
-            let Report::Fetched(outcomes) = world.order(&contact, order).await? else {
-                bail!("{contact}: its answer does not fit")
-            };
+            let outcomes = world.ask(&contact, &order).await?;
             outcomes.into_iter().collect::<Result<Vec<_>, _>>().map_err(anyhow::Error::msg)
         };
         let made = try_join_all(targets.iter().map(assemble)).await?;

@@ -22,7 +22,7 @@ use chores::Chores;
 use gauge::Gauge;
 use steering::Steering;
 
-use super::catalogue::{Lease, Request, Txn, keys};
+use super::catalogue::{Lease, Txn, keys, requests::Compact};
 use super::records::Id;
 use super::view::{Overview, View};
 use super::world::{RENEW_EVERY, World, leased};
@@ -169,7 +169,7 @@ impl<W: World + Clone + 'static> Planner<W> {
             return;
         }
         let key = keys::compaction_refusal();
-        let report = match self.world.catalogue(Request::Compact(old_revision)).await {
+        let report = match self.world.catalogue(&Compact(old_revision)).await {
             Ok(_) if self.view.overview.compaction_refusal.is_none() => return,
             Ok(_) => Txn::default().write(&key, None),
             Err(error) => {

@@ -10,9 +10,10 @@ use crate::pool::catalogue::{Found, Txn, keys};
 use crate::pool::commit::Draft;
 use crate::pool::plan::Standing;
 use crate::pool::records::{CopyName, Holder, Id, Retirement, Segment, SegmentId};
+use crate::pool::requests::{Condition, Fetch, Wanted};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
-use crate::pool::world::{Order, Report, Verdict, Wanted, World};
+use crate::pool::world::World;
 
 /// With a segment and a head for each, and their retirements, a batch fits one transaction.
 pub const MOST_JOBS: usize = 48;
@@ -110,16 +111,14 @@ impl<W: World> Batch<'_, W> {
         let ids: Vec<_> = wanted.iter().map(|wanted| wanted.segment).collect();
 
         let contact = draft.overview.roster.contact(target).context("the target has left the pool")?;
-        let order = Order::Fetch {
+        let order = Fetch {
             intent: draft.id,
             wanted,
             tables: self.tables(),
             bytes_per_second: self.bytes_per_second,
-            lineage: None,
+            merge: None,
         };
-        let Report::Fetched(outcomes) = self.world.order_watched(&contact, order, self.on_progress).await? else {
-            bail!("{contact}: its answer does not fit")
-        };
+        let outcomes = self.world.ask_with_updates(&contact, &order, self.on_progress).await?;
         let fault = outcomes
             .iter()
             .find_map(|outcome| outcome.as_ref().err())
@@ -151,7 +150,7 @@ impl<W: World> Batch<'_, W> {
         let ask = async |(worker, copies): (Id, Vec<CopyName>)| {
             let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
             let verdicts = self.world.check(&contact, &copies, self.tables(), reread).await?;
-            let sound = copies.into_iter().zip(verdicts).filter(|(_, verdict)| *verdict == Verdict::Sound);
+            let sound = copies.into_iter().zip(verdicts).filter(|(_, verdict)| *verdict == Condition::Sound);
             anyhow::Ok(sound.map(move |(copy, _)| (worker, copy)))
         };
         for answer in join_all(by_worker.into_iter().map(ask)).await {

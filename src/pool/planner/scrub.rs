@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use crate::pool::records::{CopyName, Id};
+use crate::pool::requests::{Condition, Contact};
 use crate::pool::view::View;
-use crate::pool::world::{Contact, Verdict, World};
+use crate::pool::world::World;
 use crate::wire::fingerprint;
 
 const COPIES_AT_ONCE: usize = 64;
@@ -35,7 +36,7 @@ pub fn has_its_moment(copy: &CopyName, period: Duration, from: SystemTime, to: S
 }
 
 /// Returns a verdict for each. The worker tells the catalogue of those that are not sound.
-pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<Vec<Verdict>> {
+pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<Vec<Condition>> {
     let mut verdicts = Vec::new();
     for some in copies.chunks(COPIES_AT_ONCE) {
         verdicts.extend(world.check(worker, some, Vec::new(), true).await?);

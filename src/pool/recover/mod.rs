@@ -12,8 +12,9 @@ use tokio::time::Instant;
 
 use super::catalogue::{MOST_OPS, MOST_TXN_BYTES, Txn, keys};
 use super::records::{Freeze, Id, Roster};
+use super::requests::{Inventory, TakeInventory};
 use super::view::{Overview, View};
-use super::world::{Inventory, LEASE_LENGTH, Order, Report, World};
+use super::world::{LEASE_LENGTH, World};
 
 const ASKED_AT_ONCE: usize = 32;
 
@@ -56,10 +57,10 @@ async fn take_stock(world: &impl World) -> Result<BTreeMap<Id, Inventory>> {
             silent.clear();
         }
         let asking = futures_util::stream::iter(&unasked)
-            .map(async |contact| (contact.id, world.order(contact, Order::Inventory).await));
+            .map(async |contact| (contact.id, world.ask(contact, &TakeInventory).await));
         for (id, report) in asking.buffered(ASKED_AT_ONCE).collect::<Vec<_>>().await {
             match report {
-                Ok(Report::Inventory(inventory)) => drop(inventories.insert(id, *inventory)),
+                Ok(inventory) => drop(inventories.insert(id, inventory)),
                 _ => drop(silent.insert(id, alive.contains_key(&id))),
             }
         }

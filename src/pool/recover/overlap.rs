@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::pool::format::worker::{Lineage, MergeInput};
+use crate::pool::format::worker::{MergeInput, MergeRecord};
 use crate::pool::records::{Id, Part};
 
 pub struct Overlap<'a> {
@@ -18,7 +18,7 @@ pub struct Overlap<'a> {
 }
 
 impl<'a> Overlap<'a> {
-    pub fn new(merges: impl Iterator<Item = &'a Lineage>) -> Self {
+    pub fn new(merges: impl Iterator<Item = &'a MergeRecord>) -> Self {
         Self {
             inputs: merges.map(|merge| (merge.part, &merge.inputs[..])).collect(),
             claimed: BTreeSet::new(),

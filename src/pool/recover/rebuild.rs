@@ -8,9 +8,10 @@ use crate::pool::catalogue::{Txn, Write, keys};
 use crate::pool::records::{
     CopyName, Head, Holder, Id, Intent, Member, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
 };
+use crate::pool::requests::Inventory;
 use crate::pool::settings::TableName;
 use crate::pool::view::View;
-use crate::pool::world::Inventory;
+
 use crate::wire::printable;
 
 const COPIES_PER_RETIREMENT: usize = 500;
@@ -22,7 +23,7 @@ struct Evidence<'a> {
     /// Every copy on a worker that answered.
     found: BTreeMap<SegmentId, Vec<(Id, CopyName)>>,
     /// Tables and parts that some commit has done away with.
-    gone: BTreeSet<Id>,
+    tombstones: BTreeSet<Id>,
     fresh_id: &'a dyn Fn() -> Id,
     notes: Vec<String>,
 }
@@ -71,7 +72,7 @@ impl Evidence<'_> {
             .values()
             .filter_map(|heads| heads.iter().copied().max_by_key(|head| head.version).cloned())
             .collect();
-        latest.retain(|head| !self.gone.contains(&head.table));
+        latest.retain(|head| !self.tombstones.contains(&head.table));
         latest.retain(|head| listed.contains_key(&head.table) || head.segment_ids().any(|id| self.exists(id)));
         // No part may belong to two tables, or dropping one would take it from the other. Nor may any row.
         let mut overlap = Overlap::new(self.inventories.values().flat_map(|inventory| &inventory.merges));
@@ -98,20 +99,20 @@ impl Evidence<'_> {
         // What was appended in a history that the latest head, or the drop, does not descend from.
         let mut forks = Vec::new();
         for head in versions.values().flatten() {
-            let kept = head.parts.iter().filter(|part| !self.gone.contains(&part.id) && self.is_whole(part));
+            let kept = head.parts.iter().filter(|part| !self.tombstones.contains(&part.id) && self.is_whole(part));
             let parts: Vec<_> = kept.filter_map(|part| overlap.claim(*part, self.is_on_disk(part))).collect();
             forks.extend((!parts.is_empty()).then(|| Head { table: (self.fresh_id)(), parts, ..(*head).clone() }));
         }
         let all_parts = versions.values().flatten().flat_map(|head| &head.parts);
-        self.gone.extend(all_parts.filter(|part| overlap.is_redundant(part)).map(|part| part.id));
+        self.tombstones.extend(all_parts.filter(|part| overlap.is_redundant(part)).map(|part| part.id));
 
         let dropped: Vec<_> = versions
             .values()
             .flatten()
-            .filter(|head| self.gone.contains(&head.table))
+            .filter(|head| self.tombstones.contains(&head.table))
             .flat_map(|head| &head.parts)
             .collect();
-        self.gone.extend(dropped.into_iter().map(|part| part.id));
+        self.tombstones.extend(dropped.into_iter().map(|part| part.id));
 
         let (mut tables, mut renamed) = (BTreeMap::new(), Vec::new());
         let (names, first_fork): (BTreeSet<_>, _) =
@@ -173,24 +174,24 @@ pub(super) fn rebuild(
         roster,
         inventories,
         found: BTreeMap::new(),
-        gone: BTreeSet::new(),
+        tombstones: BTreeSet::new(),
         fresh_id,
         notes: Vec::new(),
     };
     for (worker, inventory) in inventories {
-        evidence.gone.extend(&inventory.gone);
+        evidence.tombstones.extend(&inventory.tombstones);
         inventory.copies.iter().for_each(|copy| evidence.found.entry(copy.segment).or_default().push((*worker, *copy)));
     }
-    evidence.gone.extend(view.retirements.values().flat_map(|retirement| &retirement.gone));
+    evidence.tombstones.extend(view.retirements.values().flat_map(|retirement| &retirement.tombstones));
     for intent in view.intents.values() {
         if let Phase::Committed(receipt) = &intent.phase {
-            evidence.gone.extend(receipt.obsolete_parts.iter().chain(&receipt.dropped_table));
+            evidence.tombstones.extend(receipt.obsolete_parts.iter().chain(&receipt.dropped_table));
         }
     }
     let (tables, renamed) = evidence.tables();
     let segments: BTreeMap<_, _> =
         tables.values().flat_map(Head::segment_ids).filter_map(|id| Some((id, evidence.segment(id)?))).collect();
-    let Evidence { found, gone, mut notes, .. } = evidence;
+    let Evidence { found, tombstones, mut notes, .. } = evidence;
     let wanted: BTreeMap<_, _> =
         tables.values().flat_map(|head| head.parts.iter().map(|part| (part.id, head.holders_wanted()))).collect();
     assert_eq!(wanted.len(), tables.values().map(|head| head.parts.len()).sum::<usize>(), "no part is in two tables");
@@ -218,7 +219,7 @@ pub(super) fn rebuild(
         let new = Retirement {
             copies,
             aborted: old.aborted.filter(|intent| !in_use.contains(intent)),
-            gone: old.gone.clone(),
+            tombstones: old.tombstones.clone(),
         };
         if new != *old {
             txn = txn.put(&keys::retirement(*worker, *id), &new);
@@ -243,13 +244,16 @@ pub(super) fn rebuild(
     let confirmed: BTreeSet<_> = claims.map(|(_, copy)| copy.segment.part).collect();
     let is_doomed = |copy: &CopyName| match wanted.get(&copy.segment.part) {
         Some(wanted) => segments.get(&copy.segment).is_some_and(|segment| segment.holders.len() >= *wanted),
-        None => gone.contains(&copy.segment.part) || (silent.is_empty() && !confirmed.contains(&copy.segment.part)),
+        None => {
+            tombstones.contains(&copy.segment.part) || (silent.is_empty() && !confirmed.contains(&copy.segment.part))
+        }
     };
     let unused: Vec<_> = view.segments.iter().filter(|(id, _)| !wanted.contains_key(&id.part)).collect();
     let unseen = unused
         .iter()
         .flat_map(|(id, segment)| segment.holders.iter().map(|holder| (holder.worker, segment.copy(**id, holder))));
-    let orphans: Vec<_> = confirmed.iter().filter(|part| !wanted.contains_key(part) && !gone.contains(part)).collect();
+    let orphans: Vec<_> =
+        confirmed.iter().filter(|part| !wanted.contains_key(part) && !tombstones.contains(part)).collect();
     if let Some(first) = orphans.first() {
         notes.push(format!(
             "{} part(s) belong to no table that any worker remembers, and are kept: see POOL_DIR/segments/{first}-*",
@@ -267,7 +271,7 @@ pub(super) fn rebuild(
     // Whoever unlinks a copy must know why, in case the catalogue goes back again.
     let heads = inventories.values().flat_map(|inventory| &inventory.heads).chain(view.heads.values());
     let owners: BTreeMap<_, _> = heads
-        .filter(|head| gone.contains(&head.table))
+        .filter(|head| tombstones.contains(&head.table))
         .flat_map(|head| head.parts.iter().map(|part| (part.id, head.table)))
         .collect();
     for (worker, copies) in
@@ -276,11 +280,11 @@ pub(super) fn rebuild(
         let parts = copies
             .iter()
             .map(|copy| copy.segment.part)
-            .filter(|part| gone.contains(part) && !wanted.contains_key(part));
+            .filter(|part| tombstones.contains(part) && !wanted.contains_key(part));
         let reasons: BTreeSet<_> = parts.flat_map(|part| [Some(part), owners.get(&part).copied()]).flatten().collect();
         txn = txn.put(
             &keys::retirement(*worker, fresh_id()),
-            &Retirement { copies: copies.into(), aborted: None, gone: reasons.into_iter().collect() },
+            &Retirement { copies: copies.into(), aborted: None, tombstones: reasons.into_iter().collect() },
         );
     }
     txn = unused.iter().fold(txn, |txn, (id, _)| txn.write(&keys::segment(**id), None));
@@ -335,7 +339,7 @@ pub(super) fn rebuild(
         );
     }
     for (worker, inventory) in inventories {
-        txn = txn.write(&keys::mark(*worker), Some(&inventory.mark).filter(|mark| **mark > 0));
+        txn = txn.write(&keys::epoch(*worker), Some(&inventory.epoch).filter(|epoch| **epoch > 0));
     }
 
     if !silent.is_empty() {

@@ -20,7 +20,7 @@ use super::admin::{self, Removal};
 use super::catalogue::{MOST_OPS, Memory, Txn, keys};
 use super::commit::{Draft, Upload};
 use super::plan::Placer;
-use super::records::{CopyName, Head, Holder, Id, Meta, Part, Segment, SegmentId};
+use super::records::{CopyName, Head, Holder, Id, Part, Segment, SegmentId, StoredMeta};
 use super::settings::{Policy, Setting, TableName};
 use super::table::edits;
 use super::view::{Overview, View};
@@ -103,7 +103,7 @@ async fn write(
         table,
         version: 0,
         is_dir: false,
-        meta: Meta::default(),
+        meta: StoredMeta::default(),
         copies,
         policy: Policy::Defer,
         parts: Vec::new(),

@@ -97,7 +97,7 @@ async fn snapshot_with_a_second_holder(wire: &Wire, rows: std::ops::Range<u64>) 
         segment.holders[0].worker = second.id;
         txn = txn.put(&keys::segment(id), &segment);
     }
-    snapshot.handle(crate::pool::catalogue::Request::Txn(txn), tokio::time::Instant::now(), |_| Ok(())).unwrap();
+    snapshot.transact(txn, |_| Ok(())).unwrap();
     snapshot
 }
 
@@ -220,7 +220,7 @@ fn counters_at_their_limits_in_the_catalogue_cause_no_panic() {
         wire.attempt(txn.put(&keys::settings(), &view.overview.settings)).await.unwrap();
         add_rows(wire, 1..2).await;
         let worker = wire.sim.hosts.borrow()[0].platter.borrow().id;
-        wire.attempt(Txn::default().put(&keys::mark(worker), &u64::MAX)).await.unwrap();
+        wire.attempt(Txn::default().put(&keys::epoch(worker), &u64::MAX)).await.unwrap();
         sleep(SETTLING_TIME).await;
         let error = admin::scrub(wire).await.unwrap().workers.remove(0).damaged.unwrap_err();
         assert!(error.to_string().contains("impossible"), "{error}");

@@ -43,7 +43,12 @@ fn value(key: &str, bytes: &[u8]) -> Option<String> {
         }
     } else if key.starts_with(keys::RETIRED) {
         let retirement: Retirement = decode(bytes).ok()?;
-        format!("{} aborted={} gone={}", copies(&retirement.copies), ids(&retirement.aborted), ids(&retirement.gone))
+        format!(
+            "{} aborted={} gone={}",
+            copies(&retirement.copies),
+            ids(&retirement.aborted),
+            ids(&retirement.tombstones)
+        )
     } else if key == keys::roster().0 {
         list(decode::<Roster>(bytes).ok()?.members, |(id, member)| {
             format!("{}={id:.4}:{:?}", member.name, member.service)

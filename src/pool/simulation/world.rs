@@ -12,12 +12,17 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
 use super::story;
-use crate::pool::catalogue::{Found, Memory, OutOfSpace, Request, Response, Txn, keys};
+use crate::pool::catalogue::{
+    Found, Memory, OutOfSpace, Txn, TxnReply, keys,
+    requests::{Compact, GrantLease},
+};
 use crate::pool::format::decode;
 use crate::pool::planner::campaign;
 use crate::pool::records::{Contents, CopyName, Head, Id, Member, Retirement, Segment, Service};
-use crate::pool::worker::{Keeper, Membership, Memo, Shelf};
-use crate::pool::world::{Contact, Inventory, Order, Report, Verdict, Wanted, World};
+use crate::pool::requests::{Condition, Contact, Inventory, Wanted, WorkerService};
+use crate::pool::worker::{Membership, Memo, Shelf, Worker};
+use crate::pool::world::World;
+use crate::wire::request::{Answer, Call, Request};
 use crate::wire::{encode, hash};
 
 /// A segment's data is the numbers of the writes that made it.
@@ -37,7 +42,7 @@ pub struct Platter {
 #[derive(Default)]
 pub struct Host {
     pub platter: Rc<RefCell<Platter>>,
-    pub running: Option<(Rc<Keeper<Disk>>, JoinSet<()>)>,
+    pub running: Option<(Rc<Worker<Disk>>, JoinSet<()>)>,
     pub is_cut_off: bool,
     pub is_full: bool,
 }
@@ -88,8 +93,10 @@ impl Sim {
         self.violations.borrow_mut().extend((!holds).then(what));
     }
 
-    fn peek(&self, txn: Txn) -> Response {
-        self.catalogue.borrow_mut().handle(Request::Txn(txn), Instant::now(), |_| Ok(())).unwrap()
+    fn peek(&self, txn: Txn) -> TxnReply {
+        let mut catalogue = self.catalogue.borrow_mut();
+        catalogue.expire_leases(Instant::now());
+        catalogue.transact(txn, |_| Ok(())).unwrap()
     }
 
     pub fn heads(&self) -> Vec<Head> {
@@ -120,12 +127,13 @@ impl Sim {
         }
     }
 
-    fn apply(&self, request: Request) -> Result<Response> {
-        let writes = if let Request::Txn(txn) = &request { txn.writes.clone() } else { Vec::new() };
-        let takes_space = matches!(request, Request::Grant(..)) || writes.iter().any(|write| write.value.is_some());
+    fn apply(&self, request: Call) -> Result<Answer> {
+        let txn = request.open::<Txn>()?.map(|(txn, _)| txn);
+        let writes = if let Some(txn) = &txn { txn.writes.clone() } else { Vec::new() };
+        let takes_space = request.is::<GrantLease>() || writes.iter().any(|write| write.value.is_some());
         ensure!(!(takes_space && self.is_catalogue_full.get()), OutOfSpace);
-        ensure!(!(matches!(request, Request::Compact(_)) && self.refuses_compaction.get()), "permission denied");
-        let is_commit = matches!(&request, Request::Txn(txn) if txn.guards.contains(&(keys::freeze().0, None)));
+        ensure!(!(request.is::<Compact>() && self.refuses_compaction.get()), "permission denied");
+        let is_commit = matches!(&txn, Some(txn) if txn.guards.contains(&(keys::freeze().0, None)));
         let before =
             if writes.iter().any(|write| write.key.starts_with(keys::HEADS)) { self.heads() } else { Vec::new() };
         let held_before: Vec<_> = writes
@@ -139,15 +147,19 @@ impl Sim {
                 })
             })
             .collect();
-        let response = self.catalogue.borrow_mut().handle(request, Instant::now(), |_| Ok(()))?;
-        if self.told_since.is_some() && response.succeeded {
+        let mut succeeded = false;
+        let response = self.catalogue.borrow_mut().serve(&request, Instant::now(), |_| {
+            succeeded = true;
+            Ok(())
+        })?;
+        if self.told_since.is_some() && succeeded {
             writes.iter().filter_map(story::change).for_each(|change| self.tell(|| change));
         }
-        let gone =
+        let tombstones =
             before.iter().map(|head| head.table).filter(|table| self.heads().iter().all(|head| head.table != *table));
         // A recovery that drops a table has to answer for it.
-        self.dropped_tables.borrow_mut().extend(gone.filter(|_| is_commit));
-        for write in writes.iter().filter(|write| response.succeeded && write.key.starts_with(keys::RETIRED)) {
+        self.dropped_tables.borrow_mut().extend(tombstones.filter(|_| is_commit));
+        for write in writes.iter().filter(|write| succeeded && write.key.starts_with(keys::RETIRED)) {
             let Some(value) = &write.value else { continue };
             let (worker, retirement): (Id, Retirement) =
                 (write.key[keys::RETIRED.len()..][..32].parse()?, decode(value)?);
@@ -177,7 +189,7 @@ impl Sim {
         let (id, mut tasks) = (platter.borrow().id, JoinSet::new());
         let inventory =
             Inventory { copies: platter.borrow().copies.keys().copied().collect(), ..platter.borrow().memory.clone() };
-        let keeper = Rc::new(Keeper::new(id, Disk { sim: self.clone(), host: number, platter }, inventory));
+        let keeper = Rc::new(Worker::new(id, Disk { sim: self.clone(), host: number, platter }, inventory));
         let profile = Member {
             name: format!("w{number}"),
             address: number.to_string(),
@@ -215,7 +227,7 @@ impl Wire {
     pub async fn call<T: 'static>(
         &self,
         worker: &Contact,
-        work: impl AsyncFnOnce(&Keeper<Disk>, &Self) -> Result<T> + 'static,
+        work: impl AsyncFnOnce(&Worker<Disk>, &Self) -> Result<T> + 'static,
     ) -> Result<T> {
         let (number, (answer, answered)) = (worker.address.parse::<usize>()?, oneshot::channel());
         self.sim.delay().await;
@@ -239,7 +251,7 @@ impl Wire {
 }
 
 impl World for Wire {
-    async fn catalogue(&self, request: Request) -> Result<Response> {
+    async fn call_catalogue(&self, request: Call) -> Result<Answer> {
         let sim = self.sim.clone();
         sim.delay().await;
         ensure!(!self.is_cut_off(None) && !sim.is_catalogue_down.get(), "etcd is out of reach");
@@ -258,8 +270,14 @@ impl World for Wire {
         response
     }
 
-    async fn order_watched(&self, worker: &Contact, order: Order, _: &dyn Fn(u64)) -> Result<Report> {
-        self.call(worker, async |keeper, wire| keeper.obey(wire, order, &drop).await).await
+    async fn ask_with_updates<R: Request<Service = WorkerService>>(
+        &self,
+        worker: &Contact,
+        request: &R,
+        _: &dyn Fn(R::Update),
+    ) -> Result<R::Reply> {
+        let call = Call::new(request);
+        Ok(self.call(worker, async move |keeper, wire| keeper.answer(wire, &call, &drop).await).await?.open::<R>()?)
     }
 
     fn fresh_id(&self) -> Id {
@@ -292,7 +310,7 @@ impl Disk {
                     .cloned()
                     .filter(|data| contents(data) == copy.contents);
                 if data.is_none() {
-                    keeper.testify(wire, &[(copy, Verdict::Damaged)]).await?;
+                    keeper.testify(wire, &[(copy, Condition::Damaged)]).await?;
                 }
                 data.context("its copy is damaged")
             });
@@ -335,10 +353,10 @@ impl Shelf for Disk {
         Ok(())
     }
 
-    async fn examine(&self, copy: CopyName, reread: bool, _: &dyn Fn(u64)) -> Result<Verdict> {
+    async fn examine(&self, copy: CopyName, reread: bool, _: &dyn Fn(u64)) -> Result<Condition> {
         let is_sound =
             self.platter.borrow().copies.get(&copy).is_some_and(|data| !reread || contents(data) == copy.contents);
-        Ok(if is_sound { Verdict::Sound } else { Verdict::Damaged })
+        Ok(if is_sound { Condition::Sound } else { Condition::Damaged })
     }
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
@@ -361,21 +379,31 @@ impl Shelf for Disk {
         Ok(())
     }
 
-    async fn save_mark(&self, mark: u64) -> Result<()> {
+    async fn save_epoch(&self, epoch: u64) -> Result<()> {
         self.sim.delay().await;
-        self.platter.borrow_mut().memory.mark = mark;
+        self.platter.borrow_mut().memory.epoch = epoch;
         Ok(())
     }
 
     async fn save(&self, memo: &Memo) -> Result<()> {
-        let Memo { heads, forget, gone, charter, begun, settled, merge, forgotten_merges, begun_drop, ended_drop } =
-            memo;
+        let Memo {
+            heads,
+            forget,
+            tombstones,
+            description,
+            begun,
+            settled,
+            merge,
+            forgotten_merges,
+            begun_drop,
+            ended_drop,
+        } = memo;
         self.sim.delay().await;
-        if !heads.is_empty() || [forget, gone, begun, settled].iter().any(|ids| !ids.is_empty()) {
+        if !heads.is_empty() || [forget, tombstones, begun, settled].iter().any(|ids| !ids.is_empty()) {
             self.sim.tell(|| {
-                let [forget, gone, begun, settled] = [forget, gone, begun, settled].map(story::ids);
+                let [forget, tombstones, begun, settled] = [forget, tombstones, begun, settled].map(story::ids);
                 format!(
-                    "{:.4} notes {} forget={forget} gone={gone} begun={begun} settled={settled}",
+                    "{:.4} notes {} forget={forget} gone={tombstones} begun={begun} settled={settled}",
                     self.platter.borrow().id,
                     story::heads(heads)
                 )
@@ -385,16 +413,16 @@ impl Shelf for Disk {
         memory.heads.retain(|old| heads.iter().all(|new| new.table != old.table));
         memory.heads.extend_from_slice(heads);
         memory.heads.retain(|head| !forget.contains(&head.table));
-        memory.gone.extend(gone);
+        memory.tombstones.extend(tombstones);
         memory.merges.extend(merge.clone());
         memory.merges.retain(|merge| !forgotten_merges.contains(&merge.part));
         memory.drops.extend(begun_drop.clone());
         memory.drops.retain(|head| Some(head.table) != *ended_drop);
         memory.unconfirmed.extend(begun);
         memory.unconfirmed.retain(|part| !settled.contains(part));
-        if let Some(charter) = charter {
-            memory.roster = charter.roster.clone();
-            memory.settings = charter.settings.clone();
+        if let Some(description) = description {
+            memory.roster = description.roster.clone();
+            memory.settings = description.settings.clone();
         }
         Ok(())
     }

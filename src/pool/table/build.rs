@@ -68,7 +68,7 @@ pub struct Build {
     /// The directories of the table that have a default ACL of their own.
     with_default_acl: BTreeSet<RelPath>,
     scratch: Tree,
-    _entry: store::Entry,
+    _entry: store::StagedEntry,
     site: Site,
     name: RelPath,
 }

@@ -6,10 +6,10 @@ use crate::pool::World;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::records::{Head, Id};
+use crate::pool::requests::DropTable;
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
-use crate::pool::world::{Order, Report};
 
 pub(super) fn existing<'a>(name: &TableName, head: Option<&'a Head>) -> Result<&'a Head> {
     head.ok_or_else(|| anyhow!("the pool has no table {name}; `pts table list` shows those that it has"))
@@ -54,10 +54,9 @@ pub async fn drop_through_workers(world: &impl World, name: &TableName) -> Resul
         let mut confirmations = 0;
         let mut fault = anyhow!("too few are up");
         for worker in staying.iter().filter_map(|worker| overview.roster.contact(*worker)) {
-            match world.order(&worker, Order::Drop(head.clone())).await {
-                Ok(Report::Dropped(true)) => confirmations += 1,
-                Ok(Report::Dropped(false)) => continue 'changed,
-                Ok(_) => fault = anyhow!("{worker}: its answer does not fit"),
+            match world.ask(&worker, &DropTable(head.clone())).await {
+                Ok(true) => confirmations += 1,
+                Ok(false) => continue 'changed,
                 Err(error) => fault = error,
             }
             if confirmations == head.holders_wanted() {

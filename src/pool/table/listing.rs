@@ -18,15 +18,15 @@ pub struct Entry {
     pub body: Body,
 }
 
-impl From<Meta> for format::Meta {
+impl From<Meta> for format::StoredMeta {
     fn from(meta: Meta) -> Self {
         let mtime = format::Time { seconds: meta.mtime.seconds, nanos: meta.mtime.nanos };
         Self { mode: meta.mode, uid: meta.uid, gid: meta.gid, mtime }
     }
 }
 
-impl From<format::Meta> for Meta {
-    fn from(meta: format::Meta) -> Self {
+impl From<format::StoredMeta> for Meta {
+    fn from(meta: format::StoredMeta) -> Self {
         let mtime = Timestamp { seconds: meta.mtime.seconds, nanos: meta.mtime.nanos };
         Self { mode: meta.mode, uid: meta.uid, gid: meta.gid, mtime }
     }

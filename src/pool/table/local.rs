@@ -119,7 +119,7 @@ impl Local {
 
     /// For the head. A table that a recovery sets aside has that, but not the listing with the top's ACL, and
     /// under an ACL the group's bits are only a mask.
-    pub fn meta_without_acl(&self) -> records::Meta {
+    pub fn meta_without_acl(&self) -> records::StoredMeta {
         let mut meta = self.top.meta;
         if !self.top.xattrs.is_empty() {
             meta.mode &= creation_mode(&Attributes { xattrs: self.top.xattrs.clone(), ..meta.into() });

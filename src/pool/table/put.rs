@@ -18,7 +18,7 @@ use crate::io::blocking;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::Placer;
-use crate::pool::records::{Head, Meta, Part};
+use crate::pool::records::{Head, Part, StoredMeta};
 use crate::pool::settings::{Scope, TableName};
 use crate::pool::{Net, World};
 use crate::wire::printable;
@@ -178,7 +178,7 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
                 "COPIES of {name} was raised meanwhile, and nothing was appended; run this again"
             );
             head.parts.push(part);
-            head.meta.mtime = head.meta.mtime.max(Meta::from(local.top.meta).mtime);
+            head.meta.mtime = head.meta.mtime.max(StoredMeta::from(local.top.meta).mtime);
             Ok(Some(head))
         })
         .await

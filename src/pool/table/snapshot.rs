@@ -15,10 +15,11 @@ use crate::pool::catalogue::{Lease, Txn, keys};
 use crate::pool::channel::is_timeout;
 use crate::pool::frames::{Fault, Stretch, Unpacker};
 use crate::pool::records::{CopyName, Head, Id, Part, Reader, Segment, SegmentId};
+use crate::pool::requests::Contact;
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
-use crate::pool::world::{Contact, RENEW_EVERY, persistently};
+use crate::pool::world::{RENEW_EVERY, persistently};
 use crate::pool::{Net, World};
 
 pub struct Snapshot {

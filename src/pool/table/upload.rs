@@ -22,7 +22,8 @@ use crate::pool::frames::{Packer, Stretch};
 use crate::pool::net::Task;
 use crate::pool::plan::Placer;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Roster, Segment, SegmentId};
-use crate::pool::world::{Contact, Order, Report, Verdict, Wanted};
+use crate::pool::requests::{Condition, Contact, Fetch, Wanted};
+
 use crate::pool::{Net, World};
 
 const COPIES_AT_ONCE: usize = 4096;
@@ -199,7 +200,7 @@ impl Uploader {
             let checked = async {
                 for some in copies.chunks(COPIES_AT_ONCE) {
                     let verdicts = net.check(&worker, some, Vec::new(), false).await?;
-                    ensure!(verdicts.iter().all(|verdict| *verdict == Verdict::Sound), "it has lost a segment");
+                    ensure!(verdicts.iter().all(|verdict| *verdict == Condition::Sound), "it has lost a segment");
                 }
                 Ok(())
             };
@@ -224,17 +225,16 @@ impl Uploader {
         while holders.len() < self.holders_wanted {
             let (worker, sources) =
                 (self.choose(segment, holders.iter())?, holders.iter().map(|holder| (holder.clone(), copy)).collect());
-            let order = Order::Fetch {
+            let order = Fetch {
                 intent: self.intent,
                 wanted: vec![Wanted { segment, inputs: vec![sources] }],
                 tables: Vec::new(),
                 bytes_per_second: None,
-                lineage: None,
+                merge: None,
             };
-            let fetched = net.order(&worker, order).await.and_then(|report| match report {
-                Report::Fetched(outcomes) if outcomes == [Ok(contents)] => Ok(()),
-                Report::Fetched(outcomes) => bail!(outcomes.into_iter().find_map(Result::err).unwrap_or_default()),
-                _ => bail!("its answer does not fit"),
+            let fetched = net.ask(&worker, &order).await.and_then(|report| match report {
+                outcomes if outcomes == [Ok(contents)] => Ok(()),
+                outcomes => bail!(outcomes.into_iter().find_map(Result::err).unwrap_or_default()),
             });
             match self.unless_failed(&worker, fetched) {
                 Some(()) => holders.push(worker),

@@ -15,10 +15,11 @@ use super::spool::{self, Spool};
 use crate::config::{random, write_atomically};
 use crate::io::{blocking, sys};
 use crate::pool::Net;
-use crate::pool::format::worker::{Charter, Identity, Mark};
+use crate::pool::format::worker::{Epoch, Identity, PoolDescription};
 use crate::pool::format::{Stored, Unreadable, seal, unseal};
 use crate::pool::records::{Contents, CopyName, Id};
-use crate::pool::world::{Inventory, Verdict, Wanted};
+use crate::pool::requests::{Condition, Inventory, Wanted};
+
 use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced};
 use crate::wire::RelPath;
 
@@ -28,9 +29,9 @@ const TABLES: &str = "tables";
 const UNCONFIRMED: &str = "unconfirmed";
 const MERGES: &str = "merges";
 const DROPS: &str = "drops";
-const MARK: &str = "mark";
-const GONE: &str = "gone";
-const CHARTER: &str = "charter";
+const EPOCH: &str = "mark";
+const TOMBSTONES: &str = "gone";
+const DESCRIPTION: &str = "charter";
 /// Left free, so that a worker that is full can still witness commits and drops.
 const MOST_RESERVED_BYTES: u64 = 64 << 20;
 const MOST_HELD_FILES: usize = 256;
@@ -38,7 +39,7 @@ const MOST_HELD_FILES: usize = 256;
 pub struct Files {
     tree: Tree,
     staging: Staging,
-    mark: File,
+    epoch: File,
 }
 
 #[derive(Clone)]
@@ -68,9 +69,9 @@ fn read_identity(dir: &Path) -> Result<Option<Identity>> {
 }
 
 /// So that the drop which frees a full disk can be witnessed on it.
-fn make_room(gone: &File) {
-    let end = gone.metadata().map_or(0, |found| found.len());
-    let _ = rustix::fs::fallocate(gone, rustix::fs::FallocateFlags::KEEP_SIZE, end, 16 << 10);
+fn make_room(tombstones: &File) {
+    let end = tombstones.metadata().map_or(0, |found| found.len());
+    let _ = rustix::fs::fallocate(tombstones, rustix::fs::FallocateFlags::KEEP_SIZE, end, 16 << 10);
 }
 
 fn place(dir: &str, name: impl std::fmt::Display) -> io::Result<RelPath> {
@@ -110,19 +111,20 @@ impl Files {
         Ok(self.publish(&staged)?)
     }
 
-    fn gone(&self) -> io::Result<Vec<Id>> {
-        Ok(fs::read(self.path(GONE))?.as_chunks().0.iter().copied().map(Id).collect())
+    fn tombstones(&self) -> io::Result<Vec<Id>> {
+        Ok(fs::read(self.path(TOMBSTONES))?.as_chunks().0.iter().copied().map(Id).collect())
     }
 
-    fn add_gone(&self, ids: &[Id]) -> Result<()> {
-        let (file, spell) = (File::options().write(true).open(self.path(GONE))?, |ids: &[Id]| {
+    fn add_tombstones(&self, ids: &[Id]) -> Result<()> {
+        let (file, spell) = (File::options().write(true).open(self.path(TOMBSTONES))?, |ids: &[Id]| {
             ids.iter().flat_map(|id| id.0).collect::<Vec<_>>()
         });
         // An append that was cut short is overwritten.
         let count = file.metadata()?.len() as usize / size_of::<Id>();
         if count > 2 * REMEMBERED_DROPS {
-            let all = [&self.gone()?[..], ids].concat();
-            return self.write(vec![(RelPath::new(GONE)?, spell(&all[all.len().saturating_sub(REMEMBERED_DROPS)..]))]);
+            let all = [&self.tombstones()?[..], ids].concat();
+            return self
+                .write(vec![(RelPath::new(TOMBSTONES)?, spell(&all[all.len().saturating_sub(REMEMBERED_DROPS)..]))]);
         }
         file.write_all_at(&spell(ids), (count * size_of::<Id>()) as u64)?;
         make_room(&file);
@@ -142,17 +144,17 @@ impl Files {
                 .map(|entry| entry.map(|entry| entry.file_name()))
                 .collect::<io::Result<Vec<_>>>()
         };
-        let Charter { roster, settings } = read_sealed(&self.path(CHARTER))?.unwrap_or_default();
+        let PoolDescription { roster, settings } = read_sealed(&self.path(DESCRIPTION))?.unwrap_or_default();
         // A mark that cannot be read might have been any, so no catalogue is trusted until a recovery.
-        let mark = read_sealed(&self.path(MARK))?.map_or(1 << 62, Mark::count);
+        let epoch = read_sealed(&self.path(EPOCH))?.map_or(1 << 62, Epoch::count);
         Ok(Inventory {
-            mark,
+            epoch,
             roster,
             settings,
             heads: self.read_all(TABLES)?,
             merges: self.read_all(MERGES)?,
             drops: self.read_all(DROPS)?,
-            gone: self.gone()?,
+            tombstones: self.tombstones()?,
             unconfirmed: names(UNCONFIRMED)?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect(),
             copies: names(SEGMENTS)?.iter().filter_map(|name| CopyName::parse(name.to_str()?)).collect(),
         })
@@ -173,23 +175,23 @@ impl Disk {
         }
         let tree = Tree::open(dir)?;
         let open = |name| File::options().create(true).truncate(false).write(true).open(dir.join(name));
-        let mut mark = open(MARK)?;
+        let mut epoch = open(EPOCH)?;
         // The tasks of a role that has just stopped may hold it for a moment.
         let is_ours =
-            (0..200).any(|_| mark.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok());
+            (0..200).any(|_| epoch.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok());
         ensure!(is_ours, "another ptsd uses it; give each worker its own");
-        make_room(&open(GONE)?);
+        make_room(&open(TOMBSTONES)?);
         let identity = match read_identity(dir)? {
             Some(identity) => identity,
             None => {
-                mark.write_all(&seal(&Mark::new(0))).and_then(|()| mark.sync_all())?;
+                epoch.write_all(&seal(&Epoch::new(0))).and_then(|()| epoch.sync_all())?;
                 let identity = Identity::new(Id(random()?), pool);
                 write_atomically(&dir.join(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)?;
                 sys::sync_dir(File::open(dir.join(".."))?)?;
                 identity
             }
         };
-        let files = Files { staging: Staging::open(&tree, Owner::Copy)?, tree, mark };
+        let files = Files { staging: Staging::open(&tree, Owner::Copy)?, tree, epoch };
         let inventory = files.inventory()?;
         Ok((Self(files.into()), identity.id.parse()?, identity, inventory))
     }
@@ -256,11 +258,11 @@ impl Shelf for Disk {
         self.with_files(move |files| Ok(files.publish(&placed)?)).await
     }
 
-    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Verdict> {
+    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Condition> {
         match self.open_copy(copy).await? {
-            None => Ok(Verdict::Damaged),
+            None => Ok(Condition::Damaged),
             Some(file) if reread => examine(file, copy.contents, on_progress).await,
-            Some(_) => Ok(Verdict::Sound),
+            Some(_) => Ok(Condition::Sound),
         }
     }
 
@@ -276,10 +278,10 @@ impl Shelf for Disk {
         .await
     }
 
-    async fn save_mark(&self, mark: u64) -> Result<()> {
+    async fn save_epoch(&self, epoch: u64) -> Result<()> {
         // In place, and within one sector.
         self.with_files(move |files| {
-            Ok(files.mark.write_all_at(&seal(&Mark::new(mark)), 0).and_then(|()| files.mark.sync_data())?)
+            Ok(files.epoch.write_all_at(&seal(&Epoch::new(epoch)), 0).and_then(|()| files.epoch.sync_data())?)
         })
         .await
     }
@@ -292,8 +294,8 @@ impl Shelf for Disk {
         for part in &memo.begun {
             written.push((place(UNCONFIRMED, part)?, Vec::new()));
         }
-        if let Some(charter) = &memo.charter {
-            written.push((RelPath::new(CHARTER)?, seal(charter)));
+        if let Some(description) = &memo.description {
+            written.push((RelPath::new(DESCRIPTION)?, seal(description)));
         }
         if let Some(merge) = &memo.merge {
             written.push((place(MERGES, merge.part)?, seal(merge)));
@@ -305,12 +307,12 @@ impl Shelf for Disk {
         removed.extend(memo.settled.iter().map(|part| place(UNCONFIRMED, part)));
         removed.extend(memo.forgotten_merges.iter().map(|part| place(MERGES, part)));
         removed.extend(memo.ended_drop.map(|table| place(DROPS, table)));
-        let gone = memo.gone.clone();
+        let tombstones = memo.tombstones.clone();
         self.with_files(move |files| {
             // The new head comes first, so that a crash never leaves only word of what it replaced.
             files.write(written)?;
-            if !gone.is_empty() {
-                files.add_gone(&gone)?;
+            if !tombstones.is_empty() {
+                files.add_tombstones(&tombstones)?;
             }
             files.remove(removed.into_iter())
         })

@@ -6,12 +6,12 @@
 use anyhow::{Result, bail};
 
 use super::keeper::State;
-use super::{Keeper, Memo, Shelf};
-use crate::pool::catalogue::{Request, Txn, keys};
+use super::{Memo, Shelf, Worker};
+use crate::pool::catalogue::{Txn, keys};
 use crate::pool::records::{Freeze, Head, Intent, Phase, Reader, Receipt};
 use crate::pool::world::World;
 
-impl<S: Shelf> Keeper<S> {
+impl<S: Shelf> Worker<S> {
     /// False if the table is no longer as `head` says, and so was not dropped.
     pub(super) async fn begin_drop(&self, world: &S::World, head: Head) -> Result<bool> {
         let state = &mut *self.state.lock().await;
@@ -40,12 +40,12 @@ impl<S: Shelf> Keeper<S> {
         let key = keys::head(&head.name);
         loop {
             let found = self.consult(world, state, Txn::default().read(&key), false).await?;
-            let was_unlisted = state.gone.contains(&head.table);
+            let was_unlisted = state.tombstones.contains(&head.table);
             match found.get(&key)?.filter(|listed| listed.table == head.table) {
                 None if was_unlisted => return Ok(true),
                 None => {
-                    let gone = head.parts.iter().map(|part| part.id).chain([head.table]).collect();
-                    return self.remember(state, Memo { gone, ..Memo::default() }).await.map(|()| true);
+                    let tombstones = head.parts.iter().map(|part| part.id).chain([head.table]).collect();
+                    return self.remember(state, Memo { tombstones, ..Memo::default() }).await.map(|()| true);
                 }
                 // The mark could not be raised for this drop, so it does not show the loss.
                 Some(_) if was_unlisted => {
@@ -63,9 +63,7 @@ impl<S: Shelf> Keeper<S> {
                     return self.remember(state, memo).await.map(|()| false);
                 }
                 // `transact` would set the clock, which takes space. Views catch up when the receipt sets it.
-                Some(_) => {
-                    drop(world.catalogue(Request::Txn(Txn::unless_frozen().swap(&key, Some(head), None))).await?)
-                }
+                Some(_) => drop(world.catalogue(&Txn::unless_frozen().swap(&key, Some(head), None)).await?),
             }
         }
     }

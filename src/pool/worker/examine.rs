@@ -10,7 +10,8 @@ use crate::io::{Buffer, blocking};
 use crate::link::HEARTBEAT;
 use crate::pool::frames::{Fault, Unpacker};
 use crate::pool::records::Contents;
-use crate::pool::world::Verdict;
+use crate::pool::requests::Condition;
+
 use crate::store::content;
 
 fn unpack(file: &File, contents: Contents, read_bytes: &AtomicU64) -> Result<(), Fault> {
@@ -26,7 +27,7 @@ fn unpack(file: &File, contents: Contents, read_bytes: &AtomicU64) -> Result<(),
     Ok(())
 }
 
-pub(super) async fn examine(file: File, contents: Contents, on_progress: &dyn Fn(u64)) -> Result<Verdict> {
+pub(super) async fn examine(file: File, contents: Contents, on_progress: &dyn Fn(u64)) -> Result<Condition> {
     let read_bytes = Arc::new(AtomicU64::new(0));
     let counter = read_bytes.clone();
     let mut unpacking = std::pin::pin!(blocking(move || unpack(&file, contents, &counter)));
@@ -34,9 +35,9 @@ pub(super) async fn examine(file: File, contents: Contents, on_progress: &dyn Fn
         let outcome = tokio::time::timeout(HEARTBEAT, &mut unpacking).await;
         on_progress(read_bytes.swap(0, Relaxed));
         match outcome {
-            Ok(Ok(())) => return Ok(Verdict::Sound),
-            Ok(Err(Fault::Damaged)) => return Ok(Verdict::Damaged),
-            Ok(Err(Fault::Miscoded)) => return Ok(Verdict::Miscoded),
+            Ok(Ok(())) => return Ok(Condition::Sound),
+            Ok(Err(Fault::Damaged)) => return Ok(Condition::Damaged),
+            Ok(Err(Fault::Miscoded)) => return Ok(Condition::Miscoded),
             Ok(Err(newer @ Fault::Newer(_))) => return Err(newer.into()),
             Err(_) => {}
         }

@@ -10,25 +10,26 @@ use tokio::sync::{Mutex, Notify};
 
 use super::shelf::{Memo, REMEMBERED_DROPS, REMEMBERED_MERGES, Shelf};
 use crate::pool::catalogue::{Found, Txn, keys};
-use crate::pool::format::worker::{Charter, Lineage};
+use crate::pool::format::worker::{MergeRecord, PoolDescription};
 use crate::pool::records::{CopyName, Freeze, Head, Id, Intent, Member, Phase, Retirement, Roster, SegmentId};
+use crate::pool::requests::Inventory;
 use crate::pool::settings::{Settings, TableName};
-use crate::pool::world::{Inventory, World, persistently};
+use crate::pool::world::{World, persistently};
 
 const RETIREMENTS_AT_ONCE: usize = 64;
 const MOST_INTENTS: usize = 5000;
 
 pub(super) struct State {
-    mark: u64,
+    epoch: u64,
     pub roster: Roster,
     settings: Settings,
     /// The catalogue's, when those two were read.
-    stamp: Option<Id>,
+    generation: Option<Id>,
     heads: BTreeMap<Id, Head>,
-    pub gone: Vec<Id>,
+    pub tombstones: Vec<Id>,
     unconfirmed: BTreeSet<Id>,
     copies: BTreeSet<CopyName>,
-    merges: Vec<Lineage>,
+    merges: Vec<MergeRecord>,
     /// By table.
     pub drops: BTreeMap<Id, Head>,
 }
@@ -52,7 +53,7 @@ fn heads_in(found: &Found, tables: &[TableName]) -> Result<Vec<Head>> {
     tables.iter().filter_map(|name| found.get(&keys::head(name)).transpose()).collect()
 }
 
-pub struct Keeper<S> {
+pub struct Worker<S> {
     pub id: Id,
     pub shelf: S,
     /// Notified when the roster or the settings turn out to have changed.
@@ -61,11 +62,11 @@ pub struct Keeper<S> {
     pub(super) state: Mutex<State>,
 }
 
-impl<S: Shelf> Keeper<S> {
+impl<S: Shelf> Worker<S> {
     pub fn new(
         id: Id,
         shelf: S,
-        Inventory { mark, roster, settings, heads, gone, unconfirmed, copies, merges, drops }: Inventory,
+        Inventory { epoch, roster, settings, heads, tombstones, unconfirmed, copies, merges, drops }: Inventory,
     ) -> Self {
         let heads = heads.into_iter().map(|head| (head.table, head)).collect();
         Self {
@@ -73,12 +74,12 @@ impl<S: Shelf> Keeper<S> {
             shelf,
             news: Notify::new(),
             state: State {
-                mark,
+                epoch,
                 roster,
                 settings,
-                stamp: None,
+                generation: None,
                 heads,
-                gone,
+                tombstones,
                 unconfirmed,
                 copies: copies.into_iter().collect(),
                 merges,
@@ -94,30 +95,30 @@ impl<S: Shelf> Keeper<S> {
 
     /// Reads from a catalogue that is not frozen and has lost nothing. With `acts`, the mark moves on.
     pub(super) async fn consult(&self, world: &S::World, state: &mut State, reads: Txn, acts: bool) -> Result<Found> {
-        let (key, freeze) = (keys::mark(self.id), keys::freeze());
+        let (key, freeze) = (keys::epoch(self.id), keys::freeze());
         loop {
             let mut txn = reads
                 .clone()
                 .read(&key)
                 .read(&freeze)
                 .expect(&freeze, None)
-                .expect(&key, Some(&state.mark).filter(|mark| **mark > 0));
-            let next_mark = state.mark.checked_add(1).context("this worker's mark in the catalogue is impossible")?;
+                .expect(&key, Some(&state.epoch).filter(|epoch| **epoch > 0));
+            let next_mark = state.epoch.checked_add(1).context("this worker's mark in the catalogue is impossible")?;
             if acts {
                 txn = txn.put(&key, &next_mark);
             }
             let found = world.transact(txn).await?;
             if found.succeeded {
                 if acts {
-                    state.mark = next_mark;
-                    self.shelf.save_mark(state.mark).await?;
+                    state.epoch = next_mark;
+                    self.shelf.save_epoch(state.epoch).await?;
                 }
                 return Ok(found);
             }
             match (found.get(&freeze)?, found.get(&key)?) {
                 (Some(freeze), _) => bail!(freeze),
                 // An earlier step went through, although its answer was lost.
-                (None, Some(theirs)) if theirs > state.mark => state.mark = theirs,
+                (None, Some(theirs)) if theirs > state.epoch => state.epoch = theirs,
                 // It was emptied before it was removed, so it has nothing to add.
                 (None, _) if state.roster.members.get(&self.id).is_some_and(Member::is_removed) => {
                     bail!("this worker was removed")
@@ -138,7 +139,7 @@ impl<S: Shelf> Keeper<S> {
         memo.settled.extend(memo.heads.iter().flat_map(|head| &head.parts).map(|part| part.id));
         memo.settled.retain(|part| state.unconfirmed.contains(part));
         memo.heads.retain(|head| state.heads.get(&head.table) != Some(head));
-        memo.forget.extend(memo.gone.iter().filter(|id| state.heads.contains_key(id)));
+        memo.forget.extend(memo.tombstones.iter().filter(|id| state.heads.contains_key(id)));
         // A copy that no head here accounts for any longer needs another reason on record.
         let old =
             memo.heads.iter().map(|head| &head.table).chain(&memo.forget).filter_map(|table| state.heads.get(table));
@@ -147,7 +148,7 @@ impl<S: Shelf> Keeper<S> {
             .flat_map(|head| &head.parts)
             .map(|part| part.id)
             .filter(|part| !listed.contains(part) && state.holds(*part));
-        memo.gone.extend(unlisted.filter(|part| !memo.gone.contains(part)).collect::<BTreeSet<_>>());
+        memo.tombstones.extend(unlisted.filter(|part| !memo.tombstones.contains(part)).collect::<BTreeSet<_>>());
         let surplus_merges = state.merges.len().saturating_sub(REMEMBERED_MERGES);
         memo.forgotten_merges = state.merges[..surplus_merges].iter().map(|merge| merge.part).collect();
         self.shelf.save(&memo).await?;
@@ -159,13 +160,13 @@ impl<S: Shelf> Keeper<S> {
         memo.forget.iter().for_each(|table| drop(state.heads.remove(table)));
         state.unconfirmed.retain(|part| !memo.settled.contains(part));
         state.unconfirmed.extend(memo.begun);
-        state.gone.extend(memo.gone);
-        if state.gone.len() > 2 * REMEMBERED_DROPS {
-            state.gone.drain(..state.gone.len() - REMEMBERED_DROPS);
+        state.tombstones.extend(memo.tombstones);
+        if state.tombstones.len() > 2 * REMEMBERED_DROPS {
+            state.tombstones.drain(..state.tombstones.len() - REMEMBERED_DROPS);
         }
-        if let Some(charter) = memo.charter {
-            state.roster = charter.roster;
-            state.settings = charter.settings;
+        if let Some(description) = memo.description {
+            state.roster = description.roster;
+            state.settings = description.settings;
         }
         Ok(())
     }
@@ -176,11 +177,12 @@ impl<S: Shelf> Keeper<S> {
         let retired = keys::retirements_of(self.id);
         loop {
             let state = &mut *self.state.lock().await;
-            let found =
-                self.consult(world, state, Txn::default().read(&keys::stamp()).read_under(&retired, 1), false).await?;
+            let found = self
+                .consult(world, state, Txn::default().read(&keys::generation()).read_under(&retired, 1), false)
+                .await?;
             if !found.by_id::<Retirement>(&retired)?.is_empty() {
                 self.collect(world, state).await?;
-            } else if found.get(&keys::stamp())? != state.stamp {
+            } else if found.get(&keys::generation())? != state.generation {
                 self.learn_charter(world, state).await?;
             } else {
                 return Ok(());
@@ -190,14 +192,14 @@ impl<S: Shelf> Keeper<S> {
 
     async fn learn_charter(&self, world: &S::World, state: &mut State) -> Result<()> {
         self.news.notify_one();
-        let reads = Txn::default().read(&keys::stamp()).read(&keys::roster()).read(&keys::settings());
+        let reads = Txn::default().read(&keys::generation()).read(&keys::roster()).read(&keys::settings());
         let found = self.consult(world, state, reads, true).await?;
-        let charter = Charter {
+        let description = PoolDescription {
             roster: found.get(&keys::roster())?.unwrap_or_default(),
             settings: found.get(&keys::settings())?.unwrap_or_default(),
         };
-        self.remember(state, Memo { charter: Some(charter), ..Memo::default() }).await?;
-        state.stamp = found.get(&keys::stamp())?;
+        self.remember(state, Memo { description: Some(description), ..Memo::default() }).await?;
+        state.generation = found.get(&keys::generation())?;
         Ok(())
     }
 
@@ -205,7 +207,7 @@ impl<S: Shelf> Keeper<S> {
     async fn collect(&self, world: &S::World, state: &mut State) -> Result<()> {
         let retired = keys::retirements_of(self.id);
         let found = self.consult(world, state, Txn::default().read_under(&retired, RETIREMENTS_AT_ONCE), true).await?;
-        let (mut doomed, mut gone, mut aborted, mut done) = (Vec::new(), Vec::new(), Vec::new(), Txn::default());
+        let (mut doomed, mut tombstones, mut aborted, mut done) = (Vec::new(), Vec::new(), Vec::new(), Txn::default());
         for (id, retirement) in found.by_id::<Retirement>(&retired)? {
             doomed.extend(retirement.copies);
             doomed.extend(
@@ -214,12 +216,12 @@ impl<S: Shelf> Keeper<S> {
                     .iter()
                     .flat_map(|aborted| state.copies.iter().filter(move |copy| copy.intent == *aborted)),
             );
-            gone.extend(retirement.gone);
+            tombstones.extend(retirement.tombstones);
             aborted.extend(retirement.aborted);
             done = done.write(&keys::retirement(self.id, id), None);
         }
         // On a full disk this can be noted only once there is room.
-        let noted = self.remember(state, Memo { gone: gone.clone(), ..Memo::default() }).await;
+        let noted = self.remember(state, Memo { tombstones: tombstones.clone(), ..Memo::default() }).await;
         self.shelf.unlink(doomed.clone()).await?;
         for copy in &doomed {
             state.copies.remove(copy);
@@ -244,7 +246,12 @@ impl<S: Shelf> Keeper<S> {
         let settled = parts.into_iter().chain(aborted).filter(|part| !state.holds(*part)).collect();
         self.remember(
             state,
-            Memo { forget, settled, gone: if noted.is_ok() { Vec::new() } else { gone }, ..Memo::default() },
+            Memo {
+                forget,
+                settled,
+                tombstones: if noted.is_ok() { Vec::new() } else { tombstones },
+                ..Memo::default()
+            },
         )
         .await?;
         world.attempt(done).await.map(drop)
@@ -258,11 +265,11 @@ impl<S: Shelf> Keeper<S> {
         intent: Id,
         staged: Vec<(S::Staged, CopyName)>,
         tables: &[TableName],
-        merge: Option<Lineage>,
+        merge: Option<MergeRecord>,
     ) -> Result<()> {
         assert!(staged.iter().all(|(_, copy)| copy.intent == intent), "an abort would not find these copies");
         let state = &mut *self.state.lock().await;
-        let reads = read_heads(Txn::default().read(&keys::intent(intent)).read(&keys::stamp()), tables);
+        let reads = read_heads(Txn::default().read(&keys::intent(intent)).read(&keys::generation()), tables);
         let is_new_part =
             staged.iter().any(|(_, copy)| copy.segment.part == intent) && !state.unconfirmed.contains(&intent);
         // A long put should outlast a restart of etcd.
@@ -278,18 +285,18 @@ impl<S: Shelf> Keeper<S> {
             "the pool has given this write up"
         );
         // A recovery must know of every worker that may have witnessed this write's commit.
-        if found.get(&keys::stamp())? != state.stamp {
+        if found.get(&keys::generation())? != state.generation {
             self.learn_charter(world, state).await?;
         }
         let heads = heads_in(&found, tables)?;
-        let gone = staged
+        let tombstones = staged
             .iter()
             .map(|(_, copy)| copy.segment.part)
             .filter(|part| *part != intent && !lists(&heads, *part))
             .collect();
         self.remember(
             state,
-            Memo { heads, gone, merge, begun: Vec::from_iter(is_new_part.then_some(intent)), ..Memo::default() },
+            Memo { heads, tombstones, merge, begun: Vec::from_iter(is_new_part.then_some(intent)), ..Memo::default() },
         )
         .await?;
         // Listed first, so that an abort finds them even if only some of the renames succeed.
@@ -307,8 +314,8 @@ impl<S: Shelf> Keeper<S> {
         };
         let heads = Vec::from_iter(found.get(&keys::head(table))?);
         let overtaken = Some(intent).filter(|part| state.holds(*part) && !lists(&heads, *part));
-        let gone = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).chain(overtaken).collect();
-        self.remember(state, Memo { heads, gone, settled: vec![intent], ..Memo::default() }).await
+        let tombstones = receipt.obsolete_parts.into_iter().chain(receipt.dropped_table).chain(overtaken).collect();
+        self.remember(state, Memo { heads, tombstones, settled: vec![intent], ..Memo::default() }).await
     }
 
     /// Vouches, and makes sure that it has the heads that list these copies.
@@ -322,14 +329,14 @@ impl<S: Shelf> Keeper<S> {
     }
 
     pub(super) async fn inventory(&self) -> Inventory {
-        let State { mark, roster, settings, heads, gone, unconfirmed, copies, merges, drops, .. } =
+        let State { epoch, roster, settings, heads, tombstones, unconfirmed, copies, merges, drops, .. } =
             &*self.state.lock().await;
         Inventory {
-            mark: *mark,
+            epoch: *epoch,
             roster: roster.clone(),
             settings: settings.clone(),
             heads: heads.values().cloned().collect(),
-            gone: gone.clone(),
+            tombstones: tombstones.clone(),
             unconfirmed: unconfirmed.clone(),
             copies: copies.iter().copied().collect(),
             merges: merges.clone(),

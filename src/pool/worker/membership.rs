@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Keeper, Shelf};
+use super::{Shelf, Worker};
 use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, OutOfSpace, Txn, keys};
 use crate::pool::format::encode;
 use crate::pool::records::{Alive, CATALOGUE_FORMAT, Id, Member, Progress, Service};
@@ -30,7 +30,7 @@ pub struct Presence {
 }
 
 pub struct Membership<'a, S: Shelf> {
-    pub keeper: &'a Keeper<S>,
+    pub keeper: &'a Worker<S>,
     pub world: &'a S::World,
     pub profile: &'a Member,
     pub presence: &'a watch::Sender<Presence>,
@@ -73,12 +73,12 @@ impl<S: Shelf> Membership<'_, S> {
         }
     }
 
-    /// Returns whether the lease is still good. `stamp` is the one at which this lease last enrolled.
-    async fn beat(&self, lease: Lease, stamp: &Cell<Option<Id>>) -> Result<bool> {
+    /// Returns whether the lease is still good. `generation` is the one at which this lease last enrolled.
+    async fn beat(&self, lease: Lease, generation: &Cell<Option<Id>>) -> Result<bool> {
         let key = keys::alive(self.keeper.id);
         let reads = Txn::default()
             .read(&key)
-            .read(&keys::stamp())
+            .read(&keys::generation())
             .read(&keys::progress())
             .read(&keys::planner())
             .read(&keys::freeze());
@@ -93,8 +93,8 @@ impl<S: Shelf> Membership<'_, S> {
                 printable(&twin.address)
             );
         }
-        let (is_first, mut state) = (stamp.get().is_none(), self.presence.borrow().state.clone());
-        if is_first || stamp.get() != found.get(&keys::stamp())? {
+        let (is_first, mut state) = (generation.get().is_none(), self.presence.borrow().state.clone());
+        if is_first || generation.get() != found.get(&keys::generation())? {
             state = match self.enrol().await? {
                 Service::New | Service::Settled => "up",
                 Service::Draining(_) => "draining",
@@ -104,7 +104,7 @@ impl<S: Shelf> Membership<'_, S> {
             if state == "removed" && self.presence.borrow().state != state {
                 tracing::warn!("pool: this worker was removed, and stays out until its POOL_DIR is emptied");
             }
-            stamp.set(Some(found.get(&keys::stamp())?.unwrap_or_default()));
+            generation.set(Some(found.get(&keys::generation())?.unwrap_or_default()));
         }
         let is_news = listed.is_none_or(|listed| listed.free_bytes.abs_diff(alive.free_bytes) > alive.free_bytes / 16);
         if is_first || is_news {
@@ -138,10 +138,10 @@ impl<S: Shelf> Membership<'_, S> {
         let beating = async {
             loop {
                 let term = leased(self.world, async |lease| {
-                    let stamp = Cell::new(None);
+                    let generation = Cell::new(None);
                     let beats = async {
                         while self
-                            .beat(lease, &stamp)
+                            .beat(lease, &generation)
                             .await
                             .inspect(|_| note(None))
                             .map_err(|error| note(Some(error)))

@@ -1,11 +1,11 @@
 //! A `ptsd` as a worker of a pool.
 
+mod answers;
 mod disk;
 mod drops;
 mod examine;
 mod keeper;
 mod membership;
-mod orders;
 mod serve;
 mod shelf;
 mod spool;
@@ -18,18 +18,19 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
 
 use disk::Disk;
-pub use keeper::Keeper;
+pub use keeper::Worker;
 pub use membership::{Membership, Presence};
 pub use shelf::{Memo, Shelf};
 
 use super::catalogue::Embedded;
 use super::records::{Id, Member, Service};
+use super::requests::Inventory;
 use super::view::Overview;
-use super::world::{Inventory, RENEW_EVERY};
+use super::world::RENEW_EVERY;
 use super::{Access, planner, recover};
 use crate::config::{CatalogueChoice, Config, Home};
 use crate::engine::Receivers;
-use crate::io::{Backend, Worker, blocking, cores};
+use crate::io::{Backend, IoThread, blocking, cores};
 use crate::link::{Keys, Link};
 use crate::wire::printable;
 
@@ -41,12 +42,12 @@ const MOST_RECEIVERS: usize = 16;
 /// It lives on the daemon's thread, and has two of its own.
 pub struct Role {
     access: Access,
-    keeper: Arc<Keeper<Disk>>,
+    keeper: Arc<Worker<Disk>>,
     presence: watch::Receiver<Presence>,
     /// Each task holds a receiver until it has ended.
     stop: watch::Sender<bool>,
     calls: Cell<usize>,
-    _threads: [Worker; 2],
+    _threads: [IoThread; 2],
 }
 
 fn check_last_worker(id: Id, pool: &str, inventory: &Inventory) -> Result<()> {
@@ -69,12 +70,12 @@ fn check_last_worker(id: Id, pool: &str, inventory: &Inventory) -> Result<()> {
 }
 
 /// Also returns whether it comes from an embedded pool, and has yet to bring its tables into etcd.
-fn open(home: &Home, config: &Config) -> Result<(Keeper<Disk>, bool)> {
+fn open(home: &Home, config: &Config) -> Result<(Worker<Disk>, bool)> {
     let pool = Some(&*config.pool.name).filter(|_| config.pool.catalogue != Some(CatalogueChoice::Embedded));
     let (disk, id, identity, inventory) = Disk::open(&home.pool_dir(config), pool)?;
-    let (before, is_unused) = (identity.pool.as_deref(), inventory.mark == 0);
+    let (before, is_unused) = (identity.pool.as_deref(), inventory.epoch == 0);
     match (before, pool) {
-        _ if before == pool => return Ok((Keeper::new(id, disk, inventory), false)),
+        _ if before == pool => return Ok((Worker::new(id, disk, inventory), false)),
         _ if is_unused => {}
         (Some(before), Some(_)) => {
             bail!("it belongs to the pool {0}; set POOL_NAME={0}, or use another POOL_DIR", printable(before))
@@ -89,7 +90,7 @@ fn open(home: &Home, config: &Config) -> Result<(Keeper<Disk>, bool)> {
     if !is_newcomer {
         disk.move_to(id, pool)?;
     }
-    Ok((Keeper::new(id, disk, inventory), is_newcomer))
+    Ok((Worker::new(id, disk, inventory), is_newcomer))
 }
 
 async fn stopped(stop: &mut watch::Receiver<bool>) {
@@ -99,7 +100,7 @@ async fn stopped(stop: &mut watch::Receiver<bool>) {
 /// Recovers unasked where all that the old catalogue knew is on this one disk: in an embedded pool, and once on `entering` etcd's.
 async fn rebuild_alone(
     access: Access,
-    keeper: Arc<Keeper<Disk>>,
+    keeper: Arc<Worker<Disk>>,
     mut presence: watch::Receiver<Presence>,
     mut entering: Option<String>,
 ) {
@@ -147,8 +148,8 @@ impl Role {
         };
         let (report, presence) = watch::channel(Presence { state: "joining".into(), ..Presence::default() });
         let threads = [
-            Worker::start("pts-member".into(), None, Backend::Epoll)?,
-            Worker::start("pts-plan".into(), None, Backend::Epoll)?,
+            IoThread::start("pts-member".into(), None, Backend::Epoll)?,
+            IoThread::start("pts-plan".into(), None, Backend::Epoll)?,
         ];
 
         let (reach, own, mut stopping) = (access.clone(), keeper.clone(), stop.subscribe());

@@ -12,15 +12,16 @@ use tokio::time::timeout;
 
 use super::disk::Disk;
 use super::spool::Spool;
-use super::{Keeper, Shelf};
-use crate::io::file::{Segment, read_at, read_direct};
+use super::{Shelf, Worker};
+use crate::io::file::{FileSlice, read_at, read_direct};
 use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 use crate::link::{HEARTBEAT, Meter, Parked};
-use crate::pool::catalogue::{Lease, Request};
+use crate::pool::catalogue::{Lease, requests::RenewLease};
 use crate::pool::channel::Channel;
-use crate::pool::net::{Answer, Call, IDLE_LIFE, Piece, Task, block_bytes};
+use crate::pool::net::{Envelope, IDLE_LIFE, Piece, Task, Utterance, block_bytes};
 use crate::pool::records::{Contents, CopyName, Id, SegmentId};
-use crate::pool::world::{RENEW_EVERY, Verdict};
+use crate::pool::requests::Condition;
+use crate::pool::world::RENEW_EVERY;
 use crate::pool::{Access, Net, World};
 use crate::store::cache;
 use crate::wire::encode;
@@ -29,26 +30,34 @@ struct Server {
     channel: Channel,
     meter: Arc<Meter>,
     net: Net,
-    keeper: Arc<Keeper<Disk>>,
+    keeper: Arc<Worker<Disk>>,
 }
 
-pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Keeper<Disk>>) -> io::Result<Infallible> {
+pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Worker<Disk>>) -> io::Result<Infallible> {
     let meter = Arc::<Meter>::default();
     let channel = Channel::new(link, meter.clone(), 2 * IDLE_LIFE)?;
     let server = Server { channel, meter, net: access.net(), keeper };
     let Server { channel, net, keeper, .. } = &server;
     loop {
         match channel.receive().await? {
-            Call::Catalogue(request) if access.is_embedded() => {
-                server.answer(async |_| net.catalogue(request).await).await?
+            Envelope::Catalogue(request) if access.is_embedded() => {
+                server.answer(async |_| net.call_catalogue(request).await).await?
             }
-            Call::Catalogue(_) => server.refuse(anyhow!("it runs with POOL set to etcd; restart it")).await?,
-            Call::Worker(id, _) if id != keeper.id => server.refuse(anyhow!("another disk is there now")).await?,
-            Call::Worker(_, Task::Order(order)) => {
-                server.answer(async |on_progress| keeper.obey(net, order, on_progress).await).await?
+            Envelope::Catalogue(_) => server.refuse(anyhow!("it runs with POOL set to etcd; restart it")).await?,
+            Envelope::Worker(id, _) if id != keeper.id => server.refuse(anyhow!("another disk is there now")).await?,
+            Envelope::Worker(_, Task::Order(order)) => {
+                server
+                    .answer(async |on_progress| {
+                        keeper
+                            .answer(net, &order, &|update| {
+                                update.open::<crate::pool::requests::Check>().into_iter().for_each(on_progress)
+                            })
+                            .await
+                    })
+                    .await?
             }
-            Call::Worker(_, Task::Read { copy, bytes_per_second }) => server.read(copy, bytes_per_second).await?,
-            Call::Worker(_, Task::Store { intent, segment, lease }) => server.store(intent, segment, lease).await?,
+            Envelope::Worker(_, Task::Read { copy, bytes_per_second }) => server.read(copy, bytes_per_second).await?,
+            Envelope::Worker(_, Task::Store { intent, segment, lease }) => server.store(intent, segment, lease).await?,
         }
     }
 }
@@ -59,24 +68,24 @@ async fn read_block(file: &Arc<File>, direct: Option<&Arc<File>>, offset: u64, l
     if let Some(direct) = direct.filter(|_| length >= PAGE_BYTES && offset.is_multiple_of(PAGE_BYTES as u64)) {
         let pages = length - length % PAGE_BYTES;
         let outcome;
-        (block, outcome) = read_direct(block, Segment { file: direct.clone(), offset, range: 0..pages }).await;
+        (block, outcome) = read_direct(block, FileSlice { file: direct.clone(), offset, range: 0..pages }).await;
         filled = outcome.map_or(0, |()| pages);
     }
     if filled == length {
         return Ok(block);
     }
-    let rest = Segment { file: file.clone(), offset: offset + filled as u64, range: filled..length };
+    let rest = FileSlice { file: file.clone(), offset: offset + filled as u64, range: filled..length };
     let (block, outcomes) = read_at(block, vec![rest]).await;
     outcomes.into_iter().collect::<io::Result<()>>().map(|()| block)
 }
 
 impl Server {
-    async fn say(&self, answer: &Answer) -> io::Result<()> {
+    async fn say(&self, answer: &Utterance) -> io::Result<()> {
         self.channel.send(answer).await
     }
 
     async fn refuse(&self, error: anyhow::Error) -> io::Result<()> {
-        self.say(&Answer::Failed(format!("{error:#}"))).await
+        self.say(&Utterance::Failed(format!("{error:#}"))).await
     }
 
     /// Gives signs of life until there is a result.
@@ -87,11 +96,11 @@ impl Server {
         let outcome = loop {
             match timeout(HEARTBEAT, &mut work).await {
                 Ok(outcome) => break outcome,
-                Err(_) => self.say(&Answer::Working(done.take())).await?,
+                Err(_) => self.say(&Utterance::Working(done.take())).await?,
             }
         };
         if done.get() > 0 {
-            self.say(&Answer::Working(done.get())).await?;
+            self.say(&Utterance::Working(done.get())).await?;
         }
         let bytes = match outcome {
             Ok(result) => encode(&result),
@@ -100,14 +109,14 @@ impl Server {
         let mut pieces = bytes.chunks(BUFFER_BYTES);
         let last = pieces.next_back().unwrap_or_default();
         for piece in pieces {
-            self.say(&Answer::More(piece.into())).await?;
+            self.say(&Utterance::More(piece.into())).await?;
         }
-        self.say(&Answer::Last(last.into())).await
+        self.say(&Utterance::Last(last.into())).await
     }
 
     async fn report_damage(&self, copy: CopyName) {
         // If the catalogue is out of reach, the next read or the scrub finds it again.
-        let _ = self.keeper.testify(&self.net, &[(copy, Verdict::Damaged)]).await;
+        let _ = self.keeper.testify(&self.net, &[(copy, Condition::Damaged)]).await;
     }
 
     async fn read(&self, copy: CopyName, bytes_per_second: Option<u64>) -> io::Result<()> {
@@ -123,7 +132,7 @@ impl Server {
             (copy.contents.stored_bytes, block_bytes(bytes_per_second), twox_hash::XxHash3_128::new());
         let direct = cache::reopen_direct(&file).map(Arc::new);
         let sending = async {
-            self.say(&Answer::Last(Vec::new())).await?;
+            self.say(&Utterance::Last(Vec::new())).await?;
             self.meter.set_limit(bytes_per_second);
             for offset in (0..size).step_by(step as usize) {
                 let length = step.min(size - offset) as usize;
@@ -141,7 +150,7 @@ impl Server {
         let is_sound = if sent.is_ok() {
             sum.finish_128().to_le_bytes() == copy.contents.hash
         } else {
-            !matches!(self.keeper.shelf.examine(copy, true, &drop).await, Ok(Verdict::Damaged))
+            !matches!(self.keeper.shelf.examine(copy, true, &drop).await, Ok(Condition::Damaged))
         };
         if !is_sound {
             self.report_damage(copy).await;
@@ -175,7 +184,7 @@ impl Server {
             tokio::time::sleep(2 * RENEW_EVERY).await;
             if self.channel.received_bytes() > received_before {
                 // The caller finds out for itself if its lease has run out.
-                let _ = self.net.catalogue(Request::Renew(lease)).await;
+                let _ = self.net.catalogue(&RenewLease(lease)).await;
             }
         }
     }
@@ -183,7 +192,7 @@ impl Server {
     async fn store(&self, intent: Id, segment: SegmentId, lease: Lease) -> io::Result<()> {
         let Self { net, keeper, .. } = self;
         let mut spool = keeper.shelf.spool().await;
-        self.say(&Answer::Last(Vec::new())).await?;
+        self.say(&Utterance::Last(Vec::new())).await?;
         let mut has_all_arrived = false;
         self.answer(async |on_progress| {
             let stated = tokio::select! {

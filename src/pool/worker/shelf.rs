@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use crate::pool::format::worker::{Charter, Lineage};
+use crate::pool::format::worker::{MergeRecord, PoolDescription};
 use crate::pool::records::{Contents, CopyName, Head, Id};
-use crate::pool::world::{Verdict, Wanted, World};
+use crate::pool::requests::{Condition, Wanted};
+use crate::pool::world::World;
 
 /// A worker that was down for more drops than this may bring a dropped table back in a recovery.
 pub const REMEMBERED_DROPS: usize = 1 << 16;
@@ -17,12 +18,12 @@ pub struct Memo {
     pub heads: Vec<Head>,
     /// Tables whose heads it no longer needs.
     pub forget: Vec<Id>,
-    pub gone: Vec<Id>,
-    pub charter: Option<Charter>,
+    pub tombstones: Vec<Id>,
+    pub description: Option<PoolDescription>,
     /// Parts that become unconfirmed, and parts that cease to be.
     pub begun: Vec<Id>,
     pub settled: Vec<Id>,
-    pub merge: Option<Lineage>,
+    pub merge: Option<MergeRecord>,
     pub forgotten_merges: Vec<Id>,
     pub begun_drop: Option<Head>,
     /// By its table.
@@ -45,10 +46,10 @@ pub trait Shelf {
     ) -> Vec<Result<(Self::Staged, Contents)>>;
     async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
     /// Without `reread` it only looks for the copy.
-    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Verdict>;
+    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Condition>;
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
     /// Works on a full disk.
-    async fn save_mark(&self, mark: u64) -> Result<()>;
+    async fn save_epoch(&self, epoch: u64) -> Result<()>;
     async fn save(&self, memo: &Memo) -> Result<()>;
     fn free_bytes(&self) -> u64;
 }

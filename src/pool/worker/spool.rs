@@ -9,12 +9,13 @@ use twox_hash::XxHash3_128;
 
 use super::Shelf;
 use super::disk::Disk;
-use crate::io::file::{Segment, write_at};
+use crate::io::file::{FileSlice, write_at};
 use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 use crate::pool::Net;
 use crate::pool::net::block_bytes;
 use crate::pool::records::{Contents, CopyName};
-use crate::pool::world::{Contact, Wanted};
+use crate::pool::requests::{Contact, Wanted};
+
 use crate::store::{Staged, cache};
 
 /// Enough to cover the round trip and the disk's latency.
@@ -45,7 +46,8 @@ impl Spool {
         loop {
             let mut outcomes;
             let file = self.direct.as_ref().unwrap_or(&self.staged.file).clone();
-            (buffer, outcomes) = write_at(buffer, vec![Segment { file, offset: self.written, range: 0..padded }]).await;
+            (buffer, outcomes) =
+                write_at(buffer, vec![FileSlice { file, offset: self.written, range: 0..padded }]).await;
             match outcomes.pop() {
                 Some(Err(error))
                     if error.kind() == std::io::ErrorKind::InvalidInput && self.direct.take().is_some() => {}

@@ -7,8 +7,9 @@ use anyhow::{Result, bail};
 
 use super::index::Node;
 use crate::engine::source::Source;
+use crate::replication::requests::{PAGE_ENTRIES, ReadDigests};
 use crate::store::{Tree, attributes, content, digest};
-use crate::wire::query::{Answer, Digest, PAGE_ENTRIES, Query};
+use crate::wire::Digest;
 use crate::wire::{Attributes, RelPath, Stat};
 
 /// About the most that one question makes either end read.
@@ -118,10 +119,8 @@ pub fn compare(
         let page: Vec<_> = std::iter::from_fn(next).take(PAGE_ENTRIES).collect();
         let ranges: Vec<_> =
             page.iter().map(|(index, range)| (subjects[*index].replica_path.clone(), range.clone())).collect();
-        let asked: Vec<_> = sources
-            .iter()
-            .map(|source| source.ask(Query::Digest { ranges: ranges.clone(), sync: pace.sync }))
-            .collect();
+        let asked: Vec<_> =
+            sources.iter().map(|source| source.ask(&ReadDigests { ranges: ranges.clone(), sync: pace.sync })).collect();
         let read = |(index, range): &(usize, Range<u64>)| {
             let path = &subjects[*index].node.path;
             let mut found = digest(tree, path, range.clone(), false).map_err(|error| error.to_string())?;
@@ -131,10 +130,11 @@ pub fn compare(
         };
         let ours: Vec<_> = page.iter().map(read).collect();
         for (source, asked) in asked.into_iter().enumerate() {
-            let theirs = match asked.answer()? {
-                Answer::Digests(theirs) if theirs.len() == page.len() => theirs,
-                _ => bail!("the subordinate's answer does not fit the question"),
-            };
+            let theirs = asked.wait()?;
+            anyhow::ensure!(
+                theirs.len() == page.len(),
+                "the subordinate sent another number of digests than it was asked for"
+            );
             for (((index, _), ours), theirs) in page.iter().zip(&ours).zip(theirs) {
                 let (verdict, so_far) = (judge(ours, theirs), &mut verdicts[*index]);
                 match so_far.get_mut(source) {

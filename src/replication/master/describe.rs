@@ -10,7 +10,8 @@ use rustix::fs::OFlags;
 use super::Master;
 use super::index::{Node, Nodes, Snapshot};
 use super::watcher::Opened;
-use crate::engine::source::{Scope, SourceFile, Submission};
+use crate::engine::source::Submission;
+use crate::files::{Coverage, FileOrigin};
 use crate::store::attributes::has_default_acl;
 use crate::store::{self, companions};
 use crate::wire::control::{Action, Op};
@@ -29,7 +30,7 @@ pub struct Unavailable(pub store::Error);
 pub type Described = std::result::Result<Submission, Unavailable>;
 
 pub fn plain(path: &RelPath, lineage: u64, action: Action) -> Submission {
-    Submission { op: Op::new(path.clone(), lineage, action), file: None, fault: None }
+    Submission::plain(Op::new(path.clone(), lineage, action))
 }
 
 pub struct Describer<'a> {
@@ -76,7 +77,7 @@ impl Describer<'_> {
         let meta = node.stat.meta;
         let under_default_acl = self.is_under_default_acl(node)?;
         let op = |action| Op { as_of: node.touched[0].max(node.touched[1]), ..Op::new(path.clone(), node.id, action) };
-        let without_bytes = |action, fault| Ok(Ok(Submission { op: op(action), file: None, fault }));
+        let without_bytes = |action, fault| Ok(Ok(Submission::plain(op(action)).with_fault(fault)));
         let unreadable = |error: store::Error| match error.may_pass() {
             true => Ok(Err(Unavailable(error))),
             false => without_bytes(Action::Missed, Some(error.to_string())),
@@ -110,11 +111,11 @@ impl Describer<'_> {
             Part::Tail(tail) if stat.size < tail.end || !is_same_file => return without_bytes(Action::Missed, None),
             Part::Tail(tail) => {
                 let sharing = fingerprint(&(self.master.index.run, node.id, node.rewritten));
-                SourceFile::tail(file, stat, tail, sharing, under_default_acl)
+                FileOrigin::tail(file, stat, tail, sharing, under_default_acl)
             }
             Part::FirstBytes(size) => {
-                let scope = Scope::FirstBytes(if is_same_file { size } else { u64::MAX });
-                SourceFile::whole(file, stat, scope, stat == node.stat, under_default_acl)
+                let scope = Coverage::FirstBytes(if is_same_file { size } else { u64::MAX });
+                FileOrigin::whole(file, stat, scope, stat == node.stat, under_default_acl)
             }
         };
         let (file, action) = match offered {
@@ -130,6 +131,6 @@ impl Describer<'_> {
             op.as_of = u64::MAX;
             op.may_replace = !self.is_cold || node.seen > self.master.index.run_start;
         }
-        Ok(Ok(Submission { op, file: Some(file), fault: None }))
+        Ok(Ok(Submission::with_bytes(op, file)))
     }
 }

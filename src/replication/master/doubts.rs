@@ -13,9 +13,9 @@ use super::feeder::{Input, Repair, Reply};
 use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use crate::engine::source::AskError;
+use crate::replication::requests::{Audit, ClearDoubts, Doubt, ListDoubts, Reclaim};
 use crate::store::writers;
 use crate::wire::control::{Action, Lane, Op};
-use crate::wire::query::{Answer, Doubt, Query};
 use crate::wire::{RelPath, Timestamp};
 
 const ROUND_EVERY: Duration = Duration::from_secs(2);
@@ -85,9 +85,7 @@ pub fn resolve(
 ) -> Result<usize> {
     let (mut after, mut count) = (None, 0);
     loop {
-        let Answer::Doubts(doubts) = session.source.ask(Query::Doubts { top: top.clone(), after }).answer()? else {
-            bail!("the subordinate's answer does not fit the question")
-        };
+        let doubts = session.source.ask(&ListDoubts { top: top.clone(), after }).wait()?;
         after = doubts.last().map(|doubt| doubt.path.clone());
         if after.is_none() {
             return Ok(count);
@@ -119,7 +117,7 @@ pub fn resolve(
             }
         }
         if !equal.is_empty() {
-            session.source.ask(Query::Clear(equal)).answer()?;
+            session.source.ask(&ClearDoubts(equal)).wait()?;
         }
         repair(session, &broken, true)?.into_iter().for_each(&mut failed);
         remove_doomed(master, session, &doubts)?.into_iter().for_each(&mut failed);
@@ -128,10 +126,10 @@ pub fn resolve(
 
 /// The node that a doubt is about. A record that nothing stands behind any more is dropped.
 fn identify(master: &Master, peer: &Peer, session: &Session, doubt: &Doubt) -> Result<Option<Node>> {
-    let marks = peer.state.lock().marks;
+    let positions = peer.state.lock().positions;
     let index = master.index.read()?;
     let own = index.node(doubt.lineage)?;
-    let settled = own.as_ref().is_none_or(|node| node.is_delivered(marks));
+    let settled = own.as_ref().is_none_or(|node| node.is_delivered(positions));
     let node =
         own.filter(|node| node.gone.is_none()).map_or_else(|| index.node_at(&doubt.path), |node| Ok(Some(node)))?;
     if settled && node.as_ref().is_none_or(|node| node.path != doubt.path) {
@@ -173,7 +171,7 @@ impl Background {
         let now = Instant::now();
         session.protect_top(master)?;
         if now >= self.next_audit {
-            session.source.ask(Query::Audit(RelPath::ROOT)).answer()?;
+            session.source.ask(&Audit(RelPath::ROOT)).wait()?;
             (self.next_audit, self.settled_at) =
                 (Instant::now() + AUDIT_EVERY.max(now.elapsed() * REST_MULTIPLE), None);
         }
@@ -209,13 +207,13 @@ impl Background {
         let doubts = resolve(scope, &RelPath::ROOT, pace, due, drop)?;
         // Word that a file has arrived can be lost with a session.
         peer.state.lock().lacks.retain(|node, lack| lack.noted >= now || broken.contains(node));
-        let caught_up = !master.is_cold() && peer.state.lock().marks == master.index.read()?.counters.heads;
+        let caught_up = !master.is_cold() && peer.state.lock().positions == master.index.read()?.counters.heads;
         if caught_up {
             // A file that keeps failing touches its partial file at each attempt.
             session
                 .source
-                .ask(Query::Reclaim { idle: if broken.is_empty() { Duration::ZERO } else { AUDIT_EVERY * 6 } })
-                .answer()?;
+                .ask(&Reclaim { idle: if broken.is_empty() { Duration::ZERO } else { AUDIT_EVERY * 6 } })
+                .wait()?;
         }
         self.settled_at = (caught_up && doubts == 0).then_some(activity);
         Ok(())

@@ -13,10 +13,10 @@ use super::hold::{Hold, LOOK_EVERY, Next};
 use super::index::{Change, Entry, Fate, Nodes, Snapshot};
 use super::peer::{Debt, Peer, Session};
 use crate::engine::source::{AskError, Submission};
+use crate::replication::requests::CheckReady;
 use crate::session::Finished;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, Halt, Lane, Op};
-use crate::wire::query::Query;
 use crate::wire::{Kind, RelPath};
 
 const ENTRIES_PER_READ: usize = 256;
@@ -177,8 +177,7 @@ impl Feeder {
         let is_gone =
             hold.lineage != 0 && self.master.index.read()?.node(hold.lineage)?.is_none_or(|node| node.gone.is_some());
         let needed_bytes = if is_gone || !trusts_estimate { 0 } else { hold.needed_bytes };
-        match self.session.source.ask(Query::Ready { lane: self.lane, path: hold.path.clone(), needed_bytes }).answer()
-        {
+        match self.session.source.ask(&CheckReady { lane: self.lane, path: hold.path.clone(), needed_bytes }).wait() {
             Err(AskError::Failed(_)) => Ok(false),
             answer => Ok(answer.map(|_| true)?),
         }
@@ -205,7 +204,7 @@ impl Feeder {
     }
 
     fn push(&mut self, submission: Submission, mut ticket: Ticket) {
-        ticket.carries = submission.file.as_ref().map(|_| submission.op.lineage);
+        ticket.carries = submission.carries_bytes().then_some(submission.op.lineage);
         ticket.carries.into_iter().for_each(|node| *self.in_flight.entry(node).or_default() += 1);
         ticket.weight = submission.op.weight();
         self.load += ticket.weight;
@@ -227,9 +226,7 @@ impl Feeder {
         {
             match request {
                 Input::Repair(repair) => self.park(snapshot, repair)?,
-                Input::Tidy(op, reply) => {
-                    self.push(Submission { op: *op, file: None, fault: None }, Ticket { reply, ..Ticket::default() })
-                }
+                Input::Tidy(op, reply) => self.push(Submission::plain(*op), Ticket { reply, ..Ticket::default() }),
                 Input::Finished(_) | Input::Stop => {}
             }
         }
@@ -304,15 +301,15 @@ impl Feeder {
     }
 
     fn submit_at(&mut self, position: u64, mut submission: Submission, ticket: Ticket) {
-        (self.cursor, submission.op.mark) = (position, position);
+        (self.cursor, submission.op.position) = (position, position);
         self.push(submission, ticket);
     }
 
     fn other_lane_owes(&self, snapshot: &Snapshot, position: u64) -> Result<bool> {
         let lane = self.lane.other();
-        let mark = self.peer.state.lock().marks[lane];
-        Ok(mark < position
-            && snapshot.entries_after(lane, mark)?.next().transpose()?.is_some_and(|(first, _)| first <= position))
+        let durable = self.peer.state.lock().positions[lane];
+        Ok(durable < position
+            && snapshot.entries_after(lane, durable)?.next().transpose()?.is_some_and(|(first, _)| first <= position))
     }
 
     /// The sink takes one rewrite of a file at a time. Waiting here instead lets one operation
@@ -400,11 +397,10 @@ impl Feeder {
         };
         let described = describer.describe(&node, &repair.path, node.id, Part::FirstBytes(node.stat.size))?;
         // A repair has no place in the order, so nothing need wait for it.
-        let mut submission = described.unwrap_or_else(|Unavailable(error)| Submission {
-            fault: Some(error.to_string()),
-            ..plain(&repair.path, node.id, Action::Missed)
+        let mut submission = described.unwrap_or_else(|Unavailable(error)| {
+            plain(&repair.path, node.id, Action::Missed).with_fault(Some(error.to_string()))
         });
-        submission.file.iter_mut().for_each(|file| file.is_in_an_order = false);
+        submission.holds_lane = false;
         submission.op.may_replace &= repair.may_replace;
         self.push(submission, Ticket { repair: Some(repair), ..Ticket::default() });
         Ok(())

@@ -40,10 +40,10 @@ pub use status::{FileError, SubordinateStatus};
 use crate::config::{Address, Config, Home, Patterns};
 use crate::engine::source::Totals;
 use crate::io::blocking;
+use crate::replication::requests::PAGE_ENTRIES;
 use crate::store::Tree;
 use crate::telemetry::TransferLog;
 use crate::wire::RelPath;
-use crate::wire::query::PAGE_ENTRIES;
 
 /// How long a stopping master waits for its threads to let go of the index.
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
@@ -125,8 +125,8 @@ impl Master {
         self.peers.lock().clone()
     }
 
-    fn marks(&self) -> Vec<(String, [u64; 2])> {
-        self.peers().iter().map(|peer| (peer.address.to_string(), peer.state.lock().marks)).collect()
+    fn positions(&self) -> Vec<(String, [u64; 2])> {
+        self.peers().iter().map(|peer| (peer.address.to_string(), peer.state.lock().positions)).collect()
     }
 
     fn wake_feeders(&self) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use crossbeam::channel::{Sender, bounded, unbounded};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
@@ -14,15 +14,16 @@ use super::hold::Hold;
 use super::{Master, doubts};
 use crate::config::Address;
 use crate::engine::source::{AskError, Ended, Source, Totals};
-use crate::engine::{Crew, End, keep_streams, window_for};
+use crate::engine::{End, Pipeline, keep_streams, window_for};
 use crate::io::blocking;
 use crate::link::{Dialer, GREETING_PATIENCE, Keys};
+use crate::replication::requests::Restrict;
+use crate::replication::requests::{Replicate, Resume};
 use crate::session::Finished;
 use crate::store::{attributes, stat_of};
 use crate::telemetry::Rate;
 use crate::wire::control::{Action, Halt, Lane};
-use crate::wire::hello::{Hello, Node, Reply, Resume};
-use crate::wire::query::Query;
+use crate::wire::hello::Node;
 use crate::wire::{Attributes, Meta, RelPath, Timestamp, printable};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(100);
@@ -46,7 +47,7 @@ impl Session {
         if *told != Some((mode, gid)) {
             let top = Attributes { xattrs: attributes::read_dir_xattrs(master.tree.root())?, ..meta.into() };
             if attributes::is_private(&top) {
-                self.source.ask(Query::Restrict(top)).answer()?;
+                self.source.ask(&Restrict(top)).wait()?;
             }
             *told = Some((mode, gid));
         }
@@ -73,7 +74,7 @@ pub struct State {
     /// By node.
     pub lacks: HashMap<u64, Lack>,
     /// How far each lane is durable.
-    pub marks: [u64; 2],
+    pub positions: [u64; 2],
     /// What the journal's byte counter would read if nothing were owed.
     pub paid_bytes: u64,
     pub failing: BTreeMap<u64, (RelPath, String)>,
@@ -117,7 +118,7 @@ pub struct Peer {
 pub struct Dialling {
     pub node: watch::Receiver<Node>,
     pub keys: watch::Receiver<Arc<Keys>>,
-    pub crews: watch::Receiver<Arc<Crew>>,
+    pub pipelines: watch::Receiver<Arc<Pipeline>>,
 }
 
 /// Withdraws the session even if its task is cancelled.
@@ -152,7 +153,7 @@ impl Peer {
             if fault.is_some() || op.action == Action::Missed {
                 state.note_lack(op.lineage, debt.seen_at.unwrap_or_else(Timestamp::now), debt.bytes);
             }
-            state.marks[lane] = state.marks[lane].max(op.mark);
+            state.positions[lane] = state.positions[lane].max(op.position);
             match fault {
                 Some(cause)
                     if state.failing.len() < MOST_LISTED_FAILURES || state.failing.contains_key(&op.lineage) =>
@@ -188,12 +189,12 @@ impl Peer {
         self.changed.notify_all();
     }
 
-    async fn start_from(self: &Arc<Self>, master: &Arc<Master>, marks: [u64; 2]) -> Result<()> {
+    async fn start_from(self: &Arc<Self>, master: &Arc<Master>, positions: [u64; 2]) -> Result<()> {
         // Set first, so that the journal is not trimmed past them from now on.
-        self.state.lock().marks = marks;
+        self.state.lock().positions = positions;
         let master = master.clone();
         let paid = blocking(move || {
-            master.index.read().and_then(|now| Ok(now.counters.bytes.wrapping_sub(now.bytes_after(marks)?)))
+            master.index.read().and_then(|now| Ok(now.counters.bytes.wrapping_sub(now.bytes_after(positions)?)))
         });
         let paid_bytes = paid.await?;
         self.state.lock().paid_bytes = paid_bytes;
@@ -201,8 +202,8 @@ impl Peer {
     }
 
     pub async fn keep_connected(self: Arc<Self>, master: Arc<Master>, dialling: Dialling) {
-        if let Ok(marks) = master.index.saved_marks(&self.address.to_string()) {
-            let _ = self.start_from(&master, marks).await;
+        if let Ok(positions) = master.index.saved_positions(&self.address.to_string()) {
+            let _ = self.start_from(&master, positions).await;
         }
         let mut pause = FIRST_REDIAL;
         loop {
@@ -226,24 +227,23 @@ impl Peer {
     async fn run_session(
         self: &Arc<Self>,
         master: &Arc<Master>,
-        Dialling { node, mut keys, crews }: Dialling,
+        Dialling { node, mut keys, pipelines }: Dialling,
     ) -> Result<Ended> {
         let dialer = Dialer { address: self.address.clone(), keys: keys.clone(), tunnel: None };
-        let hello = Hello::Replicate {
+        let hello = Replicate {
             master: node.borrow().clone(),
             via: self.address.to_string(),
             runs: master.index.history.clone(),
         };
-        let (link, reply) = dialer.call(self.address.port, &hello, GREETING_PATIENCE).await?;
-        let Reply::Welcome(welcome) = reply else { bail!("the reply is not a welcome") };
+        let (link, welcome) = dialer.call(self.address.port, &hello, GREETING_PATIENCE).await?;
         let valid_through = master.index.valid_through(welcome.run)?;
         link.send_message(&Resume { run: master.index.run, valid_through }).await?;
-        let marks = welcome.marks.map(|mark| mark.min(valid_through));
-        if self.state.lock().marks != marks {
-            self.start_from(master, marks).await?;
+        let positions = welcome.positions.map(|position| position.min(valid_through));
+        if self.state.lock().positions != positions {
+            self.start_from(master, positions).await?;
         }
 
-        let (source, driver) = Source::new(crews.clone(), self.totals.clone());
+        let (source, driver) = Source::new(pipelines.clone(), self.totals.clone());
         let window = window_for(master.peers().len()).min(welcome.window.max(1) as usize);
         let (failed, mut failure) = tokio::sync::mpsc::unbounded_channel();
         let (inputs, wakes) = (Lane::ALL.map(|_| unbounded()), Lane::ALL.map(|_| bounded(1)));
@@ -256,8 +256,10 @@ impl Peer {
         let _open = self.open(session.clone(), &welcome.node.name);
         for ((lane, (_, inputs)), (_, wakes)) in Lane::ALL.into_iter().zip(inputs).zip(wakes) {
             let window = if lane == Lane::Urgent { window.div_ceil(4) } else { window };
-            let (feeder, failed) =
-                (Feeder::new(master.clone(), self.clone(), session.clone(), lane, window, marks[lane]), failed.clone());
+            let (feeder, failed) = (
+                Feeder::new(master.clone(), self.clone(), session.clone(), lane, window, positions[lane]),
+                failed.clone(),
+            );
             std::thread::Builder::new().name("pts-feed".into()).spawn(move || match feeder.run(&inputs, &wakes) {
                 // The session is ending for a reason of its own.
                 Err(error) if matches!(error.downcast_ref(), Some(AskError::Disconnected)) => {}
@@ -273,7 +275,7 @@ impl Peer {
         let address = self.address.to_string();
         tokio::select! {
             ended = driver.run(link, &address, &master.log, |lane, finished| drop(session.feeders[lane].send(Input::Finished(finished)))) => Ok(ended),
-            never = keep_streams(dialer, welcome.session, crews, End::Source(source)) => match never {},
+            never = keep_streams(dialer, welcome.session, pipelines, End::Source(source)) => match never {},
             Some(error) = failure.recv() => Err(error),
             Ok(_) = keys.wait_for(|keys| peer_key.as_ref().is_none_or(|key| !keys.accepts(key))) => Err(anyhow!("its key was withdrawn")),
         }

@@ -11,7 +11,7 @@ use super::events::Whereabouts;
 use super::index::Nodes;
 use super::prune;
 use super::recorder::{Farewell, Looked, Reason, Recorder, Seen};
-use crate::store::{Found, Walk, stat_of};
+use crate::store::{Walk, WalkEntry, stat_of};
 use crate::wire::{Kind, RelPath, Timestamp};
 
 const KNOWN_PER_STEP: usize = 64;
@@ -109,10 +109,10 @@ impl Scan {
             }
             _ => Kind::File,
         };
-        self.visit(recorder, Found { path: self.top.clone(), kind })
+        self.visit(recorder, WalkEntry { path: self.top.clone(), kind })
     }
 
-    fn visit(&mut self, recorder: &mut Recorder<'_, '_>, Found { path, kind }: Found) -> Result<()> {
+    fn visit(&mut self, recorder: &mut Recorder<'_, '_>, WalkEntry { path, kind }: WalkEntry) -> Result<()> {
         if let Some(restored) = prune::restore_if_set_aside(recorder, &path) {
             return self.note(recorder, &restored);
         }

@@ -10,8 +10,8 @@ use super::compare::Pace;
 use super::index::Nodes;
 use super::{Client, Finding, Master};
 use crate::config::write_atomically;
+use crate::replication::requests::PAGE_ENTRIES;
 use crate::store::stored::TimeV1;
-use crate::wire::query::PAGE_ENTRIES;
 use crate::wire::{RelPath, Timestamp};
 
 /// The scrub works a twentieth of the time.
@@ -70,7 +70,7 @@ fn step(master: &Master, position: &mut Position, pace: &Pace<'_>) -> Result<()>
     for peer in master.peers() {
         reached.extend(master.reach(&peer, [0; 2], false, pace.cancelled)?.map(|session| (peer, session)));
     }
-    nodes.retain(|node| reached.iter().all(|(peer, _)| node.is_delivered(peer.state.lock().marks)));
+    nodes.retain(|node| reached.iter().all(|(peer, _)| node.is_delivered(peer.state.lock().positions)));
     master.verify_nodes(&reached, &nodes, true, pace, &Log)?;
     if last.is_none() {
         position.last_pass = Timestamp::now().into();

@@ -45,10 +45,10 @@ pub struct SubordinateStatus {
     pub latency: Summaries,
 }
 
-fn oldest_undelivered(index: &Snapshot, marks: [u64; 2]) -> Result<Option<Entry>> {
+fn oldest_undelivered(index: &Snapshot, positions: [u64; 2]) -> Result<Option<Entry>> {
     let mut firsts = Vec::new();
     for lane in Lane::ALL {
-        firsts.extend(index.entries_after(lane, marks[lane])?.next().transpose()?);
+        firsts.extend(index.entries_after(lane, positions[lane])?.next().transpose()?);
     }
     Ok(firsts.into_iter().min_by_key(|(position, _)| *position).map(|(_, entry)| entry))
 }
@@ -67,7 +67,7 @@ impl Peer {
                 subordinate: Some(self.address.to_string()),
             });
         }
-        let oldest = oldest_undelivered(index, state.marks)?;
+        let oldest = oldest_undelivered(index, state.positions)?;
         let owed = index.counters.bytes.wrapping_sub(state.paid_bytes).cast_signed().max(0).cast_unsigned();
         // Never 0 while data is still to be made durable.
         let bytes_behind = owed.saturating_sub(self.totals.settled_bytes.load(Relaxed)).max(owed.min(1));

@@ -10,10 +10,10 @@ use super::doubts::repair;
 use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use super::{Client, Finding, Master};
+use crate::replication::requests::{ListNames, ReadDigests};
 use crate::store::companions;
 use crate::telemetry::human_bytes;
 use crate::wire::control::Lane;
-use crate::wire::query::{Answer, Query};
 use crate::wire::{Kind, RelPath};
 
 static NEXT_LISTING: AtomicU64 = AtomicU64::new(0);
@@ -38,9 +38,9 @@ fn difference(node: &Node, verdict: &Verdict) -> Option<String> {
 impl Master {
     /// Delivers what is pending under these paths to every subordinate, all of which must be up.
     pub(super) fn deliver(&self, tops: &[RelPath], cancelled: &dyn Fn() -> bool) -> Result<Reached> {
-        let marks = self.target(tops, false, cancelled)?.marks;
+        let positions = self.target(tops, false, cancelled)?.positions;
         let reach = |peer: Arc<Peer>| {
-            self.reach(&peer, marks, false, cancelled).map(|session| Some((peer, session?))).transpose()
+            self.reach(&peer, positions, false, cancelled).map(|session| Some((peer, session?))).transpose()
         };
         let reached: Reached = self.peers().into_iter().filter_map(reach).collect::<Result<_>>()?;
         if reached.is_empty() {
@@ -166,7 +166,7 @@ impl Master {
         client: &dyn Client,
     ) -> Result<()> {
         let (id, mut start) = (NEXT_LISTING.fetch_add(1, Relaxed), Some(top.clone()));
-        while let Answer::Names(names) = session.source.ask(Query::List { id, start: start.take() }).answer()?
+        while let names = session.source.ask(&ListNames { id, start: start.take() }).wait()?
             && !names.is_empty()
         {
             let index = self.index.read()?;
@@ -182,9 +182,8 @@ impl Master {
     /// A file that only the replica has is no fault, unless it is a database's journal.
     fn judge_extra(&self, peer: &Peer, session: &Session, path: &RelPath, mend: bool) -> Result<Finding> {
         let has_bytes = || -> Result<bool> {
-            let answer =
-                session.source.ask(Query::Digest { ranges: vec![(path.clone(), 0..1)], sync: false }).answer()?;
-            let Answer::Digests(digests) = answer else { bail!("the subordinate's answer does not fit the question") };
+            let digests =
+                session.source.ask(&ReadDigests { ranges: vec![(path.clone(), 0..1)], sync: false }).wait()?;
             Ok(matches!(digests[..], [Ok(Some(digest))] if digest.hash.is_some()))
         };
         let is_stale = companions::is_journal(&self.tree, path) && self.tree.stat(path)?.is_none();

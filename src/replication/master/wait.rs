@@ -11,9 +11,9 @@ use super::index::{Node, Nodes};
 use super::peer::{Peer, Session};
 use super::watcher::Scanned;
 use super::{Client, Finding, Master};
+use crate::replication::requests::Audit;
 use crate::store::{FileSystem, writers};
 use crate::wire::control::Lane;
-use crate::wire::query::Query;
 use crate::wire::{Kind, RelPath};
 
 /// How often a waiting command looks whether its client is still there.
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_millis(250);
 
 /// The journal positions that cover some paths.
 pub struct Target {
-    pub marks: [u64; 2],
+    pub positions: [u64; 2],
     /// The last position before the paths were scanned.
     last_before: u64,
     has_unstamped_writes: bool,
@@ -39,22 +39,22 @@ impl Master {
         let scanned = self.watcher.scan(tops, &may_go_on)?;
         let Scanned { last_before, has_unstamped_writes, .. } = scanned;
         if tops.iter().any(RelPath::is_root) {
-            return Ok(Target { marks: scanned.heads_after, last_before, has_unstamped_writes });
+            return Ok(Target { positions: scanned.heads_after, last_before, has_unstamped_writes });
         }
-        let mut marks = [0; 2];
+        let mut positions = [0; 2];
         for top in tops {
             if self.index.read()?.node_at(top)?.is_none() {
                 // Its delete, if any, is somewhere in the journal.
-                marks = scanned.heads_after;
+                positions = scanned.heads_after;
             }
             self.each_page(top, |nodes| {
                 for (node, lane) in nodes.iter().flat_map(|node| Lane::ALL.map(|lane| (node, lane))) {
-                    marks[lane] = marks[lane].max(node.touched[lane]);
+                    positions[lane] = positions[lane].max(node.touched[lane]);
                 }
                 Ok(())
             })?;
         }
-        Ok(Target { marks, last_before, has_unstamped_writes })
+        Ok(Target { positions, last_before, has_unstamped_writes })
     }
 
     /// Blocks until the peer is connected and has reached the marks. `None` if it was removed.
@@ -62,7 +62,7 @@ impl Master {
     pub(super) fn reach(
         &self,
         peer: &Arc<Peer>,
-        marks: [u64; 2],
+        positions: [u64; 2],
         patient: bool,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Option<Arc<Session>>> {
@@ -79,7 +79,7 @@ impl Master {
             let mut state = peer.state.lock();
             match (&state.session, state.trouble()) {
                 (Some(session), _)
-                    if Lane::ALL.iter().all(|&lane| state.marks[lane] >= marks[lane])
+                    if Lane::ALL.iter().all(|&lane| state.positions[lane] >= positions[lane])
                         && !session.source.has_ended() =>
                 {
                     return Ok(Some(session.clone()));
@@ -139,7 +139,7 @@ impl Master {
         if self.has_stopped() {
             return Err(self.watcher.why_stopped());
         }
-        for path in self.vanished_between(target.last_before, target.marks[0].max(target.marks[1]), tops) {
+        for path in self.vanished_between(target.last_before, target.positions[0].max(target.positions[1]), tops) {
             client.report(Finding::failed(&path, None, "it vanished before it could be sent".into()));
         }
         Ok(String::new())
@@ -147,7 +147,7 @@ impl Master {
 
     fn wait_on(&self, peer: &Arc<Peer>, tops: &[RelPath], target: &Target, client: &dyn Client) -> Result<()> {
         let cancelled = || client.has_left();
-        while let Some(session) = self.reach(peer, target.marks, true, &cancelled)? {
+        while let Some(session) = self.reach(peer, target.positions, true, &cancelled)? {
             match self.confirm(peer, &session, tops, target, &cancelled) {
                 Ok(failures) => {
                     failures
@@ -185,7 +185,7 @@ impl Master {
         session.protect_top(self)?;
         let (rules, mut failures) = (self.rules(), Vec::new());
         for top in tops {
-            session.source.ask(Query::Audit(top.clone())).answer()?;
+            session.source.ask(&Audit(top.clone())).wait()?;
             let must_reread =
                 |node: &Node, is_broken: bool| is_broken || !rules.append_only.matches(node.path.as_path(), false);
             resolve((self, peer, session), top, &Pace { rest: 0, sync: false, cancelled }, must_reread, |failure| {

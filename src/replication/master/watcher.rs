@@ -174,7 +174,7 @@ struct Watcher<'a> {
     /// A path that could not be looked at for a reason that may pass, and when to try again. Nothing
     /// that happened later is journalled meanwhile.
     held_at: Option<(RelPath, Instant)>,
-    flushed_marks: Vec<(String, [u64; 2])>,
+    flushed_positions: Vec<(String, [u64; 2])>,
 }
 
 pub fn run(master: &Master, mailbox: Mailbox) -> Result<()> {
@@ -198,7 +198,7 @@ fn new_watcher(master: &Master) -> Watcher<'_> {
         next_flush: None,
         trimming: false,
         held_at: None,
-        flushed_marks: Vec::new(),
+        flushed_positions: Vec::new(),
     }
 }
 
@@ -422,10 +422,10 @@ impl Watcher<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let marks = self.master.marks();
-        if self.next_flush.take().is_some() || marks != self.flushed_marks {
-            self.master.index.flush(&marks)?;
-            self.flushed_marks = marks;
+        let positions = self.master.positions();
+        if self.next_flush.take().is_some() || positions != self.flushed_positions {
+            self.master.index.flush(&positions)?;
+            self.flushed_positions = positions;
             self.trimming = true;
         }
         self.master.has_saved_first_scan.fetch_or(!self.master.is_cold(), Relaxed);
@@ -440,18 +440,17 @@ impl Watcher<'_> {
                 self.scans.push_back((Purpose::Routine, Scan::new(RelPath::ROOT)));
             }
         }
-        if self.next_flush.is_none() && self.master.marks() != self.flushed_marks {
+        if self.next_flush.is_none() && self.master.positions() != self.flushed_positions {
             self.next_flush = Some(now + FLUSH_EVERY);
         }
         if self.next_flush.is_none_or(|due| now >= due) {
             self.flush()?;
         }
         if self.trimming {
-            let passed = self
-                .master
-                .marks()
-                .iter()
-                .fold([u64::MAX; 2], |least, (_, marks)| [least[0].min(marks[0]), least[1].min(marks[1])]);
+            let passed =
+                self.master.positions().iter().fold([u64::MAX; 2], |least, (_, positions)| {
+                    [least[0].min(positions[0]), least[1].min(positions[1])]
+                });
             self.trimming = passed[0] != u64::MAX
                 && self.master.index.write(|index| index.trim(passed, TRIMMED_PER_STEP))? >= TRIMMED_PER_STEP;
         }

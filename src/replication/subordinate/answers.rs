@@ -1,6 +1,7 @@
 //! A subordinate's answers to its master's questions.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -11,14 +12,17 @@ use tokio::sync::Notify;
 
 use super::Troubles;
 use crate::engine::sink::{Destination, Policy};
-use crate::store::{Found, Ledger, Mount, Record, Trust, Walk, attributes, digest};
-use crate::wire::query::{Answer, Doubt, PAGE_ENTRIES, Query};
-use crate::wire::{Kind, RelPath};
+use crate::replication::requests::{
+    Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
+};
+use crate::store::{Ledger, Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
+use crate::wire::request::{Answer, Call, route};
+use crate::wire::{Attributes, Digest, Kind, RelPath, Stat};
 
 /// Listings that a master began and never finished are dropped beyond this many.
 const MOST_LISTINGS: usize = 16;
 
-type Listing = Box<dyn Iterator<Item = crate::store::Result<Found>> + Send>;
+type Listing = Box<dyn Iterator<Item = crate::store::Result<WalkEntry>> + Send>;
 
 pub(super) struct Answers {
     destination: Arc<Destination>,
@@ -42,59 +46,69 @@ impl Answers {
         }
     }
 
-    pub fn answer(&self, query: Query) -> Result<Answer> {
-        let Destination { tree, staging, spelling, .. } = &*self.destination;
-        let ledger = &self.ledger;
+    pub fn answer(&self, call: &Call) -> Result<Answer> {
         self.destination.check_in_place().inspect_err(|_| self.displaced.notify_one())?;
-        match query {
-            Query::Audit(top) => self.audit(&top)?,
-            Query::Doubts { top, after } => {
-                let doubt = |(path, record): (RelPath, Record)| Doubt {
-                    path,
-                    lineage: record.lineage,
-                    unchecked: record.stat.filter(|_| record.trust == Trust::Unchecked),
-                    is_doomed: record.trust == Trust::Doomed,
-                };
-                return Ok(Answer::Doubts(
-                    ledger.doubts(&top, after.as_ref(), PAGE_ENTRIES)?.into_iter().map(doubt).collect(),
-                ));
-            }
-            Query::Clear(files) => {
-                let mut unchanged = Vec::new();
-                for (path, stat) in files {
-                    let record = ledger
-                        .get(&path)?
-                        .filter(|record| record.trust == Trust::Unchecked && record.stat == Some(stat));
-                    unchanged.extend(record.map(|record| (path, record)));
-                }
-                ledger.set_trust(&unchanged, Trust::Sound)?;
-            }
-            Query::Digest { ranges, sync } => {
-                ensure!(
-                    ranges.len() <= PAGE_ENTRIES && ranges.iter().all(|(path, _)| !path.is_reserved()),
-                    "that cannot be asked"
-                );
-                let read = |(path, range)| {
-                    let found = spelling.check(tree, &path).and_then(|()| digest(tree, &path, range, sync));
-                    found.map(|found| found.map(|(digest, _)| digest)).map_err(|error| error.to_string())
-                };
-                return Ok(Answer::Digests(ranges.into_iter().map(read).collect()));
-            }
-            Query::List { id, start } => return self.list(id, start),
-            Query::Reclaim { idle } => staging.reclaim(idle),
-            Query::Ready { lane, path, needed_bytes } => {
+        route!(call, {
+            Audit(top) => self.audit(&top)?,
+            ListDoubts { top, after } => self.list_doubts(&top, after.as_ref())?,
+            ClearDoubts(files) => self.clear_doubts(files)?,
+            ReadDigests { ranges, sync } => self.read_digests(ranges, sync)?,
+            ListNames { id, start } => self.list_names(id, start)?,
+            Reclaim { idle } => self.destination.staging.reclaim(idle),
+            CheckReady { lane, path, needed_bytes } => {
                 self.check_ready(&path, needed_bytes)?;
                 self.troubles.note_ready(lane);
-            }
-            Query::Restrict(top) => {
-                if !attributes::restrict(tree.root(), &top)? {
-                    tracing::warn!(
-                        "DATA_DIR is open to users whom the master's keeps out, and its mode cannot be changed"
-                    );
-                }
+            },
+            Restrict(top) => self.restrict(&top)?,
+        })
+    }
+
+    fn list_doubts(&self, top: &RelPath, after: Option<&RelPath>) -> Result<Vec<Doubt>> {
+        let doubt = |(path, record): (RelPath, Record)| Doubt {
+            path,
+            lineage: record.lineage,
+            unchecked: record.stat.filter(|_| record.trust == Trust::Unchecked),
+            is_doomed: record.trust == Trust::Doomed,
+        };
+        Ok(self.ledger.doubts(top, after, PAGE_ENTRIES)?.into_iter().map(doubt).collect())
+    }
+
+    fn clear_doubts(&self, files: Vec<(RelPath, Stat)>) -> Result<()> {
+        let mut unchanged = Vec::new();
+        for (path, stat) in files {
+            if let Some(record) = self.ledger.get(&path)?
+                && record.trust == Trust::Unchecked
+                && record.stat == Some(stat)
+            {
+                unchanged.push((path, record));
             }
         }
-        Ok(Answer::Done)
+        self.ledger.set_trust(&unchanged, Trust::Sound)?;
+        Ok(())
+    }
+
+    fn read_digests(
+        &self,
+        ranges: Vec<(RelPath, Range<u64>)>,
+        sync: bool,
+    ) -> Result<Vec<Result<Option<Digest>, String>>> {
+        let Destination { tree, spelling, .. } = &*self.destination;
+        ensure!(
+            ranges.len() <= PAGE_ENTRIES && ranges.iter().all(|(path, _)| !path.is_reserved()),
+            "that cannot be asked"
+        );
+        let read = |(path, range)| {
+            let found = spelling.check(tree, &path).and_then(|()| digest(tree, &path, range, sync));
+            found.map(|found| found.map(|(digest, _)| digest)).map_err(|error| error.to_string())
+        };
+        Ok(ranges.into_iter().map(read).collect())
+    }
+
+    fn restrict(&self, top: &Attributes) -> Result<()> {
+        if !attributes::restrict(self.destination.tree.root(), top)? {
+            tracing::warn!("DATA_DIR is open to users whom the master's keeps out, and its mode cannot be changed");
+        }
+        Ok(())
     }
 
     /// Fails if the fault that halted a lane at `path` can be seen to be still there.
@@ -151,7 +165,7 @@ impl Answers {
         Ok(())
     }
 
-    fn list(&self, id: u64, start: Option<RelPath>) -> Result<Answer> {
+    fn list_names(&self, id: u64, start: Option<RelPath>) -> Result<Vec<RelPath>> {
         let resumed = self.listings.lock().remove(&id);
         let mut listing = match (start, resumed) {
             (Some(top), _) if !top.is_reserved() => Box::new(Walk::everything(&self.destination.tree, top)),
@@ -166,6 +180,6 @@ impl Answers {
                 listings.pop_first();
             }
         }
-        Ok(Answer::Names(names))
+        Ok(names)
     }
 }

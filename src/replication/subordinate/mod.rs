@@ -18,15 +18,17 @@ pub use following::Following;
 use following::clone_refusal;
 use troubles::Troubles;
 
+use super::requests::{Replicate, Resume, Welcome};
 use crate::config::Home;
 use crate::engine::sink::{Destination, Driver, Policy, Sink};
 use crate::engine::window_for;
 use crate::io::blocking;
-use crate::link::{GREETING_PATIENCE, HEARTBEAT, Link};
+use crate::link::{Caller, GREETING_PATIENCE, HEARTBEAT};
 use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Halt, Lane, ToSource};
-use crate::wire::hello::{MAX_GREETING_BYTES, Node, Reply, Resume, Token, Welcome};
+use crate::wire::hello::{MAX_GREETING_BYTES, Node, Token};
+use crate::wire::request::Responder;
 use crate::wire::{RelPath, printable};
 
 /// The session that is open.
@@ -219,7 +221,7 @@ impl Subordinate {
         let answers = Arc::new(Answers::new(destination.clone(), ledger.clone(), self.troubles.clone()));
         let window = window_for(1);
         let answering = answers.clone();
-        let answerer = Arc::new(move |query| answering.answer(query).map_err(|error| format!("{error:#}")));
+        let answerer = Arc::new(move |query| answering.answer(&query).map_err(|error| format!("{error:#}")));
         let (sink, driver) = Sink::new(destination, window, answerer);
         self.connection.replace(Some(Connection { via, sink: sink.clone() }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
@@ -235,11 +237,19 @@ impl Subordinate {
 
 impl Admitted<'_> {
     /// Runs the session, and returns why it ended.
-    pub async fn serve(self, link: Link, node: Node, session: Token, stop: impl Future<Output = ()>) -> anyhow::Error {
+    pub async fn serve(
+        self,
+        caller: &mut Caller,
+        responder: Responder<Replicate>,
+        node: Node,
+        session: Token,
+        stop: impl Future<Output = ()>,
+    ) -> anyhow::Error {
         let Self { subordinate, _turn, mut dismissed, ledger, answers, window, driver, .. } = self;
         let begin = async {
-            let (run, marks) = ledger.position()?;
-            link.send_message(&Reply::Welcome(Welcome { node, session, window: window as u32, run, marks })).await?;
+            let (run, positions) = ledger.position()?;
+            let link =
+                caller.accept(responder, &Welcome { node, session, window: window as u32, run, positions }).await?;
             let resume = tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<Resume>(MAX_GREETING_BYTES));
             let Resume { run, valid_through } = resume.await.context("the master fell silent")??;
             let ledger = ledger.clone();
@@ -252,11 +262,11 @@ impl Admitted<'_> {
                 let drain = async { while link.recv_delimited(crate::wire::MAX_MESSAGE_BYTES).await.is_ok() {} };
                 let _ = tokio::time::timeout(HEARTBEAT, drain).await;
             }
-            resumed
+            resumed.map(|()| link)
         };
         let ended = match begin.await {
             Err(error) => error,
-            Ok(()) => {
+            Ok(link) => {
                 let stop = async {
                     tokio::select! {
                         _ = dismissed.changed() => {}

@@ -36,14 +36,14 @@ enum Sign {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Intent {
+pub struct IntentRecord {
     path: Vec<u8>,
     pub(super) lineage: u64,
     pub(super) as_of: u64,
     sign: Sign,
 }
 
-impl Intent {
+impl IntentRecord {
     fn new(path: &RelPath, lineage: u64, as_of: u64, sign: Sign) -> Self {
         Self { path: path.as_bytes().into(), lineage, as_of, sign }
     }
@@ -101,7 +101,7 @@ impl Intent {
 /// One write to the log, which is its length, its hash and then this.
 #[derive(Serialize, Deserialize)]
 enum Note {
-    V1 { number: u64, is_urgent: bool, intents: Vec<Intent> },
+    V1 { number: u64, is_urgent: bool, intents: Vec<IntentRecord> },
 }
 
 struct Uncommitted {
@@ -133,7 +133,7 @@ impl IntentLog {
     }
 
     /// The intents beyond the last note that each lane has `committed`, oldest first.
-    pub fn read(&self, committed: [u64; 2]) -> io::Result<Vec<Intent>> {
+    pub fn read(&self, committed: [u64; 2]) -> io::Result<Vec<IntentRecord>> {
         let mut bytes = vec![0; self.file.metadata()?.len() as usize];
         self.file.read_exact_at(&mut bytes, 0)?;
         let mut notes = Vec::new();
@@ -159,7 +159,7 @@ impl IntentLog {
     }
 
     /// Returns the note's number.
-    pub fn append(&mut self, lane: Lane, intents: Vec<Intent>) -> io::Result<u64> {
+    pub fn append(&mut self, lane: Lane, intents: Vec<IntentRecord>) -> io::Result<u64> {
         self.last_number += 1;
         let number = self.last_number;
         let body = stored::encode(&Note::V1 { number, is_urgent: lane == Lane::Urgent, intents });

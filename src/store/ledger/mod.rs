@@ -13,8 +13,8 @@ use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
 use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, WriteTransaction};
 
-pub use intents::Intent;
 use intents::IntentLog;
+pub use intents::IntentRecord;
 
 use super::Tree;
 use super::database::{self, NUMBERS, number, page};
@@ -71,7 +71,7 @@ impl Record {
     }
 }
 
-pub enum Change {
+pub enum LedgerChange {
     Set(RelPath, Option<Record>),
     /// A directory was renamed.
     MoveTree {
@@ -134,7 +134,7 @@ impl<'a> Tables<'a> {
     }
 
     /// Records the file that an intent explains, as one that must be compared again.
-    fn claim(&mut self, tree: &Tree, intent: &Intent) -> Result<()> {
+    fn claim(&mut self, tree: &Tree, intent: &IntentRecord) -> Result<()> {
         let path = intent.path()?;
         let Some(found) = tree.stat(&path).ok().flatten().filter(|found| intent.explains(found)) else { return Ok(()) };
         if get(&self.records, &path)?.is_some_and(|record| record.describes(&found)) {
@@ -195,7 +195,7 @@ impl Ledger {
     }
 
     /// Notes changes that are about to be made, and returns the number of the note.
-    pub fn intend(&self, lane: Lane, intents: Vec<Intent>) -> std::io::Result<u64> {
+    pub fn intend(&self, lane: Lane, intents: Vec<IntentRecord>) -> std::io::Result<u64> {
         self.intents.lock().append(lane, intents)
     }
 
@@ -237,19 +237,19 @@ impl Ledger {
     }
 
     /// Call once the files that these changes describe are synced.
-    pub fn commit(&self, lane: Lane, mark: u64, last_intent: u64, changes: &[Change]) -> Result<()> {
+    pub fn commit(&self, lane: Lane, position: u64, last_intent: u64, changes: &[LedgerChange]) -> Result<()> {
         self.write(|tables, numbers| {
-            numbers.insert(MARKS[lane], number(numbers, MARKS[lane])?.max(mark))?;
+            numbers.insert(MARKS[lane], number(numbers, MARKS[lane])?.max(position))?;
             numbers.insert(LAST_INTENTS[lane], number(numbers, LAST_INTENTS[lane])?.max(last_intent))?;
             changes.iter().try_for_each(|change| match change {
-                Change::Set(path, record) => tables.set(path, record.as_ref()),
-                Change::MoveTree { from, to } => tables.move_tree(from, to),
+                LedgerChange::Set(path, record) => tables.set(path, record.as_ref()),
+                LedgerChange::MoveTree { from, to } => tables.move_tree(from, to),
             })
         })?;
         self.intents.lock().committed(lane, last_intent)?;
         let mut pending = self.pending.lock();
         for change in changes {
-            if let Change::Set(path, record) = change
+            if let LedgerChange::Set(path, record) = change
                 && pending.get(path) == Some(record)
             {
                 pending.remove(path);

@@ -257,7 +257,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         assert!(std::process::Command::new("tar").args(["-xf", sample]).current_dir(&dir).status().unwrap().success());
         let ledger = Ledger::open(&dir.path().join("west/state/ledger.redb")).unwrap();
-        let (run, marks) = ledger.position().unwrap();
+        let (run, positions) = ledger.position().unwrap();
         // The second time, it is in the newest format already.
         for _ in 0..2 {
             let index = Index::open(&dir.path().join("east/state/index.redb")).unwrap();
@@ -269,7 +269,7 @@ mod tests {
             assert_eq!(nodes[0].lane(), Lane::Urgent);
             assert_eq!(nodes[2].link_target, b"log");
 
-            let owed = snapshot.entries_after(Lane::Ordered, marks[Lane::Ordered]).unwrap().map(Result::unwrap);
+            let owed = snapshot.entries_after(Lane::Ordered, positions[Lane::Ordered]).unwrap().map(Result::unwrap);
             let owed: Vec<_> = owed.map(|(_, entry)| format!("{} {:?}", entry.path, entry.change)).collect();
             for change in [
                 "large Whole { size: 41943040 }",

@@ -71,8 +71,8 @@ impl Node {
         if self.stat.kind == Kind::File { self.stat.size } else { 0 }
     }
 
-    pub fn is_delivered(&self, marks: [u64; 2]) -> bool {
-        Lane::ALL.iter().all(|&lane| self.touched[lane] <= marks[lane])
+    pub fn is_delivered(&self, positions: [u64; 2]) -> bool {
+        Lane::ALL.iter().all(|&lane| self.touched[lane] <= positions[lane])
     }
 }
 
@@ -251,10 +251,10 @@ impl Index {
     }
 
     /// A subordinate's position as last saved. Only its own word counts once it is connected.
-    pub fn saved_marks(&self, address: &str) -> Result<[u64; 2]> {
+    pub fn saved_positions(&self, address: &str) -> Result<[u64; 2]> {
         let numbers = self.database.begin_read()?.open_table(NUMBERS)?;
-        let mark = |lane| database::number(&numbers, &mark_name(address, lane));
-        Ok([mark(Lane::Ordered)?, mark(Lane::Urgent)?])
+        let position = |lane| database::number(&numbers, &mark_name(address, lane));
+        Ok([position(Lane::Ordered)?, position(Lane::Urgent)?])
     }
 
     pub fn read(&self) -> Result<Snapshot> {
@@ -279,10 +279,10 @@ impl Index {
         Ok(result)
     }
 
-    pub fn flush(&self, marks: &[(String, [u64; 2])]) -> Result<()> {
+    pub fn flush(&self, positions: &[(String, [u64; 2])]) -> Result<()> {
         let transaction = self.database.begin_write()?;
-        for ((address, marks), lane) in marks.iter().flat_map(|peer| Lane::ALL.map(|lane| (peer, lane))) {
-            transaction.open_table(NUMBERS)?.insert(&*mark_name(address, lane), marks[lane])?;
+        for ((address, positions), lane) in positions.iter().flat_map(|peer| Lane::ALL.map(|lane| (peer, lane))) {
+            transaction.open_table(NUMBERS)?.insert(&*mark_name(address, lane), positions[lane])?;
         }
         Ok(transaction.commit()?)
     }
@@ -337,9 +337,9 @@ impl Nodes for Snapshot {
 fn entries_after(
     journal: &impl ReadableTable<(u8, u64), &'static [u8]>,
     lane: Lane,
-    mark: u64,
+    position: u64,
 ) -> Result<impl Iterator<Item = Result<(u64, Entry)>>> {
-    let range = journal.range((lane as u8, mark.saturating_add(1))..=(lane as u8, u64::MAX))?;
+    let range = journal.range((lane as u8, position.saturating_add(1))..=(lane as u8, u64::MAX))?;
     Ok(range.map(|pair| {
         let (key, bytes) = pair?;
         Ok((key.value().1, Entry::decode(bytes.value())?))
@@ -348,20 +348,20 @@ fn entries_after(
 
 impl Snapshot {
     /// A trimmed entry is all that is left of its node's history, so it is read as the whole node.
-    pub fn entries_after(&self, lane: Lane, mark: u64) -> Result<impl Iterator<Item = Result<(u64, Entry)>>> {
+    pub fn entries_after(&self, lane: Lane, position: u64) -> Result<impl Iterator<Item = Result<(u64, Entry)>>> {
         let floor = self.counters.floors[lane];
         let widen = move |(position, entry): (u64, Entry)| match entry.change.size() {
             Some(size) if position <= floor => (position, Entry { change: Change::Whole { size }, ..entry }),
             _ => (position, entry),
         };
-        Ok(entries_after(&self.journal, lane, mark)?.map(move |entry| entry.map(widen)))
+        Ok(entries_after(&self.journal, lane, position)?.map(move |entry| entry.map(widen)))
     }
 
     /// The bytes of all entries beyond these marks.
-    pub fn bytes_after(&self, marks: [u64; 2]) -> Result<u64> {
+    pub fn bytes_after(&self, positions: [u64; 2]) -> Result<u64> {
         let mut sum = 0u64;
         for lane in Lane::ALL {
-            for entry in self.entries_after(lane, marks[lane])? {
+            for entry in self.entries_after(lane, positions[lane])? {
                 sum = sum.wrapping_add(entry?.1.change.bytes());
             }
         }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::source::{Job, SharedFrames, compress};
 use crate::codec::{Codec, Method};
 use crate::config::{Affinity, BackendChoice, CodecChoice, Config, Level};
-use crate::io::{self, Backend, Queue, Worker, cores};
+use crate::io::{self, Backend, IoThread, Queue, cores};
 
 /// More than all sessions together may have waiting for a compressor.
 const JOB_SLOTS: usize = 4096;
@@ -52,16 +52,16 @@ impl Placement {
     }
 
     /// Starts a worker on the core whose turn it is.
-    pub fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<Worker>> {
+    pub fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<IoThread>> {
         let core = turn.checked_rem(self.cores.len()).map(|index| self.cores[index]);
-        Worker::start(name, core, self.backend).map(Arc::new)
+        IoThread::start(name, core, self.backend).map(Arc::new)
     }
 }
 
 pub(super) struct Workers {
     placement: Placement,
-    compressors: Vec<Arc<Worker>>,
-    senders: Vec<Arc<Worker>>,
+    compressors: Vec<Arc<IoThread>>,
+    senders: Vec<Arc<IoThread>>,
     pub jobs: Arc<Queue<Job>>,
 }
 
@@ -107,7 +107,7 @@ pub fn fixed_method(config: &Config) -> Option<Method> {
 }
 
 /// The sending side's threads and settings. A reload makes a new one.
-pub struct Crew {
+pub struct Pipeline {
     /// `None` for `AUTO`.
     pub(super) method: Option<Method>,
     pub(super) streams: StreamPlan,
@@ -116,7 +116,7 @@ pub struct Crew {
     pub(super) shared: Option<Arc<SharedFrames>>,
 }
 
-impl Crew {
+impl Pipeline {
     /// Takes over the threads of `previous` if they are the ones needed.
     pub fn new(config: &Config, placement: &Placement, previous: Option<&Self>) -> Result<Self> {
         let compressors = if config.single_threaded() { 0 } else { config.compression_threads.into() };
@@ -167,7 +167,7 @@ impl Crew {
     }
 
     /// Sender n serves stream n of every peer, and the first also serves stream 0.
-    pub(super) fn sender(&self, stream: u8) -> Arc<Worker> {
+    pub(super) fn sender(&self, stream: u8) -> Arc<IoThread> {
         let senders = &self.workers.senders;
         senders[usize::from(stream.saturating_sub(1)) % senders.len()].clone()
     }
@@ -176,7 +176,7 @@ impl Crew {
 /// Receiver threads, each of which exists while some peer has a stream of its number.
 pub struct Receivers {
     placement: Placement,
-    running: Mutex<HashMap<u8, Weak<Worker>>>,
+    running: Mutex<HashMap<u8, Weak<IoThread>>>,
 }
 
 impl Receivers {
@@ -186,7 +186,7 @@ impl Receivers {
         Self { placement: Placement { backend: placement.backend, cores }, running: Mutex::default() }
     }
 
-    pub fn serving(&self, stream: u8) -> std::io::Result<Arc<Worker>> {
+    pub fn serving(&self, stream: u8) -> std::io::Result<Arc<IoThread>> {
         let number = stream.max(1);
         let mut running = self.running.lock();
         if let Some(worker) = running.get(&number).and_then(Weak::upgrade) {

@@ -50,11 +50,11 @@ pub fn optional_opcodes() -> io::Result<[(&'static str, bool); 2]> {
 type Task = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()>>> + Send>;
 
 /// A thread that runs the tasks it is given. Dropping this cancels them and ends the thread.
-pub struct Worker {
+pub struct IoThread {
     tasks: mpsc::UnboundedSender<Task>,
 }
 
-impl Worker {
+impl IoThread {
     pub fn start(name: String, core: Option<usize>, backend: Backend) -> io::Result<Self> {
         cores::allowed();
         let (tasks, inbox) = mpsc::unbounded_channel();
@@ -120,7 +120,7 @@ pub fn run_main<T>(work: impl Future<Output = T>) -> io::Result<T> {
 
 static POOL: LazyLock<Runtime> = LazyLock::new(|| {
     Builder::new_current_thread()
-        .thread_name("pts-pool")
+        .thread_name("pts-blocking")
         .on_thread_start(cores::unpin)
         .build()
         .expect("a runtime without drivers opens nothing")
