@@ -1,24 +1,80 @@
-//! `pts follow`.
+//! `pts follow`. Changes whom the home follows, through the daemon if it runs. On a master, also dials the
+//! subordinates, edits `pts.conf` and reloads.
 
 use anyhow::{Result, bail};
 
-use super::calls::{STATUS_PATIENCE, ask, fetch_status};
-use super::{block_on, reload, say};
+use super::output::say;
 use crate::config::{Config, Home, Invalid, Param};
-use crate::daemon::control::Request;
+use crate::daemon::control::requests::FollowMaster;
+use crate::daemon::control::{STATUS_PATIENCE, ask, fetch_status, reload};
 use crate::daemon::running_pid;
+use crate::doctor::names_of_subordinates;
 use crate::replication::subordinate::Following;
+use crate::wire::printable;
+
+#[derive(clap::Args)]
+pub(super) struct FollowArguments {
+    /// The master's NODE_NAME
+    node_name: String,
+    /// Step down as master even if no subordinate has that name
+    #[arg(long)]
+    force: bool,
+}
+
+pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> {
+    let name = &arguments.node_name;
+    if name.is_empty() {
+        bail!(Invalid("give the NODE_NAME of the master to follow".into()));
+    }
+    Param::named("NODE_NAME")?.check(name)?;
+    let config = home.config()?;
+    if config.is_master() && config.node_name == *name {
+        bail!(Invalid(format!(
+            "{name} is this master itself; run this on the node that should follow it, or give the two different NODE_NAMEs"
+        )));
+    }
+    let is_running = running_pid(home).is_some();
+    if config.is_master() && !arguments.force {
+        check_successor(home, &config, name, is_running).await?;
+    }
+    let previous = Following::load(home).ok().and_then(|following| following.master);
+    if is_running {
+        ask(home, &FollowMaster { name: name.clone() }, None).await?;
+    } else {
+        home.make_dirs()?;
+        Following::choose(home, name)?;
+    }
+    if config.is_master() {
+        home.edit_config(|file| Ok(file.set(Param::named("SUBORDINATES")?, "")?))?;
+    }
+    // The daemon is asked for its role, because `pts.conf` may have changed since the daemon read it.
+    if is_running && fetch_status(home, STATUS_PATIENCE).await?.role == "master" {
+        reload(home).await?;
+    }
+    match previous {
+        _ if config.is_master() => say(format_args!("this node has stepped down, and follows {name}")),
+        Some(previous) if previous.name != *name => {
+            say(format_args!("this node now follows {name}, and takes nothing more from {}", printable(previous.name)))
+        }
+        _ => say(format_args!("this node now follows {name}")),
+    }
+}
 
 /// A master steps down only for one of its subordinates, so that a typing error cannot stop replication.
-fn check_successor(home: &Home, config: &Config, name: &str, is_running: bool) -> Result<()> {
-    let remembered = if is_running { fetch_status(home, STATUS_PATIENCE)?.subordinates } else { Vec::new() };
-    let mut names: Vec<_> = remembered.into_iter().filter_map(|subordinate| subordinate.name).collect();
-    if names.iter().chain(config.subordinates.iter().map(|address| &address.host)).any(|known| known == name) {
+async fn check_successor(home: &Home, config: &Config, name: &str, is_running: bool) -> Result<()> {
+    let mut names = Vec::new();
+    if is_running {
+        let status = fetch_status(home, STATUS_PATIENCE).await?;
+        names.extend(status.subordinates.into_iter().filter_map(|subordinate| subordinate.name));
+    }
+    let is_listed_host = config.subordinates.iter().any(|address| address.host == name);
+    if is_listed_host || names.iter().any(|known| known == name) {
         return Ok(());
     }
-    let asked = block_on(crate::doctor::names_of_subordinates(home, config))?;
-    let is_unknowable = !is_running && asked.contains(&None);
-    names.extend(asked.into_iter().flatten());
+    let answers = names_of_subordinates(home, config).await?;
+    // Without a daemon that remembers its name, a subordinate that does not answer may be the one that is meant.
+    let is_unknowable = !is_running && answers.contains(&None);
+    names.extend(answers.into_iter().flatten());
     if is_unknowable || names.iter().any(|known| known == name) {
         return Ok(());
     }
@@ -29,43 +85,4 @@ fn check_successor(home: &Home, config: &Config, name: &str, is_running: bool) -
     bail!(Invalid(format!(
         "{name} is not among this master's subordinates, {known}; correct the name, or add --force to step down all the same"
     )))
-}
-
-pub(super) fn run(home: &Home, name: &str, force: bool) -> Result<()> {
-    if name.is_empty() {
-        bail!(Invalid("give the NODE_NAME of the master to follow".into()));
-    }
-    Param::named("NODE_NAME")?.apply(&mut Config::default(), name)?;
-    let config = home.config_file()?.config()?;
-    let was_master = !config.subordinates.is_empty();
-    if was_master && config.node_name == name {
-        bail!(Invalid(format!(
-            "{name} is this master itself; run this on the node that should follow it, or give the two different NODE_NAMEs"
-        )));
-    }
-    let is_running = running_pid(home).is_some();
-    if was_master && !force {
-        check_successor(home, &config, name, is_running)?;
-    }
-    let previous = Following::load(home).ok().and_then(|following| following.master);
-    if is_running {
-        ask(home, &Request::Follow { name: name.into() }, None)?;
-    } else {
-        home.make_dirs()?;
-        Following::choose(home, name)?;
-    }
-    if was_master {
-        home.edit_config(|file| Ok(file.set(Param::named("SUBORDINATES")?, "")?))?;
-    }
-    if is_running && fetch_status(home, STATUS_PATIENCE)?.role == "master" {
-        reload(home)?;
-    }
-    match previous.filter(|previous| previous.name != name) {
-        _ if was_master => say(format_args!("this node has stepped down, and follows {name}")),
-        Some(previous) => {
-            let previous = crate::wire::printable(previous.name);
-            say(format_args!("this node now follows {name}, and takes nothing more from {previous}"))
-        }
-        None => say(format_args!("this node now follows {name}")),
-    }
 }

@@ -1,18 +1,16 @@
-//! Man pages and shell completions, made from the programs' own arguments and parameters.
+//! Man pages and shell completions, made from the programs' own arguments and parameters. Writes them to the disk.
 
 use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use super::{pts, ptsconfigure, ptsd};
 use crate::config::PARAMS;
 
-fn parameters() -> String {
+fn parameters_section() -> String {
     let mut page = Roff::new();
     page.control("SH", ["PARAMETERS"]);
     for param in PARAMS {
@@ -25,18 +23,21 @@ fn parameters() -> String {
     page.to_roff()
 }
 
-pub(super) fn write(dir: &Path) -> Result<()> {
-    let (man, completions) = (dir.join("man"), dir.join("completions"));
-    let write = || {
-        [&man, &completions].into_iter().try_for_each(fs::create_dir_all)?;
-        for mut command in [pts::Arguments::command(), ptsd::Arguments::command(), ptsconfigure::Arguments::command()] {
-            let name = command.get_name().to_owned();
-            clap_mangen::generate_to(command.clone(), &man)?;
-            for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-                clap_complete::generate_to(shell, &mut command, &name, &completions)?;
-            }
+pub(super) fn write(dir: &Path, programs: [clap::Command; 3]) -> Result<()> {
+    write_files(dir, programs).with_context(|| format!("cannot write in {}", dir.display()))
+}
+
+fn write_files(dir: &Path, programs: [clap::Command; 3]) -> io::Result<()> {
+    let man_dir = dir.join("man");
+    let completions_dir = dir.join("completions");
+    fs::create_dir_all(&man_dir)?;
+    fs::create_dir_all(&completions_dir)?;
+    for mut program in programs {
+        let name = program.get_name().to_owned();
+        clap_mangen::generate_to(program.clone(), &man_dir)?;
+        for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+            clap_complete::generate_to(shell, &mut program, &name, &completions_dir)?;
         }
-        OpenOptions::new().append(true).open(man.join("ptsconfigure.1"))?.write_all(parameters().as_bytes())
-    };
-    write().with_context(|| format!("cannot write in {}", dir.display()))
+    }
+    OpenOptions::new().append(true).open(man_dir.join("ptsconfigure.1"))?.write_all(parameters_section().as_bytes())
 }

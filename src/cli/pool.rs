@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::{Exit, Interruption, block_on, columns, say, warn};
+use super::exit::Exit;
+use super::foreground::Interruption;
+use super::output::{columns, say, warn};
 use crate::config::{Config, Home, Invalid, parse_duration};
 use crate::link::Keys;
 use crate::pool::admin::{self, Removal, WorkerScrub};
@@ -18,7 +20,7 @@ use crate::telemetry::human_bytes;
 const REMIND_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {
+pub(super) enum PoolCommand {
     /// Show the workers, the tables and what is left to move
     Status {
         /// Print it as JSON
@@ -161,17 +163,17 @@ async fn scrub(net: &Net) -> Result<Exit> {
     Ok(if is_sound { Exit::Done } else { Exit::SomeFilesFailed })
 }
 
-async fn carry_out(net: &Net, command: Command) -> Result<Exit> {
+async fn carry_out(net: &Net, command: PoolCommand) -> Result<Exit> {
     let reminder =
         Reminder { latest: RefCell::new("the catalogue has not answered".into()), said_at: Cell::new(Instant::now()) };
     let tell = |why| reminder.tell(why);
-    if !matches!(command, Command::Status { .. } | Command::Wait { .. }) {
+    if !matches!(command, PoolCommand::Status { .. } | PoolCommand::Wait { .. }) {
         admin::check_key(net).await?;
     }
     match command {
-        Command::Status { json: true } => say(serde_json::to_string_pretty(&status(net).await?)?)?,
-        Command::Status { json: false } => say(render(&status(net).await?))?,
-        Command::Set { library, settings } => {
+        PoolCommand::Status { json: true } => say(serde_json::to_string_pretty(&status(net).await?)?)?,
+        PoolCommand::Status { json: false } => say(render(&status(net).await?))?,
+        PoolCommand::Set { library, settings } => {
             let changes = Setting::parse_all(settings.iter().map(String::as_str))?;
             if changes.is_empty() {
                 bail!(Invalid("no setting given; write KEY=VALUE".into()));
@@ -185,15 +187,15 @@ async fn carry_out(net: &Net, command: Command) -> Result<Exit> {
                 say("COPIES applies to tables put from now on; `pts table alter` changes one that exists")
             })?;
         }
-        Command::Pause | Command::Resume => {
+        PoolCommand::Pause | PoolCommand::Resume => {
             admin::configure(net, |settings| {
-                settings.is_paused = matches!(command, Command::Pause);
+                settings.is_paused = matches!(command, PoolCommand::Pause);
                 Ok(())
             })
             .await?;
         }
-        Command::Remove { nodes, dry_run } => remove(net, &nodes, dry_run, &tell).await?,
-        Command::Wait { timeout } => {
+        PoolCommand::Remove { nodes, dry_run } => remove(net, &nodes, dry_run, &tell).await?,
+        PoolCommand::Wait { timeout } => {
             match tokio::time::timeout(timeout.unwrap_or(Duration::MAX), admin::wait(net, &tell)).await {
                 Ok(outcome) => outcome?,
                 Err(_) => {
@@ -202,12 +204,12 @@ async fn carry_out(net: &Net, command: Command) -> Result<Exit> {
                 }
             }
         }
-        Command::Scrub => return scrub(net).await,
-        Command::Recover => recover(net, false).await?.iter().try_for_each(say)?,
+        PoolCommand::Scrub => return scrub(net).await,
+        PoolCommand::Recover => recover(net, false).await?.iter().try_for_each(say)?,
     }
     Ok(Exit::Done)
 }
 
-pub(super) fn run(home: &Home, command: Command) -> Result<Exit> {
-    block_on(async { carry_out(&connect(home)?.0, command).await })
+pub(super) async fn run(home: &Home, command: PoolCommand) -> Result<Exit> {
+    carry_out(&connect(home)?.0, command).await
 }

@@ -1,22 +1,26 @@
-//! `ptsd`.
+//! `ptsd`: its arguments. `crate::daemon` does the work.
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use super::{Exit, HomeOption, finish};
+use super::exit::{Exit, finish};
+use super::home_option::HomeOption;
+use super::logging::{abort_on_panic, log_to_stderr};
 
 /// The replication daemon. It runs in the foreground; SIGHUP applies changed parameters, and
 /// SIGTERM stops it.
 #[derive(Parser)]
 #[command(name = "ptsd", version)]
-pub(super) struct Arguments {
+pub(super) struct PtsdArguments {
     #[command(flatten)]
     home: HomeOption,
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    super::log_to_stderr(tracing::Level::INFO);
-    finish("ptsd", arguments.home.open().and_then(|home| crate::daemon::run(&home)).map(|()| Exit::Done))
+    let arguments = PtsdArguments::parse();
+    log_to_stderr(tracing::Level::INFO);
+    abort_on_panic();
+    let outcome = arguments.home.open().and_then(|home| crate::daemon::run(&home));
+    finish("ptsd", outcome.map(|()| Exit::Done))
 }

@@ -1,12 +1,16 @@
-//! `pts.conf`, read as people type it and rewritten with their comments in place.
+//! `pts.conf`, read as people type it and rewritten with their comments in place. Reads and writes that file.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::atomic_write::write_atomically;
+use super::effective::Config;
+use super::invalid::Invalid;
+use super::params::Param;
 use super::values::{QUOTES, lines, unquoted};
-use super::{Config, Invalid, Param, write_atomically};
 
 pub struct ConfigFile {
     path: PathBuf,
@@ -14,7 +18,8 @@ pub struct ConfigFile {
     line_end: &'static str,
 }
 
-struct Setting<'a> {
+/// A line that sets a parameter.
+struct ParsedLine<'a> {
     param: &'static Param,
     value: &'a str,
     comment: &'a str,
@@ -22,27 +27,29 @@ struct Setting<'a> {
 
 /// Splits off a comment: a `#` after white space and outside quotes.
 fn split_comment(text: &str) -> Result<(&str, &str), Invalid> {
-    let mut closing = None;
+    let mut closing_quote = None;
     let mut previous = '=';
-    let mut item_starts = true;
+    let mut is_item_start = true;
     for (at, letter) in text.char_indices() {
-        match closing {
-            Some(close) if letter == close => closing = None,
+        match closing_quote {
+            Some(close) if letter == close => closing_quote = None,
             Some(_) => {}
             None if letter == '#' && previous.is_whitespace() => return Ok(text.split_at(text[..at].trim_end().len())),
-            None if item_starts => closing = QUOTES.iter().find(|(open, _)| *open == letter).map(|(_, close)| *close),
+            None if is_item_start => {
+                closing_quote = QUOTES.iter().find(|(open, _)| *open == letter).map(|(_, close)| *close)
+            }
             None => {}
         }
-        item_starts = letter == ',' || (item_starts && letter.is_whitespace());
+        is_item_start = letter == ',' || (is_item_start && letter.is_whitespace());
         previous = letter;
     }
-    match closing {
+    match closing_quote {
         Some(close) => Err(Invalid(format!("a quote is not closed; add {close} after the value"))),
         None => Ok((text, "")),
     }
 }
 
-fn parse_line(line: &str) -> Result<Option<Setting<'_>>, Invalid> {
+fn parse_line(line: &str) -> Result<Option<ParsedLine<'_>>, Invalid> {
     let line = line.trim();
     if line.is_empty() || line.starts_with(['#', ';']) {
         return Ok(None);
@@ -58,11 +65,28 @@ fn parse_line(line: &str) -> Result<Option<Setting<'_>>, Invalid> {
     if let Some(other) = later_pieces.find_map(|(name, _)| Param::named(name).ok()) {
         return Err(Invalid(format!("two settings share the line; give {} a line of its own", other.name)));
     }
-    Ok(Some(Setting { param, value, comment }))
+    Ok(Some(ParsedLine { param, value, comment }))
+}
+
+/// Writes a setting with the plainest quoting that reads back as `value`.
+fn format_line(param: &Param, value: &str) -> Result<String, Invalid> {
+    for quote in ["", "\"", "'"] {
+        let line = format!("{}={quote}{value}{quote}", param.name);
+        if matches!(parse_line(&line), Ok(Some(setting)) if setting.value == value) {
+            return Ok(line);
+        }
+    }
+    Err(Invalid(format!("{} cannot be {value:?}: put commas between settings", param.name)))
+}
+
+/// Looks only at the name, so that a line with a broken value can be replaced.
+fn is_line_of(param: &Param, line: &str) -> bool {
+    let Some((name, _)) = line.split_once('=') else { return false };
+    Param::named(name).is_ok_and(|named| named.name == param.name)
 }
 
 impl ConfigFile {
-    /// A missing file is an empty one.
+    /// A missing file counts as an empty one.
     pub fn load(path: &Path) -> Result<Self> {
         let text = match std::fs::read_to_string(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
@@ -79,61 +103,46 @@ impl ConfigFile {
         Self { path: path.into(), lines: lines(text).map(String::from).collect(), line_end }
     }
 
+    /// The defaults, with the file's settings applied.
     pub fn config(&self) -> Result<Config, Invalid> {
         let mut config = Config::default();
-        let mut seen: Vec<(usize, Setting<'_>)> = Vec::new();
+        let mut first_lines: HashMap<&str, (usize, &str)> = HashMap::new();
         for (number, line) in (1..).zip(&self.lines) {
             let located = |error: Invalid| Invalid(format!("{} line {number}: {error}", self.path.display()));
-            let Some(setting) = parse_line(line).map_err(located)? else { continue };
-            match seen.iter().find(|(_, earlier)| earlier.param.name == setting.param.name) {
-                Some((_, earlier)) if earlier.value == setting.value => {}
-                Some((first, _)) => {
-                    let name = setting.param.name;
-                    return Err(located(Invalid(format!(
-                        "{name} has a different value on line {first}; keep one of the two"
-                    ))));
-                }
-                None => {
-                    setting.param.apply(&mut config, setting.value).map_err(located)?;
-                    seen.push((number, setting));
-                }
+            let Some(ParsedLine { param, value, .. }) = parse_line(line).map_err(located)? else { continue };
+            let (first_number, first_value) = *first_lines.entry(param.name).or_insert((number, value));
+            if first_value != value {
+                let cause = format!("{} has a different value on line {first_number}; keep one of the two", param.name);
+                return Err(located(Invalid(cause)));
             }
+            param.apply(&mut config, value).map_err(located)?;
         }
         Ok(config)
     }
 
-    /// The value as written, if the file sets one.
+    /// The value as it is written, if the file sets one.
     pub fn value(&self, param: &Param) -> Option<&str> {
         let mut settings = self.lines.iter().filter_map(|line| parse_line(line).ok().flatten());
-        settings
-            .find(|setting| setting.param.name == param.name)
-            .map(|setting| setting.value)
-            .filter(|value| !value.is_empty())
+        let value = settings.find(|setting| setting.param.name == param.name)?.value;
+        if value.is_empty() { None } else { Some(value) }
     }
 
-    /// An empty value removes the setting.
+    /// Rewrites the parameter's first line, and leaves only the comments of its others. An empty value removes them all.
     pub fn set(&mut self, param: &Param, value: &str) -> Result<(), Invalid> {
-        let spellings = [value.to_owned(), format!("\"{value}\""), format!("'{value}'")];
-        let reads_back = |line: &String| matches!(parse_line(line), Ok(Some(setting)) if setting.value == value);
-        let line = spellings.iter().map(|spelling| format!("{}={spelling}", param.name)).find(reads_back);
-        let line =
-            line.ok_or_else(|| Invalid(format!("{} cannot be {value:?}: put commas between settings", param.name)))?;
-        let mut pending = (!value.is_empty()).then_some(line);
-        let rewrite = |old: &String| {
-            if !old
-                .split_once('=')
-                .is_some_and(|(name, _)| Param::named(name).is_ok_and(|named| named.name == param.name))
-            {
-                return Some(old.clone());
+        let mut unplaced = if value.is_empty() { None } else { Some(format_line(param, value)?) };
+        for old in std::mem::take(&mut self.lines) {
+            if !is_line_of(param, &old) {
+                self.lines.push(old);
+                continue;
             }
-            let comment = parse_line(old).ok().flatten().map_or("", |setting| setting.comment);
-            match pending.take() {
-                Some(line) => Some(line + comment),
-                None => (!comment.is_empty()).then(|| comment.trim().into()),
+            let comment = parse_line(&old).ok().flatten().map_or("", |setting| setting.comment);
+            if let Some(line) = unplaced.take() {
+                self.lines.push(line + comment);
+            } else if !comment.is_empty() {
+                self.lines.push(comment.trim().into());
             }
-        };
-        self.lines = self.lines.iter().filter_map(rewrite).collect();
-        self.lines.extend(pending);
+        }
+        self.lines.extend(unplaced);
         Ok(())
     }
 

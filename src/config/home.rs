@@ -1,16 +1,27 @@
-//! The directory that holds one node's parameters, key, logs and state.
+//! The directory that holds one node's parameters, key, logs and state. Reads and writes files in it.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{Config, ConfigFile, SetKey};
+use super::atomic_write::write_atomically;
+use super::effective::Config;
+use super::file::ConfigFile;
+use super::key::SetKey;
+use super::random::random;
 
 pub const DEFAULT_HOME: &str = "/opt/ibm/nzpts";
 const FIRST_CONFIG: &str = "# Parameters of ptsd, one KEY=VALUE a line. `ptsconfigure -list` shows them all.\n";
+
+/// Where the key of a home came from, after [`Home::init`].
+pub enum KeyOutcome {
+    Kept,
+    Given,
+    Generated,
+}
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -54,18 +65,20 @@ impl Home {
 
     pub fn check_pool_dir(&self, config: &Config) -> Result<()> {
         let pool_dir = self.pool_dir(config);
-        let existing = pool_dir.ancestors().find_map(|level| level.canonicalize().ok());
-        let data_dir = self.data_dir(config).canonicalize().ok();
-        anyhow::ensure!(
-            !existing.zip(data_dir).is_some_and(|(existing, data_dir)| existing.starts_with(data_dir)),
-            "POOL_DIR {} lies in DATA_DIR, where it would be replicated; choose a directory beside it",
-            pool_dir.display()
-        );
+        if let Some(existing) = pool_dir.ancestors().find_map(|level| level.canonicalize().ok())
+            && let Ok(data_dir) = self.data_dir(config).canonicalize()
+            && existing.starts_with(data_dir)
+        {
+            bail!(
+                "POOL_DIR {} lies in DATA_DIR, where it would be replicated; choose a directory beside it",
+                pool_dir.display()
+            );
+        }
         Ok(())
     }
 
-    /// Creates whatever is missing. Returns whether that included the key.
-    pub fn init(&self, given: Option<Vec<SetKey>>) -> Result<bool> {
+    /// Creates whatever is missing of the home.
+    pub fn init(&self, given: Option<Vec<SetKey>>) -> Result<KeyOutcome> {
         let has_key = self.key_path().exists();
         if has_key
             && let Some(given) = &given
@@ -80,18 +93,46 @@ impl Home {
         if !self.config_path().exists() {
             write_atomically(&self.config_path(), FIRST_CONFIG.as_bytes(), 0o644)?;
         }
-        make_dir(&self.0, &Config::default().data_dir, 0o755)?;
-        if !has_key {
-            let keys = given.map_or_else(|| SetKey::generate().map(|key| vec![key]), Ok)?;
-            write_atomically(&self.key_path(), keys.iter().map(SetKey::to_line).collect::<String>().as_bytes(), 0o600)?;
+        self.make_dir(Config::default().data_dir, 0o755)?;
+        if has_key {
+            Ok(KeyOutcome::Kept)
+        } else if let Some(given) = given {
+            self.save_keys(&given)?;
+            Ok(KeyOutcome::Given)
+        } else {
+            self.save_keys(&[SetKey::generate()?])?;
+            Ok(KeyOutcome::Generated)
         }
-        Ok(!has_key)
+    }
+
+    fn save_keys(&self, keys: &[SetKey]) -> Result<()> {
+        let text: String = keys.iter().map(SetKey::to_line).collect();
+        write_atomically(&self.key_path(), text.as_bytes(), 0o600)
     }
 
     pub fn make_dirs(&self) -> Result<()> {
-        [("", 0o755), ("logs", 0o755), ("run", 0o755), ("state", 0o700)]
-            .iter()
-            .try_for_each(|(name, mode)| make_dir(&self.0, name.as_ref(), *mode))
+        self.make_dir("", 0o755)?;
+        self.make_dir("logs", 0o755)?;
+        self.make_dir("run", 0o755)?;
+        self.make_dir("state", 0o700)
+    }
+
+    /// What root makes in a home goes to the home's owner, who may be the service's user.
+    fn make_dir(&self, name: impl AsRef<Path>, mode: u32) -> Result<()> {
+        let path = self.0.join(name);
+        if path.is_dir() {
+            return Ok(());
+        }
+        let make = || -> io::Result<()> {
+            DirBuilder::new().recursive(true).mode(mode).create(&path)?;
+            if rustix::process::geteuid().is_root() && path != self.0 {
+                let owner = fs::metadata(path.join(".."))?;
+                std::os::unix::fs::lchown(&path, Some(owner.uid()), Some(owner.gid()))?;
+            }
+            Ok(())
+        };
+        let cure = "use --home or PTS_HOME to name a directory that you may write";
+        make().map_err(|error| anyhow!("cannot create {}: {error}; {cure}", path.display()))
     }
 
     pub fn config_file(&self) -> Result<ConfigFile> {
@@ -104,15 +145,20 @@ impl Home {
         ConfigFile::load(&self.config_path())
     }
 
+    /// Reads the parameters from `pts.conf`.
+    pub fn config(&self) -> Result<Config> {
+        Ok(self.config_file()?.config()?)
+    }
+
     /// Changes `pts.conf`, one editor at a time. Nothing is saved unless the result is valid.
-    pub fn edit_config(&self, edit: impl FnOnce(&mut ConfigFile) -> Result<()>) -> Result<Config> {
-        let turn = File::open(&self.0).and_then(|dir| dir.lock().map(|()| dir));
+    pub fn edit_config(&self, edit: impl FnOnce(&mut ConfigFile) -> Result<()>) -> Result<()> {
+        // The lock comes before the read, but its error comes after, because a missing home has a clearer one.
+        let lock = File::open(&self.0).and_then(|dir| dir.lock().map(|()| dir));
         let mut file = self.config_file()?;
-        let _turn = turn.with_context(|| format!("cannot lock {}", self.0.display()))?;
+        let _lock = lock.with_context(|| format!("cannot lock {}", self.0.display()))?;
         edit(&mut file)?;
-        let config = file.config()?;
-        file.save()?;
-        Ok(config)
+        file.config()?;
+        file.save()
     }
 
     pub fn keys(&self) -> Result<Vec<SetKey>> {
@@ -123,7 +169,7 @@ impl Home {
         SetKey::load(&path)
     }
 
-    /// This node's identity, made on first use.
+    /// Returns this node's identity, and makes one on first use.
     pub fn node_id(&self) -> Result<String> {
         let path = self.state("node.id");
         match fs::read_to_string(&path) {
@@ -138,55 +184,4 @@ impl Home {
             }
         }
     }
-}
-
-/// What root makes in a home goes to the home's owner, who may be the service's user.
-fn make_dir(home: &Path, name: &Path, mode: u32) -> Result<()> {
-    let path = &home.join(name);
-    let make = || {
-        if path.is_dir() {
-            return Ok(());
-        }
-        DirBuilder::new().recursive(true).mode(mode).create(path)?;
-        if rustix::process::geteuid().is_root() && path != home {
-            let owner = fs::metadata(path.join(".."))?;
-            std::os::unix::fs::lchown(path, Some(owner.uid()), Some(owner.gid()))?;
-        }
-        std::io::Result::Ok(())
-    };
-    make().map_err(|error| {
-        anyhow!(
-            "cannot create {}: {error}; use --home or PTS_HOME to name a directory that you may write",
-            path.display()
-        )
-    })
-}
-
-pub fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| anyhow!("the kernel gave no random bytes"))?;
-    Ok(bytes)
-}
-
-/// Replaces a small file so that a power cut leaves the old or the new one. An existing file keeps
-/// its mode and owner, and a link to one stays a link.
-pub fn write_atomically(path: &Path, bytes: &[u8], new_mode: u32) -> Result<()> {
-    let write = || -> std::io::Result<()> {
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let dir = path.parent().unwrap_or(Path::new("."));
-        let mut temporary = tempfile::NamedTempFile::new_in(dir)?;
-        temporary.write_all(bytes)?;
-        let existing = fs::metadata(&path).ok();
-        temporary
-            .as_file()
-            .set_permissions(Permissions::from_mode(existing.as_ref().map_or(new_mode, MetadataExt::mode)))?;
-        if rustix::process::geteuid().is_root() {
-            let owner = existing.map_or_else(|| fs::metadata(dir), Ok)?;
-            std::os::unix::fs::fchown(&temporary, Some(owner.uid()), Some(owner.gid()))?;
-        }
-        temporary.as_file().sync_all()?;
-        temporary.persist(&path)?;
-        crate::io::sys::sync_dir(File::open(dir)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

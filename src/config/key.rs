@@ -1,9 +1,10 @@
-//! The secret that the nodes of one replication set share.
+//! The secret that the nodes of one replication set share. Reads key files.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::random::random;
 use super::values::lines;
 
 const PREFIX: &str = "pts-key-1:";
@@ -13,14 +14,14 @@ pub struct SetKey(pub [u8; 32]);
 
 impl SetKey {
     pub fn generate() -> Result<Self> {
-        Ok(Self(super::home::random()?))
+        Ok(Self(random()?))
     }
 
     pub fn to_line(&self) -> String {
         format!("{PREFIX}{}\n", hex::encode(self.0))
     }
 
-    /// Reads a key file: at least one key, one a line. Errors never quote the file.
+    /// Reads a key file, which has one key on each line and at least one. An error never quotes the file.
     pub fn load(path: &Path) -> Result<Vec<Self>> {
         let shown = path.display();
         let text = std::fs::read_to_string(path).with_context(|| format!("cannot read the key file {shown}"))?;

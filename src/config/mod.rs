@@ -1,22 +1,30 @@
 //! Parameters, the file that holds them, the set key and the layout of a home.
+//!
+//! A parameter is a line of `pts.conf` (`file`) or a piece of `--param` (`assignments`). Its row in `params` parses
+//! the text into a field of [`Config`] (`effective`), and the layers above read only that field.
 
+mod assignments;
+mod atomic_write;
+mod effective;
 mod file;
 mod home;
+mod invalid;
 mod key;
 mod params;
 mod pool;
+mod random;
 mod spelling;
 mod values;
 
+pub use assignments::parse_assignments;
+pub use atomic_write::write_atomically;
+pub use effective::{Affinity, BackendChoice, CodecChoice, Config, Level};
 pub use file::ConfigFile;
-pub use home::{DEFAULT_HOME, Home, random, write_atomically};
+pub use home::{DEFAULT_HOME, Home, KeyOutcome};
+pub use invalid::Invalid;
 pub use key::SetKey;
-pub use params::{Affinity, BackendChoice, CodecChoice, Config, Level, PARAMS, Param, parse_assignments};
+pub use params::{PARAMS, Param};
 pub use pool::{CatalogueChoice, PoolConfig};
+pub use random::random;
 pub use spelling::intended_name;
 pub use values::{Address, DEFAULT_PORT, Patterns, bandwidth, choice, number, parse_duration, unquoted};
-
-/// A parameter or an argument that is wrong. Programs exit with code 2 on it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub String);

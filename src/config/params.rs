@@ -1,179 +1,154 @@
-//! Every parameter: its name, range, default and effect on [`Config`].
+//! The table of parameters: each one's name, default, range and parser. Reads only the host's name.
+//!
+//! To add a parameter, add a field to [`Config`] or [`PoolConfig`], and a row here.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
-use std::time::Duration;
 
+use super::effective::{Affinity, BackendChoice, CodecChoice, Config, Level};
+use super::invalid::Invalid;
 use super::pool::{self, PoolConfig};
-use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, number, switch};
-use super::{Invalid, intended_name};
+use super::spelling::intended_name;
+use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, host_name, number, switch};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    Fixed(u8),
-    Auto,
-}
-
-impl std::fmt::Display for Level {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Fixed(level) => level.fmt(out),
-            Self::Auto => out.write_str("AUTO"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CodecChoice {
-    Deflate,
-    Zstd,
-    Lz4,
-    Columnar,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BackendChoice {
-    Auto,
-    IoUring,
-    Epoll,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Affinity {
-    Auto,
-    Off,
-    Cores(Vec<usize>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub compression_level: Level,
-    pub compression_threads: u8,
-    pub sender_threads: u8,
-    pub compression_codec: CodecChoice,
-    /// Relative to the home, unless absolute.
-    pub data_dir: PathBuf,
-    pub subordinates: Vec<Address>,
-    pub node_name: String,
-    pub port: u16,
-    pub listen: Option<IpAddr>,
-    pub encryption: bool,
-    pub bandwidth_limit: Option<u64>,
-    pub priority: Patterns,
-    pub exclude: Patterns,
-    pub append_only: Patterns,
-    pub propagate_deletes: bool,
-    pub scrub_every: Option<Duration>,
-    pub io_backend: BackendChoice,
-    pub cpu_affinity: Affinity,
-    pub metrics_listen: Option<(Option<IpAddr>, u16)>,
-    pub pool: PoolConfig,
-}
-
-const DEFAULT_COMPRESSION_THREADS: u8 = 4;
-const MAX_SUBORDINATES: usize = 32;
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            compression_level: Level::Fixed(0),
-            compression_threads: DEFAULT_COMPRESSION_THREADS,
-            sender_threads: 1,
-            compression_codec: CodecChoice::Deflate,
-            data_dir: "data".into(),
-            subordinates: Vec::new(),
-            node_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            port: DEFAULT_PORT,
-            listen: None,
-            encryption: true,
-            bandwidth_limit: None,
-            priority: Patterns::default(),
-            exclude: Patterns::default(),
-            append_only: Patterns::default(),
-            propagate_deletes: false,
-            scrub_every: Some(Duration::from_secs(7 * 24 * 3600)),
-            io_backend: BackendChoice::Auto,
-            cpu_affinity: Affinity::Auto,
-            metrics_listen: None,
-            pool: PoolConfig::default(),
-        }
-    }
-}
-
-impl Config {
-    /// IBM's single-threaded mode: one thread reads and sends, on `PORT` alone.
-    pub fn single_threaded(&self) -> bool {
-        self.compression_level == Level::Fixed(0) && self.sender_threads == 1
-    }
-}
+const DEFAULT_COMPRESSION_THREADS: &str = "4";
+const MOST_SUBORDINATES: usize = 32;
+const MOST_NAME_BYTES: usize = 255;
 
 #[derive(Debug)]
 pub struct Param {
     pub name: &'static str,
+    /// The default, as `ptsconfigure -list` shows it.
     pub default: &'static str,
     pub range: &'static str,
+    /// Parses a value into its field. An error says what to write instead.
     set: fn(&mut Config, &str) -> Result<(), String>,
 }
 
+/// Makes [`PARAMS`] and `Config::default()` from one table, so that a default is written once.
+macro_rules! parameters {
+    (
+        node { $($field:ident: $row:tt,)+ }
+        pool { $($pool_field:ident: $pool_row:tt,)+ }
+    ) => {
+        pub const PARAMS: &[Param] = &[$(param!($field, $row),)+ $(param!(pool.$pool_field, $pool_row),)+];
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self { $($field: default_value!($row),)+ pool: PoolConfig::default() }
+            }
+        }
+
+        impl Default for PoolConfig {
+            fn default() -> Self {
+                Self { $($pool_field: default_value!($pool_row),)+ }
+            }
+        }
+    };
+}
+
 macro_rules! param {
-    ($name:literal, $default:literal, $range:literal, $($field:ident).+, $parse:expr) => {
+    ($($field:ident).+, ($name:literal, $default:expr $(=> $value:expr)?, $range:literal, $parse:expr)) => {
         Param {
             name: $name,
             default: $default,
             range: $range,
             set: |config, text| {
-                let parse: fn(&str) -> Result<_, String> = $parse;
-                parse(text).map(|value| config.$($field).+ = value)
+                config.$($field).+ = $parse(text)?;
+                Ok(())
             },
         }
     };
 }
 
-pub const PARAMS: &[Param] = &[
-    param!("COMPRESSION_LEVEL", "0", "0-9, AUTO", compression_level, level),
-    param!("COMPRESSION_THREADS", "4", "1-64", compression_threads, compression_threads),
-    param!("SENDER_THREADS", "1", "1-64", sender_threads, |text| number(text, 1..=64)),
-    param!("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4, columnar", compression_codec, codec),
-    param!("DATA_DIR", "data", "a path, absolute or in the home", data_dir, |text| Ok(text.into())),
-    param!("SUBORDINATES", "none", "HOST[:PORT],...", subordinates, subordinates),
-    param!("NODE_NAME", "the host name", "a name", node_name, node_name),
-    param!("PORT", "52573", "1-65535", port, |text| number(text, 1..=u16::MAX)),
-    param!("LISTEN", "all", "all, an IPv4 or IPv6 address", listen, listen),
-    param!("ENCRYPTION", "on", "on, off", encryption, switch),
-    param!("BANDWIDTH_LIMIT", "none", "such as 50MB/s or 400mbit", bandwidth_limit, |text| unless_none(
-        text,
-        values::bandwidth
-    )),
-    param!("PRIORITY", "none", "PATTERN,...", priority, Patterns::parse),
-    param!("EXCLUDE", "none", "PATTERN,...", exclude, Patterns::parse),
-    param!("APPEND_ONLY", "none", "PATTERN,...", append_only, Patterns::parse),
-    param!("PROPAGATE_DELETES", "off", "on, off", propagate_deletes, switch),
-    param!("SCRUB_EVERY", "7d", "a time, none", scrub_every, |text| unless_none(text, values::parse_duration)),
-    param!("IO_BACKEND", "auto", "auto, io_uring, epoll", io_backend, backend),
-    param!("CPU_AFFINITY", "auto", "auto, off, cores such as 0-3,8", cpu_affinity, affinity),
-    param!("METRICS_LISTEN", "none", "PORT on 127.0.0.1, ADDRESS:PORT, all:PORT", metrics_listen, |text| unless_none(
-        text,
-        metrics_listen
-    )),
-    param!("POOL", "none", "embedded, or etcd's URL,...", pool.catalogue, |text| unless_none(text, pool::catalogue)),
-    param!("POOL_NAME", "default", "a name", pool.name, node_name),
-    param!("POOL_DIR", "pool", "a path, absolute or in the home", pool.dir, |text| Ok(text.into())),
-    param!("ADVERTISE", "LISTEN or the host name", "HOST[:PORT]", pool.advertise, |text| pool::advertise(text)
-        .map(Some)),
-    param!("ZONE", "none", "a name", pool.zone, |text| unless_none(text, node_name)),
-    param!("WEIGHT", "1", "0, or 0.001-1000000", pool.weight, pool::weight),
-    param!("ETCD_CA", "none", "a PEM file", pool.etcd_ca, file),
-    param!("ETCD_CERT", "none", "a PEM file", pool.etcd_cert, file),
-    param!("ETCD_KEY", "none", "a PEM file", pool.etcd_key, file),
-    param!("ETCD_AUTH_FILE", "none", "a file with USER:PASSWORD", pool.etcd_auth_file, file),
-];
-
-fn unless_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
-    if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
+macro_rules! default_value {
+    (($name:literal, $default:expr => $value:expr, $range:literal, $parse:expr)) => {
+        $value
+    };
+    (($name:literal, $default:expr, $range:literal, $parse:expr)) => {
+        $parse($default).expect("a default is a valid value")
+    };
 }
 
-fn file(text: &str) -> Result<Option<PathBuf>, String> {
-    unless_none(text, |text| Ok(text.into()))
+// A row is `field: (NAME, default, range, parser)`. The default is parsed like any other value, unless `=>` gives
+// the value that its text describes.
+parameters! {
+    node {
+        compression_level: ("COMPRESSION_LEVEL", "0", "0-9, AUTO", level),
+        compression_threads: ("COMPRESSION_THREADS", DEFAULT_COMPRESSION_THREADS, "1-64", compression_threads),
+        sender_threads: ("SENDER_THREADS", "1", "1-64", thread_count),
+        compression_codec: ("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4, columnar", codec),
+        data_dir: ("DATA_DIR", "data", "a path, absolute or in the home", path),
+        subordinates: ("SUBORDINATES", "none", "HOST[:PORT],...", subordinates),
+        node_name: ("NODE_NAME", "the host name" => host_name(), "a name", name),
+        port: ("PORT", "52573" => DEFAULT_PORT, "1-65535", values::port),
+        listen: ("LISTEN", "all", "all, an IPv4 or IPv6 address", listen),
+        encryption: ("ENCRYPTION", "on", "on, off", switch),
+        bandwidth_limit: ("BANDWIDTH_LIMIT", "none", "such as 50MB/s or 400mbit", none_or(values::bandwidth)),
+        priority: ("PRIORITY", "none" => Patterns::default(), "PATTERN,...", Patterns::parse),
+        exclude: ("EXCLUDE", "none" => Patterns::default(), "PATTERN,...", Patterns::parse),
+        append_only: ("APPEND_ONLY", "none" => Patterns::default(), "PATTERN,...", Patterns::parse),
+        propagate_deletes: ("PROPAGATE_DELETES", "off", "on, off", switch),
+        scrub_every: ("SCRUB_EVERY", "7d", "a time, none", none_or(values::parse_duration)),
+        io_backend: ("IO_BACKEND", "auto", "auto, io_uring, epoll", backend),
+        cpu_affinity: ("CPU_AFFINITY", "auto", "auto, off, cores such as 0-3,8", affinity),
+        metrics_listen: ("METRICS_LISTEN", "none", "PORT on 127.0.0.1, ADDRESS:PORT, all:PORT", none_or(metrics_listen)),
+    }
+    pool {
+        catalogue: ("POOL", "none", "embedded, or etcd's URL,...", none_or(pool::catalogue)),
+        name: ("POOL_NAME", "default", "a name", name),
+        dir: ("POOL_DIR", "pool", "a path, absolute or in the home", path),
+        advertise: ("ADVERTISE", "LISTEN or the host name" => None, "HOST[:PORT]", pool::advertise),
+        zone: ("ZONE", "none", "a name", none_or(name)),
+        weight: ("WEIGHT", "1", "0, or 0.001-1000000", pool::weight),
+        etcd_ca: ("ETCD_CA", "none", "a PEM file", none_or(path)),
+        etcd_cert: ("ETCD_CERT", "none", "a PEM file", none_or(path)),
+        etcd_key: ("ETCD_KEY", "none", "a PEM file", none_or(path)),
+        etcd_auth_file: ("ETCD_AUTH_FILE", "none", "a file with USER:PASSWORD", none_or(path)),
+    }
+}
+
+impl Param {
+    pub fn named(name: &str) -> Result<&'static Self, Invalid> {
+        let upper = name.trim().to_ascii_uppercase();
+        let wanted = if upper == "COMPRESSOR_THREADS" { "COMPRESSION_THREADS" } else { &upper };
+        if let Some(param) = PARAMS.iter().find(|param| param.name == wanted) {
+            return Ok(param);
+        }
+        let names: Vec<_> = PARAMS.iter().map(|param| param.name).collect();
+        let cure = match intended_name(wanted, &names) {
+            Some(intended) => format!("did you mean {intended}?"),
+            None => "`man ptsconfigure` and `ptsconfigure -list` name them all".into(),
+        };
+        Err(Invalid(format!("unknown parameter {:?}; {cure}", name.trim())))
+    }
+
+    /// Sets this parameter's field. An empty value leaves the field as it is.
+    pub fn apply(&self, config: &mut Config, value: &str) -> Result<(), Invalid> {
+        let result = match value {
+            "" => Ok(()),
+            _ if value.contains(char::is_control) => Err("remove the control character".into()),
+            _ => (self.set)(config, value),
+        };
+        result.map_err(|cure| Invalid(format!("{} cannot be {value:?}: {cure}", self.name)))
+    }
+
+    pub fn check(&self, value: &str) -> Result<(), Invalid> {
+        self.apply(&mut Config::default(), value)
+    }
+}
+
+/// Makes a parser that also takes the word `none`.
+fn none_or<T>(parse: fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Option<T>, String> {
+    move |text| if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
+}
+
+fn path(text: &str) -> Result<PathBuf, String> {
+    Ok(text.into())
+}
+
+fn thread_count(text: &str) -> Result<u8, String> {
+    number(text, 1..=64)
 }
 
 fn level(text: &str) -> Result<Level, String> {
@@ -185,8 +160,8 @@ fn level(text: &str) -> Result<Level, String> {
 }
 
 fn compression_threads(text: &str) -> Result<u8, String> {
-    // IBM's line for turning compression off sets this to 0.
-    if text == "0" { Ok(DEFAULT_COMPRESSION_THREADS) } else { number(text, 1..=64) }
+    // IBM's line for turning compression off sets COMPRESSION_THREADS to 0.
+    thread_count(if text == "0" { DEFAULT_COMPRESSION_THREADS } else { text })
 }
 
 fn codec(text: &str) -> Result<CodecChoice, String> {
@@ -217,20 +192,27 @@ fn affinity(text: &str) -> Result<Affinity, String> {
 }
 
 fn subordinates(text: &str) -> Result<Vec<Address>, String> {
-    let addresses: Vec<Address> =
-        unless_none(text, |text| values::list(text).map(str::parse).collect())?.unwrap_or_default();
-    if addresses.len() > MAX_SUBORDINATES {
-        return Err(format!("list at most {MAX_SUBORDINATES} subordinates"));
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(Vec::new());
     }
-    match addresses.iter().enumerate().find(|(index, address)| addresses[..*index].contains(address)) {
-        Some((_, twice)) => Err(format!("list {twice} only once")),
-        None => Ok(addresses),
+    let addresses = values::list(text).map(str::parse).collect::<Result<Vec<Address>, _>>()?;
+    if addresses.len() > MOST_SUBORDINATES {
+        return Err(format!("list at most {MOST_SUBORDINATES} subordinates"));
     }
+    for (index, address) in addresses.iter().enumerate() {
+        if addresses[..index].contains(address) {
+            return Err(format!("list {address} only once"));
+        }
+    }
+    Ok(addresses)
 }
 
-fn node_name(text: &str) -> Result<String, String> {
-    let plain = text.len() <= 255 && text.chars().all(|letter| letter.is_alphanumeric() || "-._".contains(letter));
-    if plain { Ok(text.into()) } else { Err("use up to 255 letters, digits, dots, dashes and underscores".into()) }
+fn name(text: &str) -> Result<String, String> {
+    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "-._".contains(letter));
+    if !is_plain || text.len() > MOST_NAME_BYTES {
+        return Err(format!("use up to {MOST_NAME_BYTES} letters, digits, dots, dashes and underscores"));
+    }
+    Ok(text.into())
 }
 
 fn listen(text: &str) -> Result<Option<IpAddr>, String> {
@@ -252,59 +234,7 @@ fn metrics_listen(text: &str) -> Result<(Option<IpAddr>, u16), String> {
         _ if host.contains(':') && !host.starts_with('[') => return Err("write an IPv6 address like [::1]:9573".into()),
         _ => listen(host).map_err(cure)?,
     };
-    Ok((address, number(port, 1..=u16::MAX).map_err(cure)?))
-}
-
-impl Param {
-    pub fn named(name: &str) -> Result<&'static Self, Invalid> {
-        let upper = name.trim().to_ascii_uppercase();
-        let wanted = if upper == "COMPRESSOR_THREADS" { "COMPRESSION_THREADS" } else { &upper };
-        PARAMS.iter().find(|param| param.name == wanted).ok_or_else(|| {
-            let names: Vec<_> = PARAMS.iter().map(|param| param.name).collect();
-            let cure = match intended_name(wanted, &names) {
-                Some(intended) => format!("did you mean {intended}?"),
-                None => "`man ptsconfigure` and `ptsconfigure -list` name them all".into(),
-            };
-            Invalid(format!("unknown parameter {:?}; {cure}", name.trim()))
-        })
-    }
-
-    /// An empty value leaves the default.
-    pub fn apply(&self, config: &mut Config, value: &str) -> Result<(), Invalid> {
-        let result = match value {
-            "" => Ok(()),
-            _ if value.contains(char::is_control) => Err("remove the control character".into()),
-            _ => (self.set)(config, value),
-        };
-        result.map_err(|cure| Invalid(format!("{} cannot be {value:?}: {cure}", self.name)))
-    }
-}
-
-/// Reads and checks `K=V,K=V`. A piece without `=` continues the value before it.
-pub fn parse_assignments(text: &str) -> Result<Vec<(&'static Param, String)>, Invalid> {
-    let mut assignments: Vec<(&'static Param, String)> = Vec::new();
-    for piece in text.split(',').filter(|piece| !piece.trim().is_empty()) {
-        match (piece.split_once('='), assignments.last_mut()) {
-            (Some((name, value)), _) => assignments.push((Param::named(name)?, value.into())),
-            (None, Some((_, value))) => value.extend([",", piece]),
-            (None, None) => {
-                return Err(Invalid(format!("{piece:?} has no value; write KEY=VALUE, or KEY= for the default")));
-            }
-        }
-    }
-    for (param, value) in &mut assignments {
-        *value = values::unquoted(value.trim()).into();
-        param.apply(&mut Config::default(), value)?;
-    }
-    for (index, (param, value)) in assignments.iter().enumerate() {
-        if assignments[..index].iter().any(|(earlier, other)| earlier.name == param.name && other != value) {
-            return Err(Invalid(format!("{} is given two different values; keep one", param.name)));
-        }
-    }
-    if assignments.is_empty() {
-        return Err(Invalid("no parameter given; write KEY=VALUE".into()));
-    }
-    Ok(assignments)
+    Ok((address, values::port(port).map_err(cure)?))
 }
 
 #[cfg(test)]
@@ -313,19 +243,13 @@ mod tests {
 
     #[test]
     fn the_listed_defaults_are_the_real_ones() {
-        for param in
-            PARAMS.iter().filter(|param| !param.default.ends_with("the host name") && param.range != "PATTERN,...")
-        {
+        for param in PARAMS {
+            if param.default.ends_with("the host name") || param.range == "PATTERN,..." {
+                continue;
+            }
             let mut config = Config::default();
             param.apply(&mut config, param.default).unwrap();
             assert_eq!(config, Config::default(), "{}", param.name);
         }
-    }
-
-    #[test]
-    fn a_piece_without_an_equals_sign_continues_the_value() {
-        let parsed = parse_assignments("SUBORDINATES=a,b,compressor_threads=0,PORT=").unwrap();
-        let shown: Vec<_> = parsed.iter().map(|(param, value)| (param.name, value.as_str())).collect();
-        assert_eq!(shown, [("SUBORDINATES", "a,b"), ("COMPRESSION_THREADS", "0"), ("PORT", "")]);
     }
 }

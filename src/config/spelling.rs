@@ -1,10 +1,10 @@
-//! Guesses which name a mistyped one was meant to be.
+//! Guesses which name a mistyped one was meant to be. Touches nothing.
 
 /// How far a misspelling of `name` may be from it. Two slips make HOST of PORT, and INCLUDE of EXCLUDE.
 fn most_slips(name: &str, typed: &str) -> usize {
     const SHORTEST_LONG_NAME: usize = 6;
-    let start_alike = name.chars().next() == typed.chars().next();
-    if start_alike && name.len() >= SHORTEST_LONG_NAME { 2 } else { 1 }
+    let starts_alike = name.chars().next() == typed.chars().next();
+    if starts_alike && name.len() >= SHORTEST_LONG_NAME { 2 } else { 1 }
 }
 
 /// The name that `typed` misspells, or the only one that it is the first words of. A wrong guess sends the reader
@@ -18,7 +18,9 @@ pub fn intended_name<'a>(typed: &str, names: &[&'a str]) -> Option<&'a str> {
     }
     let first_words = format!("{typed}_");
     let mut longer = names.iter().copied().filter(|name| name.starts_with(&first_words));
-    longer.next().filter(|_| longer.next().is_none())
+    let first = longer.next()?;
+    let is_ambiguous = longer.next().is_some();
+    if is_ambiguous { None } else { Some(first) }
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! The kinds of value that parameters and arguments take. Errors say what to write instead.
+//! The kinds of value that parameters and arguments take. An error says what to write instead.
+//! Reads only the host's name.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -10,17 +11,29 @@ use std::time::Duration;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 pub const DEFAULT_PORT: u16 = 52573;
-/// Slower than this, one TLS record would take longer than a stream may stay silent.
+/// At a lower rate, one TLS record would take longer than a stream may stay silent.
 const SLOWEST_BYTES_PER_SECOND: f64 = 10_000.0;
+const HIGHEST_CORE: usize = 1023;
+
+pub(super) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
 
 pub fn number<T: FromStr + PartialOrd + fmt::Display>(text: &str, range: RangeInclusive<T>) -> Result<T, String> {
     let cure = || format!("use a whole number from {} to {}", range.start(), range.end());
     text.parse().ok().filter(|value| range.contains(value)).ok_or_else(cure)
 }
 
+pub(super) fn port(text: &str) -> Result<u16, String> {
+    number(text, 1..=u16::MAX)
+}
+
 pub fn choice<T: Copy>(text: &str, options: &[(&str, T)]) -> Result<T, String> {
-    let cure = || format!("use one of {}", options.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
-    options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value).ok_or_else(cure)
+    if let Some((_, value)) = options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+        return Ok(*value);
+    }
+    let names: Vec<_> = options.iter().map(|(name, _)| *name).collect();
+    Err(format!("use one of {}", names.join(", ")))
 }
 
 pub(super) fn switch(text: &str) -> Result<bool, String> {
@@ -56,28 +69,40 @@ pub fn unquoted(text: &str) -> &str {
     QUOTES.iter().find_map(inside).unwrap_or(text)
 }
 
-/// Bytes a second.
+const BANDWIDTH_CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
+
+/// Parses a rate into bytes a second.
 pub fn bandwidth(text: &str) -> Result<u64, String> {
-    const CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
-    let (amount, unit) =
-        text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').ok_or(CURE)?);
-    let unit = unit.trim();
-    let lower = unit.to_ascii_lowercase();
-    let per_second = lower.strip_suffix("/s").or(lower.strip_suffix("ps")).unwrap_or(&lower);
-    let (prefix, bytes_each) = match (per_second.strip_suffix("bit"), per_second.strip_suffix('b')) {
-        (Some(prefix), _) => (prefix, 0.125),
-        (_, Some(prefix)) if unit.contains('B') => (prefix, 1.0),
-        (_, Some(prefix)) if lower.ends_with("ps") && unit != lower => (prefix, 0.125),
-        (_, Some(_)) => return Err("that could mean bits or bytes; write it like 50MB/s or 400mbit".into()),
-        _ => return Err(CURE.into()),
-    };
-    let scales =
-        [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
-    let rate = amount.parse::<f64>().map_err(|_| CURE)? * choice(prefix, &scales).map_err(|_| CURE)? * bytes_each;
-    if rate < SLOWEST_BYTES_PER_SECOND {
+    let unit_start = text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').ok_or(BANDWIDTH_CURE)?;
+    let (amount, unit) = text.split_at(unit_start);
+    let unit_bytes = unit_bytes(unit.trim())?;
+    let bytes_per_second = amount.parse::<f64>().map_err(|_| BANDWIDTH_CURE)? * unit_bytes;
+    if bytes_per_second < SLOWEST_BYTES_PER_SECOND {
         return Err("use at least 10kB/s, or an empty value for no limit".into());
     }
-    Ok(rate as u64)
+    Ok(bytes_per_second as u64)
+}
+
+/// The bytes in one of a unit such as `MB/s`, `mbit` or `Mbps`.
+fn unit_bytes(unit: &str) -> Result<f64, &'static str> {
+    const BIT_BYTES: f64 = 0.125;
+    const SCALES: [(&str, f64); 7] =
+        [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
+    let scale = |prefix| choice(prefix, &SCALES).map_err(|_| BANDWIDTH_CURE);
+    let lower = unit.to_ascii_lowercase();
+    let size = lower.strip_suffix("/s").or(lower.strip_suffix("ps")).unwrap_or(&lower);
+    if let Some(prefix) = size.strip_suffix("bit") {
+        return Ok(scale(prefix)? * BIT_BYTES);
+    }
+    let prefix = size.strip_suffix('b').ok_or(BANDWIDTH_CURE)?;
+    if unit.contains('B') {
+        scale(prefix)
+    } else if lower.ends_with("ps") && unit != lower {
+        // Whoever writes `Mbps` minds the case, so the small `b` means bits.
+        Ok(scale(prefix)? * BIT_BYTES)
+    } else {
+        Err("that could mean bits or bytes; write it like 50MB/s or 400mbit")
+    }
 }
 
 pub(super) fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
@@ -85,13 +110,14 @@ pub(super) fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
     let mut cores = Vec::new();
     for item in list(text) {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let first = number(first.trim(), 0..=1023).map_err(|_| CURE)?;
-        cores.extend(first..=number(last.trim(), first..=1023).map_err(|_| CURE)?);
+        let first = number(first.trim(), 0..=HIGHEST_CORE).map_err(|_| CURE)?;
+        let last = number(last.trim(), first..=HIGHEST_CORE).map_err(|_| CURE)?;
+        cores.extend(first..=last);
     }
     if cores.is_empty() { Err(CURE.into()) } else { Ok(cores) }
 }
 
-/// `30s`, `10m`, `7d` or bare seconds.
+/// Parses `30s`, `10m`, `7d` or bare seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let bare = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     bare.or_else(|| humantime::parse_duration(text).ok()).ok_or_else(|| "use a time such as 30s, 10m or 7d".into())
@@ -107,12 +133,13 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
-                (host, number(port, 1..=u16::MAX).map_err(|cure| format!("for the port of {text:?}, {cure}"))?)
-            }
-            _ => (text, DEFAULT_PORT),
-        };
+        let mut host = text;
+        let mut port = DEFAULT_PORT;
+        let is_ipv6_without_port = text.ends_with(']') || text.parse::<Ipv6Addr>().is_ok();
+        if !is_ipv6_without_port && let Some((before, after)) = text.rsplit_once(':') {
+            host = before;
+            port = self::port(after).map_err(|cure| format!("for the port of {text:?}, {cure}"))?;
+        }
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         let is_name =
             !host.is_empty() && host.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
@@ -135,7 +162,7 @@ impl fmt::Display for Address {
 /// Gitignore-style patterns, relative to `DATA_DIR`.
 #[derive(Clone, Debug)]
 pub struct Patterns {
-    source: String,
+    text: String,
     matcher: Gitignore,
 }
 
@@ -147,7 +174,7 @@ impl Patterns {
                 .add_line(None, pattern)
                 .map_err(|error| format!("{error}; use gitignore patterns with commas between them"))?;
         }
-        Ok(Self { source: text.into(), matcher: builder.build().map_err(|error| error.to_string())? })
+        Ok(Self { text: text.into(), matcher: builder.build().map_err(|error| error.to_string())? })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -156,20 +183,23 @@ impl Patterns {
 
     /// As in git, a directory that matches takes everything under it along.
     pub fn matches(&self, path: &Path, is_dir: bool) -> bool {
-        let mut levels = path.ancestors().take_while(|level| !level.as_os_str().is_empty()).enumerate();
-        !self.is_empty() && levels.any(|(depth, level)| self.matcher.matched(level, is_dir || depth > 0).is_ignore())
+        if self.is_empty() {
+            return false;
+        }
+        let levels = path.ancestors().take_while(|level| !level.as_os_str().is_empty());
+        levels.enumerate().any(|(height, level)| self.matcher.matched(level, is_dir || height > 0).is_ignore())
     }
 }
 
 impl Default for Patterns {
     fn default() -> Self {
-        Self { source: String::new(), matcher: Gitignore::empty() }
+        Self { text: String::new(), matcher: Gitignore::empty() }
     }
 }
 
 impl PartialEq for Patterns {
     fn eq(&self, other: &Self) -> bool {
-        self.source == other.source
+        self.text == other.text
     }
 }
 

@@ -12,6 +12,9 @@ use tokio::task::{JoinHandle, spawn_local};
 use super::Daemon;
 use crate::link;
 
+/// An accept fails when the process is out of descriptors, and an immediate retry would only spin.
+pub const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
 /// An address, or all of them, and a port.
 pub type Place = (Option<IpAddr>, u16);
 
@@ -41,8 +44,7 @@ impl Service {
             loop {
                 match listener.accept().await {
                     Ok((stream, caller)) => answer(daemon.clone(), stream, caller),
-                    // Out of descriptors, most likely.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                    Err(_) => tokio::time::sleep(ACCEPT_RETRY_PAUSE).await,
                 }
                 tokio::task::yield_now().await;
             }

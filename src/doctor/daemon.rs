@@ -1,62 +1,56 @@
-//! What the running daemon knows that keeps files from arriving.
+//! Reports what the running daemon knows to keep files from arriving. Asks the daemon for its status.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::Finding;
+use super::result::CheckResult;
 use crate::config::Home;
 use crate::daemon::Status;
-use crate::daemon::control::{Call, Request, Response};
+use crate::daemon::control::{STATUS_PATIENCE, fetch_status};
 
-const PATIENCE: Duration = Duration::from_secs(10);
 /// A subordinate that has just come up is dialled within this time.
 const REDIAL_PATIENCE: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MOST_FILES_SHOWN: usize = 10;
 
-fn fetch(home: &Home) -> Result<Status> {
-    let deadline = Some(Instant::now() + PATIENCE);
-    match Call::new(home, &Request::Status, deadline)?.next(deadline)? {
-        Response::Status(status) => Ok(*status),
-        _ => bail!("ptsd gave an answer that does not fit"),
-    }
-}
-
-fn fetch_settled(home: &Home) -> Result<Status> {
-    let began = Instant::now();
-    loop {
-        let status = fetch(home)?;
-        if status.subordinates.iter().all(|subordinate| subordinate.connected) || began.elapsed() > REDIAL_PATIENCE {
-            return Ok(status);
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-}
-
-pub(super) fn troubles(home: &Home) -> Vec<Finding> {
-    let status = match fetch_settled(home) {
+pub(super) async fn check(home: &Home) -> Vec<CheckResult> {
+    let status = match fetch_status_after_redials(home).await {
         Ok(status) => status,
-        Err(error) => return vec![Finding::failure("status", error)],
+        Err(error) => return vec![CheckResult::failure("status", error)],
     };
-    let mut findings = Vec::new();
+    let mut results = Vec::new();
     for subordinate in status.subordinates.iter().filter(|subordinate| !subordinate.connected) {
         let problem = subordinate.problem.as_deref().unwrap_or("it does not answer");
-        findings.push(Finding::failure(format!("{} session", subordinate.address), problem));
+        results.push(CheckResult::failure(format!("{} session", subordinate.address), problem));
     }
-    if let Some(master) = status.master.filter(|master| !master.connected) {
+    if let Some(master) = &status.master
+        && !master.connected
+    {
         let cause = format!("{} is not connected; run `pts doctor` there", master.name);
-        findings.push(Finding::failure("master", cause));
+        results.push(CheckResult::failure("master", cause));
     }
     for error in status.errors.iter().take(MOST_FILES_SHOWN) {
         let check = error.subordinate.as_ref().map_or("files".into(), |address| format!("{address} files"));
-        findings.push(Finding::failure(check, &error.cause));
+        results.push(CheckResult::failure(check, &error.cause));
     }
     if status.errors.len() > MOST_FILES_SHOWN {
         let more = status.errors.len() - MOST_FILES_SHOWN;
-        findings.push(Finding::failure("files", format!("{more} more are failing; `pts status --json` lists them")));
+        results.push(CheckResult::failure("files", format!("{more} more are failing; `pts status --json` lists them")));
     }
-    if findings.is_empty() {
-        findings.push(Finding::ok("files", "none is failing or held up"));
+    if results.is_empty() {
+        results.push(CheckResult::ok("files", "none is failing or held up"));
     }
-    findings
+    results
+}
+
+async fn fetch_status_after_redials(home: &Home) -> Result<Status> {
+    let began = Instant::now();
+    loop {
+        let status = fetch_status(home, STATUS_PATIENCE).await?;
+        if status.subordinates.iter().all(|subordinate| subordinate.connected) || began.elapsed() > REDIAL_PATIENCE {
+            return Ok(status);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
 }

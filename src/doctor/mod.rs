@@ -1,68 +1,45 @@
-//! `pts doctor`: checks this host and its links, and changes nothing.
+//! `pts doctor`: checks this host and its links, and changes nothing. This file decides which checks run.
 
 mod daemon;
-mod host;
+mod home;
+mod kernel;
 mod links;
+mod pool;
+mod result;
+mod space;
 
-use serde::Serialize;
+use std::sync::Arc;
 
 pub use links::names_of_subordinates;
+pub use result::{CheckResult, Grade};
 
 use crate::config::{Config, Home};
+use crate::daemon::running_pid;
+use crate::link::Keys;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Grade {
-    Ok,
-    /// It works, but slower or less safely than it could.
-    Warning,
-    Failure,
-}
-
-#[derive(Serialize)]
-pub struct Finding {
-    pub grade: Grade,
-    pub check: String,
-    pub found: String,
-    pub cure: Option<String>,
-}
-
-impl Finding {
-    fn ok(check: impl Into<String>, found: impl Into<String>) -> Self {
-        Self { grade: Grade::Ok, check: check.into(), found: found.into(), cure: None }
-    }
-
-    /// From one of the project's errors, which give the cure after a semicolon.
-    fn failure(check: impl Into<String>, error: impl std::fmt::Display) -> Self {
-        let message = format!("{error:#}");
-        let (found, cure) = message.split_once("; ").unwrap_or((&message, "correct that, and run this again"));
-        Self::ok(check, found).fail_if(true, cure)
-    }
-
-    fn warn_if(self, is_bad: bool, cure: impl Into<String>) -> Self {
-        if is_bad { Self { grade: Grade::Warning, cure: Some(cure.into()), ..self } } else { self }
-    }
-
-    fn fail_if(self, is_bad: bool, cure: impl Into<String>) -> Self {
-        if is_bad { Self { grade: Grade::Failure, cure: Some(cure.into()), ..self } } else { self }
-    }
-}
-
-/// `link_rate` is in bytes a second.
-pub async fn examine(home: &Home, link_rate: Option<u64>) -> Vec<Finding> {
-    let daemon = crate::daemon::running_pid(home);
-    let config = home.config_file().and_then(|file| Ok(file.config()?));
-    let mut findings = host::kernel(config.as_ref().unwrap_or(&Config::default()), daemon.as_deref());
-    match config {
-        Err(error) => findings.push(Finding::failure("home", error)),
-        Ok(config) => {
-            findings.extend(host::home(home, &config, daemon.as_deref()));
-            findings.extend(links::all(home, &config, link_rate).await);
-            if daemon.is_some() {
-                let home = home.clone();
-                findings.extend(crate::io::blocking(move || daemon::troubles(&home)).await);
-            }
+pub async fn examine(home: &Home, link_bytes_per_second: Option<u64>) -> Vec<CheckResult> {
+    let daemon_pid = running_pid(home);
+    let daemon_pid = daemon_pid.as_deref();
+    let config = match home.config() {
+        Ok(config) => config,
+        Err(error) => {
+            let mut results = kernel::check(&Config::default(), daemon_pid);
+            results.push(CheckResult::failure("home", error));
+            return results;
+        }
+    };
+    let mut results = kernel::check(&config, daemon_pid);
+    results.extend(home::check(home, &config, daemon_pid));
+    // A fault of the key has been reported with the home.
+    if let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)) {
+        let keys = Arc::new(keys);
+        results.extend(links::check(home, &config, &keys, link_bytes_per_second).await);
+        if config.pool.catalogue.is_some() {
+            results.extend(pool::check(home, &config, keys).await);
         }
     }
-    findings
+    if daemon_pid.is_some() {
+        results.extend(daemon::check(home).await);
+    }
+    results
 }

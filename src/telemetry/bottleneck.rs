@@ -1,4 +1,4 @@
-//! The stage that holds a transfer back.
+//! The stage that holds a transfer back. Touches nothing.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub enum Bottleneck {
 }
 
 impl Bottleneck {
-    /// What it is, and what would help.
+    /// Names the bottleneck, and says what would help.
     pub fn in_words(self) -> &'static str {
         match self {
             Self::Read => "reading from this host's disk",

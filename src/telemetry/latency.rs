@@ -1,5 +1,5 @@
 //! A histogram for each stage and each queue. Threads record into their own and a reader adds
-//! them up, so the data path never contends.
+//! them up, so the data path never contends. Touches only memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub enum Stage {
     /// A complete file waits for those before it.
     PublishQueue,
     Sync,
-    /// From the master seeing a change to the subordinate holding it durably.
+    /// A change goes from being seen by the master to being durable on the subordinate.
     EndToEnd,
 }
 
@@ -57,32 +57,35 @@ impl Stage {
     }
 }
 
-/// A week. Longer waits count as this.
+/// A wait of more than a week counts as a week.
 const LONGEST_US: u64 = 7 * 24 * 3600 * 1_000_000;
 
 type Histograms = BTreeMap<Stage, Histogram<u64>>;
 
-/// Those of an ended thread are taken over by the next new one.
-static ALL: Mutex<Vec<Arc<Mutex<Histograms>>>> = Mutex::new(Vec::new());
+/// The histograms of every thread. A new thread takes over those of one that has ended.
+static OF_ALL_THREADS: Mutex<Vec<Arc<Mutex<Histograms>>>> = Mutex::new(Vec::new());
 
 thread_local! {
-    static OWN: Arc<Mutex<Histograms>> = {
-        let mut all = ALL.lock();
-        all.iter().find(|set| Arc::strong_count(set) == 1).cloned().unwrap_or_else(|| {
-            let fresh = Arc::<Mutex<Histograms>>::default();
-            all.push(fresh.clone());
-            fresh
-        })
-    };
+    static OF_THIS_THREAD: Arc<Mutex<Histograms>> = claim_histograms();
 }
 
-fn empty() -> Histogram<u64> {
+fn claim_histograms() -> Arc<Mutex<Histograms>> {
+    let mut all = OF_ALL_THREADS.lock();
+    if let Some(unowned) = all.iter().find(|histograms| Arc::strong_count(histograms) == 1) {
+        return unowned.clone();
+    }
+    let fresh = Arc::<Mutex<Histograms>>::default();
+    all.push(fresh.clone());
+    fresh
+}
+
+fn empty_histogram() -> Histogram<u64> {
     Histogram::new_with_max(LONGEST_US, 2).expect("the bounds are valid")
 }
 
 pub fn record(stage: Stage, took: Duration) {
-    let micros = u64::try_from(took.as_micros()).unwrap_or(u64::MAX);
-    OWN.with(|own| own.lock().entry(stage).or_insert_with(empty).saturating_record(micros));
+    let took_us = u64::try_from(took.as_micros()).unwrap_or(u64::MAX);
+    OF_THIS_THREAD.with(|own| own.lock().entry(stage).or_insert_with(empty_histogram).saturating_record(took_us));
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,52 +97,68 @@ pub struct Summary {
     pub total_us: u64,
 }
 
+impl Summary {
+    fn of(histogram: &Histogram<u64>) -> Self {
+        Self {
+            count: histogram.len(),
+            p50_us: histogram.value_at_quantile(0.5),
+            p99_us: histogram.value_at_quantile(0.99),
+            max_us: histogram.max(),
+            total_us: (histogram.mean() * histogram.len() as f64) as u64,
+        }
+    }
+}
+
 pub type Summaries = BTreeMap<Stage, Summary>;
 
-/// For each stage, the microseconds that occurred and how often, in rising order.
+/// How often each number of microseconds occurred.
+type Bins = BTreeMap<u64, u64>;
+
+/// The histograms of all threads added up, in a form that can be sent and subtracted.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Latencies(pub BTreeMap<Stage, BTreeMap<u64, u64>>);
+pub struct Latencies(BTreeMap<Stage, Bins>);
 
 impl Latencies {
-    /// Every stage since the process started.
+    /// All that was recorded since the process started.
     pub fn now() -> Self {
-        let mut sums = Self(Stage::ALL.map(|stage| (stage, BTreeMap::new())).into());
-        for set in ALL.lock().iter() {
-            for (stage, part) in &*set.lock() {
-                let sum = sums.0.entry(*stage).or_default();
-                part.iter_recorded()
-                    .for_each(|bin| *sum.entry(bin.value_iterated_to()).or_default() += bin.count_at_value());
+        let mut sums = BTreeMap::from(Stage::ALL.map(|stage| (stage, Bins::new())));
+        for histograms in OF_ALL_THREADS.lock().iter() {
+            for (stage, histogram) in &*histograms.lock() {
+                let bins = sums.entry(*stage).or_default();
+                for bin in histogram.iter_recorded() {
+                    *bins.entry(bin.value_iterated_to()).or_default() += bin.count_at_value();
+                }
             }
         }
-        sums
+        Self(sums)
     }
 
     pub fn since(&self, earlier: &Self) -> Self {
         let mut recent = self.clone();
         for (stage, bins) in &mut recent.0 {
-            bins.retain(|micros, count| {
-                *count =
-                    count.saturating_sub(earlier.0.get(stage).and_then(|bins| bins.get(micros)).copied().unwrap_or(0));
-                *count > 0
-            });
+            for (took_us, count) in bins.iter_mut() {
+                *count = count.saturating_sub(earlier.count(*stage, *took_us));
+            }
+            bins.retain(|_, count| *count > 0);
         }
         recent
     }
 
+    fn count(&self, stage: Stage, took_us: u64) -> u64 {
+        self.0.get(&stage).and_then(|bins| bins.get(&took_us)).copied().unwrap_or(0)
+    }
+
     pub fn histograms(&self) -> impl Iterator<Item = (Stage, Histogram<u64>)> {
         self.0.iter().map(|(stage, bins)| {
-            let mut histogram = empty();
-            bins.iter().for_each(|(&micros, &count)| histogram.saturating_record_n(micros, count));
+            let mut histogram = empty_histogram();
+            for (&took_us, &count) in bins {
+                histogram.saturating_record_n(took_us, count);
+            }
             (*stage, histogram)
         })
     }
 
     pub fn summaries(&self) -> Summaries {
-        let summarise = |(stage, of): (Stage, Histogram<u64>)| {
-            let (p50_us, p99_us, total_us) =
-                (of.value_at_quantile(0.5), of.value_at_quantile(0.99), (of.mean() * of.len() as f64) as u64);
-            (stage, Summary { count: of.len(), p50_us, p99_us, max_us: of.max(), total_us })
-        };
-        self.histograms().map(summarise).collect()
+        self.histograms().map(|(stage, histogram)| (stage, Summary::of(&histogram))).collect()
     }
 }

@@ -1,28 +1,35 @@
-//! The recent rate of a growing counter.
+//! The recent rate of a growing counter. Touches nothing: the caller passes the time in.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
-const SAMPLES: usize = 4;
+const MOST_READINGS: usize = 4;
+/// A shorter interval counts as this long, so that nothing is divided by zero.
+const SHORTEST_INTERVAL_SECONDS: f64 = 0.001;
+
+struct CounterReading {
+    taken_at: Instant,
+    total: u64,
+}
 
 #[derive(Default)]
 pub struct Rate {
-    samples: VecDeque<(Instant, u64)>,
+    readings: VecDeque<CounterReading>,
 }
 
 impl Rate {
     pub fn sample(&mut self, now: Instant, total: u64) {
-        if self.samples.len() == SAMPLES {
-            self.samples.pop_front();
+        if self.readings.len() == MOST_READINGS {
+            self.readings.pop_front();
         }
-        self.samples.push_back((now, total));
+        self.readings.push_back(CounterReading { taken_at: now, total });
     }
 
-    /// Between the oldest sample kept and the given reading.
+    /// The rate between the oldest reading that is kept and the given one.
     pub fn per_second(&self, now: Instant, total: u64) -> u64 {
-        let since = |&(then, before): &(Instant, u64)| {
-            total.saturating_sub(before) as f64 / (now - then).as_secs_f64().max(0.001)
-        };
-        self.samples.front().map_or(0.0, since) as u64
+        let Some(oldest) = self.readings.front() else { return 0 };
+        let growth = total.saturating_sub(oldest.total);
+        let seconds = (now - oldest.taken_at).as_secs_f64().max(SHORTEST_INTERVAL_SECONDS);
+        (growth as f64 / seconds) as u64
     }
 }

@@ -1,10 +1,11 @@
 //! `sender.log` and `receiver.log`: ratio and rate for each file, in bounded space.
+//! Appends to those files, and reads the clock.
 
 use std::fmt::{self, Display};
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -33,17 +34,17 @@ impl Display for Moved {
     }
 }
 
-/// The default one writes nothing.
+/// A log of transfers. The default log has no file, and writes nothing.
 #[derive(Default)]
 pub struct TransferLog {
     path: Option<PathBuf>,
     /// Whether the last write failed, so that a full disk is reported once.
-    failing: Mutex<bool>,
+    is_failing: Mutex<bool>,
 }
 
 impl TransferLog {
     pub fn new(path: PathBuf) -> Self {
-        Self { path: Some(path), failing: Mutex::new(false) }
+        Self { path: Some(path), is_failing: Mutex::new(false) }
     }
 
     /// Appends the lines in one write, each behind the time.
@@ -54,22 +55,23 @@ impl TransferLog {
         if text.is_empty() {
             return;
         }
-        let mut failing = self.failing.lock();
-        // Opened each time, so that an outside logrotate needs no signal.
-        let append = || -> io::Result<()> {
-            let mut file = OpenOptions::new().create(true).append(true).mode(0o640).open(path)?;
-            file.write_all(text.as_bytes())?;
-            if file.metadata()?.len() >= ROTATE_BYTES {
-                fs::rename(path, path.with_added_extension("1"))?;
-            }
-            Ok(())
-        };
-        let result = append();
-        if let (Err(error), false) = (&result, *failing) {
+        let mut is_failing = self.is_failing.lock();
+        let result = append(path, &text);
+        if !*is_failing && let Err(error) = &result {
             tracing::warn!("cannot write {}: {error}", path.display());
         }
-        *failing = result.is_err();
+        *is_failing = result.is_err();
     }
+}
+
+/// The file is opened each time, so that an outside logrotate needs no signal.
+fn append(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().create(true).append(true).mode(0o640).open(path)?;
+    file.write_all(text.as_bytes())?;
+    if file.metadata()?.len() >= ROTATE_BYTES {
+        fs::rename(path, path.with_added_extension("1"))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -81,7 +83,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let log = TransferLog::new(dir.path().join("receiver.log"));
         let line = "x".repeat(1 << 20);
-        (0..31).for_each(|_| log.write([&line]));
+        for _ in 0..31 {
+            log.write([&line]);
+        }
         let sizes: Vec<u64> =
             fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).collect();
         assert_eq!(sizes.len(), 2);

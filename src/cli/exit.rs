@@ -1,0 +1,36 @@
+//! Exit codes, and the error that leads to each. Writes a program's last error to stderr.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::output::warn;
+use crate::config::Invalid;
+use crate::daemon::control::TimedOut;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exit {
+    Done = 0,
+    Failed = 1,
+    BadUsage = 2,
+    SomeFilesFailed = 3,
+    TimedOut = 4,
+}
+
+pub fn finish(program: &str, outcome: Result<Exit>) -> ExitCode {
+    let exit = outcome.unwrap_or_else(|error| {
+        warn(program, format_args!("{error:#}"));
+        exit_for(&error)
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn exit_for(error: &anyhow::Error) -> Exit {
+    if error.is::<Invalid>() {
+        Exit::BadUsage
+    } else if error.is::<TimedOut>() {
+        Exit::TimedOut
+    } else {
+        Exit::Failed
+    }
+}

@@ -1,0 +1,133 @@
+//! `ptsconfigure`: its arguments and its four actions. Writes in the home, and asks the daemon to reload.
+
+mod daemon_user;
+mod port_holder;
+mod rehearsal;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::{ArgGroup, CommandFactory, Parser};
+
+use rehearsal::Rehearsal;
+
+use super::exit::{Exit, finish};
+use super::foreground::block_on;
+use super::home_option::HomeOption;
+use super::output::{columns, say};
+use crate::config::{Home, KeyOutcome, PARAMS, Param, SetKey, parse_assignments};
+use crate::daemon::{control, running_pid};
+use crate::wire::printable;
+
+/// Creates a home, and sets and shows the parameters of ptsd. Flags combine, and take one dash or
+/// two.
+#[derive(Parser)]
+#[command(name = "ptsconfigure", version, arg_required_else_help = true)]
+#[command(group(ArgGroup::new("action").required(true).multiple(true).args(["init", "param", "list", "reload"])))]
+pub(super) struct ConfigureArguments {
+    #[command(flatten)]
+    home: HomeOption,
+    /// Create the home. An existing key is never replaced
+    #[arg(long)]
+    init: bool,
+    /// With -init: take the set key from this file instead of making one
+    #[arg(long, value_name = "FILE", requires = "init")]
+    key: Option<PathBuf>,
+    /// Check and save parameters, all or none. KEY= restores the default
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    param: Vec<String>,
+    /// Show each parameter with its value, default and range
+    #[arg(long)]
+    list: bool,
+    /// Send ptsd a SIGHUP and report the result
+    #[arg(long)]
+    reload: bool,
+}
+
+/// clap reads `-param` as five short flags, so long names get their second dash first.
+fn with_two_dashes(argument: OsString) -> OsString {
+    let name = argument.to_str().and_then(|text| text.strip_prefix('-')?.split('=').next());
+    if name.is_some_and(is_long_option) { ["-".into(), argument].into_iter().collect() } else { argument }
+}
+
+fn is_long_option(name: &str) -> bool {
+    ["help", "version"].contains(&name)
+        || ConfigureArguments::command().get_arguments().any(|flag| flag.get_long() == Some(name))
+}
+
+pub fn main() -> ExitCode {
+    let arguments = ConfigureArguments::parse_from(std::env::args_os().map(with_two_dashes));
+    finish("ptsconfigure", run(&arguments))
+}
+
+fn run(arguments: &ConfigureArguments) -> Result<Exit> {
+    let home = arguments.home.open()?;
+    // The parameters are parsed first, so that a mistake in them leaves no new home behind.
+    let assignments =
+        if arguments.param.is_empty() { Vec::new() } else { parse_assignments(&arguments.param.join(","))? };
+    if arguments.init {
+        init(&home, arguments.key.as_deref())?;
+    }
+    if !assignments.is_empty() {
+        save(&home, &assignments)?;
+    }
+    if arguments.list {
+        list(&home)?;
+    }
+    if arguments.reload {
+        reload(&home)?;
+    }
+    Ok(Exit::Done)
+}
+
+fn init(home: &Home, key_file: Option<&Path>) -> Result<()> {
+    let given = key_file.map(SetKey::load).transpose()?;
+    let about_key = match home.init(given)? {
+        KeyOutcome::Kept => "it keeps the key that it had",
+        KeyOutcome::Given => "it has the given key",
+        KeyOutcome::Generated => "copy its set.key to the other nodes",
+    };
+    say(format_args!("{} is ready; {about_key}", home.path().display()))
+}
+
+fn save(home: &Home, assignments: &[(&'static Param, String)]) -> Result<()> {
+    home.edit_config(|file| {
+        for (param, value) in assignments {
+            file.set(param, value)?;
+        }
+        let assigned = assignments.iter().map(|(param, _)| *param).collect();
+        Rehearsal { home, config: &file.config()?, assigned }.run().context("nothing was saved")
+    })
+}
+
+fn list(home: &Home) -> Result<()> {
+    let file = home.config_file()?;
+    let config = file.config()?;
+    let compression_threads = config.compression_threads.to_string();
+    let advertised = config.advertised().to_string();
+    let row = |param: &Param| {
+        // A value is shown as it is written, except where the one in force may differ from that.
+        let value = match param.name {
+            "COMPRESSION_THREADS" => &compression_threads,
+            "NODE_NAME" => &config.node_name,
+            "ADVERTISE" => &advertised,
+            _ => file.value(param).unwrap_or(param.default),
+        };
+        [param.name, value, param.default, param.range].map(printable)
+    };
+    say(columns(["PARAMETER", "VALUE", "DEFAULT", "RANGE"], PARAMS.iter().map(row)))
+}
+
+fn reload(home: &Home) -> Result<()> {
+    // A mistake in `pts.conf` is bad usage, which the daemon's refusal would not show in the exit code.
+    home.config()?;
+    match block_on(control::reload(home)) {
+        Ok(summary) => say(format_args!("ptsd reloaded: {summary}")),
+        Err(error) if running_pid(home).is_some() => {
+            bail!("{error:#}; pts.conf still has the new values, and the next start will use them")
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,100 @@
+//! [`Config`]: the typed value of every parameter, and what follows from several of them together.
+//! Reads only the host's name.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::pool::{CatalogueChoice, PoolConfig};
+use super::values::{Address, Patterns, host_name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Fixed(u8),
+    Auto,
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(level) => level.fmt(out),
+            Self::Auto => out.write_str("AUTO"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CodecChoice {
+    Deflate,
+    Zstd,
+    Lz4,
+    Columnar,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BackendChoice {
+    Auto,
+    IoUring,
+    Epoll,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Affinity {
+    Auto,
+    Off,
+    Cores(Vec<usize>),
+}
+
+/// One field for each parameter. The defaults are in `params.rs`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub compression_level: Level,
+    pub compression_threads: u8,
+    pub sender_threads: u8,
+    pub compression_codec: CodecChoice,
+    /// The path is relative to the home, unless it is absolute.
+    pub data_dir: PathBuf,
+    pub subordinates: Vec<Address>,
+    pub node_name: String,
+    pub port: u16,
+    /// `None` means every address.
+    pub listen: Option<IpAddr>,
+    pub encryption: bool,
+    /// The limit is in bytes a second.
+    pub bandwidth_limit: Option<u64>,
+    pub priority: Patterns,
+    pub exclude: Patterns,
+    pub append_only: Patterns,
+    pub propagate_deletes: bool,
+    pub scrub_every: Option<Duration>,
+    pub io_backend: BackendChoice,
+    pub cpu_affinity: Affinity,
+    pub metrics_listen: Option<(Option<IpAddr>, u16)>,
+    pub pool: PoolConfig,
+}
+
+impl Config {
+    pub fn is_master(&self) -> bool {
+        !self.subordinates.is_empty()
+    }
+
+    /// Whether this is IBM's single-threaded mode, in which one thread reads and sends, on `PORT` alone.
+    pub fn single_threaded(&self) -> bool {
+        self.compression_level == Level::Fixed(0) && self.sender_threads == 1
+    }
+
+    /// The address at which the pool's other nodes, and this home's own commands, dial this node.
+    pub fn advertised(&self) -> Address {
+        let is_embedded = self.pool.catalogue == Some(CatalogueChoice::Embedded);
+        if !is_embedded && let Some(given) = &self.pool.advertise {
+            return given.or_port(self.port);
+        }
+        let host = match self.listen {
+            Some(address) if !address.is_unspecified() => address.to_string(),
+            _ if is_embedded => "127.0.0.1".into(),
+            _ => host_name().to_ascii_lowercase(),
+        };
+        Address { host, port: self.port }
+    }
+}

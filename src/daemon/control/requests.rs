@@ -1,0 +1,87 @@
+//! What the commands ask of the daemon. `answers.rs` answers. Touches nothing.
+//!
+//! Both ends are of one release, so these types may change freely. They travel as postcard, which cannot carry serde's
+//! `flatten`, `untagged` or `skip_serializing_if`: wrap a type that uses those in [`AsJson`].
+
+use std::ffi::OsString;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+use crate::daemon::status::Status;
+use crate::replication::master::{Finding, PruneTerms};
+use crate::telemetry::latency::Latencies;
+use crate::wire::RelPath;
+use crate::wire::request::request;
+
+/// The service behind the control socket.
+pub enum DaemonService {}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadStatus;
+request!(DaemonService: ReadStatus => AsJson<Status>);
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadLatencies;
+request!(DaemonService: ReadLatencies => Latencies);
+
+/// Asks for the `DATA_DIR` in force, which the paths of other requests are relative to.
+#[derive(Serialize, Deserialize)]
+pub struct ReadDataDir;
+request!(DaemonService: ReadDataDir => OsString);
+
+/// `pts wait`. The reply is a closing line for the user, or empty.
+#[derive(Serialize, Deserialize)]
+pub struct AwaitPaths {
+    pub paths: Vec<RelPath>,
+}
+request!(DaemonService: AwaitPaths => String, updates Finding);
+
+/// `pts verify`. The reply is a closing line for the user.
+#[derive(Serialize, Deserialize)]
+pub struct VerifyPaths {
+    pub paths: Vec<RelPath>,
+    pub repair: bool,
+}
+request!(DaemonService: VerifyPaths => String, updates Finding);
+
+/// `pts prune`. The reply is a closing line for the user.
+#[derive(Serialize, Deserialize)]
+pub struct PrunePaths {
+    pub paths: Vec<RelPath>,
+    pub terms: PruneTerms,
+}
+request!(DaemonService: PrunePaths => String, updates Finding);
+
+/// Ends the session with the present master, and takes only the master of this name from now on.
+#[derive(Serialize, Deserialize)]
+pub struct FollowMaster {
+    pub name: String,
+}
+request!(DaemonService: FollowMaster => ());
+
+/// Waits for the next reload, and fails if the reload does. The reply says what the daemon then runs as.
+#[derive(Serialize, Deserialize)]
+pub struct AwaitReload;
+request!(DaemonService: AwaitReload => String, updates ReadyForSignal);
+
+/// Tells the caller that a SIGHUP sent from now on will not be missed.
+#[derive(Serialize, Deserialize)]
+pub struct ReadyForSignal;
+
+/// Carries a value as its JSON text.
+pub struct AsJson<T>(pub T);
+
+impl<T: Serialize> Serialize for AsJson<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let text = serde_json::to_string(&self.0).map_err(ser::Error::custom)?;
+        serializer.serialize_str(&text)
+    }
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for AsJson<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        serde_json::from_str(&text).map(Self).map_err(de::Error::custom)
+    }
+}

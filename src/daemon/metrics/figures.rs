@@ -1,0 +1,80 @@
+//! The list of metrics, and the figure of the status that each one shows. Touches nothing.
+//!
+//! No metric names a file, because anyone may read the metrics.
+
+use anyhow::Result;
+
+use super::page::MetricsPage;
+use crate::daemon::status::Status;
+use crate::pool::records::Progress;
+use crate::pool::worker::Presence;
+use crate::replication::master::SubordinateStatus;
+use crate::telemetry::latency::Latencies;
+
+pub fn render(status: &Status, latencies: &Latencies) -> Result<String> {
+    let mut page = MetricsPage::default();
+    add_daemon(&mut page, status);
+    for subordinate in &status.subordinates {
+        add_subordinate(&mut page, subordinate);
+    }
+    if let Some(worker) = &status.pool {
+        add_worker(&mut page, worker);
+        if let Some(progress) = &worker.progress {
+            add_pool(&mut page, progress);
+        }
+    }
+    for (stage, measured_us) in latencies.histograms() {
+        page.durations("stage_duration_seconds", "Time spent in each stage.", &[("stage", stage.name())], &measured_us);
+    }
+    page.into_text()
+}
+
+fn add_daemon(page: &mut MetricsPage, status: &Status) {
+    let Status { version, node_name, role, io_backend, .. } = status;
+    let labels = [("version", &**version), ("node", node_name), ("role", role), ("io_backend", io_backend)];
+    page.number("info", "This daemon.", &labels, 1.0);
+    page.count("uptime_seconds", "Time since the daemon started.", status.uptime_seconds);
+    page.count("failing_files", "Files that cannot be replicated at present.", status.errors.len() as u64);
+    page.count("vanished_files_total", "Files deleted before they could be sent.", status.vanished_files);
+    page.count("kept_bytes", "The size of .nzptskept.", status.kept_bytes);
+    page.count("data_dir_free_bytes", "Free space in DATA_DIR.", status.free_bytes);
+    page.count("received_raw_bytes_total", "File bytes received.", status.received_raw_bytes);
+    page.count("received_wire_bytes_total", "The same bytes as they travelled.", status.received_wire_bytes);
+    if let Some(master) = &status.master {
+        page.count("master_up", "Whether this node's master is connected.", master.connected);
+    }
+}
+
+fn add_subordinate(page: &mut MetricsPage, peer: &SubordinateStatus) {
+    let mut add = |name, help, value| page.number(name, help, &[("subordinate", &peer.address)], value);
+    let is_up = peer.connected && peer.problem.is_none();
+    add("subordinate_up", "Whether it is connected and not halted.", is_up.into());
+    add("subordinate_streams", "Its open data streams.", peer.streams as f64);
+    add("subordinate_lag_seconds", "The age of the oldest change that it does not hold durably.", peer.seconds_behind);
+    add("subordinate_lag_bytes", "File bytes that it does not hold yet.", peer.bytes_behind as f64);
+    add("subordinate_raw_bytes_total", "File bytes sent to it.", peer.raw_bytes as f64);
+    add("subordinate_wire_bytes_total", "Bytes sent to it on the wire.", peer.wire_bytes as f64);
+}
+
+fn add_worker(page: &mut MetricsPage, worker: &Presence) {
+    let is_healthy = worker.problem.is_none() && worker.state != "joining";
+    page.count("pool_healthy", "Whether this worker can reach the catalogue and act on it.", is_healthy);
+    page.count("pool_frozen", "Whether the pool waits for a recovery.", worker.is_frozen);
+    page.count("pool_planner", "Whether this worker is the planner.", worker.is_planner);
+    page.count("pool_free_bytes", "Room for copies on this worker.", worker.free_bytes);
+}
+
+fn add_pool(page: &mut MetricsPage, pool: &Progress) {
+    page.count("pool_workers_up", "Workers that are up.", pool.workers_up);
+    page.count("pool_workers_down", "Workers that are down and not removed.", pool.workers_down);
+    page.count("pool_tables", "Tables in the pool.", pool.tables);
+    page.count(
+        "pool_tables_short_of_copies",
+        "Tables with fewer copies within reach than they should have.",
+        pool.tables_short_of_copies,
+    );
+    page.count("pool_tables_unreadable", "Tables with no copy of some segment within reach.", pool.tables_unreadable);
+    page.count("pool_moved_bytes_total", "Stored bytes copied between workers.", pool.bytes_moved);
+    page.count("pool_left_to_move_bytes", "Stored bytes still to be copied.", pool.bytes_left);
+    page.count("pool_stalled", "Whether moves are due and none has advanced for 30 s.", pool.stall.is_some());
+}
