@@ -1,18 +1,27 @@
-//! What can be asked of a catalogue, with the type of each reply. A [`Txn`] is a request too.
+//! What can be asked of a catalogue, with the type of each reply. A [`Txn`] is a request too. Touches nothing.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Lease, Txn, TxnReply};
+use super::entry::Entry;
+use super::txn::{Lease, Txn, TxnReply};
 use crate::wire::request::request;
 
 /// The service of etcd, and of the embedded catalogue.
 pub enum CatalogueService {}
 
+/// The error of a catalogue that takes only reads and deletes. As after any error, the write may have happened.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "etcd is out of space, so tables can only be read and dropped; run etcdctl's `compact`, `defrag` and \
+     `alarm disarm`, and raise --quota-backend-bytes if that frees too little"
+)]
+pub struct OutOfSpace;
+
 request!(CatalogueService: Txn => TxnReply);
 
-/// Every change under `keys::RECORDS` in these revisions. The reply is `None` if they are no longer known.
+/// Lists every change under `keys::RECORDS` in these revisions. The reply is `None` if they are no longer known.
 #[derive(Serialize, Deserialize)]
 pub struct ListChanges {
     pub from: i64,
@@ -32,6 +41,7 @@ request!(CatalogueService: GrantLease => ());
 pub struct RenewLease(pub Lease);
 request!(CatalogueService: RenewLease => bool);
 
+/// Ends a lease now, and deletes the keys that were written under it.
 #[derive(Serialize, Deserialize)]
 pub struct RevokeLease(pub Lease);
 request!(CatalogueService: RevokeLease => ());

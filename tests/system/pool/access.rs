@@ -1,5 +1,7 @@
 //! A table's files give the access that their source gave, wherever they are written.
 
+mod etcd;
+
 use std::fs;
 use std::process::Command;
 
@@ -19,7 +21,7 @@ fn sh(pool: &Pool, script: &str) -> String {
     host::sh(&format!("cd '{}'; umask 022; {script}", pool.client.scratch().display()))
 }
 
-/// The owners, modes, ACLs and `user.` attributes of everything under `top`.
+/// Lists the owners, modes, ACLs and `user.` attributes of everything under `top`.
 fn access(pool: &Pool, top: &str) -> String {
     sh(pool, &format!("cd {top}; find . | sort | while read -r path; do getfacl -n $path; getfattr -d $path; done"))
 }
@@ -39,13 +41,15 @@ fn acls_and_extended_attributes_come_back() {
     for name in ["file", "tree"] {
         pool.ok(&format!("table put lib.{name} @in/{name}"));
     }
-    // Enough to be merged.
+    // Eight appends are enough to start a merge.
     for number in 0..8 {
         sh(&pool, &format!("echo rows >more{number}; setfacl -m g:4323:r more{number}; cp -a more{number} in/tree"));
         pool.ok(&format!("table append lib.tree @more{number}"));
         pool.ok(&format!("table append lib.file @more{number}"));
     }
-    eventually("they are merged", || pool.column("tables", "segments").iter().all(|count| count.as_u64() < Some(9)));
+    eventually("the parts are merged", || {
+        pool.column("tables", "segments").iter().all(|count| count.as_u64() < Some(9))
+    });
     for line in ["lib.file @back/file", "lib.tree @back/tree", "lib.tree @out/filled"] {
         assert_eq!(pool.ok(&format!("table get {line}")).stderr, "");
     }
@@ -129,7 +133,7 @@ fn a_directory_that_cannot_be_synced_is_still_written() {
     pool.ok("table put lib.tree @tree");
     // The table has no file, so every fsync is a directory's.
     host::with_calls_failing([(libc::SYS_fsync, vec![])].into(), libc::EINVAL, || {
-        drop(pool.ok("table get lib.tree @new/back"))
+        pool.ok("table get lib.tree @new/back");
     });
     assert_eq!(sh(&pool, "readlink new/back/link"), "nowhere\n");
 }

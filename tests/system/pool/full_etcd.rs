@@ -13,16 +13,18 @@ fn small_etcd() -> Etcd {
     etcd
 }
 
-fn with_tables(etcd: Etcd, url: String) -> Pool {
+fn pool_with_tables(etcd: Etcd, url: String) -> Pool {
     let mut pool = Pool::around(etcd, format!("POOL={url}"));
-    (0..3).for_each(|_| pool.add(""));
+    for _ in 0..3 {
+        pool.add("");
+    }
     pool.put("lib.kept", data::noise(1, MIB), "COPIES=1");
     pool.put("lib.dropped", data::noise(2, MIB), "COPIES=1");
     pool.wait();
     pool
 }
 
-/// With another user's keys, which no compaction frees.
+/// Fills etcd with another user's keys, which no compaction frees.
 fn fill(etcd: &Etcd) {
     let refusal = (0..).find_map(|number| etcd.put(&format!("/other/{number}"), &[7; 200_000]).err()).unwrap();
     assert!(refusal.contains("space exceeded"), "{refusal}");
@@ -49,11 +51,11 @@ fn read_and_drop(pool: &mut Pool) {
 fn tables_can_be_read_and_dropped_and_the_drop_is_finished_later() {
     let etcd = small_etcd();
     let url = etcd.url();
-    let mut pool = with_tables(etcd, url);
+    let mut pool = pool_with_tables(etcd, url);
     fill(&pool.etcd);
     read_and_drop(&mut pool);
 
-    // They get no lease now, and only their disks know of the drop.
+    // The workers get no lease now, and only their disks know of the drop.
     for worker in &mut pool.workers {
         worker.stop();
         worker.start();
@@ -65,27 +67,27 @@ fn tables_can_be_read_and_dropped_and_the_drop_is_finished_later() {
 }
 
 #[test]
-fn so_they_can_in_an_etcd_that_refuses_every_transaction() {
+fn tables_can_be_read_and_dropped_in_an_etcd_that_refuses_every_transaction() {
     let etcd = small_etcd();
     let gate = Gate::new(&etcd);
-    let mut pool = with_tables(etcd, gate.url());
+    let mut pool = pool_with_tables(etcd, gate.url());
     fill(&pool.etcd);
     gate.refuse_transactions();
     read_and_drop(&mut pool);
 }
 
 #[test]
-fn a_snapshot_does_not_undo_such_a_drop() {
+fn a_snapshot_does_not_undo_a_drop_made_while_etcd_was_full() {
     let etcd = small_etcd();
     let url = etcd.url();
-    let mut pool = with_tables(etcd, url);
+    let mut pool = pool_with_tables(etcd, url);
     fill(&pool.etcd);
     pool.etcd.control("snapshot save before");
     read_and_drop(&mut pool);
     pool.etcd.options.clear();
     pool.etcd.come_back(Some("before"));
     pool.etcd.control("alarm disarm");
-    eventually("it is frozen", || pool.status()["frozen"].is_string());
+    eventually("the pool is frozen", || pool.status()["frozen"].is_string());
     pool.ok("pool recover");
     pool.converge();
 }
@@ -94,10 +96,10 @@ fn a_snapshot_does_not_undo_such_a_drop() {
 fn a_move_that_cannot_go_on_suspends_no_read() {
     let etcd = small_etcd();
     let url = etcd.url();
-    let mut pool = with_tables(etcd, url);
+    let mut pool = pool_with_tables(etcd, url);
     pool.ok("pool set GLOBAL_TABLE_AUTO_BALANCE=true");
     pool.put("lib.large", data::noise(3, 12 * MIB), "COPIES=1");
-    // Nobody reaches it, so the move to it does not end.
+    // Nobody reaches the new worker, so the move to it does not end.
     pool.add(&format!("ADVERTISE={}", fresh_address()));
     fill(&pool.etcd);
     pool.ok("table get lib.kept @back").expect(0, &["lifted, because etcd is out of space"]);

@@ -1,20 +1,29 @@
-//! An etcd of the test's own, and a gate in front of it that can kill a process at a chosen step.
+//! An etcd of the test's own, and a gate in front of it that can kill a process at a chosen step. Touches the disk,
+//! loopback and the processes that the test started.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use anyhow::ensure;
 use base64::prelude::*;
+use http_body_util::{BodyExt, Either, Empty, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http2::SendRequest;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{eventually, fresh_address, host};
 
 const PORT: u16 = 22379;
+const PEER_PORT: u16 = 22380;
 
 pub struct Etcd {
     pub ip: Ipv4Addr,
@@ -24,6 +33,10 @@ pub struct Etcd {
     /// The other members of its cluster.
     peers: Vec<Ipv4Addr>,
     process: Option<Child>,
+}
+
+fn peer_url(ip: Ipv4Addr) -> String {
+    format!("http://{ip}:{PEER_PORT}")
 }
 
 impl Etcd {
@@ -46,7 +59,7 @@ impl Etcd {
         (self.ip, PORT).into()
     }
 
-    /// Fails with etcd's answer.
+    /// Writes through etcd's JSON gateway, which shares no code with pts. Fails with etcd's answer.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), String> {
         let body = json!({ "key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(value) }).to_string();
         let mut stream = TcpStream::connect(self.address()).unwrap();
@@ -60,17 +73,17 @@ impl Etcd {
         self.dir.path().join(name)
     }
 
-    fn cluster(&self) -> String {
-        let members: Vec<_> = self.peers.iter().chain([&self.ip]).map(|ip| format!("{ip}=http://{ip}:22380")).collect();
-        format!(
-            "--data-dir={} --name={1} --initial-advertise-peer-urls=http://{1}:22380 --initial-cluster={2}",
-            self.path("data").display(),
-            self.ip,
-            members.join(",")
-        )
+    fn cluster_options(&self) -> [String; 4] {
+        let members: Vec<_> = self.peers.iter().chain([&self.ip]).map(|ip| format!("{ip}={}", peer_url(*ip))).collect();
+        [
+            format!("--data-dir={}", self.path("data").display()),
+            format!("--name={}", self.ip),
+            format!("--initial-advertise-peer-urls={}", peer_url(self.ip)),
+            format!("--initial-cluster={}", members.join(",")),
+        ]
     }
 
-    /// Running members of one cluster.
+    /// Starts three members of one cluster.
     pub fn three() -> [Self; 3] {
         let mut members = [(); 3].map(|()| Self::new());
         let all = members.each_ref().map(|member| member.ip);
@@ -78,7 +91,9 @@ impl Etcd {
             member.peers = all.into_iter().filter(|ip| *ip != member.ip).collect();
             member.launch();
         }
-        members.iter().for_each(Self::await_service);
+        for member in &members {
+            member.await_service();
+        }
         members
     }
 
@@ -92,22 +107,18 @@ impl Etcd {
     }
 
     fn launch(&mut self) {
-        let listening = format!(
-            "--listen-client-urls={0} --advertise-client-urls={0} --listen-peer-urls=http://{1}:22380",
-            self.url(),
-            self.ip
-        );
-        // A member that is alone need not wait long to elect itself.
         let mut command = Command::new("etcd");
-        command
-            .env_clear()
-            .env("PATH", std::env::var("PATH").unwrap())
-            .args(self.cluster().split(' '))
-            .args(listening.split(' '));
-        command
-            .args(["--heartbeat-interval=20", "--election-timeout=200"].iter().filter(|_| self.peers.is_empty()))
-            .args(&self.options)
-            .stderr(File::create(self.path("log")).unwrap());
+        command.env_clear().env("PATH", std::env::var("PATH").unwrap());
+        command.args(self.cluster_options());
+        command.arg(format!("--listen-client-urls={}", self.url()));
+        command.arg(format!("--advertise-client-urls={}", self.url()));
+        command.arg(format!("--listen-peer-urls={}", peer_url(self.ip)));
+        if self.peers.is_empty() {
+            // A member that is alone need not wait long to elect itself.
+            command.args(["--heartbeat-interval=20", "--election-timeout=200"]);
+        }
+        command.args(&self.options);
+        command.stderr(File::create(self.path("log")).unwrap());
         self.process = Some(command.spawn().unwrap());
     }
 
@@ -121,10 +132,12 @@ impl Etcd {
 
     pub fn kill(&mut self) {
         if let Some(mut process) = self.process.take() {
-            let _ = (process.kill(), process.wait());
+            let _ = process.kill();
+            let _ = process.wait();
         }
     }
 
+    /// Runs etcdctl.
     pub fn control(&self, arguments: &str) -> String {
         host::sh(&format!(
             "cd '{}'; NO_PROXY='*' ETCDCTL_API=3 etcdctl --endpoints={} {arguments}",
@@ -133,11 +146,13 @@ impl Etcd {
         ))
     }
 
-    /// Empty, or from a snapshot that `control` saved.
+    /// Restarts etcd with no data, or from a snapshot that `control` saved.
     pub fn come_back(&mut self, snapshot: Option<&str>) {
         self.kill();
         fs::remove_dir_all(self.path("data")).unwrap();
-        snapshot.map(|name| self.control(&format!("snapshot restore {name} {}", self.cluster())));
+        if let Some(name) = snapshot {
+            self.control(&format!("snapshot restore {name} {}", self.cluster_options().join(" ")));
+        }
         self.start();
     }
 }
@@ -148,90 +163,152 @@ impl Drop for Etcd {
     }
 }
 
-/// How many steps are still let through, and whom the next one kills.
-type Trap = Arc<Mutex<Option<(usize, u32)>>>;
-
-/// A step is any transaction that names an intent, or deletes a retirement. The victim dies when etcd
-/// has carried it out, and before its sender has heard.
-pub struct Gate {
-    ip: Ipv4Addr,
-    trap: Trap,
-    refuses_transactions: Arc<AtomicBool>,
+/// As much of etcd's `TxnRequest` as shows which keys it names.
+#[derive(Message)]
+struct Transaction {
+    #[prost(message, repeated, tag = "2")]
+    success: Vec<Operation>,
 }
 
-fn is_step(request: &Value) -> bool {
-    let names = |operation: &Value, kind: &str, prefix: &str| {
-        let key = BASE64_STANDARD.decode(operation[kind]["key"].as_str().unwrap_or_default()).unwrap();
-        String::from_utf8_lossy(&key).contains(prefix)
-    };
-    request["success"].as_array().into_iter().flatten().any(|operation| {
-        ["request_put", "request_range", "request_delete_range"].iter().any(|kind| names(operation, kind, "/intents/"))
-            || names(operation, "request_put", "/segments/")
-            || names(operation, "request_delete_range", "/retired/")
+#[derive(Message)]
+struct Operation {
+    #[prost(message, required, tag = "1")]
+    read: Keyed,
+    #[prost(message, required, tag = "2")]
+    put: Keyed,
+    #[prost(message, required, tag = "3")]
+    delete: Keyed,
+}
+
+/// The key is empty in the two kinds that an operation is not.
+#[derive(Message)]
+struct Keyed {
+    #[prost(string, tag = "1")]
+    key: String,
+}
+
+/// A step is any transaction that names an intent, puts a segment, or deletes a retirement.
+fn is_step(grpc_body: &[u8]) -> bool {
+    const GRPC_PREFIX_BYTES: usize = 5;
+    let transaction = Transaction::decode(&grpc_body[GRPC_PREFIX_BYTES..]).unwrap();
+    transaction.success.iter().any(|Operation { read, put, delete }| {
+        [read, put, delete].iter().any(|keyed| keyed.key.contains("/intents/"))
+            || put.key.contains("/segments/")
+            || delete.key.contains("/retired/")
     })
 }
 
-fn relay(near: TcpStream, etcd: Ipv4Addr, trap: Trap, refuses_transactions: &AtomicBool) -> std::io::Result<()> {
-    let (mut far, victim) = (TcpStream::connect((etcd, PORT))?, Arc::new(Mutex::new(None)));
-    let (mut answers, mut back, doomed, sprung) = (far.try_clone()?, near.try_clone()?, victim.clone(), trap.clone());
-    near.set_nodelay(true).and(far.set_nodelay(true))?;
-    std::thread::spawn(move || {
-        let mut bytes = vec![0; 1 << 16];
-        while let Ok(length @ 1..) = answers.read(&mut bytes) {
-            if let Some(pid) = doomed.lock().unwrap().take() {
-                let _ = kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL);
-                *sprung.lock().unwrap() = None;
-                // What etcd never answered, nobody may hear.
-                if fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim() == "etcd") {
-                    break;
-                }
+#[derive(Default)]
+enum Trap {
+    #[default]
+    Clear,
+    Armed {
+        steps_to_pass: usize,
+        victim: u32,
+    },
+    /// The fatal step is with etcd, and the victim still lives.
+    Sprung,
+}
+
+#[derive(Default)]
+struct Rules {
+    trap: Mutex<Trap>,
+    refuses_transactions: AtomicBool,
+}
+
+impl Rules {
+    /// Returns the victim if this step is the fatal one.
+    fn count_step(&self) -> Option<u32> {
+        let mut trap = self.trap.lock().unwrap();
+        match *trap {
+            Trap::Armed { steps_to_pass: 0, victim } => {
+                *trap = Trap::Sprung;
+                return Some(victim);
             }
-            if back.write_all(&bytes[..length]).is_err() {
-                break;
-            }
+            Trap::Armed { ref mut steps_to_pass, .. } => *steps_to_pass -= 1,
+            Trap::Clear | Trap::Sprung => {}
         }
-        let _ = back.shutdown(Shutdown::Both);
-    });
-    let mut requests = BufReader::new(near);
-    loop {
-        let mut head = String::new();
-        while !head.ends_with("\r\n\r\n") {
-            if requests.read_line(&mut head)? == 0 {
-                return far.shutdown(Shutdown::Both);
-            }
-        }
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap();
-        let mut body = vec![0; length];
-        requests.read_exact(&mut body)?;
-        if refuses_transactions.load(Relaxed) && head.starts_with("POST /v3/kv/txn") {
-            let refusal = json!({ "message": "etcdserver: mvcc: database space exceeded", "code": 8 }).to_string();
-            let answer =
-                format!("HTTP/1.1 429 Too Many Requests\r\ncontent-length: {}\r\n\r\n{refusal}", refusal.len());
-            requests.get_mut().write_all(answer.as_bytes())?;
-            continue;
-        }
-        if is_step(&serde_json::from_slice(&body)?)
-            && let Some((left, pid)) = &mut *trap.lock().unwrap()
-        {
-            *victim.lock().unwrap() = (*left == 0).then_some(*pid as i32);
-            *left = left.wrapping_sub(1);
-        }
-        far.write_all(&[head.as_bytes(), &body].concat())?;
+        None
     }
+}
+
+type Reply = Response<Either<Incoming, Empty<Bytes>>>;
+
+fn out_of_space() -> Reply {
+    Response::builder()
+        .header("content-type", "application/grpc")
+        .header("grpc-status", tonic::Code::ResourceExhausted as i32)
+        .header("grpc-message", "etcdserver: mvcc: database space exceeded")
+        .body(Either::Right(Empty::new()))
+        .unwrap()
+}
+
+async fn forward(
+    request: Request<Incoming>,
+    mut etcd: SendRequest<Full<Bytes>>,
+    rules: Arc<Rules>,
+) -> anyhow::Result<Reply> {
+    let (head, body) = request.into_parts();
+    let body = body.collect().await?.to_bytes();
+    let is_transaction = head.uri.path() == "/etcdserverpb.KV/Txn";
+    if is_transaction && rules.refuses_transactions.load(Relaxed) {
+        return Ok(out_of_space());
+    }
+    let victim = if is_transaction && is_step(&body) { rules.count_step() } else { None };
+    let response = etcd.send_request(Request::from_parts(head, Full::new(body))).await;
+    if let Some(pid) = victim {
+        let is_etcd = fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim() == "etcd");
+        let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+        *rules.trap.lock().unwrap() = Trap::Clear;
+        ensure!(!is_etcd, "what etcd never answered, nobody may hear");
+    }
+    Ok(response?.map(Either::Left))
+}
+
+/// Serves one connection until the caller or etcd hangs up.
+async fn relay(near: tokio::net::TcpStream, etcd: SocketAddr, rules: Arc<Rules>) -> anyhow::Result<()> {
+    let far = tokio::net::TcpStream::connect(etcd).await?;
+    near.set_nodelay(true)?;
+    far.set_nodelay(true)?;
+    let (sender, far) = hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(far)).await?;
+    let far = tokio::spawn(far);
+    let service = hyper::service::service_fn(move |request| {
+        // A task of its own kills the victim even if the caller hangs up first.
+        let forwarding = tokio::spawn(forward(request, sender.clone(), rules.clone()));
+        async { forwarding.await.unwrap() }
+    });
+    let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    tokio::select! {
+        _ = server.serve_connection(TokioIo::new(near), service) => {}
+        _ = far => {}
+    }
+    Ok(())
+}
+
+/// A gRPC proxy in front of etcd. Its victim dies when etcd has carried out the chosen step, and before the step's
+/// sender has heard.
+pub struct Gate {
+    ip: Ipv4Addr,
+    rules: Arc<Rules>,
 }
 
 impl Gate {
     pub fn new(etcd: &Etcd) -> Self {
-        let gate = Self { ip: fresh_address(), trap: Trap::default(), refuses_transactions: Arc::default() };
-        let refuses_transactions = gate.refuses_transactions.clone();
-        let (listener, trap, etcd) = (TcpListener::bind((gate.ip, PORT)).unwrap(), gate.trap.clone(), etcd.ip);
-        std::thread::spawn(move || {
-            for near in listener.incoming().flatten() {
-                let trap = trap.clone();
-                let refuses_transactions = refuses_transactions.clone();
-                std::thread::spawn(move || relay(near, etcd, trap, &refuses_transactions));
+        let gate = Self { ip: fresh_address(), rules: Arc::default() };
+        let listener = TcpListener::bind((gate.ip, PORT)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let rules = gate.rules.clone();
+        let etcd = etcd.address();
+        let accepting = async move {
+            let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+            loop {
+                if let Ok((near, _)) = listener.accept().await {
+                    tokio::spawn(relay(near, etcd, rules.clone()));
+                }
             }
-        });
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::spawn(move || runtime.block_on(accepting));
         gate
     }
 
@@ -239,24 +316,28 @@ impl Gate {
         format!("http://{}:{PORT}", self.ip)
     }
 
-    /// As an etcd before 3.4.23 or 3.5.7 does when it is out of space.
+    /// Refuses every transaction, as an etcd before 3.4.23 or 3.5.7 does when it is out of space.
     pub fn refuse_transactions(&self) {
-        self.refuses_transactions.store(true, Relaxed);
+        self.rules.refuses_transactions.store(true, Relaxed);
     }
 
+    /// Steps are counted from 0.
     pub fn kill_at(&self, step: usize, pid: u32) {
-        *self.trap.lock().unwrap() = Some((step, pid));
+        *self.rules.trap.lock().unwrap() = Trap::Armed { steps_to_pass: step, victim: pid };
     }
 
     pub fn has_killed(&self) -> bool {
-        self.trap.lock().unwrap().is_none()
+        matches!(*self.rules.trap.lock().unwrap(), Trap::Clear)
     }
 
-    /// Returns whether it had killed, or was about to.
+    /// Returns whether the gate had killed, or was about to.
     pub fn disarm(&self) -> bool {
-        if self.trap.lock().unwrap().take_if(|(left, _)| *left < usize::MAX / 2).is_some() {
+        let mut trap = self.rules.trap.lock().unwrap();
+        if matches!(*trap, Trap::Armed { .. }) {
+            *trap = Trap::Clear;
             return false;
         }
+        drop(trap);
         eventually("the victim is killed", || self.has_killed());
         true
     }
