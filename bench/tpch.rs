@@ -5,9 +5,11 @@ use std::io::{self, BufWriter, Write};
 
 use tpchgen::generators::*;
 
-fn print(mut rows: impl Iterator<Item = impl Display>) -> io::Result<()> {
+fn print(rows: impl Iterator<Item = impl Display>) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    rows.try_for_each(|row| writeln!(out, "{row}"))?;
+    for row in rows {
+        writeln!(out, "{row}")?;
+    }
     out.flush()
 }
 

@@ -7,11 +7,13 @@ mod columnar;
 mod table;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut encoder, mut decoder) = (columnar::Encoder::default(), columnar::Decoder::default());
+    let mut encoder = columnar::ColumnarEncoder::default();
+    let mut decoder = columnar::ColumnarDecoder::default();
     // The second chunk meets recipes that were made for the first.
     for rows in [&bytes[..bytes.len() / 2], bytes] {
         let raw = table::grow(rows);
-        let (mut payload, mut back) = (vec![0; 2 * raw.len() + 100], vec![0; raw.len()]);
+        let mut payload = vec![0; 2 * raw.len() + 100];
+        let mut back = vec![0; raw.len()];
         let length = encoder.encode(&raw, 1, &mut payload).unwrap();
         assert_eq!(decoder.decode(&payload[..length], &mut back), Some(raw.len()));
         assert!(back == raw);

@@ -1,7 +1,8 @@
-//! Compression of one chunk at a time. Chunks are independent of each other.
+//! Compresses and decompresses one chunk at a time, each independently of the others. Touches only memory.
 
 mod columnar;
 
+use columnar::{ColumnarDecoder, ColumnarEncoder};
 use libdeflater::CompressionLvl;
 use lz4::block::CompressionMode;
 use serde::{Deserialize, Serialize};
@@ -39,7 +40,7 @@ impl std::fmt::Display for Method {
     }
 }
 
-/// A guess, from a small sample, that no codec would shrink these bytes.
+/// Guesses, from a small sample, whether these bytes are too random for any codec to shrink.
 pub fn looks_like_noise(raw: &[u8]) -> bool {
     const WINDOWS: usize = 32;
     const WINDOW_BYTES: usize = 128;
@@ -47,18 +48,27 @@ pub fn looks_like_noise(raw: &[u8]) -> bool {
         return false;
     }
     let mut counts = [0u32; 256];
-    let sample = raw.chunks_exact(raw.len() / WINDOWS).take(WINDOWS).flat_map(|part| &part[..WINDOW_BYTES]);
-    sample.for_each(|&byte| counts[usize::from(byte)] += 1);
+    for stretch in raw.chunks_exact(raw.len() / WINDOWS).take(WINDOWS) {
+        for &byte in &stretch[..WINDOW_BYTES] {
+            counts[usize::from(byte)] += 1;
+        }
+    }
     // The squares of an even spread sum to 256 × (16² + 16), give or take 360.
     counts.iter().map(|count| count * count).sum::<u32>() < 72_000
+}
+
+/// libdeflate fixes the level when a compressor is made.
+struct DeflateContext {
+    level: u8,
+    compressor: libdeflater::Compressor,
 }
 
 /// One thread's compression contexts, made when first needed.
 #[derive(Default)]
 pub struct Encoder {
-    deflate: Option<(u8, libdeflater::Compressor)>,
+    deflate: Option<DeflateContext>,
     zstd: Option<zstd::zstd_safe::CCtx<'static>>,
-    columnar: Option<columnar::Encoder>,
+    columnar: Option<ColumnarEncoder>,
 }
 
 impl Encoder {
@@ -70,10 +80,11 @@ impl Encoder {
         match method.codec {
             Codec::Stored => None,
             Codec::Deflate => {
-                if self.deflate.as_ref().is_none_or(|(current, _)| *current != method.level) {
-                    self.deflate = Some((method.level, libdeflater::Compressor::new(CompressionLvl::new(level).ok()?)));
+                if self.deflate.as_ref().is_none_or(|context| context.level != method.level) {
+                    let compressor = libdeflater::Compressor::new(CompressionLvl::new(level).ok()?);
+                    self.deflate = Some(DeflateContext { level: method.level, compressor });
                 }
-                self.deflate.as_mut()?.1.deflate_compress(raw, out).ok()
+                self.deflate.as_mut()?.compressor.deflate_compress(raw, out).ok()
             }
             Codec::Zstd => self.zstd.get_or_insert_default().compress(out, raw, level).ok(),
             Codec::Columnar => self.columnar.get_or_insert_default().encode(raw, method.level, out),
@@ -94,7 +105,7 @@ pub struct Undecodable;
 pub struct Decoder {
     deflate: Option<libdeflater::Decompressor>,
     zstd: Option<zstd::zstd_safe::DCtx<'static>>,
-    columnar: Option<columnar::Decoder>,
+    columnar: Option<ColumnarDecoder>,
 }
 
 impl Decoder {
@@ -102,7 +113,8 @@ impl Decoder {
     pub fn decode(&mut self, codec: Codec, packed: &[u8], raw: &mut [u8]) -> Result<(), Undecodable> {
         let length = match codec {
             Codec::Stored => {
-                raw.get_mut(..packed.len()).map(|room| room.copy_from_slice(packed)).map(|()| packed.len())
+                raw.get_mut(..packed.len()).ok_or(Undecodable)?.copy_from_slice(packed);
+                Some(packed.len())
             }
             Codec::Deflate => self.deflate.get_or_insert_default().deflate_decompress(packed, raw).ok(),
             Codec::Zstd => self.zstd.get_or_insert_default().decompress(raw, packed).ok(),
@@ -112,8 +124,8 @@ impl Decoder {
         if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
     }
 
-    /// For a stored chunk that does not decode to its checksum. If pts 0.1.0 encoded it wrongly, this fills `raw`
-    /// with a reading that `is_right` accepts, and returns whether it found one.
+    /// Tries to recover a stored chunk that does not decode to its checksum, in case pts 0.1.0 encoded it wrongly.
+    /// Returns whether `raw` now holds a reading that `is_right` accepts.
     pub fn salvage(&mut self, codec: Codec, packed: &[u8], raw: &mut [u8], is_right: &dyn Fn(&[u8]) -> bool) -> bool {
         codec == Codec::Columnar && self.columnar.get_or_insert_default().salvage(packed, raw, is_right)
     }
@@ -128,7 +140,8 @@ mod tests {
     #[test]
     fn every_level_round_trips_and_only_to_the_stated_size() {
         let raw: Vec<u8> = (0..5000).flat_map(|row| format!("{row}|SHIP|{}\n", row % 7).into_bytes()).collect();
-        let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
+        let mut encoder = Encoder::default();
+        let mut decoder = Decoder::default();
         for codec in CODECS {
             for level in 1..=9 {
                 let mut packed = vec![0; raw.len()];

@@ -1,17 +1,18 @@
-//! Encodes one column: each field becomes a number, or else a literal that is stored as text.
+//! Encodes one column: each field becomes a number, or else a literal that is stored as text. Touches only memory.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::dictionary::Dictionary;
-use super::format::{Affixes, Form, Recipe};
-use super::split::Table;
-use super::streams::Writer;
+use super::format::{Affixes, ColumnHeader, Form, Recipe};
+use super::split::Grid;
+use super::streams::PayloadWriter;
 
-pub const MOST_AFFIX_BYTES: usize = 31;
-/// Without it the errors of an earlier column would be written in place of this one's.
-const SOURCE_IS_KEPT: &str = "a column is predicted from an earlier one whose numbers were kept";
+/// If this did not hold, the errors of an earlier column would be written in place of the current one's.
+const REFERENCE_IS_KEPT: &str = "a column is predicted from an earlier one whose numbers were kept";
 
 impl Affixes {
+    /// The part of `field` between the affixes, or `None` if the field lacks them.
     #[inline(always)]
     pub fn strip(&self, raw: &[u8], field: Range<usize>) -> Option<Range<usize>> {
         let Self { prefix, suffix } = self;
@@ -26,55 +27,63 @@ impl Affixes {
     }
 }
 
-impl Recipe {
-    /// A dictionary's numbers are only names, so a wrong guess is no nearer than none.
-    pub fn misses_are_errors(&self) -> bool {
-        !self.marks_hits || self.form != Form::Dictionary
-    }
-}
-
+/// Encodes a chunk's columns from left to right, in buffers that last from chunk to chunk.
+///
+/// Call `begin` for each chunk. For each column call `read`, then `predict` or `write` as often as needed, and then
+/// `keep_numbers` or `forget_numbers`.
 #[derive(Default)]
-pub struct Workspace {
+pub struct ColumnEncoder {
     rows: usize,
-    /// Empty for the columns that no other is predicted from.
+    /// The numbers of each earlier column, or nothing for a column from which none is predicted.
     earlier: Vec<Vec<i64>>,
-    /// A literal's row has its dictionary number, or the one above.
+    /// A number for each row. A literal's row has its dictionary number, or else the number above it.
     numbers: Vec<i64>,
+    /// A flag for each row.
     is_literal: Vec<u8>,
-    literals: usize,
+    literal_count: usize,
+    /// The fields that are stored as text, each ended by the terminator.
     text: Vec<u8>,
     dictionary: Dictionary,
-    memory: Vec<i64>,
+    last_by_key: Vec<i64>,
+    /// A flag for each row that is no literal, if the recipe flags hits.
     pub hits: Vec<u8>,
+    /// A number for each row that is neither a literal nor a flagged hit.
     pub errors: Vec<i64>,
 }
 
-impl Workspace {
+impl ColumnEncoder {
     pub fn begin(&mut self, rows: usize) {
         self.rows = rows;
         self.earlier.clear();
         self.numbers.resize(rows, 0);
     }
 
-    pub fn next_column(&mut self, is_source: bool) {
-        self.earlier.push(if is_source { self.numbers.clone() } else { Vec::new() });
+    /// Ends a column from which later ones may be predicted.
+    pub fn keep_numbers(&mut self) {
+        self.earlier.push(self.numbers.clone());
     }
 
-    pub fn literals(&self) -> usize {
-        self.literals
+    /// Ends a column from which no later one is predicted.
+    pub fn forget_numbers(&mut self) {
+        self.earlier.push(Vec::new());
+    }
+
+    pub fn literal_count(&self) -> usize {
+        self.literal_count
     }
 
     /// Turns one column's fields into numbers and literals.
-    pub fn read(&mut self, raw: &[u8], table: &Table, column: usize, form: &Form, terminator: u8) {
-        let Self { rows, numbers, is_literal, literals, text, dictionary, .. } = self;
+    pub fn read(&mut self, raw: &[u8], grid: &Grid, column: usize, form: &Form, terminator: u8) {
+        let Self { rows, numbers, is_literal, literal_count, text, dictionary, .. } = self;
         is_literal.clear();
         is_literal.resize(*rows, 0);
         text.clear();
-        let cells = table.column(column).zip(numbers.iter_mut().zip(is_literal.iter_mut()));
-        let mut store = |field: Range<usize>| {
+        let cells = grid.fields(column).zip(numbers.iter_mut().zip(is_literal.iter_mut()));
+        let mut store_text = |field: Range<usize>| {
             text.extend_from_slice(&raw[field]);
             text.push(terminator);
         };
+        // A macro gives each form a loop of its own, with the parser inlined.
         macro_rules! read_numbers {
             ($affixes:expr, $spelling:expr) => {{
                 let mut above = 0;
@@ -82,10 +91,8 @@ impl Workspace {
                     match $affixes.strip(raw, field.clone()).and_then(|body| $spelling.parse(raw, body)) {
                         Some(parsed) => above = parsed,
                         None => {
-                            *is_literal = {
-                                store(field);
-                                1
-                            }
+                            store_text(field);
+                            *is_literal = 1;
                         }
                     }
                     *number = above;
@@ -98,79 +105,94 @@ impl Workspace {
             Form::Text(affixes) => {
                 for (field, (number, is_literal)) in cells {
                     let body = affixes.strip(raw, field.clone());
-                    (*number, *is_literal) = (0, body.is_none().into());
-                    store(body.unwrap_or(field));
+                    *number = 0;
+                    *is_literal = body.is_none().into();
+                    store_text(body.unwrap_or(field));
                 }
             }
             Form::Dictionary => {
                 dictionary.reset(*rows);
                 for (field, (number, is_literal)) in cells {
-                    let is_new;
-                    (*number, is_new) = dictionary.number(raw, field.clone());
+                    let (index, is_new) = dictionary.find_or_add(raw, field.clone());
+                    *number = index;
                     if is_new {
                         *is_literal = 1;
-                        store(field);
+                        store_text(field);
                     }
                 }
             }
         }
-        *literals = is_literal.iter().map(|&flag| usize::from(flag)).sum();
+        *literal_count = is_literal.iter().map(|&flag| usize::from(flag)).sum();
     }
 
-    /// Fills `errors`, and `hits` if the recipe marks them, for the column that was read last.
+    /// Fills `errors` and `hits` for the column that was read last.
     pub fn predict(&mut self, recipe: &Recipe) {
-        let Self { rows, earlier, numbers, is_literal, literals, memory, hits, errors, .. } = self;
-        let (own, is_literal) = (&numbers[..*rows], &is_literal[..*rows]);
-        let (marks_hits, keeps_guess) = (recipe.marks_hits, i64::from(recipe.misses_are_errors()));
-        let (mut hit_count, mut error_count) = (0, 0);
-        hits.resize(*rows, 0);
-        errors.resize(*rows, 0);
-        if *literals == 0 && !marks_hits {
-            let errors = &mut errors[..*rows];
-            recipe
-                .predictor
-                .run(
-                    *rows,
-                    earlier,
-                    memory,
-                    #[inline(always)]
-                    |row, guess| {
-                        errors[row] = own[row].wrapping_sub(guess);
-                        own[row]
-                    },
-                )
-                .expect(SOURCE_IS_KEPT);
-            return hits.clear();
+        self.hits.resize(self.rows, 0);
+        self.errors.resize(self.rows, 0);
+        if self.literal_count == 0 && !recipe.flags_hits {
+            self.predict_every_row(recipe);
+        } else {
+            self.predict_with_gaps(recipe);
         }
-        let hit_room = &mut hits[..];
-        let error_room = &mut errors[..];
+    }
+
+    /// Handles the common case, in which every row stores an error.
+    #[inline(always)]
+    fn predict_every_row(&mut self, recipe: &Recipe) {
+        let numbers = &self.numbers[..self.rows];
+        let errors = &mut self.errors[..self.rows];
+        let guessed = recipe.predictor.guess_rows(
+            self.rows,
+            &self.earlier,
+            &mut self.last_by_key,
+            #[inline(always)]
+            |row, guess| {
+                errors[row] = numbers[row].wrapping_sub(guess);
+                numbers[row]
+            },
+        );
+        guessed.expect(REFERENCE_IS_KEPT);
+        self.hits.clear();
+    }
+
+    /// Handles a column in which literals, or flagged hits, store no error.
+    #[inline(always)]
+    fn predict_with_gaps(&mut self, recipe: &Recipe) {
+        let numbers = &self.numbers[..self.rows];
+        let is_literal = &self.is_literal[..self.rows];
+        let hits = &mut self.hits[..];
+        let errors = &mut self.errors[..];
+        let flags_hits = recipe.flags_hits;
+        let guess_factor = i64::from(recipe.subtracts_guess());
+        let mut hit_count = 0;
+        let mut error_count = 0;
         // Each row is written and then counted or not, which spares a branch that cannot be foreseen.
-        recipe
-            .predictor
-            .run(
-                *rows,
-                earlier,
-                memory,
-                #[inline(always)]
-                |row, guess| {
-                    let is_number = is_literal[row] == 0;
-                    let is_hit = marks_hits & (own[row] == guess);
-                    (hit_room[hit_count], error_room[error_count]) =
-                        (is_hit.into(), own[row].wrapping_sub(guess * keeps_guess));
-                    hit_count += usize::from(is_number & marks_hits);
-                    error_count += usize::from(is_number & !is_hit);
-                    own[row]
-                },
-            )
-            .expect(SOURCE_IS_KEPT);
-        hits.truncate(hit_count);
-        errors.truncate(error_count);
+        let guessed = recipe.predictor.guess_rows(
+            self.rows,
+            &self.earlier,
+            &mut self.last_by_key,
+            #[inline(always)]
+            |row, guess| {
+                let is_number = is_literal[row] == 0;
+                let is_hit = flags_hits & (numbers[row] == guess);
+                let error = numbers[row].wrapping_sub(guess * guess_factor);
+                hits[hit_count] = is_hit.into();
+                errors[error_count] = error;
+                hit_count += usize::from(is_number & flags_hits);
+                error_count += usize::from(is_number & !is_hit);
+                numbers[row]
+            },
+        );
+        guessed.expect(REFERENCE_IS_KEPT);
+        self.hits.truncate(hit_count);
+        self.errors.truncate(error_count);
     }
 
     /// Writes the column that was read last.
-    pub fn write(&mut self, recipe: &Recipe, is_source: bool, writer: &mut Writer) {
-        writer.value(&(recipe, is_source, self.literals > 0));
-        if self.literals > 0 {
+    pub fn write(&mut self, recipe: &Recipe, is_reference: bool, writer: &mut PayloadWriter) {
+        let has_literals = self.literal_count > 0;
+        writer.description(&ColumnHeader { recipe: Cow::Borrowed(recipe), is_reference, has_literals });
+        if has_literals {
             writer.digits(&self.is_literal, 2);
         }
         writer.text(&self.text);

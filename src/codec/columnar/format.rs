@@ -1,49 +1,76 @@
-//! The descriptions in a payload. Tables keep payloads for good, so these types never change: another
-//! layout gets another first byte and types of its own, and the decoder converts the old ones.
+//! The descriptions in a payload, as they are stored. Touches nothing.
+//!
+//! Tables keep payloads for good, so the order and the types of these fields and variants never change. Another layout
+//! gets another first byte and types of its own, and the decoder converts the old ones.
+
+use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
+pub const MOST_COLUMNS: usize = 4096;
+/// The longest prefix, and the longest suffix.
+pub const MOST_AFFIX_BYTES: usize = 31;
+
 /// What a payload's first byte announces.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Layout {
-    /// A zstd frame of the whole chunk.
+pub enum PayloadKind {
+    /// The whole chunk, compressed by zstd.
     PlainZstd = 0,
     /// Columns, in format 1.
     Columns = 1,
 }
 
-impl Layout {
+impl PayloadKind {
     pub fn of(payload: &[u8]) -> Option<Self> {
-        [Self::PlainZstd, Self::Columns].into_iter().find(|layout| payload.first() == Some(&(*layout as u8)))
+        [Self::PlainZstd, Self::Columns].into_iter().find(|kind| payload.first() == Some(&(*kind as u8)))
     }
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Header {
+pub struct ChunkHeader {
     pub delimiter: u8,
-    /// A byte that the chunk does not contain. It ends each value that is stored as text.
+    /// A byte that the chunk does not contain, which ends each value that is stored as text.
     pub terminator: u8,
     pub columns: u32,
     pub rows: u32,
     pub odd_runs: u32,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct ColumnHeader<'a> {
+    pub recipe: Cow<'a, Recipe>,
+    /// Whether a later column is predicted from this one, so that the decoder must keep its numbers.
+    pub is_reference: bool,
+    pub has_literals: bool,
+}
+
+/// How one column is encoded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
     pub form: Form,
     pub predictor: Predictor,
-    /// Right guesses are marked in a stream of their own, and only the other rows have a number.
-    pub marks_hits: bool,
+    /// Whether right guesses are flagged in a stream of their own, so that only the other rows store a number.
+    pub flags_hits: bool,
 }
 
+impl Recipe {
+    /// Whether a row stores its difference from the guess, rather than its own number. A dictionary's numbers are only
+    /// names, so once a guess is flagged as wrong, it is no nearer than none.
+    pub fn subtracts_guess(&self) -> bool {
+        !self.flags_hits || self.form != Form::Dictionary
+    }
+}
+
+/// How a field becomes a number. A field that does not fit its column's form is a *literal*, and is stored as text.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Form {
-    /// Every field is stored as text. A literal is one that lacks the affixes.
+    /// Every field is stored as text. A literal is a field that lacks the affixes.
     Text(Affixes),
     /// A literal is a value's first appearance.
     Dictionary,
-    /// In these two, a literal is a field that would not print the same again.
+    /// A literal is a field that would not print the same again.
     Decimal(Affixes, Decimal),
+    /// A literal is a field that would not print the same again.
     Pattern(Affixes, Pattern),
 }
 
@@ -59,10 +86,11 @@ pub struct Affixes {
 pub struct Decimal {
     /// The whole part is padded with zeros to this many digits.
     pub width: u8,
+    /// The byte that serves as the decimal point.
     pub point: u8,
     /// The most digits after the point.
     pub scale: u8,
-    /// Zeros at the end are dropped until this many are left.
+    /// Zeros at the end are dropped until this many digits are left after the point.
     pub least_scale: u8,
 }
 
@@ -71,19 +99,24 @@ pub struct Pattern {
     pub groups: Vec<Group>,
 }
 
+/// One group of digits in a pattern, such as the month of a date.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
-    /// Padded with zeros to the first, and never longer than the second.
-    pub widths: (u8, u8),
-    /// A fraction of a second, whose zeros are dropped at the end rather than at the start.
+    /// The group is padded with zeros to this many digits.
+    pub least_digits: u8,
+    pub most_digits: u8,
+    /// Whether the group is a fraction of a second, whose zeros are dropped at the end rather than at the start.
     pub is_trimmed: bool,
+    /// The group shows one of the `radix` numbers from `least` upwards.
     pub least: u16,
     pub radix: u32,
+    /// What one step of this group adds to the number of the whole value.
     pub weight: u64,
-    /// The byte after it. The last group has none.
-    pub mark: u8,
+    /// The byte after the group. The last group has none, and stores 0.
+    pub separator: u8,
 }
 
+/// Where the guess for a row's number comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Predictor {
     Zero,
@@ -95,10 +128,11 @@ pub enum Predictor {
     Keyed(u16),
 }
 
-/// Numbers are stored as `(number - least) / step`, one byte plane after another.
+/// A list of numbers is stored as `(number - least) / step`, one byte plane after another.
 #[derive(Serialize, Deserialize)]
-pub struct Scale {
+pub struct Reduction {
     pub least: i64,
     pub step: u64,
+    /// The largest of the reduced numbers.
     pub largest: u64,
 }

@@ -1,10 +1,11 @@
-//! A grammar of the shapes that values have, and the properties that must hold for all of them.
+//! A grammar of the shapes that values have, and the properties that must hold for all of them. Touches only
+//! memory.
 //!
 //! ```text
 //! value  = text, sign, body, text
-//! body   = number | number mark body | date | date mark body
-//! date   = three numbers in a calendar's ranges, in any order and with any marks
-//! number = a range, a spelling, and a way of going from row to row
+//! body   = number | number separator body | date | date separator body
+//! date   = three numbers in a calendar's ranges, in any order and with any separators
+//! number = a range, a style, and a way of going from row to row
 //! ```
 
 use std::ops::RangeInclusive;
@@ -15,10 +16,10 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::decimal::PRINT_BYTES;
-use super::format::{Decimal, Group, Pattern};
+use super::encode::ColumnarEncoder;
+use super::format::{Decimal, Group, Pattern, PayloadKind};
 use super::split::SLACK_BYTES;
 use super::tests::round_trip;
-use super::{Encoder, Layout};
 
 const YEARS: [RangeInclusive<u64>; 3] = [1000..=9999, 1990..=2030, 0..=99];
 const MONTHS: [RangeInclusive<u64>; 2] = [1..=12, 0..=12];
@@ -27,21 +28,23 @@ const OTHER_RANGES: [RangeInclusive<u64>; 9] =
     [0..=1, 0..=9, 0..=23, 0..=60, 0..=255, 0..=999_999, 0..=999_999_999, 99_999_990..=100_000_010, 0..=u64::MAX];
 
 #[derive(Clone, Copy, Debug)]
-enum Spelling {
+enum DigitStyle {
     Shortest,
-    /// To the width of the range's end.
+    /// Padded with zeros to the width of the range's end.
     Padded,
     /// Padded, and then without its last zeros.
     Fraction,
-    /// Any of those, from row to row.
+    /// Any of the other styles, changing from row to row.
     Mixed,
 }
 
 #[derive(Clone, Debug)]
 struct Number {
+    /// The byte before the number, which a value's first number leaves out.
+    separator: char,
     range: RangeInclusive<u64>,
-    spelling: Spelling,
-    /// It counts up after so many rows. With 0 it is random.
+    style: DigitStyle,
+    /// The number counts up after so many rows. With 0 it is random.
     rows_per_step: u64,
 }
 
@@ -53,32 +56,33 @@ impl Number {
             None => random.u64(self.range.clone()),
         };
         let padded = format!("{value:0width$}", width = self.range.end().to_string().len());
-        let spelling = match self.spelling {
-            Spelling::Mixed => [Spelling::Shortest, Spelling::Padded, Spelling::Fraction][random.usize(..3)],
+        let style = match self.style {
+            DigitStyle::Mixed => [DigitStyle::Shortest, DigitStyle::Padded, DigitStyle::Fraction][random.usize(..3)],
             fixed => fixed,
         };
-        match spelling {
-            Spelling::Shortest | Spelling::Mixed => value.to_string(),
-            Spelling::Padded => padded,
-            Spelling::Fraction => padded[..padded.trim_end_matches('0').len().max(1)].into(),
+        match style {
+            DigitStyle::Shortest | DigitStyle::Mixed => value.to_string(),
+            DigitStyle::Padded => padded,
+            DigitStyle::Fraction => padded[..padded.trim_end_matches('0').len().max(1)].into(),
         }
     }
 }
 
 #[derive(Clone, Debug)]
-struct Shape {
+struct ValueShape {
     prefix: &'static str,
     is_signed: bool,
-    /// Each with the mark before it, which the first leaves out.
-    numbers: Vec<(char, Number)>,
+    numbers: Vec<Number>,
     suffix: &'static str,
 }
 
-impl Shape {
+impl ValueShape {
     fn body(&self, row: u64, random: &mut fastrand::Rng) -> String {
         let mut text = String::from(if self.is_signed && random.bool() { "-" } else { "" });
-        for (index, (mark, number)) in self.numbers.iter().enumerate() {
-            text.extend((index > 0).then_some(mark));
+        for (index, number) in self.numbers.iter().enumerate() {
+            if index > 0 {
+                text.push(number.separator);
+            }
             text += &number.text(row, random);
         }
         text
@@ -89,16 +93,16 @@ impl Shape {
     }
 }
 
-fn marked_number(ranges: Vec<RangeInclusive<u64>>) -> impl Strategy<Value = (char, Number)> {
-    let marks = prop_oneof![2 => select(&[':', '.'][..]), 1 => select(&['-', '/', ',', ' ', 'T', '\0'][..])];
-    let spellings = select(&[Spelling::Shortest, Spelling::Padded, Spelling::Fraction, Spelling::Mixed][..]);
-    (marks, select(ranges), spellings, select(&[0, 0, 1, 7, 100][..]))
-        .prop_map(|(mark, range, spelling, rows_per_step)| (mark, Number { range, spelling, rows_per_step }))
+fn number_in(ranges: Vec<RangeInclusive<u64>>) -> impl Strategy<Value = Number> {
+    let separators = prop_oneof![2 => select(&[':', '.'][..]), 1 => select(&['-', '/', ',', ' ', 'T', '\0'][..])];
+    let styles = select(&[DigitStyle::Shortest, DigitStyle::Padded, DigitStyle::Fraction, DigitStyle::Mixed][..]);
+    (separators, select(ranges), styles, select(&[0, 0, 1, 7, 100][..]))
+        .prop_map(|(separator, range, style, rows_per_step)| Number { separator, range, style, rows_per_step })
 }
 
-fn shapes() -> impl Strategy<Value = Shape> {
-    let any_number = || marked_number([&YEARS[..], &MONTHS, &DAYS, &OTHER_RANGES].concat());
-    let calendar = || vec![marked_number(YEARS.into()), marked_number(MONTHS.into()), marked_number(DAYS.into())];
+fn shapes() -> impl Strategy<Value = ValueShape> {
+    let any_number = || number_in([&YEARS[..], &MONTHS, &DAYS, &OTHER_RANGES].concat());
+    let calendar = || vec![number_in(YEARS.into()), number_in(MONTHS.into()), number_in(DAYS.into())];
     let date = prop_oneof![calendar(), calendar().prop_shuffle()];
     let body = prop_oneof![
         vec(any_number(), 1..=2),
@@ -107,7 +111,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
     ];
     let prefixes = select(&["", "", "", "\"", "v", "Clerk#", "+", "."][..]);
     let suffixes = select(&["", "", "", "\"", "Z", "+00", " -0800", "%", "\r", "."][..]);
-    (prefixes, prop::bool::weighted(0.15), body, suffixes).prop_map(|(prefix, is_signed, numbers, suffix)| Shape {
+    (prefixes, prop::bool::weighted(0.15), body, suffixes).prop_map(|(prefix, is_signed, numbers, suffix)| ValueShape {
         prefix,
         is_signed,
         numbers,
@@ -116,7 +120,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
 }
 
 /// Values of the shape, and as many that miss it by one byte.
-fn bodies_and_near_misses(shape: &Shape, random: &mut fastrand::Rng) -> [Vec<Vec<u8>>; 2] {
+fn bodies_and_near_misses(shape: &ValueShape, random: &mut fastrand::Rng) -> [Vec<Vec<u8>>; 2] {
     let bodies: Vec<_> = (0..40).map(|row| shape.body(row, random).into_bytes()).collect();
     let mut misses = bodies.clone();
     for miss in &mut misses {
@@ -126,7 +130,9 @@ fn bodies_and_near_misses(shape: &Shape, random: &mut fastrand::Rng) -> [Vec<Vec
             0 => miss[place] = byte,
             1 => miss.insert(place, byte),
             2 => miss.push(byte),
-            _ => drop(miss.remove(place)),
+            _ => {
+                miss.remove(place);
+            }
         }
     }
     [bodies, misses]
@@ -170,16 +176,17 @@ proptest! {
         }
     }
 
-    /// Whatever bounds a later guess may choose.
+    /// The property must hold for any bounds that a later guess may choose, not only for today's guesses.
     #[test]
     fn whatever_any_sane_group_reads_it_prints_again(
-        widths in (1..=3u8, 1..=3u8),
+        (least_digits, most_digits) in (1..=3u8, 1..=3u8),
         is_trimmed: bool,
         least in 0..20u16,
         radix in 1..100u32,
         text in vec(b'0'..=b'3', 1..=3),
     ) {
-        let pattern = Pattern { groups: vec![Group { widths, is_trimmed, least, radix, weight: 1, mark: 0 }] };
+        let group = Group { least_digits, most_digits, is_trimmed, least, radix, weight: 1, separator: 0 };
+        let pattern = Pattern { groups: vec![group] };
         if pattern.is_sane() {
             check_exact(&text, |raw, field| pattern.parse(raw, field), |number, out| pattern.print(number, out))?;
         }
@@ -194,7 +201,7 @@ fn tables_of_any_shapes_come_back_exactly() {
     let pairs = (vec((shapes(), shapes()), 1..6), any::<u64>());
     let outcome = proptest::test_runner::TestRunner::new(cases(TABLES)).run(&pairs, |(columns, seed)| {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut encoder = Encoder::default();
+        let mut encoder = ColumnarEncoder::default();
         let (first, second): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         for shapes in [first, second] {
             let line = |row| {
@@ -202,7 +209,7 @@ fn tables_of_any_shapes_come_back_exactly() {
                 format!("{row}|{}|AIR|n\n", values.join("|"))
             };
             let payload = round_trip(&mut encoder, (0..400).map(line).collect::<String>().as_bytes());
-            by_column.update(|count| count + u32::from(Layout::of(&payload) == Some(Layout::Columns)));
+            by_column.update(|count| count + u32::from(PayloadKind::of(&payload) == Some(PayloadKind::Columns)));
         }
         Ok(())
     });

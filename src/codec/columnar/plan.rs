@@ -1,168 +1,223 @@
-//! Chooses each column's recipe, left to right, by trying the likely ones.
+//! Chooses each column's recipe, left to right, by trying the likely ones. Touches only memory.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::column::{MOST_AFFIX_BYTES, Workspace};
-use super::format::{Affixes, Decimal, Form, Pattern, Predictor, Recipe, Scale};
-use super::split::Table;
-use super::streams::Writer;
+use super::column::ColumnEncoder;
+use super::format::{Affixes, Decimal, Form, MOST_AFFIX_BYTES, Pattern, Predictor, Recipe, Reduction};
+use super::split::Grid;
+use super::streams::PayloadWriter;
 
-/// How many values a column's spelling is guessed from.
+/// A column's spelling is guessed from this many values.
 const SAMPLE_VALUES: usize = 100;
-/// How many earlier columns are tried as predictors: the nearest, and the table's first two.
-const NEIGHBOURS: usize = 5;
-/// A costlier predictor has to save this share, in percent.
+/// A column may be predicted from so many of the row's first columns, and from so many of the nearest.
+const LEADING_REFERENCES: usize = 2;
+const NEAREST_REFERENCES: usize = 5;
+/// Simpler recipes are tried first, and a later one has to save this much to replace them.
 const MARGIN_PERCENT: usize = 3;
+const LONGEST_TIME_ZONE_BYTES: usize = 9;
 
-/// The longest run that nine in ten of the values begin with, stopping where `is_body` says.
-fn common_run(values: &[&[u8]], byte_at: impl Fn(&[u8], usize) -> Option<u8>, is_body: impl Fn(u8) -> bool) -> Vec<u8> {
-    let (mut sharing, mut run) = (values.to_vec(), Vec::new());
-    while run.len() < MOST_AFFIX_BYTES {
-        let mut bytes: Vec<_> = sharing.iter().filter_map(|value| byte_at(value, run.len())).collect();
+/// The cheapest recipe so far.
+struct Cheapest {
+    recipe: Option<Recipe>,
+    cost_bytes: usize,
+}
+
+impl Cheapest {
+    const NONE: Self = Self { recipe: None, cost_bytes: usize::MAX };
+
+    fn consider(&mut self, recipe: Recipe, cost_bytes: usize) {
+        if cost_bytes.saturating_mul(100 + MARGIN_PERCENT) < self.cost_bytes.saturating_mul(100) {
+            *self = Self { recipe: Some(recipe), cost_bytes };
+        }
+    }
+}
+
+/// The longest text that nine in ten of the values begin with, up to the first byte that `is_body`. `byte_at` decides
+/// from which end a value is read.
+fn common_affix(
+    values: &[&[u8]],
+    byte_at: impl Fn(&[u8], usize) -> Option<u8>,
+    is_body: impl Fn(u8) -> bool,
+) -> Vec<u8> {
+    let mut sharing = values.to_vec();
+    let mut affix = Vec::new();
+    while affix.len() < MOST_AFFIX_BYTES {
+        let mut bytes: Vec<_> = sharing.iter().filter_map(|value| byte_at(value, affix.len())).collect();
         bytes.sort_unstable();
+        // A byte that most values have is their median.
         let Some(&byte) = bytes.get(bytes.len() / 2).filter(|byte| !is_body(**byte)) else { break };
-        sharing.retain(|value| byte_at(value, run.len()) == Some(byte));
+        sharing.retain(|value| byte_at(value, affix.len()) == Some(byte));
         if sharing.len() * 10 < values.len() * 9 {
             break;
         }
-        run.push(byte);
+        affix.push(byte);
     }
-    run
+    affix
 }
 
-fn affixes_of(values: &[&[u8]], is_body: impl Fn(u8) -> bool) -> Affixes {
-    let prefix = common_run(values, |value, index| value.get(index).copied(), &is_body);
+fn common_affixes(values: &[&[u8]], is_body: impl Fn(u8) -> bool) -> Affixes {
+    let prefix = common_affix(values, |value, index| value.get(index).copied(), &is_body);
     let rest: Vec<_> = values.iter().filter_map(|value| value.strip_prefix(&prefix[..])).collect();
-    let mut suffix = common_run(&rest, |value, index| value.iter().nth_back(index).copied(), &is_body);
+    let mut suffix = common_affix(&rest, |value, index| value.iter().nth_back(index).copied(), &is_body);
     suffix.reverse();
     Affixes { prefix, suffix }
 }
 
-fn likely_forms(raw: &[u8], fields: &[Range<usize>]) -> Vec<Form> {
-    let values: Vec<_> = fields.iter().map(|field| &raw[field.clone()]).collect();
-    let mut forms = vec![Form::Dictionary, Form::Text(affixes_of(&values, |_| false))];
+/// The affixes of values that hold numbers. They stop at the first digit, except for a time zone, which has digits and
+/// is still the same in every row.
+fn affixes_around_numbers(values: &[&[u8]]) -> Affixes {
+    let mut affixes = common_affixes(values, |byte| byte.is_ascii_digit());
+    let tail = common_affixes(values, |_| false).suffix;
+    if let Some(zone_start) = tail.iter().position(|byte| b" +-".contains(byte))
+        && values[0].contains(&b':')
+        && tail.len() - zone_start <= LONGEST_TIME_ZONE_BYTES
+    {
+        affixes.suffix = tail[zone_start..].into();
+    }
+    affixes
+}
+
+/// The cheapest decimal spelling, or else a pattern, that reads at least half of the fields with digits.
+fn numeric_form(raw: &[u8], fields: &[Range<usize>], values: &[&[u8]]) -> Option<Form> {
     // NULLs and blanks have no say in how the numbers are written.
     let numeric: Vec<_> = values.iter().copied().filter(|value| value.iter().any(u8::is_ascii_digit)).collect();
-    let mut affixes = affixes_of(&numeric, |byte| byte.is_ascii_digit());
-    // A time zone has digits, and is still the same in every row.
-    let tail = affixes_of(&numeric, |_| false).suffix;
-    if let Some(zone) = tail.iter().position(|byte| b" +-".contains(byte)).filter(|_| numeric[0].contains(&b':'))
-        && tail.len() - zone <= 9
-    {
-        affixes.suffix = tail[zone..].into();
-    }
+    let is_enough = |parsed: usize| parsed > 0 && parsed * 2 >= numeric.len();
+    let affixes = affixes_around_numbers(&numeric);
     let bodies: Vec<_> = fields.iter().filter_map(|field| affixes.strip(raw, field.clone())).collect();
     let texts: Vec<_> = bodies.iter().map(|body| &raw[body.clone()]).collect();
-    let is_common = |count: usize| count > 0 && count * 2 >= numeric.len();
-    // A literal costs about as much as eight more digits of scale cost a number.
-    let score = |decimal: &Decimal| {
-        let parsed: Vec<_> = bodies.iter().filter_map(|body| decimal.parse(raw, body.clone())).collect();
-        is_common(parsed.len()).then(|| Reverse((bodies.len() - parsed.len()) * 8 + bodies.len() * decimal.scale()))
-    };
-    let decimal = Decimal::guesses(&texts)
-        .into_iter()
-        .filter_map(|decimal| Some((score(&decimal)?, decimal)))
-        .rev()
-        .max_by_key(|(score, _)| *score);
-    let pattern = Pattern::guess(&texts).filter(|pattern| {
-        decimal.is_none() && is_common(bodies.iter().filter_map(|body| pattern.parse(raw, body.clone())).count())
-    });
-    forms.extend(
-        decimal
-            .map(|(_, decimal)| Form::Decimal(affixes.clone(), decimal))
-            .or(pattern.map(|pattern| Form::Pattern(affixes, pattern))),
-    );
-    forms.reverse();
+
+    let mut best = None;
+    let mut least_cost = usize::MAX;
+    for decimal in Decimal::guesses(&texts) {
+        let parsed = bodies.iter().filter_map(|body| decimal.parse(raw, body.clone())).count();
+        // A literal costs about as much as eight more digits of scale cost a number.
+        let cost = (bodies.len() - parsed) * 8 + bodies.len() * usize::from(decimal.scale);
+        if is_enough(parsed) && cost < least_cost {
+            best = Some(decimal);
+            least_cost = cost;
+        }
+    }
+    if let Some(decimal) = best {
+        return Some(Form::Decimal(affixes, decimal));
+    }
+    let pattern = Pattern::guess(&texts)?;
+    let parsed = bodies.iter().filter_map(|body| pattern.parse(raw, body.clone())).count();
+    is_enough(parsed).then_some(Form::Pattern(affixes, pattern))
+}
+
+/// The forms to try on a column of which `fields` are a sample, in order of preference.
+fn likely_forms(raw: &[u8], fields: &[Range<usize>]) -> Vec<Form> {
+    let values: Vec<_> = fields.iter().map(|field| &raw[field.clone()]).collect();
+    let mut forms = Vec::from_iter(numeric_form(raw, fields, &values));
+    forms.push(Form::Text(common_affixes(&values, |_| false)));
+    forms.push(Form::Dictionary);
     forms
 }
 
-fn entropy_bytes(digits: impl Iterator<Item = u8>) -> f32 {
+fn entropy_bytes(symbols: impl Iterator<Item = u8>) -> f32 {
     let mut counts = [0u32; 256];
-    digits.for_each(|digit| counts[usize::from(digit)] += 1);
+    for symbol in symbols {
+        counts[usize::from(symbol)] += 1;
+    }
     let weigh = |count: u32| if count < 2 { 0.0 } else { count as f32 * (count as f32).log2() };
     let bits = weigh(counts.iter().sum()) - counts.iter().map(|&count| weigh(count)).sum::<f32>();
-    // Each symbol also takes room in the coder's table.
+    // Each distinct symbol also takes room in the entropy coder's header.
     bits / 8.0 + counts.iter().filter(|&&count| count > 0).count() as f32 / 4.0
 }
 
-/// What the numbers that were predicted last would take, without regard to their order.
-fn estimate(workspace: &Workspace, reduced: &mut Vec<u64>) -> usize {
-    let scale = Scale::of(&workspace.errors);
-    scale.reduce(&workspace.errors, reduced);
-    let planes = scale.planes().map(|(shift, _)| entropy_bytes(reduced.iter().map(|number| (number >> shift) as u8)));
-    (planes.sum::<f32>() + entropy_bytes(workspace.hits.iter().copied())) as usize
+/// Estimates what the latest prediction would take, without regard to order, and without running zstd.
+fn estimated_bytes(column: &ColumnEncoder, reduced: &mut Vec<u64>) -> usize {
+    let reduction = Reduction::of(&column.errors);
+    reduction.reduce(&column.errors, reduced);
+    let planes =
+        reduction.planes().map(|plane| entropy_bytes(reduced.iter().map(|number| (number >> plane.shift_bits) as u8)));
+    (planes.sum::<f32>() + entropy_bytes(column.hits.iter().copied())) as usize
 }
 
-/// The plain recipes, and the most promising of those that use another column.
-fn likely_recipes(workspace: &mut Workspace, column: usize, form: &Form, earlier: &[Recipe]) -> Vec<Recipe> {
-    let recipe = |predictor, marks_hits| Recipe { form: form.clone(), predictor, marks_hits };
-    let is_dictionary = *form == Form::Dictionary;
-    if matches!(form, Form::Text(_)) {
-        return vec![recipe(Predictor::Zero, false)];
-    }
+/// The predictors to try on the column that follows the `earlier` ones.
+fn likely_predictors(form: &Form, earlier: &[Recipe]) -> Vec<Predictor> {
     let mut predictors = vec![Predictor::Previous];
-    for (index, other) in earlier.iter().enumerate().filter(|(index, _)| *index < 2 || index + NEIGHBOURS >= column) {
-        let is_alike = !is_dictionary && std::mem::discriminant(&other.form) == std::mem::discriminant(form);
-        predictors.extend(is_alike.then_some(Predictor::Column(index as u16)));
-        predictors.extend((!matches!(other.form, Form::Text(_))).then_some(Predictor::Keyed(index as u16)));
-    }
-    let (mut best, mut reduced): (Option<(usize, Recipe)>, _) = (None, Vec::new());
-    for predictor in predictors {
-        for marks_hits in [true, false] {
-            let candidate = recipe(predictor, marks_hits);
-            workspace.predict(&candidate);
-            let has_hits = workspace.errors.len() * 5 < workspace.hits.len() * 4;
-            if marks_hits && !has_hits {
-                if is_dictionary { break } else { continue }
-            }
-            let cost = estimate(workspace, &mut reduced);
-            if best.as_ref().is_none_or(|(least, _)| cost * (100 + MARGIN_PERCENT) < least * 100) {
-                best = Some((cost, candidate));
-            }
-            if is_dictionary {
-                break;
-            }
+    for (index, other) in earlier.iter().enumerate() {
+        if index >= LEADING_REFERENCES && index + NEAREST_REFERENCES < earlier.len() {
+            continue;
+        }
+        if *form != Form::Dictionary && std::mem::discriminant(&other.form) == std::mem::discriminant(form) {
+            predictors.push(Predictor::Column(index as u16));
+        }
+        if !matches!(other.form, Form::Text(_)) {
+            predictors.push(Predictor::Keyed(index as u16));
         }
     }
-    let mut recipes = vec![recipe(Predictor::Zero, false), recipe(Predictor::Previous, false)];
-    recipes.extend(best.map(|(_, best)| best).filter(|best| best.marks_hits || best.predictor != Predictor::Previous));
+    predictors
+}
+
+/// For the column that was read last: the two plain recipes, and the other one with the lowest estimate.
+fn likely_recipes(column: &mut ColumnEncoder, form: &Form, earlier: &[Recipe]) -> Vec<Recipe> {
+    let plain = |predictor| Recipe { form: form.clone(), predictor, flags_hits: false };
+    if matches!(form, Form::Text(_)) {
+        return vec![plain(Predictor::Zero)];
+    }
+    let mut cheapest = Cheapest::NONE;
+    let mut reduced = Vec::new();
+    for predictor in likely_predictors(form, earlier) {
+        let flagging = Recipe { flags_hits: true, ..plain(predictor) };
+        column.predict(&flagging);
+        // Flags are worth trying only if more than a fifth of the guesses are right.
+        if column.errors.len() * 5 < column.hits.len() * 4 {
+            cheapest.consider(flagging, estimated_bytes(column, &mut reduced));
+        }
+        // A dictionary's numbers are only names, so a guess that is merely near is of no use.
+        if *form != Form::Dictionary {
+            let subtracting = plain(predictor);
+            column.predict(&subtracting);
+            cheapest.consider(subtracting, estimated_bytes(column, &mut reduced));
+        }
+    }
+    let mut recipes = vec![plain(Predictor::Zero), plain(Predictor::Previous)];
+    if let Some(recipe) = cheapest.recipe
+        && (recipe.flags_hits || recipe.predictor != Predictor::Previous)
+    {
+        recipes.push(recipe);
+    }
     recipes
 }
 
-pub fn search(
+/// Returns a recipe for each column of `grid`, which must have a row. `column` and `writer` serve as scratch space.
+pub fn choose_recipes(
     raw: &[u8],
-    table: &Table,
+    grid: &Grid,
     columns: usize,
     terminator: u8,
-    workspace: &mut Workspace,
-    writer: &mut Writer,
+    column: &mut ColumnEncoder,
+    writer: &mut PayloadWriter,
 ) -> Vec<Recipe> {
-    let (rows, mut chosen) = (table.rows(), Vec::new());
-    workspace.begin(rows);
-    for column in 0..columns {
-        let fields: Vec<_> = table.column(column).step_by(rows.div_ceil(SAMPLE_VALUES)).collect();
-        let mut best = (usize::MAX, Recipe { form: Form::Dictionary, predictor: Predictor::Zero, marks_hits: false });
-        for form in likely_forms(raw, &fields) {
+    let rows = grid.rows();
+    let mut chosen = Vec::new();
+    column.begin(rows);
+    for index in 0..columns {
+        let sample: Vec<_> = grid.fields(index).step_by(rows.div_ceil(SAMPLE_VALUES)).collect();
+        let mut cheapest = Cheapest::NONE;
+        for form in likely_forms(raw, &sample) {
             // Text cannot beat a column that already takes under four bits a row.
-            if matches!(form, Form::Text(_)) && best.0 < rows / 2 {
+            if matches!(form, Form::Text(_)) && cheapest.cost_bytes < rows / 2 {
                 continue;
             }
-            workspace.read(raw, table, column, &form, terminator);
-            if form == Form::Dictionary && workspace.literals() * 10 > rows * 9 {
+            column.read(raw, grid, index, &form, terminator);
+            // A dictionary in which nine values in ten are new is only text with an overhead.
+            if form == Form::Dictionary && column.literal_count() * 10 > rows * 9 {
                 continue;
             }
-            for recipe in likely_recipes(workspace, column, &form, &chosen) {
-                let cost = writer.cost_of(|writer| workspace.write(&recipe, false, writer));
-                if cost.saturating_mul(100 + MARGIN_PERCENT) < best.0.saturating_mul(100) {
-                    best = (cost, recipe);
-                }
+            for recipe in likely_recipes(column, &form, &chosen) {
+                let cost_bytes = writer.trial_bytes(|writer| column.write(&recipe, false, writer));
+                cheapest.consider(recipe, cost_bytes);
             }
         }
+        let fallback = Recipe { form: Form::Dictionary, predictor: Predictor::Zero, flags_hits: false };
+        let recipe = cheapest.recipe.unwrap_or(fallback);
         // Later columns are predicted from the numbers of the form that won.
-        workspace.read(raw, table, column, &best.1.form, terminator);
-        workspace.next_column(true);
-        chosen.push(best.1);
+        column.read(raw, grid, index, &recipe.form, terminator);
+        column.keep_numbers();
+        chosen.push(recipe);
     }
     chosen
 }

@@ -1,186 +1,275 @@
-//! Finds the delimiter, and cuts a chunk into rows and fields.
+//! Finds the delimiter, and cuts a chunk into rows and fields. Touches only memory.
+//!
+//! A *separator* is whatever ends a field: the delimiter, or the newline after a row's last field.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use wide::u8x16;
 
-pub const MOST_COLUMNS: usize = 4096;
+use super::format::MOST_COLUMNS;
+
 /// A field is followed by at least this much of the chunk, so that it can be read in whole words.
 pub const SLACK_BYTES: usize = 32;
 const DETECTION_BYTES: usize = 16 << 10;
 const FEWEST_ROWS: usize = 8;
+const MOST_CANDIDATE_DELIMITERS: usize = 3;
+/// Lines that are shorter than this on average, and have no delimiter, count as one column.
+const SHORT_LINE_BYTES: usize = 24;
 /// A quote that is not closed within this many bytes was not an opening one.
 const LONGEST_QUOTED_BYTES: usize = 8 << 10;
-/// How many separators may be looked at in vain for closing quotes, for each real one.
-const WASTE_MULTIPLE: usize = 4;
+/// The search for closing quotes may look at each separator this many times on average, which keeps it linear.
+const LOOKS_PER_SEPARATOR: usize = 4;
 
+/// What a backslash means in a chunk.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shape {
-    pub delimiter: u8,
-    pub columns: usize,
-    /// Whether a backslash escapes what follows, or is only part of a path.
-    escapes: bool,
+enum Backslash {
+    /// A backslash takes the meaning from the separator or quote after it.
+    Escapes,
+    /// A backslash is a byte like any other, as in a Windows path.
+    Ordinary,
 }
 
-/// A sample that a title or a header does not reach.
+/// How a chunk's regular rows are cut into fields.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RowShape {
+    pub delimiter: u8,
+    pub columns: usize,
+    backslash: Backslash,
+}
+
+struct ScoredShape {
+    shape: RowShape,
+    score: f32,
+}
+
+/// Bytes that are no regular row: lines with another number of fields, or the pieces of rows at the chunk's edges.
+pub struct OddRun {
+    /// How many regular rows come before these bytes.
+    pub rows_before: usize,
+    pub range: Range<usize>,
+}
+
+/// A whole line, as indices into the list of separators.
+struct WholeLine {
+    newline_before: usize,
+    newline_after: usize,
+}
+
+impl WholeLine {
+    fn field_count(&self) -> usize {
+        self.newline_after - self.newline_before
+    }
+}
+
+/// A sample from the middle of a chunk, which a title or a header line does not reach.
 pub fn middle(raw: &[u8], bytes: usize) -> &[u8] {
     &raw[raw.len().saturating_sub(bytes) / 2..][..bytes.min(raw.len())]
 }
 
-/// Replaces `found` with the offset of every byte that is one of the two, 64 bytes at a time.
+/// Replaces `found` with the offset of every byte that is `one` or `other`, looking at 64 bytes at a time.
 pub fn find_either(bytes: &[u8], one: u8, other: u8, found: &mut Vec<u32>) {
-    let mut count = 0;
-    let (ones, others) = (u8x16::splat(one), u8x16::splat(other));
+    let ones = u8x16::splat(one);
+    let others = u8x16::splat(other);
     let (blocks, rest) = bytes.as_chunks::<64>();
+    let mut count = 0;
     for (block, start) in blocks.iter().zip((0u32..).step_by(64)) {
-        let mut hits = 0;
-        for (lane, shift) in block.as_chunks::<16>().0.iter().zip([0, 16, 32, 48]) {
-            let lane = u8x16::from(*lane);
-            hits |= u64::from((lane.simd_eq(ones) | lane.simd_eq(others)).to_bitmask()) << shift;
+        let mut matches = 0;
+        for (vector, shift) in block.as_chunks::<16>().0.iter().zip([0, 16, 32, 48]) {
+            let vector = u8x16::from(*vector);
+            matches |= u64::from((vector.simd_eq(ones) | vector.simd_eq(others)).to_bitmask()) << shift;
         }
         if found.len() < count + 64 {
             found.resize(count + 4096, 0);
         }
         // Offsets are written four at a time, needed or not, so that the loop's end is easier to foresee.
-        let (room, wanted) = (found[count..count + 64].as_chunks_mut::<4>().0, hits.count_ones() as usize);
-        for group in &mut room[..wanted.div_ceil(4)] {
-            for offset in group {
-                *offset = start + hits.trailing_zeros();
-                hits &= hits.wrapping_sub(1);
+        let (room, _) = found[count..count + 64].as_chunks_mut::<4>();
+        let match_count = matches.count_ones() as usize;
+        for four in &mut room[..match_count.div_ceil(4)] {
+            for offset in four {
+                *offset = start + matches.trailing_zeros();
+                matches &= matches.wrapping_sub(1);
             }
         }
-        count += wanted;
+        count += match_count;
     }
     found.truncate(count);
-    let tail = rest.iter().zip((bytes.len() - rest.len()) as u32..);
-    found.extend(tail.filter(|(byte, _)| **byte == one || **byte == other).map(|(_, offset)| offset));
+    for (&byte, offset) in rest.iter().zip((bytes.len() - rest.len()) as u32..) {
+        if byte == one || byte == other {
+            found.push(offset);
+        }
+    }
+}
+
+impl Backslash {
+    /// Whether the byte that follows `bytes` is escaped.
+    fn escapes_next(self, bytes: &[u8]) -> bool {
+        self == Self::Escapes && bytes.last() == Some(&b'\\') && !bytes.ends_with(b"\\\\")
+    }
 }
 
 /// Whether a field that starts with a quote ends with its closing one.
-fn is_closed(field: &[u8], escapes: bool) -> bool {
+fn is_closed(field: &[u8], backslash: Backslash) -> bool {
     let inside = field.strip_suffix(b"\r").unwrap_or(field).get(1..).unwrap_or_default();
-    // A doubled quote stands for itself.
     let quotes = inside.iter().rev().take(64).take_while(|&&byte| byte == b'"').count();
-    quotes > 0 && (quotes + usize::from(escapes && ends_in_escape(&inside[..inside.len() - quotes]))) % 2 == 1
+    // A doubled or an escaped quote stands for itself, so only one that is left over closes the field.
+    quotes > 0 && (quotes + usize::from(backslash.escapes_next(&inside[..inside.len() - quotes]))) % 2 == 1
 }
 
-fn ends_in_escape(bytes: &[u8]) -> bool {
-    bytes.last() == Some(&b'\\') && !bytes.ends_with(b"\\\\")
+/// For the quoted field at `start`, finds which of `ends` follows its closing quote. Each look uses up one of
+/// `looks_left`.
+#[inline(always)]
+fn find_quoted_end(
+    raw: &[u8],
+    start: usize,
+    ends: &[u32],
+    backslash: Backslash,
+    looks_left: &mut usize,
+) -> Option<usize> {
+    for (index, &end) in ends.iter().take(*looks_left).enumerate() {
+        if end as usize - start >= LONGEST_QUOTED_BYTES {
+            break;
+        }
+        *looks_left -= 1;
+        if is_closed(&raw[start..end as usize], backslash) {
+            return Some(index);
+        }
+    }
+    None
 }
 
 /// Takes out the separators that are quoted or escaped. Each field is judged alone, so a chunk that
 /// begins inside quotes falls into step by itself.
-fn drop_quoted(raw: &[u8], separators: &mut Vec<u32>, escapes: bool) {
-    let (mut kept, mut next, mut start, mut patience) = (0, 0, 0, WASTE_MULTIPLE * separators.len());
+fn drop_quoted(raw: &[u8], separators: &mut Vec<u32>, backslash: Backslash) {
+    let mut looks_left = LOOKS_PER_SEPARATOR * separators.len();
+    let mut kept = 0;
+    let mut next = 0;
+    let mut field_start = 0;
     while let Some(&end) = separators.get(next) {
-        let field = &raw[start..end as usize];
-        if field.first() == Some(&b'"') && !is_closed(field, escapes) {
-            let near = separators[next..]
-                .iter()
-                .take(patience)
-                .take_while(|&&end| end as usize - start < LONGEST_QUOTED_BYTES);
-            next += near
-                .inspect(|_| patience -= 1)
-                .position(|&end| is_closed(&raw[start..end as usize], escapes))
-                .unwrap_or(0);
-        } else if escapes && ends_in_escape(field) {
+        let field = &raw[field_start..end as usize];
+        if field.first() == Some(&b'"') && !is_closed(field, backslash) {
+            next += find_quoted_end(raw, field_start, &separators[next..], backslash, &mut looks_left).unwrap_or(0);
+        } else if backslash.escapes_next(field) {
             next += 1;
             continue;
         }
-        (separators[kept], start) = (separators[next], separators[next] as usize + 1);
-        (kept, next) = (kept + 1, next + 1);
+        let end = separators[next];
+        separators[kept] = end;
+        field_start = end as usize + 1;
+        kept += 1;
+        next += 1;
     }
     separators.truncate(kept);
 }
 
+fn whole_lines<'a>(raw: &'a [u8], separators: &'a [u32]) -> impl Iterator<Item = WholeLine> + 'a {
+    let mut newlines =
+        separators.iter().enumerate().filter(|(_, offset)| raw[**offset as usize] == b'\n').map(|(index, _)| index);
+    let mut previous = newlines.next().unwrap_or(0);
+    newlines.map(move |newline| WholeLine {
+        newline_before: std::mem::replace(&mut previous, newline),
+        newline_after: newline,
+    })
+}
+
+/// The commonest of the bytes that may be a delimiter and occur in at least every second line.
+fn candidate_delimiters(counts: &[usize; 256]) -> Vec<u8> {
+    let count = |byte: u8| counts[usize::from(byte)];
+    let is_likely = |&byte: &u8| !b"\n\r".contains(&byte) && count(byte) * 2 > count(b'\n');
+    let mut candidates: Vec<u8> = (0..32).chain(*b"|,;").filter(is_likely).collect();
+    candidates.sort_by_key(|&byte| Reverse(count(byte)));
+    candidates.truncate(MOST_CANDIDATE_DELIMITERS);
+    candidates
+}
+
+/// Where the fields of the chunk that was split last lie.
 #[derive(Default)]
-pub struct Table {
+pub struct Grid {
+    /// The offset of each separator in the chunk.
     separators: Vec<u32>,
     /// For each regular row, the index of the separator before it.
     row_starts: Vec<u32>,
-    /// Runs of other bytes, each with the number of regular rows before it.
-    pub odd: Vec<(usize, Range<usize>)>,
+    pub odd_runs: Vec<OddRun>,
 }
 
-impl Table {
-    fn find_separators(&mut self, raw: &[u8], delimiter: u8, escapes: bool) {
+impl Grid {
+    fn find_separators(&mut self, raw: &[u8], delimiter: u8, backslash: Backslash) {
         let usable = &raw[..raw.len().saturating_sub(SLACK_BYTES)];
-
         find_either(usable, delimiter, b'\n', &mut self.separators);
-        if escapes || memchr::memchr(b'"', usable).is_some() {
-            drop_quoted(raw, &mut self.separators, escapes);
+        if backslash == Backslash::Escapes || memchr::memchr(b'"', usable).is_some() {
+            drop_quoted(raw, &mut self.separators, backslash);
         }
     }
 
-    /// For each whole line, the indices of the newlines before it and at its end.
-    fn lines<'a>(raw: &'a [u8], separators: &'a [u32]) -> impl Iterator<Item = (usize, usize)> + 'a {
-        let mut newlines =
-            separators.iter().enumerate().filter(|(_, at)| raw[**at as usize] == b'\n').map(|(index, _)| index);
-        let first = newlines.next().unwrap_or(0);
-        newlines.scan(first, |before, end| Some((std::mem::replace(before, end), end)))
-    }
-
-    /// The delimiter that cuts most lines of a sample into the same, large, number of fields.
-    pub fn detect(&mut self, raw: &[u8]) -> Option<Shape> {
+    /// Finds the delimiter that cuts most lines of a sample into the same, large, number of fields.
+    pub fn detect_shape(&mut self, raw: &[u8]) -> Option<RowShape> {
         let has_lines = |sample: &&[u8]| memchr::memchr_iter(b'\n', sample).nth(2 * FEWEST_ROWS).is_some();
-        let sample =
-            [DETECTION_BYTES, 8 * DETECTION_BYTES].map(|bytes| middle(raw, bytes)).into_iter().find(has_lines)?;
+        let sample = [middle(raw, DETECTION_BYTES), middle(raw, 8 * DETECTION_BYTES)].into_iter().find(has_lines)?;
         let mut counts = [0usize; 256];
-        sample.iter().take(DETECTION_BYTES).for_each(|&byte| counts[usize::from(byte)] += 1);
-        let is_likely =
-            |&byte: &u8| !b"\n\r".contains(&byte) && counts[usize::from(byte)] * 2 > counts[usize::from(b'\n')];
-        let mut candidates: Vec<u8> = (0..32).chain(*b"|,;").filter(is_likely).collect();
-        candidates.sort_by_key(|&byte| std::cmp::Reverse(counts[usize::from(byte)]));
-        candidates.truncate(3);
-        // The last of equals wins, so escapes are assumed only where they help.
-        let readings: &[bool] = if memchr::memchr(b'\\', sample).is_some() { &[true, false] } else { &[false] };
-        let scored = readings
-            .iter()
-            .flat_map(|&escapes| candidates.iter().map(move |&delimiter| (delimiter, escapes)))
-            .filter_map(|(delimiter, escapes)| self.score(sample, delimiter, escapes));
-        let best = scored.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, shape)| shape);
-        // A list of short values is a table of one column.
-        best.or((counts[usize::from(b'\n')] * 24 > sample.len()).then_some(Shape {
-            delimiter: b'\n',
-            columns: 1,
-            escapes: false,
-        }))
+        for &byte in sample.iter().take(DETECTION_BYTES) {
+            counts[usize::from(byte)] += 1;
+        }
+        let delimiters = candidate_delimiters(&counts);
+        // The last of equal scores wins, so escapes are assumed only where they help.
+        let readings: &[Backslash] = match memchr::memchr(b'\\', sample) {
+            Some(_) => &[Backslash::Escapes, Backslash::Ordinary],
+            None => &[Backslash::Ordinary],
+        };
+        let mut best: Option<ScoredShape> = None;
+        for &backslash in readings {
+            for &delimiter in &delimiters {
+                if let Some(scored) = self.score(sample, delimiter, backslash)
+                    && best.as_ref().is_none_or(|best| scored.score >= best.score)
+                {
+                    best = Some(scored);
+                }
+            }
+        }
+        if let Some(best) = best {
+            return Some(best.shape);
+        }
+        let is_list = counts[usize::from(b'\n')] * SHORT_LINE_BYTES > sample.len();
+        is_list.then_some(RowShape { delimiter: b'\n', columns: 1, backslash: Backslash::Ordinary })
     }
 
-    fn score(&mut self, sample: &[u8], delimiter: u8, escapes: bool) -> Option<(f32, Shape)> {
-        self.find_separators(sample, delimiter, escapes);
-        let mut widths: Vec<_> = Self::lines(sample, &self.separators).map(|(before, end)| end - before).collect();
-        widths.sort_unstable();
-        let commonest = widths.chunk_by(|one, other| one == other).max_by_key(|run| run.len())?;
-        let (columns, share) = (commonest[0], commonest.len() as f32 / widths.len() as f32);
+    /// Returns `None` if too few lines agree on their number of fields.
+    fn score(&mut self, sample: &[u8], delimiter: u8, backslash: Backslash) -> Option<ScoredShape> {
+        self.find_separators(sample, delimiter, backslash);
+        let mut field_counts: Vec<_> = whole_lines(sample, &self.separators).map(|line| line.field_count()).collect();
+        field_counts.sort_unstable();
+        let commonest = field_counts.chunk_by(|one, other| one == other).max_by_key(|same| same.len())?;
+        let columns = commonest[0];
+        let share = commonest.len() as f32 / field_counts.len() as f32;
         // Beside semicolons, commas are likely to be decimal points.
         let weight = if delimiter == b',' { 0.5 } else { 1.0 };
-        let is_table = commonest.len() >= FEWEST_ROWS && share >= 0.5 && (2..=MOST_COLUMNS).contains(&columns);
-        is_table.then_some((weight * columns as f32 * share * share, Shape { delimiter, columns, escapes }))
+        let is_regular = commonest.len() >= FEWEST_ROWS && share >= 0.5 && (2..=MOST_COLUMNS).contains(&columns);
+        let score = weight * columns as f32 * share * share;
+        is_regular.then_some(ScoredShape { shape: RowShape { delimiter, columns, backslash }, score })
     }
 
-    pub fn split(&mut self, raw: &[u8], shape: Shape) {
-        self.find_separators(raw, shape.delimiter, shape.escapes);
+    pub fn split(&mut self, raw: &[u8], shape: RowShape) {
+        self.find_separators(raw, shape.delimiter, shape.backslash);
         self.row_starts.clear();
-        self.odd.clear();
+        self.odd_runs.clear();
         let mut covered = 0;
-        for (before, end) in Self::lines(raw, &self.separators).filter(|(before, end)| end - before == shape.columns) {
-            let start = self.separators[before] as usize + 1;
+        for line in whole_lines(raw, &self.separators).filter(|line| line.field_count() == shape.columns) {
+            let start = self.separators[line.newline_before] as usize + 1;
             if covered < start {
-                self.odd.push((self.row_starts.len(), covered..start));
+                self.odd_runs.push(OddRun { rows_before: self.row_starts.len(), range: covered..start });
             }
-            self.row_starts.push(before as u32);
-            covered = self.separators[end] as usize + 1;
+            self.row_starts.push(line.newline_before as u32);
+            covered = self.separators[line.newline_after] as usize + 1;
         }
-        self.odd.push((self.row_starts.len(), covered..raw.len()));
+        self.odd_runs.push(OddRun { rows_before: self.row_starts.len(), range: covered..raw.len() });
     }
 
+    /// The number of regular rows.
     pub fn rows(&self) -> usize {
         self.row_starts.len()
     }
 
     /// Where one column's fields are, row by row.
-    pub fn column(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    pub fn fields(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
         self.row_starts.iter().map(move |&start| {
             let around = &self.separators[start as usize + column..][..2];
             around[0] as usize + 1..around[1] as usize

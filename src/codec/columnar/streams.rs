@@ -1,25 +1,43 @@
-//! The byte streams of a payload. A long one is compressed alone, with statistics of its own; short
-//! ones and all descriptions share one pool.
+//! Writes and reads the byte streams of a payload. Touches only memory.
+//!
+//! A long stream is compressed alone, with statistics of its own. Short ones and all descriptions go into one *shared
+//! stream*, which ends the payload.
 
 use serde::{Serialize, de::DeserializeOwned};
 use zstd::zstd_safe::{CCtx, DCtx};
 
-use super::format::{Layout, Scale};
+use super::format::{MOST_COLUMNS, PayloadKind, Reduction};
 
 const SHORTEST_ALONE_BYTES: usize = 256;
+/// A payload opens with its kind, and the offset of the shared stream as a `u32`.
+const PREAMBLE_BYTES: usize = 5;
+/// No real description is longer, so a forged one cannot make the reader allocate a large list.
+const LONGEST_DESCRIPTION_BYTES: usize = 512;
 
 fn gcd(mut one: u64, mut other: u64) -> u64 {
     while other != 0 {
-        (one, other) = (other, one % other);
+        let remainder = one % other;
+        one = other;
+        other = remainder;
     }
     one
 }
 
-impl Scale {
+/// The same byte of every number in a list.
+pub struct Plane {
+    pub shift_bits: u32,
+    /// How many different values the byte can have.
+    radix: usize,
+}
+
+impl Reduction {
     pub fn of(numbers: &[i64]) -> Self {
-        let first = numbers.first().copied().unwrap_or(0);
-        let (least, most) =
-            numbers.iter().fold((first, first), |(least, most), &number| (least.min(number), most.max(number)));
+        let mut least = numbers.first().copied().unwrap_or(0);
+        let mut most = least;
+        for &number in numbers {
+            least = least.min(number);
+            most = most.max(number);
+        }
         let mut step = most.abs_diff(least);
         for number in numbers {
             if step <= 1 {
@@ -27,16 +45,15 @@ impl Scale {
             }
             step = gcd(step, number.abs_diff(least) % step);
         }
-        Self { least, step: step.max(1), largest: most.abs_diff(least) / step.max(1) }
+        let step = step.max(1);
+        Self { least, step, largest: most.abs_diff(least) / step }
     }
 
-    /// The shift of each plane, and how many different bytes it can have.
-    pub fn planes(&self) -> impl Iterator<Item = (u32, usize)> + use<> {
+    /// The planes that the reduced numbers reach, lowest first.
+    pub fn planes(&self) -> impl Iterator<Item = Plane> + use<> {
         let largest = self.largest;
-        (0..64)
-            .step_by(8)
-            .take_while(move |&shift| largest >> shift != 0)
-            .map(move |shift| (shift, (largest >> shift).min(255) as usize + 1))
+        let shifts = (0..64).step_by(8).take_while(move |&shift_bits| largest >> shift_bits != 0);
+        shifts.map(move |shift_bits| Plane { shift_bits, radix: (largest >> shift_bits).min(255) as usize + 1 })
     }
 
     pub fn reduce(&self, numbers: &[i64], reduced: &mut Vec<u64>) {
@@ -52,44 +69,47 @@ fn digits_per_byte(radix: usize) -> usize {
     256usize.ilog(radix.max(2)) as usize
 }
 
+/// Builds a payload between `begin` and `finish`. A failure on the way is reported by `finish`.
 #[derive(Default)]
-pub struct Writer {
+pub struct PayloadWriter {
     pub zstd: CCtx<'static>,
     level: u8,
-    pool: Vec<u8>,
+    shared: Vec<u8>,
     payload: Vec<u8>,
-    failed: bool,
+    has_failed: bool,
+    // The other fields are scratch space.
     reduced: Vec<u64>,
-    plane: Vec<u8>,
+    plane_bytes: Vec<u8>,
     packed: Vec<u8>,
     compressed: Vec<u8>,
 }
 
-impl Writer {
+impl PayloadWriter {
     pub fn begin(&mut self, level: u8) {
-        self.pool.clear();
+        self.shared.clear();
         self.payload.clear();
-        // The format, and then where the pool starts.
-        self.payload.extend([Layout::Columns as u8, 0, 0, 0, 0]);
-        (self.level, self.failed) = (level, false);
+        self.payload.push(PayloadKind::Columns as u8);
+        self.payload.resize(PREAMBLE_BYTES, 0);
+        self.level = level;
+        self.has_failed = false;
     }
 
-    /// About how many bytes `write` would add.
-    pub fn cost_of(&mut self, write: impl FnOnce(&mut Self)) -> usize {
+    /// Measures about how many bytes `write` would add to a payload. The payload in progress is lost.
+    pub fn trial_bytes(&mut self, write: impl FnOnce(&mut Self)) -> usize {
         self.begin(self.level);
         write(self);
         self.finish().map_or(usize::MAX, <[u8]>::len)
     }
 
-    pub fn value(&mut self, value: &impl Serialize) {
-        self.failed |= postcard::to_io(value, &mut self.pool).is_err();
+    pub fn description(&mut self, value: &impl Serialize) {
+        self.has_failed |= postcard::to_io(value, &mut self.shared).is_err();
     }
 
-    /// Appends the length of the result, and the result. It is the bytes themselves unless shorter.
-    fn compress(&mut self, bytes: &[u8], level: u8) {
+    /// Appends a length and a stream. The stream is `bytes` as they are, unless zstd shortens them.
+    fn append_stream(&mut self, bytes: &[u8], level: u8) {
         self.compressed.clear();
         self.compressed.reserve(zstd::zstd_safe::compress_bound(bytes.len()));
-        self.failed |= self.zstd.compress(&mut self.compressed, bytes, level.into()).is_err();
+        self.has_failed |= self.zstd.compress(&mut self.compressed, bytes, level.into()).is_err();
         let shorter = if self.compressed.len() < bytes.len() { &self.compressed } else { bytes };
         self.payload.extend((shorter.len() as u32).to_le_bytes());
         self.payload.extend_from_slice(shorter);
@@ -97,19 +117,19 @@ impl Writer {
 
     fn bytes(&mut self, bytes: &[u8], level: u8) {
         if bytes.len() < SHORTEST_ALONE_BYTES {
-            self.pool.extend_from_slice(bytes)
+            self.shared.extend_from_slice(bytes)
         } else {
-            self.compress(bytes, level)
+            self.append_stream(bytes, level)
         }
     }
 
     pub fn text(&mut self, text: &[u8]) {
-        self.value(&text.len());
+        self.description(&text.len());
         // Text is what is left once the numbers are out, and where effort pays most.
         self.bytes(text, self.level + 2);
     }
 
-    /// Digits below `radix`, whose number the reader knows.
+    /// Writes digits below `radix`. Their count is not stored, so the reader must know it.
     pub fn digits(&mut self, digits: &[u8], radix: usize) {
         let per_byte = digits_per_byte(radix);
         if per_byte == 1 {
@@ -117,63 +137,68 @@ impl Writer {
         }
         let mut packed = std::mem::take(&mut self.packed);
         packed.clear();
-        packed.extend(
-            digits.chunks(per_byte).map(|group| group.iter().rev().fold(0, |byte, digit| byte * radix as u8 + digit)),
-        );
+        let pack = |group: &[u8]| group.iter().rev().fold(0, |byte, digit| byte * radix as u8 + digit);
+        packed.extend(digits.chunks(per_byte).map(pack));
         self.bytes(&packed, self.level);
         self.packed = packed;
     }
 
-    /// Numbers whose count the reader knows.
+    /// Writes numbers. Their count is not stored, so the reader must know it.
     pub fn numbers(&mut self, numbers: &[i64]) {
-        let (scale, mut plane) = (Scale::of(numbers), std::mem::take(&mut self.plane));
-        self.value(&scale);
-        scale.reduce(numbers, &mut self.reduced);
-        for (shift, radix) in scale.planes() {
-            plane.clear();
-            plane.extend(self.reduced.iter().map(|number| (number >> shift) as u8));
-            self.digits(&plane, radix);
+        let reduction = Reduction::of(numbers);
+        self.description(&reduction);
+        reduction.reduce(numbers, &mut self.reduced);
+        let mut plane_bytes = std::mem::take(&mut self.plane_bytes);
+        for Plane { shift_bits, radix } in reduction.planes() {
+            plane_bytes.clear();
+            plane_bytes.extend(self.reduced.iter().map(|number| (number >> shift_bits) as u8));
+            self.digits(&plane_bytes, radix);
         }
-        self.plane = plane;
+        self.plane_bytes = plane_bytes;
     }
 
     pub fn finish(&mut self) -> Option<&[u8]> {
-        let (pool, start) = (std::mem::take(&mut self.pool), self.payload.len() as u32);
-        self.payload[1..5].copy_from_slice(&start.to_le_bytes());
-        self.payload.extend((pool.len() as u32).to_le_bytes());
-        self.compress(&pool, self.level);
-        self.pool = pool;
-        (!self.failed).then_some(&self.payload)
+        let shared_offset = self.payload.len() as u32;
+        self.payload[1..PREAMBLE_BYTES].copy_from_slice(&shared_offset.to_le_bytes());
+        let shared = std::mem::take(&mut self.shared);
+        self.payload.extend((shared.len() as u32).to_le_bytes());
+        self.append_stream(&shared, self.level);
+        self.shared = shared;
+        (!self.has_failed).then_some(&self.payload)
     }
 
+    /// The payload that `finish` last returned.
     pub fn finished(&self) -> &[u8] {
         &self.payload
     }
 }
 
-/// Buffers that a [`Reader`] borrows, so that they last from chunk to chunk.
+/// Buffers that a [`PayloadReader`] borrows, so that they last from chunk to chunk.
 #[derive(Default)]
-pub struct Scratch {
+pub struct ReaderBuffers {
     pub zstd: DCtx<'static>,
-    pool: Vec<u8>,
+    shared: Vec<u8>,
     packed: Vec<u8>,
-    plane: Vec<u8>,
+    plane_bytes: Vec<u8>,
 }
 
-/// Every method returns `None` for input that no writer made.
-pub struct Reader<'a> {
-    scratch: &'a mut Scratch,
-    streams: &'a [u8],
-    pool_used: usize,
-    /// What all texts together may still take.
-    text_budget: usize,
+/// Reads items in the order in which a [`PayloadWriter`] wrote them. Every method returns `None` for input that no
+/// writer made.
+pub struct PayloadReader<'a> {
+    buffers: &'a mut ReaderBuffers,
+    /// The long streams that are still unread.
+    long_streams: &'a [u8],
+    shared_offset: usize,
+    /// What all texts together may still take. They cannot be longer than the chunk.
+    text_budget_bytes: usize,
 }
 
 fn take_length(bytes: &mut &[u8]) -> Option<usize> {
     Some(u32::from_le_bytes(*bytes.split_off(..4)?.first_chunk()?) as usize)
 }
 
-fn decompress(zstd: &mut DCtx<'_>, from: &mut &[u8], length: usize, into: &mut Vec<u8>) -> Option<()> {
+/// Takes the next stream off `from`, and expands it to exactly `length` bytes.
+fn take_stream(zstd: &mut DCtx<'_>, from: &mut &[u8], length: usize, into: &mut Vec<u8>) -> Option<()> {
     let stored_length = take_length(from)?;
     let stored = from.split_off(..stored_length)?;
     into.resize(length, 0);
@@ -184,39 +209,41 @@ fn decompress(zstd: &mut DCtx<'_>, from: &mut &[u8], length: usize, into: &mut V
     (zstd.decompress(&mut into[..], stored).ok()? == length).then_some(())
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(scratch: &'a mut Scratch, payload: &'a [u8], raw_bytes: usize) -> Option<Self> {
-        let (streams, mut rest) = payload.split_at_checked(take_length(&mut payload.get(1..)?)?)?;
+impl<'a> PayloadReader<'a> {
+    pub fn new(buffers: &'a mut ReaderBuffers, payload: &'a [u8], raw_bytes: usize) -> Option<Self> {
+        let shared_start = take_length(&mut payload.get(1..)?)?;
+        let (front, mut rest) = payload.split_at_checked(shared_start)?;
+        let shared_bytes = take_length(&mut rest)?;
         // Eight planes for a one-byte cell, and a long recipe for each column, are the worst there is.
-        let pool_bytes =
-            take_length(&mut rest).filter(|&length| length <= 12 * raw_bytes + 256 * super::split::MOST_COLUMNS)?;
-        decompress(&mut scratch.zstd, &mut rest, pool_bytes, &mut scratch.pool)?;
-        Some(Self { scratch, streams: streams.get(5..)?, pool_used: 0, text_budget: raw_bytes })
+        if shared_bytes > 12 * raw_bytes + 256 * MOST_COLUMNS {
+            return None;
+        }
+        take_stream(&mut buffers.zstd, &mut rest, shared_bytes, &mut buffers.shared)?;
+        let long_streams = front.get(PREAMBLE_BYTES..)?;
+        Some(Self { buffers, long_streams, shared_offset: 0, text_budget_bytes: raw_bytes })
     }
 
-    pub fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
-        // No description is longer, so none can make a large list.
-        const LONGEST_BYTES: usize = 512;
-        let unread = self.scratch.pool.get(self.pool_used..)?;
-        let unread = &unread[..unread.len().min(LONGEST_BYTES)];
+    pub fn description<T: DeserializeOwned>(&mut self) -> Option<T> {
+        let unread = self.buffers.shared.get(self.shared_offset..)?;
+        let unread = &unread[..unread.len().min(LONGEST_DESCRIPTION_BYTES)];
         let (value, rest) = postcard::take_from_bytes(unread).ok()?;
-        self.pool_used += unread.len() - rest.len();
+        self.shared_offset += unread.len() - rest.len();
         Some(value)
     }
 
     fn bytes(&mut self, length: usize, into: &mut Vec<u8>) -> Option<()> {
         if length >= SHORTEST_ALONE_BYTES {
-            return decompress(&mut self.scratch.zstd, &mut self.streams, length, into);
+            return take_stream(&mut self.buffers.zstd, &mut self.long_streams, length, into);
         }
         into.clear();
-        into.extend_from_slice(self.scratch.pool.get(self.pool_used..self.pool_used + length)?);
-        self.pool_used += length;
+        into.extend_from_slice(self.buffers.shared.get(self.shared_offset..self.shared_offset + length)?);
+        self.shared_offset += length;
         Some(())
     }
 
     pub fn text(&mut self, into: &mut Vec<u8>) -> Option<()> {
-        let length = self.value()?;
-        self.text_budget = self.text_budget.checked_sub(length)?;
+        let length = self.description()?;
+        self.text_budget_bytes = self.text_budget_bytes.checked_sub(length)?;
         self.bytes(length, into)
     }
 
@@ -225,37 +252,41 @@ impl<'a> Reader<'a> {
         if per_byte == 1 {
             return self.bytes(count, into);
         }
-        let mut packed = std::mem::take(&mut self.scratch.packed);
+        let mut packed = std::mem::take(&mut self.buffers.packed);
         self.bytes(count.div_ceil(per_byte), &mut packed)?;
-        // The digits of a byte are its last one, and then those of a smaller byte.
-        let mut spread = [0u64; 256];
+        // The digits of a byte are its least significant one, and then those of a smaller byte.
+        let mut digits_of = [0u64; 256];
         for byte in 1..256 {
-            spread[byte] = (byte % radix) as u64 | spread[byte / radix] << 8;
+            digits_of[byte] = (byte % radix) as u64 | digits_of[byte / radix] << 8;
         }
+        // Each byte's digits are written as a whole word, and the next byte's overwrite the excess.
         into.resize(count + 2 * size_of::<u64>(), 0);
         for (index, &byte) in packed.iter().enumerate() {
-            into[index * per_byte..][..8].copy_from_slice(&spread[usize::from(byte)].to_le_bytes());
+            into[index * per_byte..][..8].copy_from_slice(&digits_of[usize::from(byte)].to_le_bytes());
         }
         into.truncate(count);
-        self.scratch.packed = packed;
+        self.buffers.packed = packed;
         Some(())
     }
 
     pub fn numbers(&mut self, count: usize, into: &mut Vec<i64>) -> Option<()> {
-        let (scale, mut plane) = (self.value::<Scale>()?, std::mem::take(&mut self.scratch.plane));
+        let reduction: Reduction = self.description()?;
+        let mut plane_bytes = std::mem::take(&mut self.buffers.plane_bytes);
         into.clear();
-        into.resize(count, if scale.step == 1 { scale.least } else { 0 });
-        for (shift, radix) in scale.planes() {
-            self.digits(count, radix, &mut plane)?;
-            into.iter_mut()
-                .zip(&plane)
-                .for_each(|(number, &byte)| *number = number.wrapping_add(i64::from(byte) << shift));
+        // With a step of 1 the planes are added to `least` at once, which saves the last pass.
+        into.resize(count, if reduction.step == 1 { reduction.least } else { 0 });
+        for Plane { shift_bits, radix } in reduction.planes() {
+            self.digits(count, radix, &mut plane_bytes)?;
+            for (number, &byte) in into.iter_mut().zip(&plane_bytes) {
+                *number = number.wrapping_add(i64::from(byte) << shift_bits);
+            }
         }
-        if scale.step != 1 {
-            into.iter_mut()
-                .for_each(|number| *number = number.wrapping_mul(scale.step as i64).wrapping_add(scale.least));
+        if reduction.step != 1 {
+            for number in into {
+                *number = number.wrapping_mul(reduction.step as i64).wrapping_add(reduction.least);
+            }
         }
-        self.scratch.plane = plane;
+        self.buffers.plane_bytes = plane_bytes;
         Some(())
     }
 }

@@ -1,22 +1,26 @@
+//! Tests of the whole codec, on generated rows and on the samples that it reads from `tests/formats/columnar`.
+
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::*;
+use super::decode::ColumnarDecoder;
+use super::encode::ColumnarEncoder;
+use super::format::PayloadKind;
 
-/// Round-trips, and returns the payload.
+/// Checks that `raw` comes back exactly, and returns its payload.
 #[track_caller]
-pub(super) fn round_trip(encoder: &mut Encoder, raw: &[u8]) -> Vec<u8> {
+pub(super) fn round_trip(encoder: &mut ColumnarEncoder, raw: &[u8]) -> Vec<u8> {
     let mut payload = vec![0; 2 * raw.len() + 100];
     let length = encoder.encode(raw, 1, &mut payload).unwrap();
     payload.truncate(length);
     let mut back = vec![0; raw.len()];
-    assert_eq!(Decoder::default().decode(&payload, &mut back), Some(raw.len()));
+    assert_eq!(ColumnarDecoder::default().decode(&payload, &mut back), Some(raw.len()));
     assert!(back == raw);
     payload
 }
 
-fn size(raw: &[u8]) -> f32 {
-    round_trip(&mut Encoder::default(), raw).len() as f32
+fn encoded_bytes(raw: &[u8]) -> f32 {
+    round_trip(&mut ColumnarEncoder::default(), raw).len() as f32
 }
 
 const ODDITIES: [&[u8]; 30] = [
@@ -52,6 +56,7 @@ const ODDITIES: [&[u8]; 30] = [
     b"\r",
 ];
 
+/// A field of one of fifteen kinds of column. Kind 10 is prose.
 fn value(kind: u8, row: usize, random: &mut fastrand::Rng) -> String {
     match kind {
         0 => (1000 + row * 3).to_string(),
@@ -87,8 +92,9 @@ const PLAIN: Dialect<'_> = Dialect { delimiter: "|", quote: "", line_end: "\n" }
 
 /// One field in `odd_one_in` is an oddity, and one row in that many is ragged.
 fn table(seed: u64, kinds: &[u8], rows: usize, dialect: &Dialect<'_>, odd_one_in: usize) -> Vec<u8> {
-    let (mut random, mut mischief, mut text) =
-        (fastrand::Rng::with_seed(seed), fastrand::Rng::with_seed(!seed), b"A title\n\n".to_vec());
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut mischief = fastrand::Rng::with_seed(!seed);
+    let mut text = b"A title\n\n".to_vec();
     for row in 0..rows {
         let mut fields: Vec<Vec<u8>> = kinds
             .iter()
@@ -131,15 +137,17 @@ fn tables() -> impl Strategy<Value = Vec<u8>> {
 proptest! {
     #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
-    /// One encoder takes them all, so that recipes meet data that they were not made for.
+    /// One encoder takes all chunks, so that recipes meet data that they were not made for.
     #[test]
     fn any_table_comes_back_exactly(chunks in prop::collection::vec(tables(), 1..4), noise in prop::collection::vec(any::<(usize, u8)>(), 0..40)) {
-        let mut encoder = Encoder::default();
+        let mut encoder = ColumnarEncoder::default();
         for mut chunk in chunks {
             round_trip(&mut encoder, &chunk);
             for &(at, byte) in &noise {
                 let at = at % chunk.len().max(1);
-                chunk.get_mut(at).into_iter().for_each(|old| *old = byte);
+                if let Some(old) = chunk.get_mut(at) {
+                    *old = byte;
+                }
             }
             round_trip(&mut encoder, &chunk);
         }
@@ -147,12 +155,14 @@ proptest! {
 
     #[test]
     fn a_damaged_payload_never_overruns(raw in tables(), damage in prop::collection::vec(any::<(usize, u8)>(), 20)) {
-        let (payload, mut decoder, mut back) = (round_trip(&mut Encoder::default(), &raw), Decoder::default(), vec![0; raw.len()]);
+        let payload = round_trip(&mut ColumnarEncoder::default(), &raw);
+        let mut decoder = ColumnarDecoder::default();
+        let mut back = vec![0; raw.len()];
         for (at, byte) in damage {
             let mut damaged = payload.clone();
             damaged[at % payload.len()] = byte;
             prop_assert!(decoder.decode(&damaged, &mut back).is_none_or(|length| length <= raw.len()));
-            prop_assert!(Layout::of(&payload) == Some(Layout::PlainZstd) || decoder.decode(&payload[..at % payload.len()], &mut back).is_none());
+            prop_assert!(PayloadKind::of(&payload) == Some(PayloadKind::PlainZstd) || decoder.decode(&payload[..at % payload.len()], &mut back).is_none());
         }
         prop_assert_eq!(decoder.decode(&payload, &mut back), Some(raw.len()));
         prop_assert!(back == raw);
@@ -163,10 +173,16 @@ proptest! {
 fn every_kind_of_column_beats_zstd_in_any_dialect_and_despite_odd_values() {
     for kind in [0, 2, 3, 4, 5, 6, 8, 9, 11, 12, 13, 14] {
         let clean = table(1, &[kind, 7, 2], 8000, &PLAIN, usize::MAX);
-        assert!(zstd::bulk::compress(&clean, 3).unwrap().len() as f32 > 1.3 * size(&clean), "kind {kind}");
+        assert!(zstd::bulk::compress(&clean, 3).unwrap().len() as f32 > 1.3 * encoded_bytes(&clean), "kind {kind}");
         let fancy = Dialect { delimiter: ";", quote: "\"", line_end: "\r\n" };
-        assert!(size(&table(1, &[kind, 7, 2], 8000, &fancy, usize::MAX)) < 1.03 * size(&clean), "kind {kind}");
-        assert!(size(&table(1, &[kind, 7, 2], 8000, &PLAIN, 1000)) < 1.25 * size(&clean), "kind {kind}");
+        assert!(
+            encoded_bytes(&table(1, &[kind, 7, 2], 8000, &fancy, usize::MAX)) < 1.03 * encoded_bytes(&clean),
+            "kind {kind}"
+        );
+        assert!(
+            encoded_bytes(&table(1, &[kind, 7, 2], 8000, &PLAIN, 1000)) < 1.25 * encoded_bytes(&clean),
+            "kind {kind}"
+        );
     }
 }
 
@@ -180,19 +196,19 @@ fn where_columns_do_not_help_the_result_is_zstds() {
     for raw in
         [repeated_rows.as_bytes(), prose.as_bytes(), &[0; 50_000], &[b'\n'; 50_000], &b"\",\n".repeat(20_000), b""]
     {
-        assert!(size(raw) <= zstd::bulk::compress(raw, 1).unwrap().len() as f32 + 1.0);
+        assert!(encoded_bytes(raw) <= zstd::bulk::compress(raw, 1).unwrap().len() as f32 + 1.0);
     }
 }
 
 #[test]
 fn another_table_of_the_same_shape_soon_gets_recipes_of_its_own() {
-    let (first, second) =
-        (table(1, &[0, 4, 2], 4000, &PLAIN, usize::MAX), table(2, &[8, 6, 9], 4000, &PLAIN, usize::MAX));
-    let mut encoder = Encoder::default();
+    let first = table(1, &[0, 4, 2], 4000, &PLAIN, usize::MAX);
+    let second = table(2, &[8, 6, 9], 4000, &PLAIN, usize::MAX);
+    let mut encoder = ColumnarEncoder::default();
     round_trip(&mut encoder, &first);
     let sizes: Vec<_> = (0..6).map(|_| round_trip(&mut encoder, &second).len() as f32).collect();
     assert!(
-        sizes[0] <= zstd::bulk::compress(&second, 1).unwrap().len() as f32 + 1.0 && sizes[5] == size(&second),
+        sizes[0] <= zstd::bulk::compress(&second, 1).unwrap().len() as f32 + 1.0 && sizes[5] == encoded_bytes(&second),
         "{sizes:?}"
     );
 }
@@ -208,8 +224,8 @@ const MISCODED: [&str; 4] = ["miscoded-short-days", "miscoded-calendar", "miscod
 #[test]
 fn a_day_after_a_colon_and_a_point_is_no_fraction() {
     for name in MISCODED {
-        let payload = round_trip(&mut Encoder::default(), &sample(name)[0]);
-        assert_eq!(Layout::of(&payload), Some(Layout::Columns));
+        let payload = round_trip(&mut ColumnarEncoder::default(), &sample(name)[0]);
+        assert_eq!(PayloadKind::of(&payload), Some(PayloadKind::Columns));
     }
 }
 
@@ -218,7 +234,7 @@ fn miscoded_payloads_are_salvaged_where_few_readings_are_likely() {
     for name in MISCODED {
         let [text, payload] = sample(name);
         let mut back = vec![0; text.len()];
-        let mut decoder = Decoder::default();
+        let mut decoder = ColumnarDecoder::default();
         assert_ne!(decoder.decode(&payload, &mut back), Some(text.len()), "{name}");
         let is_salvaged = decoder.salvage(&payload, &mut back, &|reading| reading == text);
         assert_eq!(is_salvaged, name != "miscoded-beyond-repair", "{name}");
@@ -229,7 +245,7 @@ fn miscoded_payloads_are_salvaged_where_few_readings_are_likely() {
 #[test]
 fn salvage_gives_only_the_stated_size_of_a_damaged_payload() {
     let [text, payload] = sample("miscoded-few-days");
-    let mut decoder = Decoder::default();
+    let mut decoder = ColumnarDecoder::default();
     let mut back = vec![0; text.len()];
     let mut salvaged = 0;
     for bit in 0..8 * payload.len() {
