@@ -1,4 +1,6 @@
-//! Page-aligned chunk buffers, recycled newest first, while a cache may still hold them.
+//! Owns the page-aligned buffers that chunks travel in. Touches only memory.
+//!
+//! The buffer that was given back last is taken first, because a CPU cache may still hold it.
 //!
 //! Taking a buffer never waits. Each session's budget bounds how many are out, so a stopped peer
 //! cannot starve another.
@@ -16,15 +18,18 @@ pub const BUFFER_BYTES: usize = 1 << 20;
 /// The alignment that `O_DIRECT` needs on any common device. It is the same on every host, and the kernel's own pages
 /// may be larger.
 pub const PAGE_BYTES: usize = 4096;
-/// The first so many buffers form the arena. They are never unmapped, so rings can register them.
-/// Any further ones are the kernel's again once spare.
+/// The first so many buffers form the arena, and are never unmapped, so that rings can register them. A further buffer is
+/// unmapped when it comes back and as many are spare already.
 pub(super) const ARENA_SLOTS: usize = 64;
 
 static SPARE: Mutex<Vec<Mapping>> = Mutex::new(Vec::new());
 static MAPPINGS_MADE: AtomicUsize = AtomicUsize::new(0);
 
-/// The memory, and its slot in the arena.
-struct Mapping(NonNull<u8>, Option<u16>);
+struct Mapping {
+    start: NonNull<u8>,
+    /// The mapping's place in the arena, if it has one.
+    slot: Option<u16>,
+}
 
 // SAFETY: a mapping is plain memory with one owner, like a `Box<[u8]>`.
 unsafe impl Send for Mapping {}
@@ -45,24 +50,27 @@ static ARENA: LazyLock<Mapping> = LazyLock::new(|| {
     // A chunk in one huge page is one request to a disk, and one page for the kernel to pin.
     // SAFETY: the range is that of the mapping, and this advice leaves its contents alone.
     let _ = unsafe { madvise(start.as_ptr().cast(), ARENA_SLOTS * BUFFER_BYTES, Advice::LinuxHugepage) };
-    Mapping(start, Some(0))
+    Mapping { start, slot: Some(0) }
 });
 
 impl Mapping {
     fn new() -> Self {
         match MAPPINGS_MADE.fetch_add(1, Relaxed) {
-            // SAFETY: the slot lies inside the arena, and the counter gives each out once.
-            slot @ 0..ARENA_SLOTS => Self(unsafe { ARENA.0.add(slot * BUFFER_BYTES) }, Some(slot as u16)),
-            _ => Self(map(BUFFER_BYTES), None),
+            slot @ 0..ARENA_SLOTS => {
+                // SAFETY: the slot lies inside the arena, and the counter gives each out once.
+                let start = unsafe { ARENA.start.add(slot * BUFFER_BYTES) };
+                Self { start, slot: Some(slot as u16) }
+            }
+            _ => Self { start: map(BUFFER_BYTES), slot: None },
         }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.1.is_none() {
+        if self.slot.is_none() {
             // SAFETY: this is the whole mapping, and its only owner is going away.
-            let _ = unsafe { munmap(self.0.as_ptr().cast(), BUFFER_BYTES) };
+            let _ = unsafe { munmap(self.start.as_ptr().cast(), BUFFER_BYTES) };
         }
     }
 }
@@ -70,6 +78,7 @@ impl Drop for Mapping {
 /// [`BUFFER_BYTES`] of memory, holding whatever its last user left there.
 pub struct Buffer {
     start: NonNull<u8>,
+    /// `None` only while the buffer is being dropped.
     mapping: Option<Mapping>,
 }
 
@@ -82,11 +91,11 @@ impl Buffer {
     pub fn take() -> Self {
         let spare = SPARE.lock().pop();
         let mapping = spare.unwrap_or_else(Mapping::new);
-        Self { start: mapping.0, mapping: Some(mapping) }
+        Self { start: mapping.start, mapping: Some(mapping) }
     }
 
     pub(super) fn slot(&self) -> Option<u16> {
-        self.mapping.as_ref()?.1
+        self.mapping.as_ref()?.slot
     }
 
     /// The address for the kernel, obtained without making a reference to the bytes.
@@ -100,7 +109,7 @@ impl Deref for Buffer {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the mapping is initialised and lives as long as `self`. While the kernel writes
-        // to it, the operation owns the buffer and nobody can call this.
+        // to it, the submission owns the buffer and nobody can call this.
         unsafe { std::slice::from_raw_parts(self.address(), BUFFER_BYTES) }
     }
 }

@@ -1,4 +1,4 @@
-//! The cores this process may use, and pinning to them.
+//! Knows which cores this process may use, and pins threads to them. Touches only the scheduler's affinity masks.
 
 use std::sync::LazyLock;
 
@@ -8,17 +8,21 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 static ALLOWED: LazyLock<Vec<usize>> =
     LazyLock::new(|| core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect());
 
-/// Read once, before any thread is pinned: a new thread inherits its parent's pin.
+/// The cores that the process was started with. The first call must come before any thread is pinned, because a new
+/// thread inherits its parent's pin.
 pub fn allowed() -> &'static [usize] {
     &ALLOWED
 }
 
+/// Pins the calling thread. Returns false if the kernel refuses.
 pub(super) fn pin(core: usize) -> bool {
     core_affinity::set_for_current(CoreId { id: core })
 }
 
 pub(super) fn unpin() {
     let mut cores = CpuSet::new();
-    allowed().iter().for_each(|&core| cores.set(core));
+    for &core in allowed() {
+        cores.set(core);
+    }
     let _ = sched_setaffinity(None, &cores);
 }

@@ -1,4 +1,4 @@
-//! Positioned file reads and writes: through the ring, or on the blocking pool under epoll.
+//! Reads and writes slices of files: through the ring, or on blocking threads under epoll. Touches the disk.
 
 use std::fs::File;
 use std::io;
@@ -11,10 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use io_uring::{opcode, types::Fd};
 
+use super::buffer::{BUFFER_BYTES, Buffer};
+use super::paths::PATHS;
+use super::ring;
+use super::thread::blocking;
 use super::zero_copy::second_ring;
-use super::{BUFFER_BYTES, Buffer, PATHS, blocking, ring};
 
-/// A part of a buffer and its place in a file.
+/// A range of a buffer and its place in a file.
 #[derive(Clone)]
 pub struct FileSlice {
     pub file: Arc<File>,
@@ -23,6 +26,7 @@ pub struct FileSlice {
 }
 
 impl FileSlice {
+    /// What is left of the slice once its first `bytes` are done.
     fn after(&self, bytes: usize) -> Self {
         Self {
             file: self.file.clone(),
@@ -38,85 +42,88 @@ enum Direction {
     Write,
 }
 
-/// Fills each segment. One that its file is too short for fails with `UnexpectedEof`.
-pub async fn read_at(mut buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
-    if !ring::active() {
+/// Fills each slice. A slice that reaches past the end of its file fails with `UnexpectedEof`.
+pub async fn read_at(mut buffer: Buffer, slices: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
+    if !ring::is_active() {
         return blocking(move || {
-            let read = |part: &FileSlice| part.file.read_exact_at(&mut buffer[part.range.clone()], part.offset);
-            let results = segments.iter().map(read).collect();
+            let read = |slice: &FileSlice| slice.file.read_exact_at(&mut buffer[slice.range.clone()], slice.offset);
+            let results = slices.iter().map(read).collect();
             (buffer, results)
         })
         .await;
     }
-    transfer(Direction::Read, buffer, segments).await
+    transfer(Direction::Read, buffer, slices).await
 }
 
-/// Like `read_at`, for one aligned segment of a file opened with `O_DIRECT`. On io_uring the disk
+/// Works like `read_at`, for one aligned slice of a file opened with `O_DIRECT`. On io_uring the disk
 /// writes straight into a registered buffer.
-pub async fn read_direct(mut buffer: Buffer, part: FileSlice) -> (Buffer, io::Result<()>) {
+pub async fn read_direct(mut buffer: Buffer, slice: FileSlice) -> (Buffer, io::Result<()>) {
     if let Some(ring) = second_ring()
         && let Some(index) = ring.index_of(&buffer)
     {
-        let (address, length) = (buffer[part.range.clone()].as_mut_ptr(), part.range.len());
+        let address = buffer[slice.range.clone()].as_mut_ptr();
+        let length = slice.range.len();
         let entry =
-            opcode::ReadFixed::new(Fd(part.file.as_raw_fd()), address, length as u32, index).offset(part.offset);
+            opcode::ReadFixed::new(Fd(slice.file.as_raw_fd()), address, length as u32, index).offset(slice.offset);
         let shared = Rc::new(buffer);
-        // SAFETY: the range lies inside the buffer, the operation holds both it and the file, and
+        // SAFETY: the range lies inside the buffer, the submission holds both it and the file, and
         // no reference to the bytes is made until it has given its share back.
-        let read = unsafe { ring.submit(entry.build(), (shared.clone(), part.file.clone()), None) }.await;
-        buffer = Rc::into_inner(shared).expect("the operation has completed");
+        let read = unsafe { ring.submit(entry.build(), (shared.clone(), slice.file.clone())) }.await;
+        buffer = Rc::into_inner(shared).expect("the submission has completed");
         if read.is_ok_and(|bytes| bytes == length) {
             PATHS.registered_read_bytes.fetch_add(length as u64, Relaxed);
             return (buffer, Ok(()));
         }
     }
-    let (buffer, results) = read_at(buffer, vec![part]).await;
+    // The ordinary path also serves after a short or failed read, and reports the error.
+    let (buffer, results) = read_at(buffer, vec![slice]).await;
     (buffer, results.into_iter().collect())
 }
 
-/// Writes each segment whole.
-pub async fn write_at(buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
-    if !ring::active() {
+/// Writes each slice whole.
+pub async fn write_at(buffer: Buffer, slices: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
+    if !ring::is_active() {
         return blocking(move || {
-            let write = |part: &FileSlice| part.file.write_all_at(&buffer[part.range.clone()], part.offset);
-            let results = segments.iter().map(write).collect();
+            let write = |slice: &FileSlice| slice.file.write_all_at(&buffer[slice.range.clone()], slice.offset);
+            let results = slices.iter().map(write).collect();
             (buffer, results)
         })
         .await;
     }
-    transfer(Direction::Write, buffer, segments).await
+    transfer(Direction::Write, buffer, slices).await
 }
 
-/// Queues every segment before waiting for any, so that many small files share a system call.
-async fn transfer(direction: Direction, buffer: Buffer, segments: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
+/// Queues every slice before waiting for any, so that many small files share a system call.
+async fn transfer(direction: Direction, buffer: Buffer, slices: Vec<FileSlice>) -> (Buffer, Vec<io::Result<()>>) {
     let buffer = Rc::new(buffer);
-    let start = |part: &FileSlice| {
-        assert!(part.range.start <= part.range.end && part.range.end <= BUFFER_BYTES);
-        let fd = Fd(part.file.as_raw_fd());
-        let address = buffer.address().wrapping_add(part.range.start);
-        let length = part.range.len() as u32;
+    let start = |slice: &FileSlice| {
+        assert!(slice.range.start <= slice.range.end && slice.range.end <= BUFFER_BYTES);
+        let fd = Fd(slice.file.as_raw_fd());
+        let address = buffer.address().wrapping_add(slice.range.start);
+        let length = slice.range.len() as u32;
         let entry = match direction {
-            Direction::Read => opcode::Read::new(fd, address, length).offset(part.offset).build(),
-            Direction::Write => opcode::Write::new(fd, address, length).offset(part.offset).build(),
+            Direction::Read => opcode::Read::new(fd, address, length).offset(slice.offset).build(),
+            Direction::Write => opcode::Write::new(fd, address, length).offset(slice.offset).build(),
         };
-        // SAFETY: the range lies inside the buffer, the operation holds both it and the file, and
-        // no reference to the bytes is made until every operation has given its share back.
-        unsafe { ring::submit(entry, (buffer.clone(), part.file.clone())) }
+        // SAFETY: the range lies inside the buffer, the submission holds both it and the file, and
+        // no reference to the bytes is made until every submission has given its share back.
+        unsafe { ring::submit(entry, (buffer.clone(), slice.file.clone())) }
     };
-    let started: Vec<_> = segments.iter().map(start).collect();
-    let mut results = Vec::with_capacity(segments.len());
-    for (mut part, mut operation) in segments.into_iter().zip(started) {
+    let started: Vec<_> = slices.iter().map(start).collect();
+    let mut results = Vec::with_capacity(slices.len());
+    for (mut slice, mut submission) in slices.into_iter().zip(started) {
         results.push(loop {
-            match (operation.await.0, direction) {
-                (Ok(bytes), _) if bytes >= part.range.len() => break Ok(()),
+            let (result, _) = submission.await;
+            match (result, direction) {
+                (Ok(bytes), _) if bytes >= slice.range.len() => break Ok(()),
                 (Ok(0), Direction::Read) => break Err(io::ErrorKind::UnexpectedEof.into()),
                 (Ok(0), Direction::Write) => break Err(io::ErrorKind::WriteZero.into()),
-                (Ok(bytes), _) => part = part.after(bytes),
+                (Ok(bytes), _) => slice = slice.after(bytes),
                 (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => {}
                 (Err(error), _) => break Err(error),
             }
-            operation = start(&part);
+            submission = start(&slice);
         });
     }
-    (Rc::into_inner(buffer).expect("every operation has completed"), results)
+    (Rc::into_inner(buffer).expect("every submission has completed"), results)
 }

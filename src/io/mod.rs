@@ -1,10 +1,12 @@
 //! The system layer: io_uring and epoll behind one set of calls, with the buffers, queues and
-//! pinned threads they run on. All of the crate's `unsafe` is here.
+//! I/O threads that they run on. It touches disks, sockets and the scheduler, and knows nothing of transfers.
+//! All of the crate's `unsafe` is here.
 #![allow(unsafe_code)]
 
 mod buffer;
 pub mod cores;
 pub mod file;
+mod paths;
 mod queue;
 mod ring;
 mod socket;
@@ -13,8 +15,8 @@ mod thread;
 mod zero_copy;
 
 pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
+pub use paths::{PATHS, Paths};
 pub use queue::Queue;
 pub use ring::submit_queued;
 pub use socket::{Backlog, Socket, Stable, backlog, is_local};
 pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main};
-pub use zero_copy::{PATHS, Paths};

@@ -1,4 +1,4 @@
-//! The ring between two stages: bounded, lock-free, with sleeping consumers.
+//! The queue between two stages of the pipeline: bounded and lock-free, with consumers that sleep. Touches only memory.
 
 use std::pin::pin;
 
@@ -30,10 +30,10 @@ impl<T> Queue<T> {
         self.items.pop()
     }
 
-    /// Cancel-safe: an item is taken only by the poll that returns it.
+    /// Waits for an item. Cancelling the wait loses none, because an item is taken only by the poll that returns it.
     pub async fn pop(&self) -> T {
         loop {
-            // Enlist before looking, so that two quick pushes wake two consumers.
+            // The consumer enlists before it looks, so that two quick pushes wake two consumers.
             let mut arrival = pin!(self.arrival.notified());
             arrival.as_mut().enable();
             if let Some(item) = self.items.pop() {

@@ -1,4 +1,5 @@
-//! Submits single-completion operations to this thread's tokio-uring runtime.
+//! Owns an I/O thread's tokio-uring runtime, and submits entries that have a single completion. Touches whatever
+//! those entries name.
 
 use std::cell::Cell;
 use std::io;
@@ -13,23 +14,24 @@ thread_local! {
     static IN_FLIGHT: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Small, because some kernels charge rings to `RLIMIT_MEMLOCK`. A full ring is simply submitted.
+/// The ring is small, because some kernels charge rings to `RLIMIT_MEMLOCK`. A full ring is simply submitted.
 const RING_ENTRIES: u32 = 32;
-/// Room for every read or write of a few frames of small files.
+/// The completion queue has room for every read or write of a few frames of small files.
 const COMPLETION_ENTRIES: u32 = 2048;
 
 pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
-    let tried = |cooperative: bool| {
-        let mut options = tokio_uring::uring_builder();
-        options.setup_cqsize(COMPLETION_ENTRIES);
-        if cooperative {
-            options.setup_coop_taskrun();
-        }
-        options.build(RING_ENTRIES).map(|_| options)
-    };
-    // Kernels before 5.19 refuse the flag. A bare ring finds out, because tokio-uring leaks
+    let mut plain = tokio_uring::uring_builder();
+    plain.setup_cqsize(COMPLETION_ENTRIES);
+    let mut cooperative = plain.clone();
+    cooperative.setup_coop_taskrun();
+    // Kernels before 5.19 refuse the cooperative flag. A bare ring finds out, because tokio-uring leaks
     // descriptors when its own attempt fails.
-    let options = tried(true).or_else(|_| tried(false))?;
+    let options = if cooperative.build(RING_ENTRIES).is_ok() {
+        cooperative
+    } else {
+        plain.build(RING_ENTRIES)?;
+        plain
+    };
     tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES).uring_builder(&options))
 }
 
@@ -37,8 +39,6 @@ pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
 pub(super) fn run(runtime: &tokio_uring::Runtime, work: impl Future<Output = ()>) {
     ACTIVE.set(true);
     runtime.block_on(async {
-        // Made now, because it also lets the kernel's helper threads leave this thread's core.
-        super::zero_copy::second_ring();
         work.await;
         // Dropping the runtime would free buffers that the kernel still uses.
         while IN_FLIGHT.get() > 0 {
@@ -47,19 +47,33 @@ pub(super) fn run(runtime: &tokio_uring::Runtime, work: impl Future<Output = ()>
     });
 }
 
-pub(super) fn active() -> bool {
+/// Whether this thread's I/O goes through a ring, rather than epoll.
+pub(super) fn is_active() -> bool {
     ACTIVE.get()
 }
 
 /// Starts the I/O that other tasks have queued. tokio-uring submits only when its thread parks,
 /// so call this before long work on the CPU.
 pub async fn submit_queued() {
-    if active() && IN_FLIGHT.get() > 0 {
+    if is_active() && IN_FLIGHT.get() > 0 {
         let _ = tokio_uring::no_op().await;
     }
 }
 
+/// Turns the result in a completion, which is a count or a negated error number, into Rust's form.
+pub(super) fn to_result(result: i32) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+}
+
+/// Counts one submission in `IN_FLIGHT` for as long as the ring keeps it.
 struct InFlight;
+
+impl InFlight {
+    fn begin() -> Self {
+        IN_FLIGHT.set(IN_FLIGHT.get() + 1);
+        Self
+    }
+}
 
 impl Drop for InFlight {
     fn drop(&mut self) {
@@ -67,6 +81,7 @@ impl Drop for InFlight {
     }
 }
 
+/// Hands what a submission held back to the caller, with the result.
 struct GiveBack<T>(PhantomData<T>);
 
 impl<T> OneshotOutputTransform for GiveBack<T> {
@@ -74,8 +89,7 @@ impl<T> OneshotOutputTransform for GiveBack<T> {
     type StoredData = (T, InFlight);
 
     fn transform_oneshot_output(self, (held, _): (T, InFlight), completion: cqueue::Entry) -> Self::Output {
-        let result = completion.result();
-        (usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)), held)
+        (to_result(completion.result()), held)
     }
 }
 
@@ -89,6 +103,5 @@ pub(super) unsafe fn submit<T: Unpin + 'static>(
     entry: squeue::Entry,
     held: T,
 ) -> impl Future<Output = (io::Result<usize>, T)> {
-    IN_FLIGHT.set(IN_FLIGHT.get() + 1);
-    UnsubmittedOneshot::new((held, InFlight), GiveBack(PhantomData), entry).submit()
+    UnsubmittedOneshot::new((held, InFlight::begin()), GiveBack(PhantomData), entry).submit()
 }

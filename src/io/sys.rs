@@ -1,4 +1,5 @@
-//! System calls that no safe crate offers.
+//! System calls that no safe crate offers. They touch the files that they are given, `/proc/sys`, and the process's
+//! limit on descriptors.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -50,14 +51,16 @@ pub fn start_write_back(file: &File, offset: u64, length: u64) {
 /// Waits for the file's writes that are under way, and reports any that failed.
 pub fn finish_write_back(file: &File) -> io::Result<()> {
     // SAFETY: the call takes only numbers and an open descriptor.
-    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) }).map(drop)
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WAIT_BEFORE) })?;
+    Ok(())
 }
 
 /// Writes back every dirty page of the file, without flushing the drive's cache.
 pub fn write_back(file: &File) -> io::Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     // SAFETY: the call takes only numbers and an open descriptor.
-    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) }).map(drop)
+    check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) })?;
+    Ok(())
 }
 
 /// Syncs a directory. File systems that have no such call, such as SMB before Linux 4.17 and some
@@ -74,13 +77,16 @@ pub fn sync_dir(dir: impl AsFd) -> io::Result<()> {
     }
 }
 
-/// How many pages of a range are in the page cache. Needs Linux 6.5, and may need write permission.
+/// How many pages of a range are in the page cache. The call needs Linux 6.5, and may need write permission.
 pub fn cached_pages(file: &File, offset: u64, length: u64) -> io::Result<u64> {
     const SYS_CACHESTAT: libc::c_long = 451;
-    let (range, mut counts) = ([offset, length], [0u64; 5]);
+    let range = [offset, length];
+    let mut counts = [0u64; 5];
     // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`.
     let result = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0) };
-    check(result as libc::c_int).map(|_| counts[0])
+    check(result as libc::c_int)?;
+    let [cached, ..] = counts;
+    Ok(cached)
 }
 
 fn fcntl(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Result<libc::c_int> {
@@ -88,20 +94,21 @@ fn fcntl(file: &File, command: libc::c_int, argument: libc::c_int) -> io::Result
     check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
 }
 
-/// Takes a read lease, which lasts until the file is closed. It fails with `WouldBlock` if anyone
+/// Takes a file lease for reading, which lasts until the file is closed. The call fails with `WouldBlock` if anyone
 /// has the file open for writing.
 pub fn take_read_lease(file: &File) -> io::Result<()> {
     const F_SETSIG: libc::c_int = 10;
-    // A broken lease raises SIGIO, which would end the process. SIGURG is ignored by default.
+    // A broken file lease raises SIGIO, which would end the process. SIGURG is ignored by default.
     fcntl(file, F_SETSIG, libc::SIGURG)?;
-    fcntl(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+    fcntl(file, libc::F_SETLEASE, libc::F_RDLCK)?;
+    Ok(())
 }
 
 pub fn release_lease(file: &File) {
     let _ = fcntl(file, libc::F_SETLEASE, libc::F_UNLCK);
 }
 
-/// False once someone has begun to open the leased file for writing.
+/// Whether the file lease still stands. It is broken once someone begins to open the file for writing.
 pub fn holds_read_lease(file: &File) -> bool {
     fcntl(file, libc::F_GETLEASE, 0).is_ok_and(|lease| lease == libc::F_RDLCK)
 }
@@ -113,7 +120,7 @@ pub fn reserve_descriptors() {
     let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32);
 }
 
-/// One of the numbers in a file under `/proc/sys`.
+/// Reads one of the numbers in a file under `/proc/sys`.
 pub fn sysctl(name: &str, index: usize) -> Option<u64> {
     std::fs::read_to_string(format!("/proc/sys/{name}")).ok()?.split_whitespace().nth(index)?.parse().ok()
 }
