@@ -1,5 +1,5 @@
 //! POSIX ACLs as the kernel encodes them, and the arithmetic that keeps a copy from granting more
-//! than its source. A plain mode is an ACL of three entries.
+//! than its source. A plain mode is an ACL of three entries. Touches nothing.
 
 const VERSION: [u8; 4] = 2u32.to_le_bytes();
 const OWNER: u16 = 0x01;
@@ -12,24 +12,24 @@ const OTHER: u16 = 0x20;
 const ALL_RIGHTS: u16 = 0o7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Entry {
+struct AclEntry {
     tag: u16,
     rights: u16,
     id: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Acl(Vec<Entry>);
+pub struct Acl(Vec<AclEntry>);
 
 impl Acl {
     pub fn from_mode(mode: u32) -> Self {
-        let entry = |tag| Entry { tag, rights: 0, id: u32::MAX };
+        let entry = |tag| AclEntry { tag, rights: 0, id: u32::MAX };
         Self(vec![entry(OWNER), entry(GROUP), entry(OTHER)]).with_mode(mode)
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (entries, []) = bytes.strip_prefix(&VERSION)?.as_chunks::<8>() else { return None };
-        let entry = |bytes: &[u8; 8]| Entry {
+        let entry = |bytes: &[u8; 8]| AclEntry {
             tag: u16::from_le_bytes([bytes[0], bytes[1]]),
             rights: u16::from_le_bytes([bytes[2], bytes[3]]) & ALL_RIGHTS,
             id: u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]),
@@ -38,7 +38,7 @@ impl Acl {
         [OWNER, GROUP, OTHER].iter().all(|&tag| acl.has(tag)).then_some(acl)
     }
 
-    /// `None` if a mode says it all.
+    /// The value of the extended attribute, or `None` if a plain mode says it all.
     pub fn encode(&self) -> Option<Vec<u8>> {
         self.has(MASK).then(|| {
             let mut bytes = VERSION.to_vec();
@@ -62,25 +62,29 @@ impl Acl {
     }
 
     fn with_rights(mut self, tag: u16, rights: u16) -> Self {
-        self.0.iter_mut().filter(|entry| entry.tag == tag).for_each(|entry| entry.rights = rights & ALL_RIGHTS);
+        for entry in &mut self.0 {
+            if entry.tag == tag {
+                entry.rights = rights & ALL_RIGHTS;
+            }
+        }
         self
     }
 
     /// The entry that a mode's group bits stand for.
-    fn middle(&self) -> u16 {
+    fn group_bits_tag(&self) -> u16 {
         if self.has(MASK) { MASK } else { GROUP }
     }
 
     pub fn mode(&self) -> u32 {
         let rights = |tag| u32::from(self.common_rights(&[tag]));
-        rights(OWNER) << 6 | rights(self.middle()) << 3 | rights(OTHER)
+        rights(OWNER) << 6 | rights(self.group_bits_tag()) << 3 | rights(OTHER)
     }
 
-    /// What `chmod` makes of it.
+    /// What `chmod` makes of the ACL.
     pub fn with_mode(self, mode: u32) -> Self {
-        let middle = self.middle();
+        let group_bits_tag = self.group_bits_tag();
         let mode = (mode & 0o777) as u16;
-        self.with_rights(OWNER, mode >> 6).with_rights(middle, mode >> 3).with_rights(OTHER, mode)
+        self.with_rights(OWNER, mode >> 6).with_rights(group_bits_tag, mode >> 3).with_rights(OTHER, mode)
     }
 
     /// What a new file with this mode gets from this default ACL.
@@ -89,7 +93,7 @@ impl Acl {
         self.with_mode(mode & allowed)
     }
 
-    /// For a file that has another group than its source. The members of the new group were among
+    /// Narrows the ACL for a file that has another group than its source. The members of the new group were among
     /// the others at the source, and those of the old group are among the others now.
     pub fn for_another_group(self) -> Self {
         let group = self.common_rights(&[GROUP, NAMED_GROUP, OTHER]);
@@ -112,11 +116,11 @@ mod tests {
 
     /// The kernel's check of one right, for a user who is not the owner.
     fn allows(acl: &Acl, file_group: u32, user: u32, groups: u32, right: u16) -> bool {
-        let grants = |entry: &Entry| entry.rights & acl.common_rights(&[MASK]) & right != 0;
+        let grants = |entry: &AclEntry| entry.rights & acl.common_rights(&[MASK]) & right != 0;
         if let Some(entry) = acl.0.iter().find(|entry| entry.tag == NAMED_USER && entry.id == user) {
             return grants(entry);
         }
-        let is_member = |entry: &&Entry| match entry.tag {
+        let is_member = |entry: &&AclEntry| match entry.tag {
             GROUP => groups >> file_group & 1 == 1,
             NAMED_GROUP => groups >> entry.id & 1 == 1,
             _ => false,
@@ -131,7 +135,7 @@ mod tests {
         for _ in 0..3000 {
             let mut source = Acl::from_mode(random.u32(..0o1000));
             if random.bool() {
-                let mut entry = |tag, id| Entry { tag, rights: random.u16(..8), id };
+                let mut entry = |tag, id| AclEntry { tag, rights: random.u16(..8), id };
                 source.0.extend([entry(MASK, u32::MAX), entry(NAMED_USER, 0), entry(NAMED_GROUP, 2)]);
                 source.0.truncate(random.usize(4..=6));
                 assert_eq!(Acl::parse(&source.encode().unwrap()).unwrap(), source);

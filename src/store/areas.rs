@@ -1,25 +1,35 @@
-//! Finds the staging directory for each file, so that publishing it is one rename.
+//! Finds the staging directory for each file, so that publishing it is one rename. Makes and removes those directories
+//! on disk.
 //!
-//! The one at the top serves the top's own mount. Each mount further down gets another, which is
-//! there only while it holds something, because it lies among the user's files.
+//! The staging directory at the top serves the top's own mount. Each mount further down gets a nested one, which is
+//! there only while it holds something, because it lies among the user's files. A *host* is the directory that a
+//! staging directory is in.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Doing, Mount, Owner, Result, Staging, Tree};
+use super::error::{Doing, Result};
+use super::staging::{Owner, Staging};
+use super::tree::Tree;
+use super::volume::Mount;
 use crate::wire::RelPath;
+
+/// The answer to the latest question, because files tend to arrive directory by directory.
+struct LatestHost {
+    dir: RelPath,
+    host: RelPath,
+}
 
 pub struct StagingAreas {
     tree: Tree,
     owner: Owner,
-    /// An error if the top is closed to us. Directories further down may still be open.
+    /// The top's staging directory, or an error if the top is closed to us. Directories further down may still be open.
     top: Result<Staging>,
-    /// By the directory that holds each. Held shared while an entry is made in one.
+    /// The nested staging directories, by host. The lock is held shared while an entry is made in one.
     nested: RwLock<HashMap<RelPath, Staging>>,
-    /// The latest directory asked about, and the host of its staging directory.
-    latest: Mutex<Option<(RelPath, RelPath)>>,
+    latest: Mutex<Option<LatestHost>>,
 }
 
 impl StagingAreas {
@@ -63,12 +73,14 @@ impl StagingAreas {
     /// The first of the hosts that takes a staging directory. Failing that, a file is staged at the top and copied.
     fn host_for(&self, path: &RelPath) -> Result<RelPath> {
         let parent = path.parent();
-        if let Some((_, host)) = self.latest.lock().as_ref().filter(|(dir, _)| *dir == parent) {
-            return Ok(host.clone());
+        if let Some(latest) = &*self.latest.lock()
+            && latest.dir == parent
+        {
+            return Ok(latest.host.clone());
         }
         let hosts = self.hosts_for(path)?;
         let host = hosts.into_iter().find(|host| host.is_root() || self.open_nested(host).is_ok()).unwrap_or_default();
-        *self.latest.lock() = Some((parent, host.clone()));
+        *self.latest.lock() = Some(LatestHost { dir: parent, host: host.clone() });
         Ok(host)
     }
 
@@ -93,14 +105,14 @@ impl StagingAreas {
         }
     }
 
-    /// The directories that hold a nested area now.
+    /// The directories that hold a nested staging directory now.
     pub fn hosts(&self) -> Vec<RelPath> {
         self.nested.read().keys().cloned().collect()
     }
 
-    /// Removes the nested areas that are empty.
+    /// Removes the nested staging directories that are empty.
     pub fn tidy(&self) {
-        self.latest.lock().take();
+        *self.latest.lock() = None;
         if let Some(mut nested) = self.nested.try_write().filter(|nested| !nested.is_empty()) {
             nested.retain(|_, staging| !staging.try_remove(&self.tree));
         }
@@ -108,13 +120,17 @@ impl StagingAreas {
 
     /// Removes partial files that nobody has touched for `idle`.
     pub fn reclaim(&self, idle: Duration) {
-        self.top.iter().chain(self.nested.read().values()).for_each(|staging| staging.reclaim(idle));
+        for staging in self.top.iter().chain(self.nested.read().values()) {
+            staging.reclaim(idle);
+        }
         self.tidy();
     }
 
-    /// For the end of a copy into a directory that is not a `DATA_DIR`.
+    /// Removes every empty staging directory, at the end of a copy into a directory that is not a `DATA_DIR`.
     pub fn remove_if_empty(&self) {
-        self.top.iter().chain(self.nested.read().values()).for_each(|staging| staging.remove_if_empty(&self.tree));
+        for staging in self.top.iter().chain(self.nested.read().values()) {
+            staging.remove_if_empty(&self.tree);
+        }
     }
 
     pub fn is_in_place(&self) -> bool {

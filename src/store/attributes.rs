@@ -1,4 +1,4 @@
-//! Reads and sets owners, modes, ACLs, extended attributes and mtimes.
+//! Reads and sets owners, modes, ACLs, extended attributes and mtimes. Touches the disk.
 //!
 //! A copy never grants access that its source does not, unless the destination's directory asks for
 //! that with its setgid bit or a default ACL. What a destination refuses costs access, not the file.
@@ -12,12 +12,12 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
 use super::acl::Acl;
-use super::{Dir, stat_of};
-use crate::wire::{Attributes, Kind, Meta, Outline, Xattrs, fingerprint};
+use super::dir::{Dir, stat_of};
+use crate::wire::{Attributes, Kind, Meta, Outline, Stat, Xattrs, fingerprint};
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
-/// The other namespaces hold capabilities, security labels and the like, which grant privileges.
+/// Only this namespace is copied. The others hold capabilities, security labels and the like, which grant privileges.
 const USER_PREFIX: &[u8] = b"user.";
 /// Linux's limit on one value, and on the list of names.
 const MOST_VALUE_BYTES: usize = 64 << 10;
@@ -52,7 +52,7 @@ impl std::fmt::Display for Shortfall {
 
 pub type Shortfalls = BTreeSet<Shortfall>;
 
-/// Whether a change was made. False if the file system or our rights rule it out.
+/// Whether a call made its change. The result is false if the file system or our rights rule it out.
 fn was_allowed(result: rustix::io::Result<()>) -> io::Result<bool> {
     match result {
         Ok(()) => Ok(true),
@@ -98,20 +98,22 @@ fn collect_xattrs(
     let mut xattrs = Xattrs::new();
     let mut user_bytes = 0;
     for name in names.split(|&byte| byte == 0) {
-        let is_users = name.starts_with(USER_PREFIX);
-        if !is_users && name != ACCESS_ACL && name != DEFAULT_ACL {
+        let is_user_xattr = name.starts_with(USER_PREFIX);
+        if !is_user_xattr && name != ACCESS_ACL && name != DEFAULT_ACL {
             continue;
         }
         let value = match fetch(|buffer| get(name, buffer)) {
-            // These follow the file's own permissions, and ACLs do not.
-            Err(error) if is_users && error.kind() == io::ErrorKind::PermissionDenied => None,
+            // Reading a `user.` attribute takes permission to read the file. Reading an ACL does not.
+            Err(error) if is_user_xattr && error.kind() == io::ErrorKind::PermissionDenied => None,
             value => value?,
         };
         let Some(value) = value else { continue };
-        user_bytes += if is_users { name.len() + value.len() } else { 0 };
-        if is_users && user_bytes > MOST_USER_BYTES {
-            warn_of_excess();
-            continue;
+        if is_user_xattr {
+            user_bytes += name.len() + value.len();
+            if user_bytes > MOST_USER_BYTES {
+                warn_of_excess();
+                continue;
+            }
         }
         xattrs.insert(name.into(), value);
     }
@@ -123,7 +125,7 @@ pub fn read_xattrs(fd: impl AsFd) -> io::Result<Xattrs> {
     collect_xattrs(|buffer| fs::flistxattr(&fd, buffer), |name, buffer| fs::fgetxattr(&fd, name, buffer))
 }
 
-/// The same for a directory, which need not be readable.
+/// The ACLs and `user.` attributes of a directory, which need not be readable.
 pub fn read_dir_xattrs(dir: &Dir) -> io::Result<Xattrs> {
     let path = dir.proc_path();
     collect_xattrs(|buffer| fs::listxattr(&path, buffer), |name, buffer| fs::getxattr(&path, name, buffer))
@@ -153,23 +155,25 @@ impl Inheritance {
         })
     }
 
-    /// For `dir` itself, which is in this directory: how it was set up for sharing stays.
+    /// The inheritance to use for `dir` itself, a child of this directory, so that the way it was set up for sharing stays.
     ///
-    /// Its ACLs may instead be an earlier copy's, and revoked at the source since. So they stay only if
-    /// it `is_empty`, or has a setgid bit of its own, which no copy gives.
+    /// The ACLs of `dir` may instead be an earlier copy's, and revoked at the source since. So they stay only if
+    /// `dir` `is_empty`, or has a setgid bit of its own, which no copy gives.
     pub fn keeping_setup_of(self, dir: &Dir, is_empty: impl FnOnce() -> bool) -> io::Result<Self> {
         let own = Self::of(dir)?;
         let group = own.group.or(self.group);
         let has_own_acl = own.default_acl.is_some() && own.default_acl != self.default_acl;
-        if !has_own_acl || !(group != self.group || is_empty()) {
+        let keeps_own_acl = has_own_acl && (group != self.group || is_empty());
+        if !keeps_own_acl {
             return Ok(Self { group, ..self });
         }
         let access_acl = read_dir_xattrs(dir)?.get(ACCESS_ACL).and_then(|bytes| Acl::parse(bytes));
         Ok(Self { group, access_acl, default_acl: own.default_acl })
     }
 
-    pub fn keep_acl_only_from(&mut self, origin: &Self) {
-        if self.default_acl != origin.default_acl {
+    /// Drops the inherited ACL, unless `other` hands down the same one.
+    pub fn keep_acl_only_from(&mut self, other: &Self) {
+        if self.default_acl != other.default_acl {
             *self = Self { group: self.group, ..Self::default() };
         }
     }
@@ -199,15 +203,15 @@ pub fn creation_mode(attributes: &Attributes) -> u32 {
     access_of(attributes).for_another_group().flattened().mode() | 0o600
 }
 
-fn times(meta: &Meta) -> Timestamps {
+fn to_timestamps(meta: &Meta) -> Timestamps {
     let last_modification = Timespec { tv_sec: meta.mtime.seconds, tv_nsec: meta.mtime.nanos.min(999_999_999).into() };
     // Many FUSE file systems ignore an mtime that comes without an atime.
     Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }, last_modification }
 }
 
-/// Returns whether it was allowed.
+/// Returns whether the change was allowed.
 pub(super) fn set_mtime(fd: impl AsFd, meta: &Meta) -> io::Result<bool> {
-    was_allowed(fs::futimens(fd, &times(meta)))
+    was_allowed(fs::futimens(fd, &to_timestamps(meta)))
 }
 
 /// Tries for the source's owner, as root only, and for its group. Returns whether either was changed.
@@ -222,7 +226,8 @@ fn set_ids(
         has_changed |= was_allowed(chown(Some(Uid::from_raw(wanted.uid)), None))?;
     }
     // A file that merely has its writer's group yields to a setgid directory, as it would under cp.
-    let own_group = Some(wanted.gid).filter(|&gid| inherited.group.is_none() || gid != getegid().as_raw());
+    let yields = inherited.group.is_some() && wanted.gid == getegid().as_raw();
+    let own_group = if yields { None } else { Some(wanted.gid) };
     for gid in own_group.into_iter().chain(inherited.group).filter(|&gid| gid != u32::MAX) {
         if gid == now.gid {
             break;
@@ -237,8 +242,12 @@ fn set_ids(
 /// One file or directory whose attributes are being set.
 struct Setter<'a> {
     fd: BorrowedFd<'a>,
-    /// The extended attributes that it had at first.
+    /// The stat, as of the last change of owner or group.
+    stat: Stat,
+    /// The extended attributes that the entry had at first.
     present: Xattrs,
+    wanted: &'a Attributes,
+    inherited: &'a Inheritance,
     shortfalls: Shortfalls,
 }
 
@@ -256,11 +265,20 @@ impl Setter<'_> {
         }
     }
 
-    /// With `drops_others`, attributes that the source lacks are removed.
-    fn set_user_xattrs(&mut self, wanted: &Xattrs, mode: u32, drops_others: bool) -> io::Result<()> {
-        let names = wanted.keys().chain(self.present.keys().filter(|_| drops_others));
+    fn is_dir(&self) -> bool {
+        self.stat.kind == Kind::Dir
+    }
+
+    /// A file loses the attributes that its source lacks. A directory keeps them.
+    fn set_user_xattrs(&mut self) -> io::Result<()> {
+        let wanted = &self.wanted.xattrs;
         let differs = |name: &&Vec<u8>| name.starts_with(USER_PREFIX) && wanted.get(*name) != self.present.get(*name);
-        let names: BTreeSet<_> = names.filter(differs).cloned().collect();
+        let mut names: BTreeSet<_> = wanted.keys().filter(differs).cloned().collect();
+        if !self.is_dir() {
+            names.extend(self.present.keys().filter(differs).cloned());
+        }
+        // Changing these attributes takes write permission.
+        let mode = self.stat.meta.mode;
         if !names.is_empty() && mode & 0o200 == 0 {
             was_allowed(fs::fchmod(self.fd, Mode::from_raw_mode(mode | 0o200)))?;
         }
@@ -272,69 +290,102 @@ impl Setter<'_> {
         Ok(())
     }
 
-    /// Returns the mode that goes with what could be set.
-    fn set_access_acl(&mut self, acl: Acl) -> io::Result<u32> {
+    fn set_owner_and_group(&mut self) -> io::Result<()> {
+        let fd = self.fd;
+        // Some file systems report success and change nothing, so the result is read back.
+        if set_ids(|uid, gid| fs::fchown(fd, uid, gid), &self.stat.meta, &self.wanted.meta, self.inherited)? {
+            self.stat = stat_of(fd)?;
+        }
+        if self.stat.meta.uid != self.wanted.meta.uid && geteuid().is_root() {
+            self.shortfalls.insert(Shortfall::Owner);
+        }
+        Ok(())
+    }
+
+    /// A source that lies under a default ACL has inherited already, so the destination's is not added.
+    fn may_inherit(&self) -> bool {
+        !self.wanted.under_default_acl
+    }
+
+    /// The source's ACL, or the inherited one if the source has none. Either is narrowed if the group is not right.
+    fn choose_access(&mut self) -> Acl {
+        let mut access = access_of(self.wanted);
+        if let Some(inherited_acl) = &self.inherited.access_acl
+            && self.may_inherit()
+            && access.encode().is_none()
+        {
+            access = inherited_acl.clone().inherited_with_mode(self.wanted.meta.mode);
+        }
+        let gid = self.stat.meta.gid;
+        if gid == self.wanted.meta.gid || self.inherited.group == Some(gid) {
+            return access;
+        }
+        let narrowed = access.clone().for_another_group();
+        if narrowed != access {
+            self.shortfalls.insert(Shortfall::Group);
+        }
+        narrowed
+    }
+
+    /// Returns the permission bits that go with what could be set.
+    fn set_access_acl(&mut self) -> io::Result<u32> {
+        let acl = self.choose_access();
         if self.set_xattr(ACCESS_ACL, acl.encode().as_ref())? {
             return Ok(acl.mode());
         }
         self.shortfalls.insert(Shortfall::Acl);
         Ok(acl.flattened().mode())
     }
+
+    fn set_default_acl(&mut self) -> io::Result<()> {
+        let inherited = if self.may_inherit() { self.inherited.default_acl.as_ref() } else { None };
+        if !self.set_xattr(DEFAULT_ACL, self.wanted.xattrs.get(DEFAULT_ACL).or(inherited))? {
+            self.shortfalls.insert(Shortfall::Acl);
+        }
+        Ok(())
+    }
+
+    /// The sticky bit is the source's, and a directory keeps its own setgid bit.
+    fn set_mode(&mut self, permissions: u32) -> io::Result<()> {
+        let setgid = if self.is_dir() { self.stat.meta.mode & SETGID } else { 0 };
+        let mode = permissions | self.wanted.meta.mode & STICKY | setgid;
+        // Setting extended attributes can change the mode. Without any, the earlier stat is good and saves a call.
+        let may_have_changed = !self.present.is_empty() || !self.wanted.xattrs.is_empty() || self.inherited.has_acl();
+        if (mode != self.stat.meta.mode || may_have_changed) && stat_of(self.fd)?.meta.mode != mode {
+            was_allowed(fs::fchmod(self.fd, Mode::from_raw_mode(mode)))?;
+            if stat_of(self.fd)?.meta.permissions() != mode & !SETGID {
+                self.shortfalls.insert(Shortfall::Mode);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Gives an open file or directory these attributes, as far as the destination allows.
 pub fn apply(fd: impl AsFd, attributes: &Attributes, inherited: &Inheritance) -> io::Result<Shortfalls> {
     let fd = fd.as_fd();
-    let wanted = &attributes.meta;
-    let mut now = stat_of(fd)?;
-    let is_dir = now.kind == Kind::Dir;
-    let mut setter = Setter { fd, present: read_xattrs(fd)?, shortfalls: Shortfalls::new() };
-    setter.set_user_xattrs(&attributes.xattrs, now.meta.mode, !is_dir)?;
-
-    // Some file systems report success and change nothing, so the result is read back.
-    if set_ids(|uid, gid| fs::fchown(fd, uid, gid), &now.meta, wanted, inherited)? {
-        now = stat_of(fd)?;
+    let stat = stat_of(fd)?;
+    let present = read_xattrs(fd)?;
+    let mut setter = Setter { fd, stat, present, wanted: attributes, inherited, shortfalls: Shortfalls::new() };
+    setter.set_user_xattrs()?;
+    setter.set_owner_and_group()?;
+    let permissions = setter.set_access_acl()?;
+    if setter.is_dir() {
+        setter.set_default_acl()?;
     }
-    if now.meta.uid != wanted.uid && geteuid().is_root() {
-        setter.shortfalls.insert(Shortfall::Owner);
-    }
-    let has_right_group = now.meta.gid == wanted.gid || inherited.group == Some(now.meta.gid);
-
-    let may_inherit = !attributes.under_default_acl;
-    let mut access = access_of(attributes);
-    if let Some(acl) = inherited.access_acl.clone().filter(|_| may_inherit && access.encode().is_none()) {
-        access = acl.inherited_with_mode(wanted.mode);
-    }
-    if !has_right_group && access != access.clone().for_another_group() {
-        access = access.for_another_group();
-        setter.shortfalls.insert(Shortfall::Group);
-    }
-    let mode = setter.set_access_acl(access)? | wanted.mode & STICKY | if is_dir { now.meta.mode & SETGID } else { 0 };
-    if is_dir {
-        let default_acl = attributes.xattrs.get(DEFAULT_ACL).or(inherited.default_acl.as_ref().filter(|_| may_inherit));
-        if !setter.set_xattr(DEFAULT_ACL, default_acl)? {
-            setter.shortfalls.insert(Shortfall::Acl);
-        }
-    }
-
-    let may_have_changed = !setter.present.is_empty() || !attributes.xattrs.is_empty() || inherited.has_acl();
-    if (mode != now.meta.mode || may_have_changed) && stat_of(fd)?.meta.mode != mode {
-        was_allowed(fs::fchmod(fd, Mode::from_raw_mode(mode)))?;
-        if stat_of(fd)?.meta.permissions() != mode & !SETGID {
-            setter.shortfalls.insert(Shortfall::Mode);
-        }
-    }
-    if !set_mtime(fd, wanted)? {
+    setter.set_mode(permissions)?;
+    if !set_mtime(fd, &attributes.meta)? {
         setter.shortfalls.insert(Shortfall::Mtime);
     }
     Ok(setter.shortfalls)
 }
 
-/// The same for the link `name` in `dir`. A link has no mode, so nothing is lost if this is refused.
+/// Works like `apply`, for the link `name` in `dir`. A link has no mode, so a refusal costs no access.
 pub(super) fn apply_to_link(dir: &Dir, name: &[u8], now: &Meta, wanted: &Meta) -> io::Result<()> {
     let chown = |uid, gid| fs::chownat(dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW);
     set_ids(chown, now, wanted, &Inheritance::default())?;
-    was_allowed(fs::utimensat(dir, name, &times(wanted), AtFlags::SYMLINK_NOFOLLOW)).map(drop)
+    was_allowed(fs::utimensat(dir, name, &to_timestamps(wanted), AtFlags::SYMLINK_NOFOLLOW))?;
+    Ok(())
 }
 
 /// Whether a directory keeps anyone from listing or entering it.
@@ -342,6 +393,7 @@ pub fn is_private(attributes: &Attributes) -> bool {
     access_of(attributes).flattened().mode() & 0o055 != 0o055
 }
 
+/// Tries to give `dir` this group, and returns whether it now has it.
 fn take_group(dir: &Dir, gid: u32) -> io::Result<bool> {
     was_allowed(fs::fchown(dir, None, Some(Gid::from_raw_unchecked(gid))))?;
     Ok(stat_of(dir)?.meta.gid == gid)
@@ -379,18 +431,20 @@ pub fn difference(source: &Attributes, copy: &Outline) -> Option<&'static str> {
     let is_faithful = faithful.iter().any(|acl| is_copy_of(acl) || is_copy_of(&acl.clone().flattened()));
     let may_inherit = copy.under_default_acl && !source.under_default_acl && exact.encode().is_none();
     let is_inherited = may_inherit && copy.meta.mode & !source.meta.mode & 0o777 == 0;
-    let ours = outline(source);
+    let expected = outline(source);
     if !(is_faithful || is_inherited) || (source.meta.mode ^ copy.meta.mode) & STICKY != 0 {
         Some("the permissions differ")
-    } else if has_default_acl(&source.xattrs) && ours.default_acl != copy.default_acl {
+    } else if has_default_acl(&source.xattrs) && expected.default_acl != copy.default_acl {
         Some("the default ACL differs")
-    } else if ours.user_xattrs != copy.user_xattrs && source.xattrs.keys().any(|name| name.starts_with(USER_PREFIX)) {
+    } else if expected.user_xattrs != copy.user_xattrs && source.xattrs.keys().any(|name| name.starts_with(USER_PREFIX))
+    {
         Some("the extended attributes differ")
     } else {
         (source.meta.mtime != copy.meta.mtime).then_some("the mtime differs")
     }
 }
 
+/// What [`difference`] needs to know of a copy, with hashes in place of its extended attributes.
 pub fn outline(attributes: &Attributes) -> Outline {
     let user_xattrs: Vec<_> = attributes.xattrs.iter().filter(|(name, _)| name.starts_with(USER_PREFIX)).collect();
     Outline {

@@ -1,4 +1,5 @@
-//! Reading a file without changing what is in the page cache. The host also runs a database.
+//! Helps to read a file without changing what is in the page cache, which belongs to the database that the host also
+//! runs. Touches the cache, and reopens files.
 
 use std::fs::{File, OpenOptions};
 use std::io::IoSliceMut;
@@ -27,7 +28,7 @@ fn is_under_a_quarter(cached_pages: u64, range: &Range<u64>, page_bytes: u64) ->
     4 * cached_pages * page_bytes < pages.end - pages.start
 }
 
-/// Pages read ahead would make the next range look as if someone wanted it cached.
+/// Turns readahead off, because pages read ahead would make the next range look as if someone wanted it cached.
 pub fn stop_readahead(file: &File) {
     let _ = fadvise(file, 0, None, Advice::Random);
 }
@@ -41,7 +42,7 @@ pub fn is_cold(file: &File, range: &Range<u64>) -> bool {
     if let Ok(cached_pages) = sys::cached_pages(file, range.start, length) {
         return is_under_a_quarter(cached_pages, range, page_bytes());
     }
-    // Without that call, one byte stands for the range. Asking for it may start a read of its page.
+    // Without `cachestat`, one byte stands for the range. Asking for it may start a read of its page.
     stop_readahead(file);
     let middle = range.start + length / 2;
     preadv2(file, &mut [IoSliceMut::new(&mut [0])], middle, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
@@ -54,7 +55,7 @@ pub fn evict(file: &File, range: &Range<u64>) {
     let _ = fadvise(file, pages.start, NonZeroU64::new(pages.end - pages.start), Advice::DontNeed);
 }
 
-/// The same file, read past the cache. `None` where the file system cannot.
+/// Opens the same file for reading with `O_DIRECT`. Returns `None` where the file system cannot.
 pub fn reopen_direct(file: &File) -> Option<File> {
     reopen(file, File::options().read(true))
 }

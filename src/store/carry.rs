@@ -1,4 +1,5 @@
-//! Renames, and where the kernel cannot, as between two mounts, copies and then removes.
+//! Moves an entry by renaming it. Where the kernel cannot, as between two mounts, the entry is copied and then removed.
+//! Touches the disk.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +8,8 @@ use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::attributes::{self, Inheritance};
-use super::{Dir, content, stat_of, stored};
+use super::dir::{Dir, stat_of};
+use super::{content, stored};
 use crate::io::sys::sync_dir;
 use crate::wire::{Attributes, Kind, OWN_NAME_PREFIX};
 
@@ -27,18 +29,25 @@ pub enum Carried {
     Blocked,
 }
 
-/// One rename. Returns false if something is at `to` and `replace` is off.
+/// Makes one rename. Returns false if something is at `to` and `replace` is off.
 pub fn rename(from: Place<'_>, to: Place<'_>, replace: bool) -> io::Result<bool> {
     if !replace {
         match fs::renameat_with(from.dir, from.name, to.dir, to.name, RenameFlags::NOREPLACE) {
+            Ok(()) => return Ok(true),
             Err(Errno::EXIST) => return Ok(false),
             // NFS and many FUSE file systems lack the flag.
             Err(Errno::INVAL) if to.dir.stat_name(to.name).is_ok() => return Ok(false),
             Err(Errno::INVAL) => {}
-            other => return Ok(other.map(|()| true)?),
+            Err(error) => return Err(error.into()),
         }
     }
-    Ok(fs::renameat(from.dir, from.name, to.dir, to.name).map(|()| true)?)
+    rename_over(from, to)?;
+    Ok(true)
+}
+
+/// Makes one rename, which replaces whatever is at `to`.
+pub(super) fn rename_over(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
+    Ok(fs::renameat(from.dir, from.name, to.dir, to.name)?)
 }
 
 /// A name that is never replicated, for an entry on its way to `to`. What a crash left there is removed.
@@ -58,11 +67,10 @@ pub(super) fn move_entry(from: Place<'_>, to: Place<'_>, replace: bool) -> io::R
             if error.kind() == io::ErrorKind::ResourceBusy && from.dir.stat_name(from.name)?.kind == Kind::Dir => {}
         Err(error) => return Err(error),
     }
-    let carried = match from.dir.stat_name(from.name)?.kind {
-        Kind::Dir => carry_dir(from, to)?,
-        kind => carry_file(from, to, kind, replace)?,
-    };
-    Ok(if carried { Carried::Copied } else { Carried::Blocked })
+    match from.dir.stat_name(from.name)?.kind {
+        Kind::Dir => carry_dir(from, to),
+        kind => carry_file(from, to, kind, replace),
+    }
 }
 
 fn copy_file(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
@@ -73,8 +81,8 @@ fn copy_file(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
     let new = File::from(fs::openat(to.dir, to.name, flags | creation, Mode::RUSR | Mode::WUSR)?);
     content::copy(&old, &new, 0..stat.size)?;
     new.set_len(stat.size)?;
-    let kept = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat.meta.into() };
-    attributes::apply(&new, &kept, &Inheritance::default())?;
+    let original = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat.meta.into() };
+    attributes::apply(&new, &original, &Inheritance::default())?;
     new.sync_all()
 }
 
@@ -84,8 +92,8 @@ fn copy_link(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
     attributes::apply_to_link(to.dir, to.name, &to.dir.stat_name(to.name)?.meta, &old.meta)
 }
 
-/// The old entry goes only once the new one is durable.
-fn carry_file(from: Place<'_>, to: Place<'_>, kind: Kind, replace: bool) -> io::Result<bool> {
+/// Copies a file or a link into place. The old entry goes only once the new one is durable.
+fn carry_file(from: Place<'_>, to: Place<'_>, kind: Kind, replace: bool) -> io::Result<Carried> {
     let name = passing_name(to);
     let copy = Place { dir: to.dir, name: &name };
     let copied = match kind {
@@ -96,34 +104,36 @@ fn carry_file(from: Place<'_>, to: Place<'_>, kind: Kind, replace: bool) -> io::
     let placed = copied.and_then(|()| rename(copy, to, replace));
     if !matches!(placed, Ok(true)) {
         let _ = fs::unlinkat(copy.dir, copy.name, AtFlags::empty());
-        return placed;
+        return placed.map(|_| Carried::Blocked);
     }
     sync_dir(to.dir)?;
     fs::unlinkat(from.dir, from.name, AtFlags::empty())?;
-    Ok(true)
+    Ok(Carried::Copied)
 }
 
-fn carry_dir(from: Place<'_>, to: Place<'_>) -> io::Result<bool> {
+/// Makes a new directory and moves each entry into it. The old directory stays if it is a mount point or is not empty.
+fn carry_dir(from: Place<'_>, to: Place<'_>) -> io::Result<Carried> {
     let old = from.dir.enter(from.name, OFlags::RDONLY)?;
-    let kept = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat_of(&old)?.meta.into() };
+    let original = Attributes { xattrs: attributes::read_xattrs(&old)?, ..stat_of(&old)?.meta.into() };
     match fs::mkdirat(to.dir, to.name, Mode::RWXU) {
-        Err(Errno::EXIST) => return Ok(false),
+        Err(Errno::EXIST) => return Ok(Carried::Blocked),
         made => made?,
     }
     sync_dir(to.dir)?;
     let new = to.dir.enter(to.name, OFlags::RDONLY)?;
-    let _ = fs::fchmod(&old, Mode::from_raw_mode(kept.meta.mode | 0o700));
+    let _ = fs::fchmod(&old, Mode::from_raw_mode(original.meta.mode | 0o700));
     for entry in fs::Dir::read_from(&old)?.collect::<Result<Vec<_>, _>>()? {
         let name = entry.file_name().to_bytes();
         if name != b"." && name != b".." && !name.starts_with(OWN_NAME_PREFIX.as_bytes()) {
-            move_entry(Place { dir: &old, name }, Place { dir: &new, name }, false)?;
+            let replace = false;
+            move_entry(Place { dir: &old, name }, Place { dir: &new, name }, replace)?;
         }
     }
-    attributes::apply(&new, &kept, &Inheritance::default())?;
+    attributes::apply(&new, &original, &Inheritance::default())?;
     sync_dir(&new)?;
     sync_dir(&old)?;
     match fs::unlinkat(from.dir, from.name, AtFlags::REMOVEDIR) {
-        Err(Errno::BUSY | Errno::NOTEMPTY) => Ok(true),
-        removed => Ok(removed.map(|()| true)?),
+        Ok(()) | Err(Errno::BUSY | Errno::NOTEMPTY) => Ok(Carried::Copied),
+        Err(error) => Err(error.into()),
     }
 }

@@ -1,5 +1,5 @@
-//! Blocking work on a file's bytes: finding holes, hashing, comparing and copying. Time follows
-//! the data, not the holes.
+//! Works on a file's bytes: finding holes, hashing, comparing and copying. Touches the disk, for a time that grows
+//! with the data and not with the holes.
 
 use std::fs::File;
 use std::io;
@@ -58,36 +58,41 @@ pub fn read_into(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         return file.read_exact_at(bytes, offset);
     }
     cache::stop_readahead(file);
-    file.read_exact_at(bytes, offset).map(|()| cache::evict(file, &range))
+    file.read_exact_at(bytes, offset)?;
+    cache::evict(file, &range);
+    Ok(())
 }
 
 pub fn is_zero(bytes: &[u8]) -> bool {
+    // Within a block there is no early exit, so the compiler can use vector instructions.
     bytes.chunks(256).all(|block| block.iter().fold(0, |any, byte| any | byte) == 0)
 }
 
 /// A hash of the first and last blocks of a file's first `size` bytes: a cheap sign that a file
 /// which grew is still the same one.
 pub fn guard(file: &File, size: u64) -> io::Result<Hash> {
-    let head = size.min(GUARD_BYTES);
-    let tail = (size - head).min(GUARD_BYTES);
-    let mut bytes = vec![0; (head + tail) as usize];
-    let (first, last) = bytes.split_at_mut(head as usize);
+    let first_bytes = size.min(GUARD_BYTES);
+    let last_bytes = (size - first_bytes).min(GUARD_BYTES);
+    let mut bytes = vec![0; (first_bytes + last_bytes) as usize];
+    let (first, last) = bytes.split_at_mut(first_bytes as usize);
     read_into(file, 0, first)?;
-    read_into(file, size - tail, last)?;
+    read_into(file, size - last_bytes, last)?;
     Ok(hash(&bytes))
 }
 
 /// Visits each piece of `range` on the chunk grid where one of `files` has data, while `visit`
 /// returns true. Returns whether it always did.
-fn each_chunk(
+fn visit_chunks_with_data(
     files: &[&File],
     range: Range<u64>,
     mut visit: impl FnMut(Range<u64>) -> io::Result<bool>,
 ) -> io::Result<bool> {
     let mut offset = range.start;
     while offset < range.end {
-        let data =
-            files.iter().try_fold(u64::MAX, |first, file| next_data(file, offset).map(|data| data.min(first)))?;
+        let mut data = u64::MAX;
+        for file in files {
+            data = data.min(next_data(file, offset)?);
+        }
         if data >= range.end {
             break;
         }
@@ -104,7 +109,7 @@ fn each_chunk(
 pub fn digest(file: &File, range: Range<u64>) -> io::Result<Hash> {
     let mut buffer = Buffer::take();
     let mut sum = twox_hash::XxHash3_128::new();
-    each_chunk(&[file], range, |piece| {
+    visit_chunks_with_data(&[file], range, |piece| {
         let bytes = read(file, piece.clone(), &mut buffer)?;
         if !is_zero(bytes) {
             sum.write(&piece.start.to_le_bytes());
@@ -116,8 +121,9 @@ pub fn digest(file: &File, range: Range<u64>) -> io::Result<Hash> {
 }
 
 pub fn equal(one: &File, other: &File, range: Range<u64>) -> io::Result<bool> {
-    let (mut first, mut second) = (Buffer::take(), Buffer::take());
-    each_chunk(&[one, other], range, |piece| {
+    let mut first = Buffer::take();
+    let mut second = Buffer::take();
+    visit_chunks_with_data(&[one, other], range, |piece| {
         Ok(read(one, piece.clone(), &mut first)? == read(other, piece, &mut second)?)
     })
 }
@@ -128,31 +134,40 @@ pub fn copy(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
     for data in data_ranges(from, range) {
         let Range { start: mut offset, end } = data?;
         while offset < end {
-            let (mut read_at, mut write_at) = (offset, offset);
-            offset += match copy_file_range(from, Some(&mut read_at), to, Some(&mut write_at), (end - offset) as usize)
-            {
-                Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL) => {
-                    let piece = offset..chunk_end(offset).min(end);
-                    to.write_all_at(read(from, piece.clone(), &mut Buffer::take())?, offset)?;
-                    piece.end - offset
-                }
-                copied => copied? as u64,
-            };
+            offset += copy_some(from, to, offset..end)?;
         }
     }
     Ok(())
 }
 
+/// Copies the start of `range`, through a buffer if the kernel will not do it. Returns how many bytes were copied.
+fn copy_some(from: &File, to: &File, range: Range<u64>) -> io::Result<u64> {
+    let mut read_offset = range.start;
+    let mut write_offset = range.start;
+    let length = (range.end - range.start) as usize;
+    match copy_file_range(from, Some(&mut read_offset), to, Some(&mut write_offset), length) {
+        Ok(0) | Err(Errno::XDEV | Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL) => {
+            let end = chunk_end(range.start).min(range.end);
+            to.write_all_at(read(from, range.start..end, &mut Buffer::take())?, range.start)?;
+            Ok(end - range.start)
+        }
+        copied => Ok(copied? as u64),
+    }
+}
+
 /// Overwrites the data in `range` with zeros, where a hole cannot be made.
 pub fn write_zeros(file: &File, range: Range<u64>) -> io::Result<()> {
     let zeros = vec![0; CHUNK_BYTES as usize];
-    let write = |piece: Range<u64>| file.write_all_at(&zeros[..(piece.end - piece.start) as usize], piece.start);
-    each_chunk(&[file], range, |piece| write(piece).map(|()| true)).map(drop)
+    visit_chunks_with_data(&[file], range, |piece| {
+        file.write_all_at(&zeros[..(piece.end - piece.start) as usize], piece.start)?;
+        Ok(true)
+    })?;
+    Ok(())
 }
 
 pub fn is_all_zeros(file: &File, range: Range<u64>) -> io::Result<bool> {
     let mut buffer = Buffer::take();
-    each_chunk(&[file], range, |piece| read(file, piece, &mut buffer).map(is_zero))
+    visit_chunks_with_data(&[file], range, |piece| read(file, piece, &mut buffer).map(is_zero))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Opens a versioned redb file: migrates an older one, refuses a newer one, and sets a damaged one aside.
+//! Opens a versioned redb file: migrates an older one, refuses a newer one, and sets a damaged one aside. Touches the
+//! disk, and reads the clock to name what it sets aside.
 
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
@@ -12,9 +13,10 @@ use crate::wire::RelPath;
 /// Single numbers by name, among them the format version.
 pub const NUMBERS: TableDefinition<'_, &str, u64> = TableDefinition::new("numbers");
 const FORMAT: &str = "format";
-/// redb's default is 1 GiB.
+/// redb's default cache of 1 GiB is too much to take from the host.
 const CACHE_BYTES: usize = 32 << 20;
 
+/// Reads one of the [`NUMBERS`]. A number that was never written is 0.
 pub fn number(table: &impl ReadableTable<&'static str, u64>, name: &str) -> Result<u64> {
     Ok(table.get(name)?.map_or(0, |value| value.value()))
 }
@@ -34,7 +36,8 @@ pub fn page<V: redb::Value + 'static>(
     let after = after.map(RelPath::as_bytes).filter(|after| *after >= &keys.start[..] && *after < &keys.end[..]);
     let start = after.map_or(Bound::Included(&keys.start[..]), Bound::Excluded);
     for entry in table.range((start, Bound::Excluded(&keys.end[..])))?.take(most - paths.len()) {
-        paths.push(RelPath::new(entry?.0.value())?);
+        let (key, _) = entry?;
+        paths.push(RelPath::new(key.value())?);
     }
     Ok(paths)
 }
@@ -72,15 +75,17 @@ fn is_damage(error: &DatabaseError) -> bool {
 fn set_aside(path: &Path) -> std::io::Result<PathBuf> {
     let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string().replace(['-', ':'], "");
     let place = path.with_added_extension(format!("damaged-{time}"));
-    std::fs::rename(path, &place).map(|()| place)
+    std::fs::rename(path, &place)?;
+    Ok(place)
 }
 
-/// For a file that has had only this one format.
+/// Opens a file that has had only this one format.
 pub fn open(path: &Path, format: u64) -> Result<Database> {
     open_migrating(path, format, |found, _| bail!("no release wrote format {found}"))
 }
 
-/// `migrate` is given an older format, and brings the contents up to `format` in the same transaction.
+/// Opens a file that may be older. `migrate` is given the older format, and brings the contents up to `format` in the
+/// same transaction.
 pub fn open_migrating(
     path: &Path,
     format: u64,
@@ -143,7 +148,7 @@ mod tests {
     fn a_newer_format_is_refused_and_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("index");
-        drop(open(&path, 2).unwrap());
+        open(&path, 2).unwrap();
         assert!(format!("{:#}", open(&path, 1).unwrap_err()).contains("format 2 and this release reads format 1"));
         assert!(open(&path, 1).is_err() && open(&path, 2).is_ok());
     }
@@ -154,10 +159,12 @@ mod tests {
         const VERSION_OFFSETS: [usize; 2] = [64, 192];
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("index");
-        drop(open(&path, 1).unwrap());
+        open(&path, 1).unwrap();
         for version in [2, 9] {
             let mut bytes = std::fs::read(&path).unwrap();
-            VERSION_OFFSETS.iter().for_each(|&offset| bytes[offset] = version);
+            for offset in VERSION_OFFSETS {
+                bytes[offset] = version;
+            }
             std::fs::write(&path, &bytes).unwrap();
             assert!(open(&path, 1).unwrap_err().to_string().contains(&format!("file format {version},")));
             assert!(std::fs::read(&path).unwrap() == bytes);
@@ -169,7 +176,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("index");
         std::fs::write(&path, [7; 9000]).unwrap();
-        drop(open(&path, 1).unwrap());
+        open(&path, 1).unwrap();
         let aside = std::fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().path()).find(|other| *other != path);
         assert_eq!(std::fs::read(aside.unwrap()).unwrap(), [7; 9000]);
     }

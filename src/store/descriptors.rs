@@ -1,4 +1,4 @@
-//! Recognises paths such as `/dev/stdin`, which stand for an open descriptor and not for a file.
+//! Recognises paths such as `/dev/stdin`, which stand for an open descriptor and not for a file. Only reads links.
 
 use std::path::Path;
 
@@ -7,10 +7,14 @@ const MOST_LINKS: usize = 40;
 
 /// Whether the path, or a link that it leads through, is an entry of `/proc/PID/fd`.
 pub fn names_a_descriptor(path: &Path) -> bool {
-    let follow = |link: &std::path::PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-    let is_entry = |step: std::path::PathBuf| {
-        let dir = step.parent().and_then(|dir| dir.canonicalize().ok());
-        dir.is_some_and(|dir| dir.starts_with("/proc") && dir.ends_with("fd"))
-    };
-    std::iter::successors(std::path::absolute(path).ok(), follow).take(MOST_LINKS).any(is_entry)
+    let Ok(mut step) = std::path::absolute(path) else { return false };
+    for _ in 0..MOST_LINKS {
+        let Some(dir) = step.parent() else { return false };
+        if dir.canonicalize().is_ok_and(|dir| dir.starts_with("/proc") && dir.ends_with("fd")) {
+            return true;
+        }
+        let Ok(next) = step.read_link() else { return false };
+        step = dir.join(next);
+    }
+    false
 }

@@ -1,27 +1,29 @@
-//! A hash of whatever is at a path, for comparing two trees.
+//! Hashes whatever is at a path, for comparing two trees. Reads the disk, and syncs if asked to.
 
 use std::ops::Range;
 
 use super::attributes::{has_default_acl, outline, read_dir_xattrs, read_xattrs};
-use super::{Doing, Result, Tree, content};
-use crate::wire::Digest;
-use crate::wire::{Attributes, Kind, RelPath, Xattrs};
+use super::content;
+use super::error::{Doing, Result};
+use super::tree::Tree;
+use crate::wire::{Attributes, Digest, Kind, RelPath, Xattrs};
 
-/// Reads one range of a file, or a link's target. `None` if nothing is there.
+/// Hashes one range of a file, or a link's target. Returns `None` if nothing is there, and no hash if the file is too
+/// short. With `sync`, a file and its name are first made durable.
 pub fn digest(tree: &Tree, path: &RelPath, range: Range<u64>, sync: bool) -> Result<Option<(Digest, Attributes)>> {
     let Some(mut stat) = tree.stat(path)? else { return Ok(None) };
     let mut xattrs = Xattrs::new();
     let mut hash = Some(Default::default());
     match stat.kind {
         Kind::File => {
-            let file;
-            (file, stat) = tree.open_file(path)?;
+            let (file, opened_stat) = tree.open_file(path)?;
+            stat = opened_stat;
             if sync {
                 file.sync_all().doing("sync", path)?;
                 tree.sync_name(path)?;
             }
             xattrs = read_xattrs(&file).doing("read the attributes of", path)?;
-            hash = (range.end <= stat.size).then(|| content::digest(&file, range)).transpose().doing("read", path)?;
+            hash = if range.end <= stat.size { Some(content::digest(&file, range).doing("read", path)?) } else { None };
         }
         Kind::Dir => xattrs = read_dir_xattrs(&tree.dir(path)?).doing("read the attributes of", path)?,
         Kind::Symlink => hash = Some(crate::wire::hash(&tree.read_link(path)?)),

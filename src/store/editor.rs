@@ -1,4 +1,5 @@
-//! Changes to the names in a tree, made so that its directories keep their own mode and mtime.
+//! Changes the names in a tree, so that its directories keep their own mode and mtime. Touches the disk, and reads
+//! the clock to name what it keeps.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,15 +10,23 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::attributes::{self, Inheritance, Shortfalls};
-use super::carry::{Carried, Place, move_entry, passing_name, rename};
+use super::carry::{Carried, Place, move_entry, passing_name, rename_over};
+use super::dir::Dir;
 use super::entered::Entered;
+use super::error::{Doing, Error, Result};
 use super::staging::StagedEntry;
-use super::{Dir, Doing, Error, Result, Tree, Unsynced, Walk};
+use super::tree::Tree;
+use super::unsynced::Unsynced;
+use super::walk::Walk;
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
+/// Where files go that pts must move out of the way and may not destroy.
 pub const KEPT_DIR: &str = ".nzptskept";
 const MOST_OPEN_DIRS: usize = 64;
+/// After this many folders in which a path was blocked by a file, `keep` reports the error.
+const MOST_BLOCKED_FOLDERS: u32 = 1000;
 
+/// Makes one batch of changes. None is durable until the result of `finish` has been synced.
 pub struct Editor<'a> {
     tree: &'a Tree,
     /// The mode of directories that are made on the way to a path.
@@ -49,7 +58,8 @@ impl<'a> Editor<'a> {
             Err(error) if error.is_absence() => self.make_dirs(path)?,
             other => other?,
         };
-        let entered = self.tree.originals.enter(&dir, !path.is_root()).doing("enter", path)?;
+        let keeps_mtime = !path.is_root();
+        let entered = self.tree.originals.enter(&dir, keeps_mtime).doing("enter", path)?;
         let dir = entered.dir.clone();
         if self.entered.len() == MOST_OPEN_DIRS {
             self.leave_all();
@@ -91,11 +101,12 @@ impl<'a> Editor<'a> {
         let dir = self.tree.dir(&path.parent())?;
         match dir.open(path, OFlags::RDWR) {
             Err(error) if error.is_denial() && found.meta.mode & 0o200 == 0 => {}
-            opened => return Ok(opened?.0),
+            opened => return opened.map(|(file, _)| file),
         }
         let (file, _) = dir.open(path, OFlags::RDONLY)?;
         fs::fchmod(&file, Mode::from_raw_mode(found.meta.mode | 0o200)).doing("write", path)?;
-        Ok(dir.open(path, OFlags::RDWR)?.0)
+        let (writable, _) = dir.open(path, OFlags::RDWR)?;
+        Ok(writable)
     }
 
     /// Makes the directory, private for now, if it is missing.
@@ -107,7 +118,7 @@ impl<'a> Editor<'a> {
         self.enter(path)
     }
 
-    /// Makes the directory if it is missing, and gives it these attributes. Returns how it then looks, too.
+    /// Makes the directory if it is missing, and gives it these attributes. Also returns its new stat.
     pub fn set_dir(
         &mut self,
         path: &RelPath,
@@ -145,7 +156,7 @@ impl<'a> Editor<'a> {
         self.publish_as(entry, path, replace).map(|moved| moved != Carried::Blocked)
     }
 
-    /// Like `publish`, and says how.
+    /// Works like `publish`, and says whether the entry was renamed or copied.
     pub fn publish_as(&mut self, entry: &StagedEntry, path: &RelPath, replace: bool) -> Result<Carried> {
         let to = Place { dir: &self.parent(path)?, name: path.name() };
         let moved = move_entry(entry.place(), to, replace).doing("rename into place", path)?;
@@ -155,7 +166,7 @@ impl<'a> Editor<'a> {
         Ok(moved)
     }
 
-    /// Like `publish`, for a name in the tree.
+    /// Works like `publish`, for an entry that is already in the tree.
     pub fn rename(&mut self, from: &RelPath, to: &RelPath, kind: Kind, replace: bool) -> Result<bool> {
         if kind == Kind::Dir {
             // Moving a directory rewrites its `..`, which takes write permission.
@@ -174,10 +185,10 @@ impl<'a> Editor<'a> {
     pub fn respell(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
         let dir = &self.parent(from)?;
         let between = Place { dir, name: &passing_name(Place { dir, name: to.name() }) };
-        rename(Place { dir, name: from.name() }, between, true).doing("rename", from)?;
-        let renamed = rename(between, Place { dir, name: to.name() }, true).doing("rename into place", to);
+        rename_over(Place { dir, name: from.name() }, between).doing("rename", from)?;
+        let renamed = rename_over(between, Place { dir, name: to.name() }).doing("rename into place", to);
         self.leave_all();
-        renamed.map(drop)
+        renamed
     }
 
     /// Removes a file, a link or an empty directory. Returns false for a directory that is not
@@ -196,20 +207,23 @@ impl<'a> Editor<'a> {
     /// Moves what is at `path` to `.nzptskept/TIME/path`, and returns that place.
     pub fn keep(&mut self, path: &RelPath, kind: Kind) -> Result<RelPath> {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-        let _ =
-            self.tree.root().enter(KEPT_DIR.as_bytes(), OFlags::RDONLY).and_then(|kept| fs::fchmod(kept, Mode::RWXU));
+        // The kept files' directory is closed to others, even if it was made with a wider mode.
+        if let Ok(kept) = self.tree.root().enter(KEPT_DIR.as_bytes(), OFlags::RDONLY) {
+            let _ = fs::fchmod(kept, Mode::RWXU);
+        }
         for attempt in 0..u32::MAX {
             let suffix = if attempt == 0 { String::new() } else { format!(".{attempt}") };
             let folder = RelPath::new(format!("{KEPT_DIR}/{time}{suffix}")).doing("keep", path)?;
             let place = folder.join(path.as_bytes()).or_else(|_| folder.join(path.name())).doing("keep", path)?;
-            match self.rename(path, &place, kind, false) {
+            let replace = false;
+            match self.rename(path, &place, kind, replace) {
                 Ok(true) => return Ok(place),
                 // A file kept in the same second has the name of a directory on this path.
                 Err(error)
                     if error.is_absence()
                         && error.path.is_reserved()
                         && self.tree.stat(path)?.is_some()
-                        && attempt < 1000 => {}
+                        && attempt < MOST_BLOCKED_FOLDERS => {}
                 Err(error) => return Err(error),
                 Ok(false) => {}
             }
@@ -220,10 +234,14 @@ impl<'a> Editor<'a> {
 
 /// The size of everything in `.nzptskept`.
 pub fn kept_bytes(tree: &Tree) -> u64 {
-    let files = RelPath::new(KEPT_DIR).into_iter().flat_map(|top| Walk::everything(tree, top)).flatten();
-    files
-        .filter(|found| found.kind != Kind::Dir)
-        .filter_map(|found| tree.stat(&found.path).ok()?)
-        .map(|stat| stat.size)
-        .sum()
+    let Ok(top) = RelPath::new(KEPT_DIR) else { return 0 };
+    let mut bytes = 0;
+    for found in Walk::everything(tree, top).flatten() {
+        if found.kind != Kind::Dir
+            && let Ok(Some(stat)) = tree.stat(&found.path)
+        {
+            bytes += stat.size;
+        }
+    }
+    bytes
 }

@@ -1,4 +1,4 @@
-//! An I/O error that says what was being done, and to which path.
+//! An I/O error that says what was being done, and to which path. Touches nothing.
 
 use std::io;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ pub struct Error {
     doing: &'static str,
     pub path: RelPath,
     cause: Arc<io::Error>,
+    /// Whether the error counts as general whatever its cause.
     general: bool,
 }
 
@@ -23,39 +24,39 @@ impl Error {
         Self { doing, path: path.clone(), cause: Arc::new(cause.into()), general: false }
     }
 
-    /// Makes it [general](Self::is_general) whatever its cause.
+    /// Makes the error [general](Self::is_general) whatever its cause.
     pub fn generalised(self) -> Self {
         Self { general: true, ..self }
     }
 
-    fn is(&self, candidates: &[Errno]) -> bool {
+    fn is_one_of(&self, candidates: &[Errno]) -> bool {
         Errno::from_io_error(&self.cause).is_some_and(|errno| candidates.contains(&errno))
     }
 
-    /// Nothing is at the path, or something on the way to it is not a directory.
+    /// Whether nothing is at the path, or something on the way to it is not a directory.
     pub fn is_absence(&self) -> bool {
-        self.is(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
+        self.is_one_of(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
     }
 
     pub fn is_missing(&self) -> bool {
-        self.is(&[Errno::NOENT])
+        self.is_one_of(&[Errno::NOENT])
     }
 
     pub fn is_io_error(&self) -> bool {
-        self.is(&[Errno::IO])
+        self.is_one_of(&[Errno::IO])
     }
 
     pub fn is_out_of_space(&self) -> bool {
-        self.is(&[Errno::NOSPC, Errno::DQUOT])
+        self.is_one_of(&[Errno::NOSPC, Errno::DQUOT])
     }
 
     pub fn is_denial(&self) -> bool {
-        self.is(&[Errno::ACCESS, Errno::PERM])
+        self.is_one_of(&[Errno::ACCESS, Errno::PERM])
     }
 
-    /// Someone holds a lease on the file. The kernel has asked for it, and takes it within 45 s by default.
+    /// Whether someone holds a file lease. The kernel has asked for it back, and takes it within 45 s by default.
     pub fn is_leased(&self) -> bool {
-        self.is(&[Errno::AGAIN])
+        self.is_one_of(&[Errno::AGAIN])
     }
 
     /// Whether trying again may work without anyone changing the file, its name or its permissions.
@@ -75,21 +76,24 @@ impl Error {
             Errno::OVERFLOW,
             Errno::NOKEY,
         ];
+        if self.general {
+            return true;
+        }
         match self.cause.raw_os_error() {
-            _ if self.general => true,
-            Some(_) => !self.is(&LASTING) && !self.is_denial() && !self.is_absence(),
+            Some(_) => !self.is_one_of(&LASTING) && !self.is_denial() && !self.is_absence(),
             None => self.cause.kind() == io::ErrorKind::ResourceBusy,
         }
     }
 
-    /// The fault is the disk's or the process's, so the next file would fare no better.
+    /// Whether the fault is the disk's or the process's, so that the next file would fare no better.
     pub fn is_general(&self) -> bool {
         self.general
             || self.is_out_of_space()
-            || self.is(&[Errno::IO, Errno::ROFS, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::STALE])
+            || self.is_one_of(&[Errno::IO, Errno::ROFS, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::STALE])
     }
 }
 
+/// Adds the action and the path to an I/O error.
 pub trait Doing<T> {
     fn doing(self, what: &'static str, path: &RelPath) -> Result<T>;
 }

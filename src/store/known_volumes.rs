@@ -1,6 +1,7 @@
-//! Remembers the volumes that a replica or a worker's copies lie on.
+//! Remembers the volumes that a replica or a worker's copies lie on. Looks at mount points, and writes one file in the
+//! home.
 //!
-//! When one is not mounted, its mount point looks like a wiped disk, and refilling that would fill
+//! When a volume is not mounted, its mount point looks like a wiped disk, and refilling that would fill
 //! the volume beneath. Another disk at the same mount point is no such case.
 
 use std::collections::BTreeSet;
@@ -14,7 +15,8 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, stored};
+use super::error::{Error, Result};
+use super::stored;
 use crate::config::{Home, write_atomically};
 use crate::wire::{RelPath, printable};
 
@@ -33,7 +35,7 @@ impl Refilled {
         }
     }
 
-    fn record(self, home: &Home) -> PathBuf {
+    fn file_in(self, home: &Home) -> PathBuf {
         home.state(match self {
             Self::DataDir => "volumes",
             Self::PoolDir => "pool-volumes",
@@ -42,7 +44,7 @@ impl Refilled {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Stored {
+enum VolumesFile {
     V1 { mount_points: Vec<Vec<u8>> },
 }
 
@@ -51,11 +53,12 @@ pub struct KnownVolumes {
     file: PathBuf,
     /// The refilled directory, without links.
     top: PathBuf,
-    /// Absolute. They lie above the top, or under it.
+    /// Absolute paths, each of which lies above `top` or under it.
     mount_points: Mutex<BTreeSet<PathBuf>>,
 }
 
-/// Goes by the device, because systemd makes a bind mount of every directory that a service may write.
+/// Whether `dir` is on another device than its parent. Mounts would mislead, because systemd makes a bind mount of every
+/// directory that a service may write.
 fn starts_a_volume(dir: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
     dir.parent().is_some_and(|parent| device(dir).is_some_and(|own| Some(own) != device(parent)))
@@ -65,48 +68,49 @@ fn mount_point_of(dir: &Path) -> Option<&Path> {
     dir.ancestors().find(|level| starts_a_volume(level))
 }
 
-/// The directory itself is missing if it lay inside a volume that is not mounted.
+/// Resolves the links in as much of `dir` as exists. The rest is missing if it lay inside a volume that is not mounted.
 fn without_links(dir: &Path) -> Option<PathBuf> {
     dir.ancestors().find_map(|level| Some(level.canonicalize().ok()?.join(dir.strip_prefix(level).ok()?)))
 }
 
 impl KnownVolumes {
     pub fn load(home: &Home, refilled: Refilled, dir: &Path) -> anyhow::Result<Self> {
-        let file = refilled.record(home);
+        let file = refilled.file_in(home);
         let top = without_links(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-        let Stored::V1 { mount_points } = match std::fs::read(&file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Stored::V1 { mount_points: Vec::new() },
+        let VolumesFile::V1 { mount_points } = match std::fs::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => VolumesFile::V1 { mount_points: Vec::new() },
             bytes => bytes.map_err(Into::into).and_then(|bytes| stored::decode(&bytes)).with_context(|| {
                 let param = refilled.param();
                 format!("cannot read {}; check that {param} is mounted, and run `pts accept-disk`", file.display())
             })?,
         };
         let mount_points = mount_points.into_iter().map(|bytes| PathBuf::from(OsString::from_vec(bytes)));
-        // The others belong to an earlier setting.
+        // Mount points that are neither above nor under the directory belong to an earlier setting.
         let mount_points = mount_points.filter(|point| top.starts_with(point) || point.starts_with(&top)).collect();
         Ok(Self { refilled, file, top, mount_points: Mutex::new(mount_points) })
     }
 
-    /// False before the first session, and in a home that a release without this record left.
+    /// Whether the home has a record. It has none before the first session, or if an older release left it.
     pub fn are_recorded(home: &Home) -> bool {
-        Refilled::DataDir.record(home).exists()
+        Refilled::DataDir.file_in(home).exists()
     }
 
-    /// `pts accept-disk`: takes the volumes as they are now.
+    /// Forgets every volume, so that `pts accept-disk` takes the directories as they are now.
     pub fn forget_all(home: &Home) -> anyhow::Result<()> {
-        let none = stored::encode(&Stored::V1 { mount_points: Vec::new() });
-        [Refilled::DataDir, Refilled::PoolDir]
-            .into_iter()
-            .try_for_each(|refilled| write_atomically(&refilled.record(home), &none, 0o644))
+        let none = stored::encode(&VolumesFile::V1 { mount_points: Vec::new() });
+        for refilled in [Refilled::DataDir, Refilled::PoolDir] {
+            write_atomically(&refilled.file_in(home), &none, 0o644)?;
+        }
+        Ok(())
     }
 
     /// Fails if a volume that held the directory is not mounted.
     pub fn check(&self) -> Result<()> {
-        let has_fallen = |point: &&PathBuf| {
+        let is_unmounted = |point: &&PathBuf| {
             let deepest = if point.starts_with(&self.top) { point } else { &self.top };
             !deepest.ancestors().take_while(|level| level.starts_with(point)).any(starts_a_volume)
         };
-        let Some(point) = self.mount_points.lock().iter().find(has_fallen).cloned() else { return Ok(()) };
+        let Some(point) = self.mount_points.lock().iter().find(is_unmounted).cloned() else { return Ok(()) };
         let param = self.refilled.param();
         let cause = format!(
             "the volume at {} is not mounted, and {param} would fill the one beneath; \
@@ -122,10 +126,12 @@ impl KnownVolumes {
         change(&mut changed);
         if changed != *known || !self.file.exists() {
             let mount_points = changed.iter().map(|point| point.as_os_str().as_encoded_bytes().into()).collect();
-            write_atomically(&self.file, &stored::encode(&Stored::V1 { mount_points }), 0o644).map_err(|error| {
-                Error::new("remember the volume of", &RelPath::ROOT, io::Error::other(format!("{error:#}")))
-                    .generalised()
-            })?;
+            write_atomically(&self.file, &stored::encode(&VolumesFile::V1 { mount_points }), 0o644).map_err(
+                |error| {
+                    Error::new("remember the volume of", &RelPath::ROOT, io::Error::other(format!("{error:#}")))
+                        .generalised()
+                },
+            )?;
             *known = changed;
         }
         Ok(())
@@ -137,7 +143,7 @@ impl KnownVolumes {
         self.change(|known| known.extend(point))
     }
 
-    /// Mounts move with a directory above them that is renamed.
+    /// Follows a rename, because mounts move with a directory above them that is renamed.
     pub fn follow_rename(&self, from: &RelPath, to: &RelPath) -> Result<()> {
         let old = self.top.join(from.as_path());
         let new = self.top.join(to.as_path());

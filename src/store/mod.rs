@@ -1,4 +1,6 @@
-//! Files on disk: a tree that cannot be left, staging, syncs, and the record of what is ours.
+//! Files on disk: a tree that cannot be left, staging, syncs, and the record of what pts wrote.
+//!
+//! Calls here block on the disk. Some read the clock, and none touches the network.
 
 mod acl;
 mod areas;
@@ -10,6 +12,7 @@ pub mod content;
 pub mod database;
 mod descriptors;
 mod digest;
+mod dir;
 mod editor;
 mod entered;
 mod error;
@@ -27,13 +30,14 @@ pub mod writers;
 pub use areas::StagingAreas;
 pub use descriptors::names_a_descriptor;
 pub use digest::digest;
+pub use dir::{Dir, stat_of};
 pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use known_volumes::{KnownVolumes, Refilled};
 pub use ledger::{IntentRecord, Ledger, LedgerChange, Record, Trust};
 pub use spelling::{Clash, Spelling};
 pub use staging::{Owner, Staged, StagedEntry, Staging};
-pub use tree::{Dir, Tree, make_dirs, outlast_lease, parent_and_name, stat_of};
+pub use tree::{Tree, make_dirs, outlast_lease, parent_and_name};
 pub use unsynced::Unsynced;
 pub use volume::{FileSystem, Mount};
 pub use walk::{Walk, WalkEntry};

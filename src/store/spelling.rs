@@ -1,4 +1,4 @@
-//! Notices when a file system answers to a name with a file that is stored under another.
+//! Notices when a file system answers to a name with a file that is stored under another. Lists directories.
 //!
 //! exFAT, SMB and some others ignore case or the form of accents. Two files of the source can then
 //! have one name at the destination.
@@ -8,7 +8,9 @@ use std::io;
 
 use parking_lot::Mutex;
 
-use super::{Error, Result, Tree, Walk};
+use super::error::{Error, Result};
+use super::tree::Tree;
+use super::walk::Walk;
 use crate::wire::RelPath;
 
 const MOST_LISTINGS: usize = 64;
@@ -16,7 +18,7 @@ const MOST_LISTINGS: usize = 64;
 /// The file that `path` leads to has another name.
 pub struct Clash {
     pub path: RelPath,
-    /// That name, if it differs in case alone.
+    /// The other name, if it differs in case alone.
     pub stored_as: Option<RelPath>,
 }
 
@@ -44,6 +46,12 @@ fn is_plainly_exact(tree: &Tree, path: &RelPath) -> bool {
     swapped == name || path.parent().join(&swapped).is_ok_and(is_absent)
 }
 
+fn list_names(tree: &Tree, dir: &RelPath) -> Result<HashSet<Vec<u8>>> {
+    let mut entries = Walk::new(tree);
+    entries.descend(dir.clone());
+    entries.map(|found| Ok(found?.path.name().to_vec())).collect()
+}
+
 impl Spelling {
     /// Checks the last name of a path that exists.
     pub fn clash_at(&self, tree: &Tree, path: &RelPath) -> Result<Option<Clash>> {
@@ -51,9 +59,7 @@ impl Spelling {
         if is_plainly_exact(tree, path) || self.0.lock().get(&dir).is_some_and(|names| names.contains(path.name())) {
             return Ok(None);
         }
-        let mut entries = Walk::new(tree);
-        entries.descend(dir.clone());
-        let names = match entries.map(|found| Ok(found?.path.name().to_vec())).collect::<Result<HashSet<_>>>() {
+        let names = match list_names(tree, &dir) {
             // Only a file system with modes can forbid a listing, and those tell names apart.
             Err(error) if error.is_denial() => return Ok(None),
             names => names?,
@@ -85,7 +91,7 @@ impl Spelling {
         Ok(())
     }
 
-    /// Call when `path` is renamed or removed.
+    /// Forgets the listed names at and under `path`. Call it when `path` is renamed or removed.
     pub fn forget(&self, path: &RelPath) {
         let mut listings = self.0.lock();
         listings.retain(|dir, _| !dir.is_within(path));

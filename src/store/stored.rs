@@ -1,4 +1,4 @@
-//! What the index and the ledger have in common on disk.
+//! The encoding and the types that the index and the ledger have in common on disk. Touches nothing.
 //!
 //! These types are apart from the wire's, which change freely. The order of their fields and
 //! variants is a released format: add a new type beside one, and never edit it.
@@ -24,7 +24,7 @@ pub fn token(value: &impl Serialize) -> u64 {
     twox_hash::XxHash3_64::oneshot(&encode(value)).max(1)
 }
 
-/// Names one state of a file. The ledger and checkpoints store it.
+/// Names one state of a file. The ledger and checkpoints store this version token.
 pub fn version_of(stat: &Stat) -> u64 {
     token(&StatV1::from(*stat))
 }

@@ -1,4 +1,4 @@
-//! Makes files and directories durable, in the cheapest way that their file system honours.
+//! Makes files and directories durable, in the cheapest way that their file system honours. Touches the disk.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use rustix::fs::{self, OFlags};
 
+use super::dir::Dir;
+use super::error::{Doing, Error, Result};
 use super::volume::{FileSystem, Mount};
-use super::{Dir, Doing, Error, Result};
 use crate::io::sys;
 use crate::wire::RelPath;
 
@@ -18,23 +19,23 @@ use crate::wire::RelPath;
 const MOST_SINGLE_SYNCS: usize = 24;
 
 /// What is to be synced on one device.
-struct Batch {
+struct DeviceBatch {
     device: u64,
     honours_syncfs: bool,
     files: Vec<(RelPath, Arc<File>)>,
-    /// At most one more than would be synced one by one, because each is held open.
+    /// Each directory is held open, so the list stops at one more than would be synced one by one.
     dirs: Vec<(RelPath, Dir)>,
 }
 
 /// Files and directories whose changes a power cut could still undo.
 #[derive(Default)]
 pub struct Unsynced {
-    batches: Vec<Batch>,
+    batches: Vec<DeviceBatch>,
     /// The first error met while adding, which `sync` reports.
     failure: Option<Error>,
 }
 
-/// Syncs each once, however often it is listed.
+/// Syncs each file or directory once, however often it is listed.
 fn sync_each<'a>(
     listed: impl Iterator<Item = (&'a RelPath, BorrowedFd<'a>)>,
     sync: fn(BorrowedFd<'_>) -> io::Result<()>,
@@ -49,12 +50,13 @@ fn sync_each<'a>(
     Ok(())
 }
 
-impl Batch {
+impl DeviceBatch {
     fn add_dir(&mut self, path: RelPath, dir: Dir) -> Result<()> {
-        if self.dirs.len() > MOST_SINGLE_SYNCS && self.honours_syncfs {
-            return Ok(());
-        }
         if self.dirs.len() > MOST_SINGLE_SYNCS {
+            if self.honours_syncfs {
+                // The batch is large enough for a `syncfs`, which covers this directory too.
+                return Ok(());
+            }
             self.sync_dirs()?;
         }
         self.dirs.push((path, dir));
@@ -66,53 +68,72 @@ impl Batch {
         sync_each(dirs.iter().map(|(path, dir)| (path, dir.as_fd())), |dir| sys::sync_dir(dir))
     }
 
-    fn sync(mut self) -> Result<()> {
-        let files = self.files.iter().map(|(path, file)| (path, file.as_fd()));
-        // A directory that may not be listed is open for lookups only.
-        let is_open =
-            |(_, fd): &(&RelPath, BorrowedFd<'_>)| fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::PATH));
-        let any = files.clone().chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd()))).find(is_open);
-        let is_large = self.files.len() + self.dirs.len() > MOST_SINGLE_SYNCS;
-        if let Some((path, any)) = any.filter(|_| is_large && self.honours_syncfs) {
-            fs::syncfs(any).doing("sync", path)?;
-            // syncfs tells only one of its callers of a failed write, and before Linux 5.8 none.
-            self.files.iter().try_for_each(|(path, file)| sys::finish_write_back(file).doing("sync", path))?;
-            // Without a journal, ext4's syncfs may leave the last blocks in the drive's cache.
-            return fs::fsync(any).doing("sync", path);
+    fn file_descriptors(&self) -> impl Iterator<Item = (&RelPath, BorrowedFd<'_>)> {
+        self.files.iter().map(|(path, file)| (path, file.as_fd()))
+    }
+
+    /// A descriptor that `syncfs` accepts. A directory that may not be listed is open for lookups only, and will not do.
+    fn descriptor_for_syncfs(&self) -> Option<(&RelPath, BorrowedFd<'_>)> {
+        let mut all = self.file_descriptors().chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd())));
+        all.find(|(_, fd)| fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::PATH)))
+    }
+
+    fn sync_file_system(&self, path: &RelPath, fd: BorrowedFd<'_>) -> Result<()> {
+        fs::syncfs(fd).doing("sync", path)?;
+        // syncfs tells only one of its callers of a failed write, and before Linux 5.8 none.
+        for (path, file) in &self.files {
+            sys::finish_write_back(file).doing("sync", path)?;
         }
-        sync_each(files, |file| Ok(fs::fsync(file)?))?;
+        // Without a journal, ext4's syncfs may leave the last blocks in the drive's cache.
+        fs::fsync(fd).doing("sync", path)
+    }
+
+    fn sync(mut self) -> Result<()> {
+        let is_large = self.files.len() + self.dirs.len() > MOST_SINGLE_SYNCS;
+        if is_large
+            && self.honours_syncfs
+            && let Some((path, fd)) = self.descriptor_for_syncfs()
+        {
+            return self.sync_file_system(path, fd);
+        }
+        sync_each(self.file_descriptors(), |file| Ok(fs::fsync(file)?))?;
         self.sync_dirs()
     }
 }
 
 impl Unsynced {
-    fn batch_for(&mut self, path: &RelPath, fd: BorrowedFd<'_>) -> Result<&mut Batch> {
+    fn batch_for(&mut self, path: &RelPath, fd: BorrowedFd<'_>) -> Result<&mut DeviceBatch> {
         let device = Mount::of(fd).doing("sync", path)?.device;
-        let index = self.batches.iter().position(|batch| batch.device == device).unwrap_or_else(|| {
-            let honours_syncfs = FileSystem::of(fd).honours_syncfs();
-            self.batches.push(Batch { device, honours_syncfs, files: Vec::new(), dirs: Vec::new() });
-            self.batches.len() - 1
-        });
-        Ok(&mut self.batches[index])
+        if let Some(index) = self.batches.iter().position(|batch| batch.device == device) {
+            return Ok(&mut self.batches[index]);
+        }
+        let honours_syncfs = FileSystem::of(fd).honours_syncfs();
+        Ok(self.batches.push_mut(DeviceBatch { device, honours_syncfs, files: Vec::new(), dirs: Vec::new() }))
     }
 
-    fn note(&mut self, outcome: Result<()>) {
-        self.failure = self.failure.take().or(outcome.err());
+    fn record_failure(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
     }
 
     pub fn add_file(&mut self, path: &RelPath, file: Arc<File>) {
-        let added = self.batch_for(path, file.as_fd()).map(|batch| batch.files.push((path.clone(), file)));
-        self.note(added);
+        match self.batch_for(path, file.as_fd()) {
+            Ok(batch) => batch.files.push((path.clone(), file)),
+            Err(error) => self.record_failure(error),
+        }
     }
 
     pub(super) fn add_dir(&mut self, path: &RelPath, dir: Dir) {
         let added = self.batch_for(path, dir.as_fd()).and_then(|batch| batch.add_dir(path.clone(), dir));
-        self.note(added);
+        if let Err(error) = added {
+            self.record_failure(error);
+        }
     }
 
-    /// Takes over what `other` has to sync. It does no I/O.
+    /// Takes over what `other` has to sync, without any I/O.
     pub fn merge(&mut self, other: Self) {
-        self.failure = self.failure.take().or(other.failure);
+        if let Some(error) = other.failure {
+            self.record_failure(error);
+        }
         for later in other.batches {
             let Some(batch) = self.batches.iter_mut().find(|batch| batch.device == later.device) else {
                 self.batches.push(later);
@@ -135,7 +156,9 @@ impl Unsynced {
     }
 
     pub fn sync(self) -> Result<()> {
-        self.failure.map_or(Ok(()), Err)?;
-        self.batches.into_iter().try_for_each(Batch::sync)
+        if let Some(error) = self.failure {
+            return Err(error);
+        }
+        self.batches.into_iter().try_for_each(DeviceBatch::sync)
     }
 }

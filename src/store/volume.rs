@@ -1,4 +1,4 @@
-//! Which mount a file is on, and what its kind of file system can be relied on for.
+//! Tells which mount a file is on, and what its kind of file system can be relied on for. Only asks the kernel.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -6,11 +6,11 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::io::Errno;
 
-/// A rename works only within one of these.
+/// A mounted file system. A rename works only within one mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub device: u64,
-    /// Tells two bind mounts of one device apart. 0 before Linux 5.8.
+    /// The id tells two bind mounts of one device apart. It is 0 before Linux 5.8.
     id: u64,
 }
 
@@ -33,7 +33,7 @@ pub enum FileSystem {
     /// tmpfs or ramfs.
     Memory,
     Overlay,
-    /// Other hosts or programs may change it without this kernel's knowledge.
+    /// Other hosts or programs may change the files without this kernel's knowledge.
     Remote,
     Other,
 }

@@ -1,10 +1,10 @@
-//! Lists a tree a name at a time, holding one open directory and the paths of those still to do.
+//! Lists a tree a name at a time, holding one open directory and the paths of those still to do. Reads the disk.
 
 use rustix::fs::{self, FileType, OFlags};
 
-use super::error::if_present;
-use super::tree::kind_of;
-use super::{Doing, Result, Tree};
+use super::dir::kind_of;
+use super::error::{Doing, Result, if_present};
+use super::tree::Tree;
 use crate::wire::{Kind, RelPath};
 
 pub struct WalkEntry {
@@ -12,14 +12,19 @@ pub struct WalkEntry {
     pub kind: Kind,
 }
 
+struct OpenListing {
+    dir: RelPath,
+    entries: fs::Dir,
+}
+
 /// Yields the entries of the directories that it is told to `descend` into, without reserved
 /// names or a volume's `lost+found`.
 pub struct Walk {
     tree: Tree,
-    /// For a tree that is no `DATA_DIR`.
+    /// Whether reserved names are listed too, as suits a tree that is no `DATA_DIR`.
     pub shows_reserved: bool,
     waiting: Vec<RelPath>,
-    current: Option<(RelPath, fs::Dir)>,
+    current: Option<OpenListing>,
 }
 
 impl Walk {
@@ -51,9 +56,9 @@ impl Walk {
 
     fn advance(&mut self) -> Result<Option<WalkEntry>> {
         loop {
-            let Some((dir, entries)) = &mut self.current else {
+            let Some(OpenListing { dir, entries }) = &mut self.current else {
                 let Some(path) = self.waiting.pop() else { return Ok(None) };
-                self.current = if_present(self.open(&path))?.map(|entries| (path, entries));
+                self.current = if_present(self.open(&path))?.map(|entries| OpenListing { dir: path, entries });
                 continue;
             };
             // After an error the listing reports its end.
@@ -73,7 +78,9 @@ impl Walk {
             if name == b"lost+found" && self.tree.dir(dir)?.is_lost_and_found(&path) {
                 continue;
             }
-            if let Some(kind) = kind.filter(|_| self.shows_reserved || !path.is_reserved() || dir.is_reserved()) {
+            // A walk that was sent into a reserved directory lists what is there.
+            let is_shown = self.shows_reserved || !path.is_reserved() || dir.is_reserved();
+            if is_shown && let Some(kind) = kind {
                 return Ok(Some(WalkEntry { path, kind }));
             }
         }

@@ -1,7 +1,8 @@
-//! Tells when a file's stat can be trusted to show every change to its bytes.
+//! Tells when a file's stat can be trusted to show every change to its bytes. Reads the clock, takes file leases, and
+//! may write a file's dirty pages back.
 //!
-//! The kernel stamps a file when a write starts, not when it ends. It stamps a write through a
-//! mapping only if the page was clean, and a second write in one tick of its clock not at all.
+//! The kernel sets a file's times when a write starts, not when it ends. For a write through a mapping it sets them
+//! only if the page was clean, and a second write in one tick of its clock changes nothing.
 
 use std::fs::File;
 use std::io;
@@ -10,14 +11,14 @@ use std::time::Duration;
 
 use rustix::fs::{SeekFrom, seek};
 
-use super::stat_of;
+use super::dir::stat_of;
 use super::volume::FileSystem;
 use crate::io::sys;
 use crate::wire::Stat;
 
-/// Many kernels stamp files from a clock that moves once a tick, at most 10 ms.
+/// Many kernels take file times from a clock that moves once a tick, at most 10 ms.
 pub const CLOCK_TICK: Duration = Duration::from_millis(20);
-/// The same, on file systems that keep whole seconds.
+/// The tick of file systems that keep whole seconds.
 const COARSE_TICK: Duration = Duration::from_secs(2);
 /// By this age the kernel has usually written a file's pages back, so that doing so costs nothing.
 pub const WRITTEN_BACK_AFTER: Duration = Duration::from_secs(60);
@@ -38,13 +39,14 @@ pub fn has_writer(file: &File) -> Option<bool> {
 /// that leaves out a mapping that is made later: see [`stamps_every_mapping`].
 pub fn is_quiet(file: &File, stat: &Stat) -> bool {
     let age = stat.ctime.age();
-    if age < if stat.ctime.nanos == 0 { COARSE_TICK } else { CLOCK_TICK } {
+    let tick = if stat.ctime.nanos == 0 { COARSE_TICK } else { CLOCK_TICK };
+    if age < tick {
         return false;
     }
     let is_old = age >= WRITTEN_BACK_AFTER;
-    // Writing a page back protects it, so the next write through any mapping is stamped.
+    // Writing a page back protects it, so the next write through any mapping sets the file's times.
     match FileSystem::of(file) {
-        // Leases and `sync_file_range` do not reach the file beneath.
+        // File leases and `sync_file_range` do not reach the file beneath.
         FileSystem::Overlay => is_old && file.sync_data().is_ok(),
         FileSystem::Memory => has_writer(file) == Some(false),
         _ if is_old => sys::write_back(file).is_ok(),
@@ -52,7 +54,8 @@ pub fn is_quiet(file: &File, stat: &Stat) -> bool {
     }
 }
 
-/// tmpfs does not stamp a write to a mapped page that was read first.
+/// Whether the first write through a new mapping always sets the file's times. On tmpfs it does not if the page was
+/// read first.
 pub fn stamps_every_mapping(file_system: FileSystem) -> bool {
     file_system != FileSystem::Memory
 }

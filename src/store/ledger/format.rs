@@ -1,11 +1,11 @@
-//! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule.
+//! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule. Touches nothing.
 //!
-//! Format 2 adds two kinds of trust.
+//! Format 2 differs from format 1 only in having two more kinds of trust.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Trust};
+use super::record::{Record, Trust};
 use crate::store::stored::{self, StatV1};
 
 pub const FORMAT: u64 = 2;

@@ -1,4 +1,4 @@
-//! A log of changes to files that the ledger does not show yet.
+//! A log of changes to files that the ledger does not show yet. Owns one file, and reads the clock.
 //!
 //! A file is visible before its record is committed. After a crash between the two it would look
 //! like a person's file, which no delete may touch. So each change is noted here first.
@@ -20,13 +20,13 @@ use crate::store::stored::{self, TimeV1};
 use crate::wire::control::Lane;
 use crate::wire::{Kind, RelPath, Stat, Timestamp};
 
-/// Beyond this, the notes that still matter are written again from the start.
+/// Once the log is this long, the notes that still matter are written again from the start.
 const REWIND_BEYOND_BYTES: u64 = 1 << 20;
-/// A change in place takes no longer than this, plus its bytes at the slowest rate.
+/// A change in place takes no longer than this time, plus its bytes at the slowest rate.
 const CHANGE_SECONDS: i64 = 2;
 const SLOWEST_BYTES_PER_SECOND: u64 = 10_000_000;
 
-/// How to recognise the file after the change. It is stored, so variants are only ever added.
+/// How to recognise the file after the change. Signs are stored, so variants are only ever added.
 #[derive(Clone, Serialize, Deserialize)]
 enum Sign {
     Placed { inode: u64, size: u64, mtime: TimeV1 },
@@ -35,6 +35,7 @@ enum Sign {
     Link { target_bytes: u64 },
 }
 
+/// One change that is about to be made.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct IntentRecord {
     path: Vec<u8>,
@@ -50,23 +51,15 @@ impl IntentRecord {
 
     /// The entry that looks like `stat` is about to get this path.
     pub fn place(path: &RelPath, lineage: u64, as_of: u64, stat: &Stat) -> Self {
-        Self::new(
-            path,
-            lineage,
-            as_of,
-            Sign::Placed { inode: stat.inode, size: stat.size, mtime: stat.meta.mtime.into() },
-        )
+        let sign = Sign::Placed { inode: stat.inode, size: stat.size, mtime: stat.meta.mtime.into() };
+        Self::new(path, lineage, as_of, sign)
     }
 
     /// The file that looks like `stat` is about to get new attributes, and to grow to `new_size`.
     pub fn change(path: &RelPath, lineage: u64, as_of: u64, stat: &Stat, new_size: u64) -> Self {
         let began = Timestamp::now().into();
-        Self::new(
-            path,
-            lineage,
-            as_of,
-            Sign::ChangedInPlace { inode: stat.inode, old_size: stat.size, new_size, began },
-        )
+        let sign = Sign::ChangedInPlace { inode: stat.inode, old_size: stat.size, new_size, began };
+        Self::new(path, lineage, as_of, sign)
     }
 
     pub fn make_dir(path: &RelPath, lineage: u64, as_of: u64) -> Self {
@@ -98,13 +91,13 @@ impl IntentRecord {
     }
 }
 
-/// One write to the log, which is its length, its hash and then this.
+/// The intents of one write to the log. On disk, a note follows its length and its hash.
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum IntentNote {
     V1 { number: u64, is_urgent: bool, intents: Vec<IntentRecord> },
 }
 
-struct Uncommitted {
+struct UncommittedNote {
     lane: Lane,
     number: u64,
     bytes: Vec<u8>,
@@ -114,16 +107,18 @@ pub(super) struct IntentLog {
     file: File,
     end: u64,
     last_number: u64,
-    uncommitted: VecDeque<Uncommitted>,
+    uncommitted: VecDeque<UncommittedNote>,
 }
 
 /// The note at the start of `bytes`, and the rest. A torn or overwritten one ends the log.
-fn split_note(bytes: &[u8]) -> Option<(Note, &[u8])> {
+fn split_note(bytes: &[u8]) -> Option<(IntentNote, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (sum, rest) = rest.split_first_chunk()?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-    let note = (XxHash3_64::oneshot(body) == u64::from_le_bytes(*sum)).then(|| stored::decode(body).ok())??;
-    Some((note, rest))
+    if XxHash3_64::oneshot(body) != u64::from_le_bytes(*sum) {
+        return None;
+    }
+    Some((stored::decode(body).ok()?, rest))
 }
 
 impl IntentLog {
@@ -138,8 +133,11 @@ impl IntentLog {
         self.file.read_exact_at(&mut bytes, 0)?;
         let mut notes = Vec::new();
         let mut rest = &bytes[..];
-        while let Some((Note::V1 { number, is_urgent, intents }, after)) = split_note(rest) {
-            notes.extend((number > committed[usize::from(is_urgent)]).then_some((number, intents)));
+        while let Some((IntentNote::V1 { number, is_urgent, intents }, after)) = split_note(rest) {
+            let lane = if is_urgent { Lane::Urgent } else { Lane::Ordered };
+            if number > committed[lane] {
+                notes.push((number, intents));
+            }
             rest = after;
         }
         notes.sort_by_key(|(number, _)| *number);
@@ -158,15 +156,15 @@ impl IntentLog {
         Ok(())
     }
 
-    /// Returns the note's number.
+    /// Writes a note, and returns its number.
     pub fn append(&mut self, lane: Lane, intents: Vec<IntentRecord>) -> io::Result<u64> {
         self.last_number += 1;
         let number = self.last_number;
-        let body = stored::encode(&Note::V1 { number, is_urgent: lane == Lane::Urgent, intents });
+        let body = stored::encode(&IntentNote::V1 { number, is_urgent: lane == Lane::Urgent, intents });
         let bytes = [&(body.len() as u32).to_le_bytes()[..], &XxHash3_64::oneshot(&body).to_le_bytes(), &body].concat();
         self.file.write_all_at(&bytes, self.end)?;
         self.end += bytes.len() as u64;
-        self.uncommitted.push_back(Uncommitted { lane, number, bytes });
+        self.uncommitted.push_back(UncommittedNote { lane, number, bytes });
         Ok(number)
     }
 
@@ -174,8 +172,8 @@ impl IntentLog {
         sys::start_write_back(&self.file, 0, 0);
     }
 
-    /// The ledger now shows the changes of this lane's notes up to `number`.
-    pub fn committed(&mut self, lane: Lane, number: u64) -> io::Result<()> {
+    /// Drops this lane's notes up to `number`, whose changes the ledger now shows.
+    pub fn drop_committed(&mut self, lane: Lane, number: u64) -> io::Result<()> {
         self.uncommitted.retain(|note| note.lane != lane || note.number > number);
         // Blocks that are written over need no change to the file's size, so they reach the disk by themselves.
         if self.uncommitted.is_empty() || self.end > REWIND_BEYOND_BYTES {
