@@ -1,4 +1,4 @@
-//! Nobody can do more with a copy than with its source.
+//! Tests that nobody can do more with a copy than with its source. Sets real owners, modes and ACLs.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -33,7 +33,9 @@ fn acls_and_extended_attributes_are_replicated() {
         "setfacl -b file dir/newer; setfacl -k dir; setfattr -x user.origin file",
     ] {
         // The master hears of each script's changes together, so a file's is sent before its directory's.
-        pair.master.frozen(|| drop(run_in(&pair.master.data, script)));
+        pair.master.frozen(|| {
+            run_in(&pair.master.data, script);
+        });
         eventually("they arrive", || attributes(&pair.replica.data) == attributes(&pair.master.data));
         pair.converge();
         pair.master.pts(&["verify"]).expect(0, &[]);
@@ -159,7 +161,9 @@ fn very_large_extended_attributes_stop_nothing() {
         pair.master.write(number.to_string(), "x");
         set(&number.to_string(), "user.large".into(), &data::noise(number, 60_000));
     }
-    (0..300).for_each(|number| set("0", format!("user.{number:0240}"), b""));
+    for number in 0..300 {
+        set("0", format!("user.{number:0240}"), b"");
+    }
     pair.start();
     pair.converge();
     pair.master.shell(&format!("pts copy home/data/ {}", pair.replica.url("copy"))).expect(0, &["1300 file(s) sent"]);
@@ -190,7 +194,9 @@ fn what_is_kept_is_private() {
 fn a_shared_directory_keeps_its_setgid_bit_and_hands_down_its_group() {
     let mut node = Node::new("west", "auto", None);
     node.become_ordinary_user();
-    node.launcher.iter_mut().filter(|word| *word == "--clear-groups").for_each(|word| *word = "--groups=77".into());
+    for word in node.launcher.iter_mut().filter(|word| *word == "--clear-groups") {
+        *word = "--groups=77".into();
+    }
     run_in(&node.data, "mkdir -m 770 tree tree/sub; touch tree/file tree/sub/file; chmod 660 tree/file tree/sub/file");
     node.hand_over();
     node.start();

@@ -1,4 +1,4 @@
-//! Hosts whose names have two addresses, the first of them dead.
+//! Tests hosts whose names have two addresses, the first of them dead. Runs real daemons with hosts files of their own.
 
 use std::fs;
 use std::io;

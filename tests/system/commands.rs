@@ -1,4 +1,4 @@
-//! `pts verify`, `pts prune` and the scrub.
+//! Tests `pts verify`, `pts prune` and the scrub, on real daemons.
 
 use std::fs::{self, File};
 
@@ -8,7 +8,9 @@ use crate::rig::{MIB, Pair, data, eventually};
 #[test]
 fn verify_lists_differences_and_mends_them_when_asked() {
     let pair = Pair::running("auto", "");
-    ["dir/rotten", "lost", "fine"].iter().for_each(|name| pair.master.write(name, data::noise(1, 3 * MIB)));
+    for name in ["dir/rotten", "lost", "fine"] {
+        pair.master.write(name, data::noise(1, 3 * MIB));
+    }
     pair.converge();
     pair.replica.write("extra", "only here");
     pair.master.pts(&["verify"]).expect(0, &["extra: only on the replica", "compared 3 file(s)"]);

@@ -1,4 +1,4 @@
-//! Homes, parameters and keys, and the mistakes that people make with them.
+//! Tests homes, parameters and keys, and the mistakes that people make with them. Runs the real programs.
 
 use std::fs;
 use std::net::TcpListener;
@@ -143,8 +143,10 @@ fn an_edited_file_keeps_its_comments_and_can_be_listed() {
 
 #[test]
 fn init_never_replaces_a_key() {
-    let (node, other) = (Node::new("east", "auto", None), Node::new("west", "auto", None));
-    let (path, other_path) = (node.home.join("set.key"), other.home.join("set.key"));
+    let node = Node::new("east", "auto", None);
+    let other = Node::new("west", "auto", None);
+    let path = node.home.join("set.key");
+    let other_path = other.home.join("set.key");
     let key = fs::read(&path).unwrap();
     node.run("ptsconfigure", &["-init"]).expect(0, &["keeps the key"]);
     node.run("ptsconfigure", &["-init", "-key", other_path.to_str().unwrap()]).expect_one_line(1, &["never replaced"]);
@@ -210,7 +212,8 @@ fn a_bad_reload_leaves_the_old_values_in_force() {
 
 #[test]
 fn a_wrong_key_is_named_at_both_ends_and_nothing_arrives() {
-    let (mut master, mut stranger) = (Node::new("east", "auto", None), Node::new("west", "auto", None));
+    let mut master = Node::new("east", "auto", None);
+    let mut stranger = Node::new("west", "auto", None);
     master.set(&format!("SUBORDINATES={}", stranger.address()));
     master.write("secret", "text");
     stranger.start();
@@ -224,8 +227,8 @@ fn a_wrong_key_is_named_at_both_ends_and_nothing_arrives() {
 #[test]
 fn a_key_is_rotated_one_node_at_a_time_and_the_old_one_stops_working() {
     let pair = Pair::running("auto", "");
-    let (old, new) =
-        (fs::read_to_string(pair.master.home.join("set.key")).unwrap(), pair.master.pts(&["keygen"]).stdout);
+    let old = fs::read_to_string(pair.master.home.join("set.key")).unwrap();
+    let new = pair.master.pts(&["keygen"]).stdout;
     let install = |node: &Node, keys: &str| {
         fs::write(node.home.join("set.key"), keys).unwrap();
         node.run("ptsconfigure", &["-reload"]).expect(0, &[]);

@@ -1,4 +1,4 @@
-//! `pts copy` to and from a daemon.
+//! Tests `pts copy` to and from a real daemon.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -29,9 +29,9 @@ fn copy(node: &Node, arguments: &[&str]) -> Value {
 pub fn sample_tree(top: &Path) {
     fs::create_dir_all(top.join("deep/empty")).unwrap();
     fs::write(top.join("lineitem"), data::lineitem(6 * MIB + 3)).unwrap();
-    (0..300).for_each(|number| {
+    for number in 0..300 {
         fs::write(top.join(format!("deep/{number} $(x)\n")), data::noise(number, number as usize)).unwrap()
-    });
+    }
     symlink("../nowhere", top.join("link")).unwrap();
     File::create(top.join("sparse")).unwrap().set_len(50 * MIB as u64).unwrap();
     data::set_mtime(top, data::days_ago(3));
@@ -40,7 +40,8 @@ pub fn sample_tree(top: &Path) {
 fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
     let node = Node::serving(backend);
     let params = format!("IO_BACKEND={backend}");
-    let (source, back) = (local(&node, "source"), local(&node, "back"));
+    let source = local(&node, "source");
+    let back = local(&node, "back");
     sample_tree(&Path::new(&source).join("tree"));
     for (from, to, landed) in
         [(format!("{source}/tree"), node.url(""), node.data.clone()), (node.url("tree"), back.clone(), back.into())]
@@ -100,7 +101,8 @@ fn paths_mean_what_they_do_to_rsync() {
 fn mistakes_are_named_and_change_nothing() {
     let node = Node::serving("auto");
     let stranger = Node::new("north", "auto", None);
-    let (file, out) = (local(&node, "file"), local(&node, "out"));
+    let file = local(&node, "file");
+    let out = local(&node, "out");
     fs::write(&file, "x").unwrap();
     symlink(node.scratch(), node.path("link")).unwrap();
     let wrong_key = stranger.home.join("set.key");
@@ -130,7 +132,9 @@ fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
     pair.cost_of(|| pair.master.write("dir/owned", "the master's"));
     let source = PathBuf::from(local(&pair.master, "dir"));
     fs::create_dir(&source).unwrap();
-    ["owned", "free"].iter().for_each(|name| fs::write(source.join(name), "copied").unwrap());
+    for name in ["owned", "free"] {
+        fs::write(source.join(name), "copied").unwrap();
+    }
     let push_to = |node: &Node| node.pts(&["copy", "--json", source.to_str().unwrap(), &node.url("")]);
     let refused = push_to(&pair.replica).expect(3, &["master owns it"]);
     assert_eq!(serde_json::from_str::<Value>(&refused.stdout).unwrap()["errors"][0]["path"], "dir/owned");
@@ -138,7 +142,9 @@ fn a_copy_leaves_the_masters_files_alone_and_a_master_passes_it_on() {
         [pair.replica.read("dir/owned").unwrap(), pair.replica.read("dir/free").unwrap()],
         [&b"the master's"[..], b"copied"]
     );
-    pair.cost_of(|| drop(push_to(&pair.master).expect(0, &[])));
+    pair.cost_of(|| {
+        push_to(&pair.master).expect(0, &[]);
+    });
     assert_eq!(pair.replica.read("dir/owned").unwrap(), b"copied");
 
     pair.master.pts(&["prune", "--older-than", "0"]).expect(0, &["pruned 2"]);
@@ -166,7 +172,8 @@ fn has_staged(top: &Path, start: &[u8]) -> bool {
 
 fn an_interrupted_copy_resumes(backend: &str) {
     let node = Node::serving(backend);
-    let (source, bytes) = (local(&node, "source"), data::noise(1, 60 * MIB));
+    let source = local(&node, "source");
+    let bytes = data::noise(1, 60 * MIB);
     fs::write(&source, &bytes).unwrap();
     for (from, to, top) in
         [(source, node.url("file"), node.data.clone()), (node.url("file"), local(&node, "file"), node.scratch().into())]
@@ -263,8 +270,11 @@ fn auto_compresses_on_a_slow_link_and_leaves_noise_alone() {
 #[test]
 fn a_copy_overwrites_nothing_that_was_not_meant() {
     let node = Node::serving("auto");
-    ["a/same", "b/same", "b/other"].iter().for_each(|name| node.write(name, name));
-    let (home, fifo) = (local(&node, "in use"), local(&node, "fifo"));
+    for name in ["a/same", "b/same", "b/other"] {
+        node.write(name, name);
+    }
+    let home = local(&node, "in use");
+    let fifo = local(&node, "fifo");
     host::sh(&format!("mkdir -m 700 '{home}'; touch '{home}/mine'; mkfifo '{fifo}'"));
     node.pts(&["copy", &node.url("a/"), &node.url("b/"), &home]).expect_one_line(3, &["an earlier source"]);
     assert_eq!(host::sh(&format!("cd '{home}'; stat -c %a .; cat same other")), "700\na/sameb/other");

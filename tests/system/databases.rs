@@ -1,4 +1,4 @@
-//! Real databases, and the documented ways of shipping them.
+//! Tests the documented ways of shipping databases, with real databases and real daemons.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -59,7 +59,9 @@ fn a_journal_does_not_outlive_its_transaction() {
 fn many_short_transactions_leave_no_journals_to_keep() {
     let pair = Pair::running("auto", "");
     let inserts = "INSERT INTO t VALUES (1);".repeat(1000);
-    pair.cost_of(|| drop(sql(&pair.master.path("a.db"), &format!("CREATE TABLE t(x); {inserts}"))));
+    pair.cost_of(|| {
+        sql(&pair.master.path("a.db"), &format!("CREATE TABLE t(x); {inserts}"));
+    });
     assert_eq!(sql(&pair.replica.path("a.db"), "SELECT count(*) FROM t"), "1000");
 }
 
@@ -67,9 +69,13 @@ fn many_short_transactions_leave_no_journals_to_keep() {
 fn files_that_only_have_a_journals_name_stay() {
     let pair = Pair::running("auto", "");
     let names = ["sales", "sales-journal", "lone-wal"];
-    names.iter().for_each(|name| pair.master.write(name, name));
+    for name in &names {
+        pair.master.write(name, name);
+    }
     pair.converge();
-    names[1..].iter().for_each(|name| pair.master.remove(name));
+    for name in &names[1..] {
+        pair.master.remove(name);
+    }
     pair.master.wait();
     assert!(names.iter().all(|name| pair.replica.read(name).is_some()));
 }
@@ -78,7 +84,9 @@ fn files_that_only_have_a_journals_name_stay() {
 fn postgres_signals_go_with_their_originals() {
     let pair = Pair::running("auto", "");
     let names = ["pg/backup_label", "pg/standby.signal", "pg/postmaster.pid"];
-    ["pg/PG_VERSION"].iter().chain(&names).for_each(|name| pair.master.write(name, "15"));
+    for name in ["pg/PG_VERSION"].iter().chain(&names) {
+        pair.master.write(name, "15");
+    }
     pair.converge();
     for name in names {
         pair.master.remove(name);
@@ -89,7 +97,9 @@ fn postgres_signals_go_with_their_originals() {
 #[test]
 fn deleting_a_backup_file_by_file_takes_nothing_from_its_replica() {
     let pair = Pair::running("auto", "");
-    ["backup/backup_label", "backup/PG_VERSION"].iter().for_each(|name| pair.master.write(name, "15"));
+    for name in ["backup/backup_label", "backup/PG_VERSION"] {
+        pair.master.write(name, "15");
+    }
     let mut sqlite = begin(&pair.master.path("backup/a.db"), "WAL");
     sqlite.kill().unwrap();
     sqlite.wait().unwrap();
@@ -109,7 +119,9 @@ fn a_copy_takes_away_a_journal_only_with_its_database() {
     let node = Node::serving("auto");
     sql(&node.scratch().join("a.db"), "CREATE TABLE t(x)");
     node.shell("echo not sent >a.db-wal").expect(0, &[]);
-    ["a.db", "a.db-wal"].iter().for_each(|name| node.write(name, "the destination's"));
+    for name in ["a.db", "a.db-wal"] {
+        node.write(name, "the destination's");
+    }
     let copy = format!("pts copy a.db {}", node.url(""));
     node.shell(&format!("chattr +i home/data/a.db; {copy}; code=$?; chattr -i home/data/a.db; exit $code"))
         .expect(3, &[]);

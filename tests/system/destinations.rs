@@ -1,4 +1,4 @@
-//! Ordinary set-ups: mounts inside a tree, and file systems that lack or refuse things.
+//! Tests destinations with mounts inside the tree, and file systems that lack or refuse things. Mounts real ones.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,7 +18,9 @@ fn own_names_under(top: &std::path::Path) -> String {
 fn a_copy_crosses_mounts_without_using_the_space_of_the_top() {
     let node = Node::serving("auto");
     node.write("large/deep/file", data::noise(1, 12 * MIB));
-    ["bound/file", "file"].iter().for_each(|name| node.write(name, name));
+    for name in ["bound/file", "file"] {
+        node.write(name, name);
+    }
     std::os::unix::fs::symlink("deep", node.path("large/link")).unwrap();
     let copy = node.scratch().join("copy");
     let _top = Mounted::tmpfs("size=2M", &copy);
@@ -42,7 +44,9 @@ fn replication_and_prune_cross_mounts() {
     let master = &pair.master;
     pair.cost_of(|| {
         master.write("loads/day/large", data::noise(1, 5 * MIB));
-        ["loads/small", "outside", "logs/old"].iter().for_each(|name| master.write(name, name));
+        for name in ["loads/small", "outside", "logs/old"] {
+            master.write(name, name);
+        }
     });
     assert_eq!(pair.cost_of(|| master.append("loads/small", "more")), 4);
     assert_eq!(pair.cost_of(|| master.rename("outside", "loads/inside")), 0);
@@ -116,7 +120,11 @@ fn on_fuse_every_file_of_a_large_batch_is_synced() {
     pair.start();
     pair.master.wait();
     let trace = Trace::attach(pair.replica.pid(), pair.replica.scratch(), &["-e", "trace=fsync,syncfs"]);
-    pair.master.frozen(|| (0..100).for_each(|number| pair.master.write(format!("{number}/file"), "x")));
+    pair.master.frozen(|| {
+        for number in 0..100 {
+            pair.master.write(format!("{number}/file"), "x");
+        }
+    });
     pair.master.wait();
     let trace = trace.finish();
     assert!(trace.matches(".nzptstmp/temporary").count() >= 100 && !trace.contains("syncfs("), "{trace}");
@@ -180,7 +188,9 @@ fn prune_says_so_where_leases_are_always_refused() {
 fn a_copy_reports_two_names_that_the_destination_takes_for_one() {
     let node = Node::serving("auto");
     let names = ["Load.csv", "load.csv", "Dir/file", "dir/file", "Émile", "émile"];
-    names.iter().for_each(|name| node.write(name, name));
+    for name in &names {
+        node.write(name, name);
+    }
     let copy = node.scratch().join("copy");
     let _mounted = Mounted::exfat(&copy);
     for _ in 0..2 {
@@ -221,7 +231,9 @@ fn a_replica_that_ignores_case_vouches_for_one_name_only() {
 #[ignore = "needs root"]
 fn a_directory_that_may_be_written_but_not_listed_takes_files() {
     let mut node = Node::new("west", "auto", None);
-    ["file", "dir/inner"].iter().for_each(|name| node.write(name, name));
+    for name in ["file", "dir/inner"] {
+        node.write(name, name);
+    }
     node.become_ordinary_user();
     node.start();
     node.shell("mkdir -m 733 drop").expect(0, &[]);

@@ -1,4 +1,4 @@
-//! Power cuts, full disks and failing syncs.
+//! Tests power cuts, full disks and failing syncs, on real file systems on loop devices.
 
 use std::fs;
 
@@ -20,16 +20,16 @@ fn all_that_wait_covered_survives_a_power_cut(backend: &str) {
     let changes: [&dyn Fn(&Pair); 6] = [
         &|pair| pair.master.put("large", data::noise(1, 20 * MIB + 1)),
         &|pair| {
-            (0..300).for_each(|number| {
+            for number in 0..300 {
                 pair.master.write(format!("small/{}/{number}", number % 9), data::noise(number, 3000))
-            })
+            }
         },
         &|pair| pair.master.append("large", "a tail"),
         &|pair| data::flip_quietly(&pair.master.path("large"), 5 * MIB),
         &|pair| {
-            [("small", "renamed"), ("large", "renamed/large")]
-                .iter()
-                .for_each(|(from, to)| pair.master.rename(from, to))
+            for (from, to) in [("small", "renamed"), ("large", "renamed/large")] {
+                pair.master.rename(from, to);
+            }
         },
         &|pair| pair.master.remove("renamed/0/0"),
     ];

@@ -1,4 +1,4 @@
-//! Files stay what they were, whatever they are.
+//! Tests that files of every name, size and kind arrive as they were. Runs real daemons.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -16,7 +16,9 @@ fn names_sizes_and_attributes_survive(backend: &str) {
         let names: [&[u8]; 8] =
             [b"\xff\xfe", b"new\nline", b"-rf", &[b'x'; 255], b".nzptstmp", b".nzptskept/x", b"\x1b[2J", b"a b/c\\d"];
         let top = pair.master.path(top);
-        names.iter().for_each(|name| pair.master.write(top.join(OsStr::from_bytes(name)), name));
+        for name in &names {
+            pair.master.write(top.join(OsStr::from_bytes(name)), name);
+        }
         for size in [0, 1, MIB - 1, MIB, MIB + 1, 2 * MIB + 4096] {
             pair.master.write(top.join(size.to_string()), data::noise(size as u64, size));
         }
@@ -65,22 +67,27 @@ fn owners_survive(backend: &str) {
 
 fn holes_stay_holes(backend: &str) {
     let pair = Pair::running(backend, "");
-    let (size, offsets) = (1 << 40, [0, 5_000_000, 1 << 33, (1 << 39) + 123]);
+    let size = 1 << 40;
+    let offsets = [0, 5_000_000, 1 << 33, (1 << 39) + 123];
     let file = File::create(pair.master.path("sparse")).unwrap();
     let check = || {
         pair.master.wait();
         let copy = File::open(pair.replica.path("sparse")).unwrap();
-        let (ours, theirs) = (file.metadata().unwrap(), copy.metadata().unwrap());
+        let ours = file.metadata().unwrap();
+        let theirs = copy.metadata().unwrap();
         assert!(theirs.len() == ours.len() && theirs.blocks() <= ours.blocks() + 64, "{theirs:?}");
         for offset in offsets {
-            let (mut expected, mut found) = (vec![0; 3 * MIB], vec![1; 3 * MIB]);
+            let mut expected = vec![0; 3 * MIB];
+            let mut found = vec![1; 3 * MIB];
             File::open(pair.master.path("sparse")).unwrap().read_exact_at(&mut expected, offset).unwrap();
             copy.read_exact_at(&mut found, offset).unwrap();
             assert!(expected == found, "at {offset}");
         }
     };
     file.set_len(size).unwrap();
-    offsets.iter().for_each(|&offset| file.write_all_at(&data::noise(offset, MIB + 77), offset).unwrap());
+    for offset in offsets {
+        file.write_all_at(&data::noise(offset, MIB + 77), offset).unwrap();
+    }
     check();
     let punch = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
     rustix::fs::fallocate(&file, punch, 8192, MIB as u64).unwrap();
@@ -92,7 +99,9 @@ fn holes_stay_holes(backend: &str) {
 
 fn one_bad_file_does_not_hold_up_a_thousand(backend: &str) {
     let mut pair = Pair::new(backend, "");
-    (0..1000).for_each(|number| pair.master.write(format!("{}/{number}", number % 7), number.to_string()));
+    for number in 0..1000 {
+        pair.master.write(format!("{}/{number}", number % 7), number.to_string());
+    }
     pair.master.write("3/locked", "unreadable");
     pair.master.write("closed/inside", "unlistable");
     host::sh(&format!("cd '{}'; mkfifo 2/fifo; chmod 0 3/locked; chmod 300 closed", pair.master.data.display()));

@@ -1,4 +1,4 @@
-//! The right master, and the right disk.
+//! Tests that a subordinate follows only the right master, and writes only to the right disk. Runs real daemons.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! A subordinate gives up bytes only for a change that its master saw.
+//! Tests that a subordinate gives up bytes only for a change that its master saw. Runs real daemons.
 
 use std::fs;
 
@@ -31,12 +31,16 @@ fn files_already_there_are_adopted_extended_or_kept() {
 #[test]
 fn a_name_used_again_does_not_overwrite() {
     let pair = Pair::running("auto", "");
-    ["deleted", "pruned"].iter().for_each(|name| pair.master.write(name, name));
+    for name in ["deleted", "pruned"] {
+        pair.master.write(name, name);
+    }
     pair.converge();
     pair.master.pts(&["prune", "pruned", "--older-than", "0"]).expect(0, &["pruned 1 file"]);
     pair.master.frozen(|| {
         pair.master.remove("deleted");
-        ["deleted", "pruned"].iter().for_each(|name| pair.master.write(name, "second"));
+        for name in ["deleted", "pruned"] {
+            pair.master.write(name, "second");
+        }
     });
     pair.converge();
     assert_eq!(pair.replica.kept(), [&b"deleted"[..], b"pruned"]);
@@ -45,11 +49,13 @@ fn a_name_used_again_does_not_overwrite() {
 #[test]
 fn what_a_person_wrote_on_the_replica_is_kept() {
     let pair = Pair::running("auto", "PROPAGATE_DELETES=on");
-    ["appended", "rewritten", "deleted", "untouched"].iter().for_each(|name| pair.master.write(name, "first"));
+    for name in ["appended", "rewritten", "deleted", "untouched"] {
+        pair.master.write(name, "first");
+    }
     pair.converge();
-    ["appended", "rewritten", "deleted", "untouched"]
-        .iter()
-        .for_each(|name| pair.replica.append(name, format!(" {name} by hand")));
+    for name in ["appended", "rewritten", "deleted", "untouched"] {
+        pair.replica.append(name, format!(" {name} by hand"));
+    }
     pair.master.append("appended", " and more");
     pair.master.write("rewritten", "2nd");
     pair.master.remove("deleted");
@@ -68,7 +74,9 @@ fn changes_made_while_the_master_was_down_are_found_and_destroy_nothing() {
     let mut pair = Pair::running("auto", "PROPAGATE_DELETES=on");
     let contents = |name: &str| data::noise(name.len() as u64, 4 * MIB);
     let names = ["log", "grew", "log.1", "shrank", "deleted", "dir/file", "quietly-changed"];
-    names.iter().for_each(|name| pair.master.write(name, contents(name)));
+    for name in &names {
+        pair.master.write(name, contents(name));
+    }
     pair.converge();
     pair.master.stop();
     let master = &pair.master;
@@ -76,7 +84,9 @@ fn changes_made_while_the_master_was_down_are_found_and_destroy_nothing() {
     master.append("grew", "more");
     master.write("shrank", &contents("shrank")[..MIB]);
     master.remove("deleted");
-    [("log.1", "log.2"), ("log", "log.1"), ("dir", "renamed")].iter().for_each(|(from, to)| master.rename(from, to));
+    for (from, to) in [("log.1", "log.2"), ("log", "log.1"), ("dir", "renamed")] {
+        master.rename(from, to);
+    }
     master.write("log", "fresh");
     pair.master.start();
     pair.master.wait();
@@ -136,7 +146,9 @@ fn a_failover_and_a_failback_keep_the_unshipped_tail() {
     west.wait();
     assert_eq!(east.read("log").unwrap(), b"shipped,after failover,");
 
-    [&*west, &third].iter().for_each(|node| drop(node.pts(&["follow", "east"]).expect(0, &[])));
+    for node in [&*west, &third] {
+        node.pts(&["follow", "east"]).expect(0, &[]);
+    }
     east.set(&format!("SUBORDINATES={},{}", west.address(), third.address()));
     east.append("log", "after failback");
     east.wait();
@@ -168,7 +180,9 @@ fn a_subordinate_follows_its_first_master() {
 fn a_mount_that_is_covered_or_taken_away_deletes_nothing() {
     let disks = [(); 2].map(|()| crate::rig::host::Disk::new(16));
     let pair = Pair::running("auto", "PROPAGATE_DELETES=on");
-    let run = |script: String| drop(crate::rig::host::sh(&format!("cd '{}'; {script}", pair.master.data.display())));
+    let run = |script: String| {
+        crate::rig::host::sh(&format!("cd '{}'; {script}", pair.master.data.display()));
+    };
     run(format!("mkdir sub; mount --bind '{}' sub; echo precious > sub/file", disks[0].path().display()));
     pair.master.wait();
     let mut survived = Vec::new();

@@ -1,4 +1,5 @@
-//! Links that break, go dark or lie, and several subordinates at once.
+//! Tests links that break, go dark or corrupt data, and several subordinates at once. Runs real daemons behind
+//! proxies and in network namespaces.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -67,7 +68,8 @@ fn data_travels_in_clear_only_if_both_ends_say_so() {
 
 fn connections_cut_at_random_cost_little(backend: &str) {
     let mut pair = Pair::new(backend, "SENDER_THREADS=4");
-    let (blocks, cuts) = (AtomicUsize::new(0), Arc::new(AtomicUsize::new(0)));
+    let blocks = AtomicUsize::new(0);
+    let cuts = Arc::new(AtomicUsize::new(0));
     let count = cuts.clone();
     let proxy = Proxy::new(
         &pair.replica,
@@ -79,9 +81,9 @@ fn connections_cut_at_random_cost_little(backend: &str) {
         }),
     );
     pair.master.set(&format!("SUBORDINATES={}", proxy.address()));
-    (0..200).for_each(|number| {
+    for number in 0..200 {
         pair.master.write(number.to_string(), data::noise(number, if number % 50 == 0 { 20 * MIB } else { 5000 }))
-    });
+    }
     pair.start();
     pair.cost_of(|| ());
     assert!(cuts.load(Relaxed) > 0 && pair.master.sent() < 81 * MIB + cuts.load(Relaxed).min(12) * 32 * MIB);
@@ -90,7 +92,8 @@ fn connections_cut_at_random_cost_little(backend: &str) {
 fn a_dark_stream_and_then_a_dark_link_are_survived(backend: &str) {
     let network = Network::new();
     let mut pair = Pair::new(backend, "SENDER_THREADS=4");
-    (pair.master.launcher, pair.replica.launcher) = (network.launcher(0), network.launcher(1));
+    pair.master.launcher = network.launcher(0);
+    pair.replica.launcher = network.launcher(1);
     pair.master.set(&format!("SUBORDINATES={}:{},BANDWIDTH_LIMIT=30MB/s", Network::ADDRESSES[1], pair.replica.port));
     for node in [&pair.master, &pair.replica] {
         node.shell(&format!("{} ptsconfigure -param LISTEN=", node.launcher.join(" "))).expect(0, &[]);

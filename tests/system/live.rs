@@ -1,4 +1,4 @@
-//! Files that change while the daemons run.
+//! Tests files that change while real daemons replicate them.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,8 @@ on_both_backends!(
 
 fn a_growing_file_shows_only_true_prefixes(backend: &str) {
     let pair = Pair::running(backend, "COMPRESSION_LEVEL=1,SENDER_THREADS=4");
-    let (log, mut random) = (data::lineitem(24 * MIB), fastrand::Rng::with_seed(7));
+    let log = data::lineitem(24 * MIB);
+    let mut random = fastrand::Rng::with_seed(7);
     let mut inodes = std::collections::BTreeSet::new();
     let cost = pair.cost_of(|| {
         let mut written = 0;
@@ -38,7 +39,8 @@ fn a_growing_file_shows_only_true_prefixes(backend: &str) {
 
 fn only_changed_chunks_travel(backend: &str) {
     let pair = Pair::running(backend, "");
-    let (master, mut table) = (&pair.master, data::noise(1, 20 * MIB + 5));
+    let master = &pair.master;
+    let mut table = data::noise(1, 20 * MIB + 5);
     pair.cost_of(|| master.put("table", &table));
     let mut reader = File::open(pair.replica.path("table")).unwrap();
 
@@ -67,7 +69,9 @@ fn only_changed_chunks_travel(backend: &str) {
         0
     );
     assert_eq!(
-        pair.cost_of(|| drop(host::sh(&format!("chmod 600 '{0}'; touch '{0}'", master.path("table").display())))),
+        pair.cost_of(|| {
+            host::sh(&format!("chmod 600 '{0}'; touch '{0}'", master.path("table").display()));
+        }),
         0
     );
 }
@@ -98,7 +102,8 @@ fn a_changed_head_is_never_shown_under_a_new_tail() {
 
 fn rotations_are_replayed(backend: &str) {
     let pair = Pair::running(backend, "");
-    let (master, size) = (&pair.master, 2 * MIB);
+    let master = &pair.master;
+    let size = 2 * MIB;
     let rotate = |seed| {
         for (from, to) in [("logs/log.1", "logs/log.2"), ("logs/log", "logs/log.1")] {
             let _ = fs::rename(master.path(from), master.path(to));
@@ -119,7 +124,14 @@ fn rotations_are_replayed(backend: &str) {
     assert_eq!(pair.cost_of(|| master.frozen(|| rotate(4))), size);
 
     let swap = [("logs/log", "spare"), ("logs/log.1", "logs/log"), ("spare", "logs/log.1"), ("logs", "archive")];
-    assert_eq!(pair.cost_of(|| master.frozen(|| swap.iter().for_each(|(from, to)| master.rename(from, to)))), 0);
+    assert_eq!(
+        pair.cost_of(|| master.frozen(|| {
+            for (from, to) in &swap {
+                master.rename(from, to);
+            }
+        })),
+        0
+    );
     assert_eq!(pair.cost_of(|| master.append("archive/log", "more")), 4);
     pair.cost_of(|| {
         fs::copy(master.path("archive/log"), master.path("archive/copy")).unwrap();
@@ -133,7 +145,10 @@ fn arrivals(pair: &Pair) -> Vec<String> {
     let mut names: Vec<_> = log
         .lines()
         .filter(|line| !line.contains(" receiving "))
-        .map(|line| line.split_once("path=").unwrap().1.to_owned())
+        .map(|line| {
+            let (_, path) = line.split_once("path=").unwrap();
+            path.to_owned()
+        })
         .collect();
     names.dedup();
     names
@@ -216,7 +231,9 @@ fn priority_files_overtake_and_excluded_ones_stay() {
 #[test]
 fn deletes_are_replayed_only_when_asked() {
     let pair = Pair::running("auto", "");
-    ["stays", "dir/goes", "dir/deep/goes"].iter().for_each(|name| pair.master.write(name, name));
+    for name in ["stays", "dir/goes", "dir/deep/goes"] {
+        pair.master.write(name, name);
+    }
     pair.converge();
     pair.master.remove("stays");
     pair.master.wait();
@@ -249,12 +266,16 @@ fn a_file_that_vanishes_unsent_fails_the_wait_that_covered_it() {
 #[test]
 fn changes_are_found_after_the_kernel_drops_events() {
     let pair = Pair::running("auto", "PROPAGATE_DELETES=on");
-    ["log", "doomed", "rewritten"].iter().for_each(|name| pair.master.write(name, data::noise(name.len() as u64, MIB)));
+    for name in ["log", "doomed", "rewritten"] {
+        pair.master.write(name, data::noise(name.len() as u64, MIB));
+    }
     pair.converge();
     let limit: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
     let before = pair.master.sent();
     pair.master.frozen(|| {
-        (0..=limit).for_each(|turn| pair.master.append(["a", "b"][turn % 2], "x"));
+        for turn in 0..=limit {
+            pair.master.append(["a", "b"][turn % 2], "x");
+        }
         pair.master.rename("log", "log.1");
         pair.master.write("log", "new");
         pair.master.remove("doomed");
@@ -276,11 +297,15 @@ fn scans_stand_in_for_watches_that_the_kernel_refuses() {
     // The limit is that of a user namespace of the daemon's own.
     let script = "echo 2 > /proc/sys/user/max_inotify_watches && exec \"$0\"";
     pair.master.launcher = ["unshare", "--map-root-user", "sh", "-c", script].map(String::from).into();
-    (0..9).for_each(|dir| pair.master.write(format!("{dir}/log"), "one"));
+    for dir in 0..9 {
+        pair.master.write(format!("{dir}/log"), "one");
+    }
     pair.start();
     pair.converge();
     assert!(pair.master.stderr().contains("max_user_watches"));
-    (0..9).for_each(|dir| pair.master.append(&format!("{dir}/log"), "two"));
+    for dir in 0..9 {
+        pair.master.append(&format!("{dir}/log"), "two");
+    }
     eventually("they arrive unasked", || {
         (0..9).all(|dir| pair.replica.read(&format!("{dir}/log")).unwrap() == b"onetwo")
     });
@@ -289,7 +314,8 @@ fn scans_stand_in_for_watches_that_the_kernel_refuses() {
 #[test]
 fn a_file_rewritten_in_flight_is_never_published_mixed() {
     let pair = Pair::running("auto", "BANDWIDTH_LIMIT=5MB/s");
-    let (old, new) = (data::noise(1, 24 * MIB), data::noise(2, 24 * MIB));
+    let old = data::noise(1, 24 * MIB);
+    let new = data::noise(2, 24 * MIB);
     pair.master.put("table", &old);
     eventually("it is on its way", || pair.master.sent() > MIB);
     pair.master.frozen(|| {
@@ -301,7 +327,11 @@ fn a_file_rewritten_in_flight_is_never_published_mixed() {
         .unwrap()
     });
     pair.master.set("BANDWIDTH_LIMIT=");
-    eventually("it arrives", || pair.replica.read("table").inspect(|seen| assert!(*seen == new)).is_some());
+    eventually("it arrives", || {
+        let Some(seen) = pair.replica.read("table") else { return false };
+        assert!(seen == new);
+        true
+    });
 }
 
 #[test]

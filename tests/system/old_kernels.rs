@@ -1,4 +1,4 @@
-//! pts needs no system call that RHEL 8 lacks.
+//! Tests that pts needs no system call that RHEL 8 lacks, by running it under a seccomp filter.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! What is installed beside the programs: the service's plumbing and the tuning scripts.
+//! Tests what is installed beside the programs: the service's plumbing and the tuning scripts.
+//! Runs those scripts on scratch directories.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -34,15 +35,18 @@ fn systemd_hears_of_readiness_reloads_and_the_stop() {
 
 #[test]
 fn the_init_script_runs_a_home_that_root_set_up_as_its_owner() {
-    struct Service(Node);
+    struct Service {
+        node: Node,
+    }
     impl Drop for Service {
         fn drop(&mut self) {
-            script(&self.0, "packaging/ptsd.init", &["stop"]);
+            script(&self.node, "packaging/ptsd.init", &["stop"]);
         }
     }
-    let mut service = Service(Node::new("east", "auto", None));
-    service.0.become_ordinary_user();
-    let (node, home) = (&service.0, service.0.home.display());
+    let mut service = Service { node: Node::new("east", "auto", None) };
+    service.node.become_ordinary_user();
+    let node = &service.node;
+    let home = node.home.display();
     let init = |action| script(node, "packaging/ptsd.init", &[action]);
     host::sh(&format!("rm -r '{home}'/*"));
     init("start").expect(6, &["ptsconfigure -init"]);
@@ -96,7 +100,9 @@ fn tune_host_shows_applies_and_reverts_on_a_mock_tree() {
         ("proc/irq/10/smp_affinity_list", "0-7", "1"),
         ("sys/devices/system/cpu/cpu0/cpufreq/scaling_governor", "powersave", "performance"),
     ];
-    settings.iter().for_each(|(file, before, _)| node.write(file, format!("{before}\n")));
+    for (file, before, _) in &settings {
+        node.write(file, format!("{before}\n"));
+    }
     let root = format!("--root={}", node.data.display());
     for (mode, is_tuned) in
         [("--port=52573", false), ("--apply", true), ("--apply", true), ("--revert", false), ("--revert", false)]

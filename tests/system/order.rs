@@ -1,4 +1,5 @@
-//! Faults that may pass hold the order, and crashes and renames lose nothing and leave nothing.
+//! Tests that faults which may pass hold the order, and that crashes and renames lose nothing and leave nothing behind.
+//! Runs real daemons, and injects faults into them with strace.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -94,7 +95,11 @@ fn a_file_renamed_to_a_priority_name_and_deleted_stays_on_the_replica() {
 #[ignore = "needs root"]
 fn what_was_published_just_before_a_crash_is_still_deleted() {
     let changes: [&dyn Fn(&Pair); 4] = [
-        &|pair| (0..40).for_each(|number| pair.master.write(format!("top/new/{number}"), "small")),
+        &|pair| {
+            for number in 0..40 {
+                pair.master.write(format!("top/new/{number}"), "small");
+            }
+        },
         &|pair| pair.master.append("top/dir/log", " and more"),
         &|pair| pair.master.rename("top/dir/log", "top/dir/log.1"),
         &|pair| pair.master.rename("top/dir", "top/renamed"),
@@ -157,7 +162,9 @@ fn appends_are_never_taken_for_rewrites() {
 #[ignore = "needs root"]
 fn a_delete_or_a_rename_that_is_refused_is_shown_and_tried_again() {
     let mut pair = Pair::new("auto", "PROPAGATE_DELETES=on");
-    ["dir/deleted", "dir/renamed", "dir/inner/file"].iter().for_each(|name| pair.master.write(name, name));
+    for name in ["dir/deleted", "dir/renamed", "dir/inner/file"] {
+        pair.master.write(name, name);
+    }
     pair.master.become_ordinary_user();
     pair.replica.become_ordinary_user();
     pair.start();

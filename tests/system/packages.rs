@@ -1,4 +1,4 @@
-//! The .deb and the RPM, installed by their own tools into a throwaway view of this host.
+//! Tests the .deb and the RPM, which their own tools install into a throwaway view of this host.
 
 use std::path::Path;
 use std::process::Command;

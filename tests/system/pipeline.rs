@@ -1,4 +1,4 @@
-//! Levels, senders, ports, threads and back ends.
+//! Tests compression levels, senders, ports, threads and back ends, on real daemons.
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
@@ -14,7 +14,8 @@ fn ratio_in(log: &str, path: &str) -> f64 {
     let line =
         log.lines().rfind(|line| line.contains(" received ") && line.ends_with(&format!("path={path}"))).unwrap();
     assert!(line.contains("MB/s"));
-    line.split_once("ratio=").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+    let (_, rest) = line.split_once("ratio=").unwrap();
+    rest.split(' ').next().unwrap().parse().unwrap()
 }
 
 fn sweep(pair: &Pair, bytes: usize) {
@@ -36,14 +37,17 @@ fn every_level_and_sender_count_delivers_a_load_file(backend: &str) {
     let pair = Pair::running(backend, "");
     sweep(&pair, 12 * MIB + 17);
     pair.converge();
-    let (sending, receiving) = (pair.master.status(), pair.replica.status());
+    let sending = pair.master.status();
+    let receiving = pair.replica.status();
     assert_eq!([&sending["io_backend"], &receiving["io_backend"]], [backend; 2]);
     assert_eq!([&sending["role"], &receiving["role"]], ["master", "subordinate"]);
     for (status, stages) in [
         (sending, ["read", "compress", "queue", "send", "end_to_end"]),
         (receiving, ["decompress", "write_queue", "write", "publish_queue", "sync"]),
     ] {
-        stages.iter().for_each(|stage| assert!(status["latency"][stage]["count"].as_u64() > Some(0), "{stage}"));
+        for stage in &stages {
+            assert!(status["latency"][stage]["count"].as_u64() > Some(0), "{stage}");
+        }
     }
 }
 
@@ -68,7 +72,8 @@ fn an_ordinary_user_needs_no_locked_memory(backend: &str) {
 
 #[test]
 fn every_codec_delivers() {
-    let (pair, table) = (Pair::running("auto", "COMPRESSION_LEVEL=2"), data::lineitem(3 * MIB));
+    let pair = Pair::running("auto", "COMPRESSION_LEVEL=2");
+    let table = data::lineitem(3 * MIB);
     for codec in ["deflate", "zstd", "lz4", "columnar"] {
         pair.master.set(&format!("COMPRESSION_CODEC={codec}"));
         pair.master.put(codec, &table);

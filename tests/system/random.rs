@@ -1,4 +1,5 @@
-//! Random file operations, after which the trees must be equal. `PTS_SEEDS=100..200` tries more.
+//! Makes random changes to files under real daemons, after which the trees must be equal. `PTS_SEEDS=100..200` tries
+//! more seeds.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
@@ -13,7 +14,8 @@ fn mutate(node: &Node, random: &mut fastrand::Rng) -> std::io::Result<()> {
         let dirs: String = (0..random.usize(0..3)).map(|_| ["d/", "e/"][random.usize(..2)]).collect();
         node.path(dirs + ["a", "b", "c", "d", "e", "beat"][random.usize(..6)])
     };
-    let (path, other) = (name(), name());
+    let path = name();
+    let other = name();
     let most = if random.u8(..6) == 0 { 3 * MIB } else { 5000 };
     let bytes = data::noise(random.u64(..), random.usize(..most));
     let open = || File::options().write(true).open(&path);

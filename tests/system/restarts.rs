@@ -1,4 +1,4 @@
-//! Kills, restarts, wipes and lost state.
+//! Tests that replication survives kills, restarts, wipes and lost state. Runs real daemons.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,8 +10,9 @@ on_both_backends!(random_kills_never_show_a_half_file, a_large_file_resumes_afte
 
 fn random_kills_never_show_a_half_file(backend: &str) {
     let mut pair = Pair::running(backend, "COMPRESSION_LEVEL=1,SENDER_THREADS=3,BANDWIDTH_LIMIT=80MB/s");
-    let (mut random, replica, finished) =
-        (fastrand::Rng::with_seed(11), pair.replica.data.clone(), AtomicBool::new(false));
+    let mut random = fastrand::Rng::with_seed(11);
+    let replica = pair.replica.data.clone();
+    let finished = AtomicBool::new(false);
     let log = data::lineitem(16 * MIB);
     let loads: Vec<_> = (0..16).map(|seed| data::noise(seed, random.usize(0..6 * MIB))).collect();
     std::thread::scope(|scope| {
@@ -27,7 +28,9 @@ fn random_kills_never_show_a_half_file(backend: &str) {
         });
         for (number, (load, tail)) in loads.iter().zip(log.chunks(MIB)).enumerate() {
             pair.master.put(&format!("load-{number}"), load);
-            tail.chunks(100_000).for_each(|piece| pair.master.append("log", piece));
+            for piece in tail.chunks(100_000) {
+                pair.master.append("log", piece);
+            }
             std::thread::sleep(Duration::from_millis(random.u64(0..250)));
             let victim = if random.bool() { &mut pair.master } else { &mut pair.replica };
             victim.kill();
@@ -43,8 +46,11 @@ fn random_kills_never_show_a_half_file(backend: &str) {
 
 fn a_large_file_resumes_after_a_kill_at_either_end(backend: &str) {
     let mut pair = Pair::running(backend, "SENDER_THREADS=2,BANDWIDTH_LIMIT=150MB/s");
-    let (block, size) = (data::noise(1, 7 * MIB + 1), 60 * (7 * MIB + 1));
-    (0..60).for_each(|_| pair.master.append(".nzpts-large", &block));
+    let block = data::noise(1, 7 * MIB + 1);
+    let size = 60 * (7 * MIB + 1);
+    for _ in 0..60 {
+        pair.master.append(".nzpts-large", &block);
+    }
     pair.master.rename(".nzpts-large", "large");
     eventually("a third is sent", || pair.master.sent() > size / 3);
     pair.replica.kill();
@@ -74,7 +80,9 @@ fn an_abandoned_partial_file_is_reclaimed() {
 #[test]
 fn lost_or_damaged_state_costs_a_check_and_no_data() {
     let mut pair = Pair::running("auto", "");
-    (0..200).for_each(|number| pair.master.write(format!("{}/{number}", number % 5), data::noise(number, 30_000)));
+    for number in 0..200 {
+        pair.master.write(format!("{}/{number}", number % 5), data::noise(number, 30_000));
+    }
     pair.master.put("large", data::noise(1, 9 * MIB));
     pair.converge();
     let damage = "true|rm FILE|truncate -s 5000 FILE|head -c 400000 /dev/zero | tr '\\0' x | dd of=FILE bs=4096 seek=1 conv=notrunc";

@@ -1,4 +1,4 @@
-//! `pts copy` through a real sshd.
+//! Tests `pts copy` through a real sshd, which each test starts for itself.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -15,6 +15,13 @@ use crate::rig::sshd::{Agent, Sshd};
 use crate::rig::{MIB, Outcome, data, eventually, fresh_address, trees};
 
 const AWKWARD: &str = "it's $(touch pwned); `touch pwned` \"*\"";
+
+/// The way that a copy's data is expected to go.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Direct,
+    ThroughSsh,
+}
 
 struct Rig {
     sshd: Sshd,
@@ -45,9 +52,10 @@ impl Rig {
             .args(&self.launcher)
             .args([env!("CARGO_BIN_EXE_pts"), "copy", "-e", &ssh])
             .current_dir(self.scratch.path());
-        command
-            .args(["--remote-pts", "~/my pts"].iter().filter(|_| !arguments.contains(&"--remote-pts")))
-            .args(arguments);
+        if !arguments.contains(&"--remote-pts") {
+            command.args(["--remote-pts", "~/my pts"]);
+        }
+        command.args(arguments);
         command
     }
 
@@ -56,24 +64,25 @@ impl Rig {
     }
 
     #[track_caller]
-    fn copy(&self, arguments: &[&str], falls_back: bool) -> Value {
+    fn copy(&self, arguments: &[&str], route: Route) -> Value {
+        let falls_back = route == Route::ThroughSsh;
         let outcome = self.run(&[&["--json"], arguments].concat()).expect(0, &[]);
         assert_eq!(outcome.stderr.lines().count(), usize::from(falls_back), "{outcome:?}");
         assert_eq!(outcome.stderr.contains("falling back to the ssh channel"), falls_back);
         serde_json::from_str(&outcome.stdout).unwrap()
     }
 
-    fn there_and_back(&self, falls_back: bool) {
+    fn there_and_back(&self, route: Route) {
         sample_tree(&self.path("source"));
         let there = format!("far:{AWKWARD}/");
         for (from, to, landed) in [("source/", &*there, AWKWARD), (&there, "./back:again", "back:again")] {
-            assert_eq!(self.copy(&[from, to], falls_back)["files_sent"], 302);
+            assert_eq!(self.copy(&[from, to], route)["files_sent"], 302);
             trees::assert_same(&self.path("source"), &self.path(landed));
             let names =
                 |top: &Path| (fs::read_dir(top).unwrap().count(), fs::metadata(top).unwrap().modified().unwrap());
             assert_eq!(names(&self.path("source")), names(&self.path(landed)));
         }
-        let again = self.copy(&["source/", &there], falls_back);
+        let again = self.copy(&["source/", &there], route);
         assert_eq!([&again["files_unchanged"], &again["raw_bytes"]], [302, 0]);
         assert_eq!(fs::read_to_string(self.path("commands")).unwrap(), "'./my pts' far-end\n".repeat(3));
     }
@@ -81,7 +90,7 @@ impl Rig {
 
 #[test]
 fn a_tree_goes_there_and_back_and_no_path_meets_a_shell() {
-    Rig::new(None).there_and_back(false);
+    Rig::new(None).there_and_back(Route::Direct);
 }
 
 #[test]
@@ -90,8 +99,8 @@ fn behind_a_firewall_the_data_goes_through_ssh() {
     let network = Network::new();
     network.drop_packets("tcp dport != { 22022, 22023 }");
     let rig = Rig::new(Some(&network));
-    rig.there_and_back(true);
-    rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], false);
+    rig.there_and_back(Route::ThroughSsh);
+    rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], Route::Direct);
 }
 
 #[test]
@@ -142,9 +151,9 @@ fn a_dry_run_lists_the_differences_and_writes_nothing() {
     for (from, to, landed) in
         [("source/", "far:pushed/deep", "pushed/deep"), ("far:source/", "pulled/deep", "pulled/deep")]
     {
-        assert_eq!(rig.copy(&["--dry-run", from, to], false)["files_sent"], 302);
+        assert_eq!(rig.copy(&["--dry-run", from, to], Route::Direct)["files_sent"], 302);
         assert!(!rig.path(landed).parent().unwrap().exists());
-        rig.copy(&[from, to], false);
+        rig.copy(&[from, to], Route::Direct);
         let landed = rig.path(landed);
         data::flip_quietly(&landed.join("lineitem"), 3 * MIB);
         fs::remove_file(landed.join("link")).unwrap();
@@ -158,7 +167,8 @@ fn a_dry_run_lists_the_differences_and_writes_nothing() {
 
 #[test]
 fn ctrl_c_and_a_rerun_resume() {
-    let (rig, bytes) = (Rig::new(None), data::noise(1, 40 * MIB));
+    let rig = Rig::new(None);
+    let bytes = data::noise(1, 40 * MIB);
     fs::write(rig.path("source"), &bytes).unwrap();
     for (from, to, top) in [("source", "far:pushed/", "pushed"), ("far:source", "pulled/", "pulled")] {
         let mut command = rig.command(&["--param", "BANDWIDTH_LIMIT=5MB/s", from, to]);
@@ -170,7 +180,7 @@ fn ctrl_c_and_a_rerun_resume() {
         });
         kill_process_group(Pid::from_child(&slow), Signal::INT).unwrap();
         Outcome::from(slow.wait_with_output().unwrap()).expect(1, &["the same command resumes"]);
-        assert!(rig.copy(&[from, to], false)["raw_bytes"].as_u64() <= Some(36 * MIB as u64));
+        assert!(rig.copy(&[from, to], Route::Direct)["raw_bytes"].as_u64() <= Some(36 * MIB as u64));
         assert!(fs::read(rig.path(top).join("source")).unwrap() == bytes);
         assert_eq!(trees::files_under(&rig.path(top)).len(), 1);
     }

@@ -1,4 +1,4 @@
-//! Whatever keeps a file from arriving shows in the status, the doctor and the metrics.
+//! Tests that whatever keeps a file from arriving shows in the status, the doctor and the metrics. Runs real daemons.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -78,7 +78,9 @@ fn wait_names_a_full_home() {
     pair.start();
     pair.master.wait();
     host::sh(&format!("cat /dev/zero >'{}/ballast' || true", state.display()));
-    (0..3000).for_each(|number| pair.master.write(format!("{number:0200}"), ""));
+    for number in 0..3000 {
+        pair.master.write(format!("{number:0200}"), "");
+    }
     pair.master.try_wait().expect(1, &["index.redb", "No space left"]);
     pair.master.pts(&["doctor"]).expect(1, &[]);
     std::fs::remove_file(state.join("ballast")).unwrap();

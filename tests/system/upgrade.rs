@@ -1,4 +1,5 @@
-//! What 0.1.0 left in the middle of a transfer opens, and the transfer carries on.
+//! Tests that what 0.1.0 left in the middle of a transfer opens, and that the transfer carries on. Reads the samples in
+//! `tests/formats`, and runs real daemons.
 
 use pts::store::{Ledger, Trust};
 use pts::wire::RelPath;

@@ -1,4 +1,5 @@
-//! What arrives is one version of a file, however it was written, and `pts wait` has seen all of it.
+//! Tests that what arrives is one version of a file, however it was written, and that `pts wait` has seen all of it.
+//! Runs the real programs.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -37,12 +38,22 @@ fn write_at(path: &Path, offset: usize, bytes: &[u8]) {
 #[test]
 fn a_copy_of_a_file_that_changes_is_one_version() {
     let changes: [&dyn Fn(&Path); 3] = [
-        &|path| [MIB, 22 * MIB, SIZE].iter().for_each(|&offset| write_at(path, offset, &[7; 8192])),
+        &|path| {
+            for offset in [MIB, 22 * MIB, SIZE] {
+                write_at(path, offset, &[7; 8192]);
+            }
+        },
         // No byte that was read has changed, and yet the first 24 MiB are no version of the file.
-        &|path| [22 * MIB, SIZE].iter().for_each(|&offset| write_at(path, offset, &[7; 8192])),
+        &|path| {
+            for offset in [22 * MIB, SIZE] {
+                write_at(path, offset, &[7; 8192]);
+            }
+        },
         &|path| {
             let mut export = fs::read(path).unwrap();
-            [MIB, 22 * MIB].iter().for_each(|&offset| export[offset] ^= 1);
+            for offset in [MIB, 22 * MIB] {
+                export[offset] ^= 1;
+            }
             fs::write(path, [&export[..], b"one more row"].concat()).unwrap();
         },
     ];
@@ -62,7 +73,11 @@ fn a_copy_of_a_mapped_file_is_one_version() {
         let old = data::noise(1, SIZE);
         fs::write(&source, &old).unwrap();
         let mut writer = Writer::mapping(source.path());
-        let arrived = copy_while(source.path(), || [MIB, 22 * MIB].iter().for_each(|&offset| writer.flip(offset)));
+        let arrived = copy_while(source.path(), || {
+            for offset in [MIB, 22 * MIB] {
+                writer.flip(offset);
+            }
+        });
         assert!(arrived == old || arrived == fs::read(&source).unwrap(), "in {dir}");
     }
 }
@@ -120,7 +135,7 @@ fn wait_sees_writes_through_a_mapping(pair: &Pair) {
     pair.converge();
     let mut writer = Writer::mapping(&pair.master.path("table"));
     for offset in [MIB, MIB + 9] {
-        // Long enough for the stamp to count as settled.
+        // Long enough for the file's times to count as settled.
         std::thread::sleep(Duration::from_millis(50));
         pair.converge_by_waiting();
         writer.flip(offset);

@@ -1,4 +1,4 @@
-//! What an operator looks at: top, the metrics, the histograms and the doctor.
+//! Tests what an operator looks at: top, the metrics, the histograms and the doctor. Runs real daemons.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -14,7 +14,8 @@ use crate::rig::host::{self, Terminal};
 use crate::rig::{MIB, Node, Pair, data, eventually};
 
 pub fn scrape(node: &Node, path: &str) -> String {
-    let (mut stream, mut response) = (TcpStream::connect((node.ip, 22500)).unwrap(), String::new());
+    let mut stream = TcpStream::connect((node.ip, 22500)).unwrap();
+    let mut response = String::new();
     write!(stream, "GET {path} HTTP/1.1\r\nHost: pts\r\n\r\n").unwrap();
     stream.read_to_string(&mut response).unwrap();
     response
@@ -22,8 +23,10 @@ pub fn scrape(node: &Node, path: &str) -> String {
 
 /// The page, once promtool has passed it.
 pub fn metrics(node: &Node) -> String {
-    let (page, file) =
-        (scrape(node, "/metrics").split_once("\r\n\r\n").unwrap().1.to_owned(), node.scratch().join("metrics"));
+    let response = scrape(node, "/metrics");
+    let (_, page) = response.split_once("\r\n\r\n").unwrap();
+    let page = page.to_owned();
+    let file = node.scratch().join("metrics");
     fs::write(&file, &page).unwrap();
     host::sh(&format!("promtool check metrics <'{}'", file.display()));
     page
@@ -32,7 +35,8 @@ pub fn metrics(node: &Node) -> String {
 #[test]
 fn metrics_pass_promtool_and_follow_the_state_and_the_parameter() {
     let mut pair = Pair::running("auto", "");
-    let (master, address) = (&pair.master, pair.replica.address());
+    let master = &pair.master;
+    let address = pair.replica.address();
     master.set(&format!("METRICS_LISTEN={}:22500", master.ip));
     pair.cost_of(|| master.put("secret name", data::noise(1, MIB)));
     let page = metrics(master);

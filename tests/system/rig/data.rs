@@ -1,4 +1,4 @@
-//! File contents.
+//! Makes the contents of test files, and tampers with files on disk.
 
 use std::fs::{self, File, FileTimes};
 use std::io::Write;
@@ -16,7 +16,8 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 pub fn lineitem(length: usize) -> Vec<u8> {
     use tpchgen::{distribution::Distributions, generators::LineItemGenerator, text::TextPool};
     // The standard pool of comment text takes seconds to make.
-    let (words, mut bytes) = (Distributions::static_default(), Vec::new());
+    let words = Distributions::static_default();
+    let mut bytes = Vec::new();
     let comments = TextPool::new(4 << 20, words);
     for row in LineItemGenerator::new_with_distributions_and_text_pool(1.0, 1, 1, words, &comments).iter() {
         if bytes.len() >= length {
@@ -39,7 +40,8 @@ pub fn days_ago(days: u64) -> SystemTime {
 /// Changes one byte, and leaves size and mtime as they were.
 pub fn flip_quietly(path: &Path, offset: usize) {
     let mtime = fs::metadata(path).unwrap().modified().unwrap();
-    let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let mut byte = [0];
     file.read_exact_at(&mut byte, offset as u64).unwrap();
     file.write_all_at(&[!byte[0]], offset as u64).unwrap();
     set_mtime(path, mtime);

@@ -1,4 +1,4 @@
-//! Disks, namespaces and tracing. Most of it needs root.
+//! Sets up loop disks, network namespaces, seccomp filters, strace and terminals on the host. Most of them need root.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
@@ -142,7 +142,9 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.names.iter().for_each(|name| drop(sh(&format!("ip netns delete {name} || true"))));
+        for name in &self.names {
+            sh(&format!("ip netns delete {name} || true"));
+        }
     }
 }
 
@@ -154,7 +156,8 @@ pub struct Trace {
 
 impl Trace {
     pub fn attach(pid: u32, scratch: &Path, options: &[&str]) -> Self {
-        let (output, notices) = (scratch.join("trace"), scratch.join("trace-notices"));
+        let output = scratch.join("trace");
+        let notices = scratch.join("trace-notices");
         let mut command = Command::new("strace");
         command
             .args(["-f", "-y", "-p", &pid.to_string(), "-o"])

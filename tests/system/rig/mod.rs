@@ -1,4 +1,5 @@
-//! What the tests are built from.
+//! The rig that the system tests are built from. It starts processes, and touches scratch directories, mounts and local
+//! networks of its own making.
 
 pub mod data;
 pub mod etcd;
@@ -21,9 +22,9 @@ pub const MIB: usize = 1 << 20;
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
-    while !holds() {
+    while !is_true() {
         assert!(Instant::now() < deadline, "it never happened that {what}");
         std::thread::sleep(Duration::from_millis(10));
     }

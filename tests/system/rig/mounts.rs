@@ -1,4 +1,4 @@
-//! File systems other than ext4, each mounted for one test. They need root.
+//! Mounts file systems other than ext4, each for one test. Mounting needs root.
 
 use std::path::{Path, PathBuf};
 
@@ -42,6 +42,8 @@ impl Mounted {
 impl Drop for Mounted {
     fn drop(&mut self) {
         sh(&format!("umount -l '{}' || true", self.place.display()));
-        self.loop_device.iter().for_each(|device| drop(sh(&format!("losetup -d {device}"))));
+        if let Some(device) = &self.loop_device {
+            sh(&format!("losetup -d {device}"));
+        }
     }
 }

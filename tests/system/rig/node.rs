@@ -1,4 +1,4 @@
-//! A home and its daemon, each on a loopback address of its own.
+//! Owns a node's scratch directory and its daemon, which listens on a loopback address of its own.
 
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
@@ -85,16 +85,12 @@ impl Node {
             daemon: None,
         };
         let key = sibling.map(|sibling| sibling.home.join("set.key"));
-
         let params = format!("NODE_NAME={name},LISTEN={},PORT={PORT},IO_BACKEND={backend}", node.ip);
-        node.run(
-            "ptsconfigure",
-            &["-init", "-param", &params]
-                .into_iter()
-                .chain(key.iter().flat_map(|key| ["-key", key.to_str().unwrap()]))
-                .collect::<Vec<_>>(),
-        )
-        .expect(0, &[]);
+        let mut arguments = vec!["-init", "-param", &params];
+        if let Some(key) = &key {
+            arguments.extend(["-key", key.to_str().unwrap()]);
+        }
+        node.run("ptsconfigure", &arguments).expect(0, &[]);
         node
     }
 
@@ -129,7 +125,8 @@ impl Node {
             self.launcher.extend(["setpriv".into(), "--clear-groups".into()].into_iter().chain(ids));
             // The build directory may be out of that user's reach.
             for program in ["ptsd", "pts", "ptsconfigure"] {
-                let (from, to) = (self.programs.join(program), self.scratch().join(program));
+                let from = self.programs.join(program);
+                let to = self.scratch().join(program);
                 if fs::hard_link(&from, &to).is_err() {
                     host::sh(&format!("cp '{}' '{}'", from.display(), to.display()));
                 }
@@ -181,8 +178,11 @@ impl Node {
     /// Saves parameters, and applies them if the daemon is running.
     #[track_caller]
     pub fn set(&self, params: &str) {
-        let reload = self.daemon.as_ref().map(|_| "-reload");
-        self.run("ptsconfigure", &["-param", params].into_iter().chain(reload).collect::<Vec<_>>()).expect(0, &[]);
+        let mut arguments = vec!["-param", params];
+        if self.daemon.is_some() {
+            arguments.push("-reload");
+        }
+        self.run("ptsconfigure", &arguments).expect(0, &[]);
     }
 
     pub fn move_data_to(&mut self, place: &Path) {

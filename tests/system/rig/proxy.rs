@@ -1,4 +1,4 @@
-//! A relay in front of a node, which can watch, damage and cut what passes.
+//! A relay on loopback in front of a node, which can watch, damage and cut what passes.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -24,7 +24,8 @@ fn relay(mut from: TcpStream, mut to: TcpStream, mut meddle: impl FnMut(&mut [u8
             && meddle(&mut buffer[..length])
             && to.write_all(&buffer[..length]).is_ok()
         {}
-        let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
+        let _ = from.shutdown(Shutdown::Both);
+        let _ = to.shutdown(Shutdown::Both);
     });
 }
 
@@ -33,12 +34,15 @@ impl Proxy {
     pub fn new(node: &Node, senders: u16, meddler: Arc<Meddler>) -> Self {
         let proxy = Self { ip: fresh_address(), ports: node.port..=node.port + senders, closed: Arc::default() };
         for (offset, port) in (0..).zip(proxy.ports.clone()) {
-            let (listener, target) = (TcpListener::bind((proxy.ip, port)).unwrap(), (node.ip, port));
-            let (meddler, closed) = (meddler.clone(), proxy.closed.clone());
+            let listener = TcpListener::bind((proxy.ip, port)).unwrap();
+            let node_address = (node.ip, port);
+            let meddler = meddler.clone();
+            let closed = proxy.closed.clone();
             std::thread::spawn(move || {
                 for near in listener.incoming().flatten().take_while(|_| !closed.load(Relaxed)) {
-                    let Ok(far) = TcpStream::connect(target) else { continue };
-                    let (meddler, mut carried) = (meddler.clone(), 0);
+                    let Ok(far) = TcpStream::connect(node_address) else { continue };
+                    let meddler = meddler.clone();
+                    let mut carried = 0;
                     relay(far.try_clone().unwrap(), near.try_clone().unwrap(), |_| true);
                     relay(near, far, move |block| {
                         carried += block.len();
@@ -58,6 +62,8 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.closed.store(true, Relaxed);
-        self.ports.clone().for_each(|port| drop(TcpStream::connect((self.ip, port))));
+        for port in self.ports.clone() {
+            let _ = TcpStream::connect((self.ip, port));
+        }
     }
 }

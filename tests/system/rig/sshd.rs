@@ -1,4 +1,4 @@
-//! An sshd of the test's own, and a client configuration that calls it `far`.
+//! Runs an sshd of the test's own, with a client configuration that calls it `far`.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -30,8 +30,9 @@ impl Sshd {
             "Host far\nHostName {address}\nPort 22022\nIdentityFile {dir}/user\nIdentityAgent none\nUserKnownHostsFile {dir}/known\n\
     StrictHostKeyChecking no\nLogLevel ERROR\nBatchMode yes\nRequestTTY force\n"
         );
-        let (server_config, client_config, log) =
-            (scratch.join("sshd_config"), scratch.join("ssh config"), scratch.join("sshd.log"));
+        let server_config = scratch.join("sshd_config");
+        let client_config = scratch.join("ssh config");
+        let log = scratch.join("sshd.log");
         fs::write(&server_config, server).and_then(|()| fs::write(&client_config, client)).unwrap();
         let mut command = Command::new("env");
         command.args(launcher).args(["/usr/sbin/sshd", "-D", "-f"]).arg(server_config).arg("-E").arg(&log);
@@ -40,7 +41,7 @@ impl Sshd {
         sshd
     }
 
-    /// It names every request that a client has made.
+    /// The server's log, which names every request that a client has made.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
@@ -54,11 +55,14 @@ impl Drop for Sshd {
 }
 
 /// An ssh-agent that holds no keys.
-pub struct Agent(Child);
+pub struct Agent {
+    process: Child,
+}
 
 impl Agent {
     pub fn start(socket: &Path) -> Self {
-        let agent = Self(Command::new("ssh-agent").arg("-Da").arg(socket).stdout(Stdio::null()).spawn().unwrap());
+        let process = Command::new("ssh-agent").arg("-Da").arg(socket).stdout(Stdio::null()).spawn().unwrap();
+        let agent = Self { process };
         eventually("ssh-agent listens", || UnixStream::connect(socket).is_ok());
         agent
     }
@@ -66,7 +70,7 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }

@@ -1,4 +1,4 @@
-//! Compares two trees without any of the code under test.
+//! Reads two trees from disk and compares them, without any of the code under test.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -39,11 +39,19 @@ pub fn hash_of(path: &Path) -> u64 {
     try_hash(path).unwrap()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Depth {
+    Metadata,
+    Bytes,
+}
+
 /// `None` for an entry that is not replicated.
-fn describe_entry(path: &Path, reads_bytes: bool) -> io::Result<Option<String>> {
+fn describe_entry(path: &Path, depth: Depth) -> io::Result<Option<String>> {
     let found = path.symlink_metadata()?;
     let content = match found.file_type() {
-        kind if kind.is_file() => format!("{} bytes {:x}", found.len(), if reads_bytes { try_hash(path)? } else { 0 }),
+        kind if kind.is_file() => {
+            format!("{} bytes {:x}", found.len(), if depth == Depth::Bytes { try_hash(path)? } else { 0 })
+        }
         kind if kind.is_symlink() => format!("link to {:?}", fs::read_link(path)?),
         kind if kind.is_dir() => "directory".into(),
         _ => return Ok(None),
@@ -52,12 +60,12 @@ fn describe_entry(path: &Path, reads_bytes: bool) -> io::Result<Option<String>> 
     Ok(Some(format!("{content} {mode:o} {}:{} {}.{:09}", found.uid(), found.gid(), found.mtime(), found.mtime_nsec())))
 }
 
-fn describe(top: &Path, reads_bytes: bool) -> io::Result<BTreeMap<PathBuf, String>> {
+fn describe(top: &Path, depth: Depth) -> io::Result<BTreeMap<PathBuf, String>> {
     let mut described = BTreeMap::new();
     for path in entries_under(top) {
         let name = path.strip_prefix(top).unwrap();
         if !name.as_os_str().as_encoded_bytes().starts_with(b".nzpts") {
-            described.extend(describe_entry(&path, reads_bytes)?.map(|text| (name.to_owned(), text)));
+            described.extend(describe_entry(&path, depth)?.map(|text| (name.to_owned(), text)));
         }
     }
     Ok(described)
@@ -66,7 +74,7 @@ fn describe(top: &Path, reads_bytes: bool) -> io::Result<BTreeMap<PathBuf, Strin
 /// Names, bytes, link targets, permissions, owners and mtimes.
 #[track_caller]
 pub fn assert_same(one: &Path, other: &Path) {
-    let [one, other] = [one, other].map(|top| describe(top, true).unwrap());
+    let [one, other] = [one, other].map(|top| describe(top, Depth::Bytes).unwrap());
     let differs = |name: &&PathBuf| one.get(*name) != other.get(*name);
     let differences: Vec<_> = one
         .keys()
@@ -81,11 +89,9 @@ pub fn assert_same(one: &Path, other: &Path) {
 /// Like `assert_same`, for trees that are still changing.
 #[track_caller]
 pub fn await_same(one: &Path, other: &Path) {
-    let are_same = |reads_bytes| {
-        describe(one, reads_bytes).is_ok_and(|one| describe(other, reads_bytes).is_ok_and(|other| one == other))
-    };
+    let are_same = |depth| describe(one, depth).is_ok_and(|one| describe(other, depth).is_ok_and(|other| one == other));
     let deadline = Instant::now() + PATIENCE;
-    while !(are_same(false) && are_same(true)) {
+    while !(are_same(Depth::Metadata) && are_same(Depth::Bytes)) {
         if Instant::now() > deadline {
             assert_same(one, other);
         }

@@ -1,4 +1,4 @@
-//! Another program that has a file open, for what safe Rust cannot do: mappings and leases.
+//! Runs a Python process that has a file open, for what safe Rust cannot do: mappings and file leases.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -28,17 +28,17 @@ impl Writer {
         writer
     }
 
-    /// Maps the file and dirties every page, so that the kernel stamps no later write.
+    /// Maps the file and dirties every page, so that no later write changes the file's times.
     pub fn mapping(path: &Path) -> Self {
         Self::start(path, "fd = os.open(path, os.O_RDWR); view = mmap.mmap(fd, 0); os.close(fd); view[:] = view[:]")
     }
 
-    /// Holds a lease that keeps writers out, and does not give it up when asked.
+    /// Holds a file lease that keeps writers out, and does not give it up when asked.
     pub fn read_lease(path: &Path) -> Self {
         Self::start(path, "fcntl.fcntl(os.open(path, os.O_RDONLY), fcntl.F_SETLEASE, fcntl.F_RDLCK)")
     }
 
-    /// Creates the file with a lease that keeps readers out too, as Samba would.
+    /// Creates the file with a file lease that keeps readers out too, as Samba would.
     pub fn creating_under_lease(path: &Path) -> Self {
         let create = "fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)";
         Self::start(
