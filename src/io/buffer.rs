@@ -18,8 +18,8 @@ pub const BUFFER_BYTES: usize = 1 << 20;
 /// The alignment that `O_DIRECT` needs on any common device. It is the same on every host, and the kernel's own pages
 /// may be larger.
 pub const PAGE_BYTES: usize = 4096;
-/// The first so many buffers form the arena, and are never unmapped, so that rings can register them. A further buffer is
-/// unmapped when it comes back and as many are spare already.
+/// The first so many buffers form the arena, and are never unmapped, so that rings can register them. A further
+/// buffer is unmapped when it comes back and as many are spare already.
 pub(super) const ARENA_SLOTS: usize = 64;
 
 static SPARE: Mutex<Vec<Mapping>> = Mutex::new(Vec::new());

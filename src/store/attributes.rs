@@ -155,7 +155,7 @@ impl Inheritance {
         })
     }
 
-    /// The inheritance to use for `dir` itself, a child of this directory, so that the way it was set up for sharing stays.
+    /// The inheritance for `dir` itself, a child of this directory, under which its own set-up for sharing stays.
     ///
     /// The ACLs of `dir` may instead be an earlier copy's, and revoked at the source since. So they stay only if
     /// `dir` `is_empty`, or has a setgid bit of its own, which no copy gives.

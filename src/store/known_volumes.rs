@@ -57,8 +57,8 @@ pub struct KnownVolumes {
     mount_points: Mutex<BTreeSet<PathBuf>>,
 }
 
-/// Whether `dir` is on another device than its parent. Mounts would mislead, because systemd makes a bind mount of every
-/// directory that a service may write.
+/// Whether `dir` is on another device than its parent. Mounts would mislead, because systemd makes a bind mount of
+/// every directory that a service may write.
 fn starts_a_volume(dir: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
     dir.parent().is_some_and(|parent| device(dir).is_some_and(|own| Some(own) != device(parent)))

@@ -72,7 +72,7 @@ impl DeviceBatch {
         self.files.iter().map(|(path, file)| (path, file.as_fd()))
     }
 
-    /// A descriptor that `syncfs` accepts. A directory that may not be listed is open for lookups only, and will not do.
+    /// A descriptor that `syncfs` accepts. A directory that may not be listed will not do, being open for lookups only.
     fn descriptor_for_syncfs(&self) -> Option<(&RelPath, BorrowedFd<'_>)> {
         let mut all = self.file_descriptors().chain(self.dirs.iter().map(|(path, dir)| (path, dir.as_fd())));
         all.find(|(_, fd)| fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::PATH)))

@@ -218,7 +218,7 @@ impl ColumnarDecoder {
         }
     }
 
-    /// Reads the odd runs and prints every cell. Returns the number of rows. `on_column` sees each column and its index.
+    /// Reads the odd runs, prints every cell, and returns the number of rows. `on_column` sees each column.
     fn read_columns(
         &mut self,
         payload: &[u8],

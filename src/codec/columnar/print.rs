@@ -144,8 +144,8 @@ pub struct ColumnPrinter {
     cached_numbers: Option<CachedNumbers>,
 }
 
-/// Makes `cache` fit a column of numbers, and returns the number that its first cell stands for. The cache is left empty
-/// if the numbers lie too far apart to repeat often.
+/// Makes `cache` fit a column of numbers, and returns the number that its first cell stands for. The cache is left
+/// empty if the numbers lie too far apart to repeat often.
 #[inline(always)]
 fn prepare_cache(cache: &mut Vec<Cell>, previous: Option<CachedNumbers>, column: &DecodedColumn<'_>) -> i64 {
     let mut least = i64::MAX;
