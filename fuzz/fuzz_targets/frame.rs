@@ -16,7 +16,7 @@ use wire::frame::Header;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = wire::decode::<wire::control::ToSink>(bytes);
     let _ = wire::decode::<wire::control::ToSource>(bytes);
-    let _ = wire::decode::<wire::hello::Hello>(bytes);
+    let _ = wire::decode::<wire::request::Call>(bytes).map(|call| call.open::<wire::hello::AttachStream>());
     let Some((body, payload)) = bytes.split_first().and_then(|(&length, rest)| rest.split_at_checked(length.into()))
     else {
         return;

@@ -2,7 +2,7 @@
 
 use crate::daemon::Status;
 use crate::pool::records::Progress;
-use crate::pool::worker::Presence;
+use crate::pool::worker::{Presence, TransferKind, TransferStatus};
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
 use crate::wire::one_line;
@@ -64,6 +64,18 @@ pub fn describe_pool(pool: &Presence) -> Vec<(String, bool)> {
     lines
 }
 
+fn describe_transfer(transfer: &TransferStatus) -> String {
+    let verb = match transfer.kind {
+        TransferKind::Move => "moving data to worker",
+        TransferKind::Get => "sending a table to",
+    };
+    let rate = human_bytes(transfer.wire_bytes_per_second);
+    let so_far = human_bytes(transfer.wire_bytes);
+    let bottleneck =
+        transfer.bottleneck.map(|bottleneck| format!("; bottleneck: {}", bottleneck.in_words())).unwrap_or_default();
+    format!("  {verb} {}: {} stream(s), now {rate}/s, so far {so_far}{bottleneck}", transfer.to, transfer.streams)
+}
+
 pub fn micros(value: u64) -> String {
     match value {
         0..1000 => format!("{value} us"),
@@ -87,6 +99,7 @@ pub fn render(status: &Status) -> String {
         None => {}
     }
     lines.extend(status.pool.iter().flat_map(describe_pool).map(|(line, _)| line));
+    lines.extend(status.pool_transfers.iter().map(describe_transfer));
     if status.scanning {
         lines.push("the first scan is still running".into());
     }

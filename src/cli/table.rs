@@ -7,25 +7,24 @@ use anyhow::{Result, bail};
 
 use super::pool::{check_embedded, connect};
 use super::{Interruption, block_on, columns, say, warn};
-use crate::codec::{Codec, Method};
 use crate::config::{CodecChoice, Config, Home, Invalid, Level, parse_assignments};
-use crate::engine::{Placement, fixed_method};
+use crate::engine::one_shot_config;
 use crate::pool::admin::{await_turn, check_key};
-use crate::pool::catalogue::OutOfSpace;
+use crate::pool::catalogue::{Lease, OutOfSpace};
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::status::{Table, status};
-use crate::pool::table::{self, Put, edits};
+use crate::pool::table::{self, Put, TableClient, edits};
 use crate::pool::{Net, leased};
 use crate::telemetry::human_bytes;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Store a file or a directory. It becomes visible at once, when every copy is durable
+    /// Store a file or a directory. It becomes visible at once, when every copy is durable. The same command resumes one that was interrupted
     Put {
         /// LIBRARY.NAME
         table: String,
         path: PathBuf,
-        /// COPIES, TABLE_REDIST_UP_POLICY, COMPRESSION_CODEC or COMPRESSION_LEVEL
+        /// COPIES, TABLE_REDIST_UP_POLICY, or any that an append takes
         #[arg(long, value_name = "KEY=VALUE,...")]
         param: Vec<String>,
         /// Replace the table if it exists
@@ -36,12 +35,18 @@ pub(super) enum Command {
     Append {
         table: String,
         path: PathBuf,
-        /// COMPRESSION_CODEC or COMPRESSION_LEVEL
+        /// COMPRESSION_CODEC, COMPRESSION_LEVEL, COMPRESSION_THREADS, SENDER_THREADS or BANDWIDTH_LIMIT
         #[arg(long, value_name = "KEY=VALUE,...")]
         param: Vec<String>,
     },
-    /// Make DEST what was stored
-    Get { table: String, dest: PathBuf },
+    /// Make DEST what was stored. The same command resumes one that was interrupted
+    Get {
+        table: String,
+        dest: PathBuf,
+        /// SENDER_THREADS or BANDWIDTH_LIMIT
+        #[arg(long, value_name = "KEY=VALUE,...")]
+        param: Vec<String>,
+    },
     /// List the tables
     List {
         /// Print them as JSON
@@ -79,104 +84,162 @@ pub(super) fn render(tables: &[Table]) -> String {
     columns(["TABLE", "SIZE", "STORED", "COPIES", "SURVIVES", "POLICY"], tables.iter().map(row))
 }
 
-/// The pool's settings, and how to compress.
-fn parse(params: &[String]) -> Result<(Vec<Setting>, Option<Method>), Invalid> {
-    let pieces = params.iter().flat_map(|text| text.split(','));
-    let (compression, settings): (Vec<_>, Vec<_>) = pieces.partition(|piece| {
-        ["COMPRESSION_C", "COMPRESSION_L"].iter().any(|start| piece.trim().to_ascii_uppercase().starts_with(start))
-    });
-    let mut config =
-        Config { compression_level: Level::Fixed(1), compression_codec: CodecChoice::Columnar, ..Config::default() };
-    if !compression.is_empty() {
-        parse_assignments(&compression.join(","))?
-            .iter()
-            .try_for_each(|(param, value)| param.apply(&mut config, value))?;
-    }
-    Ok((Setting::parse_all(settings.into_iter())?, fixed_method(&config).filter(|_| !compression.is_empty())))
+/// The parameters that shape a transfer, as opposed to a table's settings.
+const SENDING_PARAMS: [&str; 5] =
+    ["COMPRESSION_CODEC", "COMPRESSION_LEVEL", "COMPRESSION_THREADS", "SENDER_THREADS", "BANDWIDTH_LIMIT"];
+const READING_PARAMS: [&str; 2] = ["SENDER_THREADS", "BANDWIDTH_LIMIT"];
+
+/// What `--param` says.
+struct TableParams {
+    settings: Vec<Setting>,
+    /// The names of the transfer's parameters that were given.
+    transfer_names: Vec<&'static str>,
+    transfer: Config,
 }
 
-fn report(verb: &str, name: &TableName, bytes: u64, stored: Option<u64>, began: Instant) -> Result<()> {
-    let stored = stored.map(|stored| format!(" ({} for each copy)", human_bytes(stored))).unwrap_or_default();
-    say(format_args!("{verb} {name}: {}{stored} in {:.2} s", human_bytes(bytes), began.elapsed().as_secs_f64()))
-}
-
-async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
-    let (table, param) = match &command {
-        Command::List { json } => {
-            let status = status(net).await?;
-            status.frozen.iter().for_each(|why| warn("pts", format_args!("this list may be incomplete: {why}")));
-            if status.workers.is_empty() {
-                warn("pts", "no worker has joined this pool; check POOL and POOL_NAME");
-            }
-            return say(if *json { serde_json::to_string_pretty(&status.tables)? } else { render(&status.tables) });
-        }
-        Command::Put { table, param, .. } | Command::Append { table, param, .. } | Command::Alter { table, param } => {
-            (table, &param[..])
-        }
-        Command::Get { table, .. } | Command::Drop { table } => (table, &[][..]),
+fn parse(params: &[String], node: &Config) -> Result<TableParams, Invalid> {
+    let is_for_transfer =
+        |piece: &&str| SENDING_PARAMS.iter().any(|name| piece.trim().to_ascii_uppercase().starts_with(name));
+    let (for_transfer, for_table): (Vec<_>, Vec<_>) =
+        params.iter().flat_map(|text| text.split(',')).partition(is_for_transfer);
+    let mut transfer = Config {
+        compression_codec: CodecChoice::Columnar,
+        io_backend: node.io_backend,
+        cpu_affinity: node.cpu_affinity.clone(),
+        ..one_shot_config()
     };
-    let (name, (mut settings, method)) = (&table.parse()?, parse(param)?);
-    let mut scope = Scope::default().with(&settings)?;
-    match command {
-        Command::Append { .. } if !settings.is_empty() => {
-            bail!(Invalid("an append keeps the table's settings; change them with `pts table alter`".into()))
+    let assignments = if for_transfer.is_empty() { Vec::new() } else { parse_assignments(&for_transfer.join(","))? };
+    let transfer_names: Vec<_> = assignments.iter().map(|(param, _)| param.name).collect();
+    // `AUTO` picks its own codec, so naming one means level 1 unless a level is given too.
+    if transfer_names.contains(&"COMPRESSION_CODEC") {
+        transfer.compression_level = Level::Fixed(1);
+    }
+    for (param, value) in &assignments {
+        param.apply(&mut transfer, value)?;
+    }
+    Ok(TableParams { settings: Setting::parse_all(for_table.into_iter())?, transfer_names, transfer })
+}
+
+fn check_params(command: &Command, params: &TableParams) -> Result<(), Invalid> {
+    let has_settings = !params.settings.is_empty();
+    let complaint = match command {
+        Command::Append { .. } if has_settings => {
+            "an append keeps the table's settings; change them with `pts table alter`"
         }
-        Command::Alter { .. } if method.is_some() || settings.is_empty() => {
-            bail!(Invalid("give COPIES or TABLE_REDIST_UP_POLICY; stored data is not compressed again".into()))
+        Command::Alter { .. } if !has_settings || !params.transfer_names.is_empty() => {
+            "give COPIES or TABLE_REDIST_UP_POLICY; stored data is not compressed again"
         }
-        Command::Drop { .. } => check_key(net).await?,
-        _ => {
-            check_embedded(net, scope.copies)?;
-            await_turn(net, &|why| warn("pts", why)).await?;
+        Command::Get { .. }
+            if has_settings || params.transfer_names.iter().any(|name| !READING_PARAMS.contains(name)) =>
+        {
+            "a get takes only SENDER_THREADS and BANDWIDTH_LIMIT"
+        }
+        _ => return Ok(()),
+    };
+    Err(Invalid(complaint.into()))
+}
+
+async fn list(net: &Net, as_json: bool) -> Result<()> {
+    let status = status(net).await?;
+    if let Some(why) = &status.frozen {
+        warn("pts", format_args!("this list may be incomplete: {why}"));
+    }
+    if status.workers.is_empty() {
+        warn("pts", "no worker has joined this pool; check POOL and POOL_NAME");
+    }
+    say(if as_json { serde_json::to_string_pretty(&status.tables)? } else { render(&status.tables) })
+}
+
+/// A command on one table, checked and ready to run.
+struct TableRun<'a> {
+    net: &'a Net,
+    client: TableClient<'a>,
+    command: &'a Command,
+    name: TableName,
+    settings: Vec<Setting>,
+    scope: Scope,
+    began: Instant,
+}
+
+impl TableRun<'_> {
+    fn report(&self, verb: &str, bytes: u64, stored_bytes: Option<u64>) -> Result<()> {
+        let stored = stored_bytes.map(|stored| format!(" ({} for each copy)", human_bytes(stored))).unwrap_or_default();
+        say(format_args!(
+            "{verb} {}: {}{stored} in {:.2} s",
+            self.name,
+            human_bytes(bytes),
+            self.began.elapsed().as_secs_f64()
+        ))
+    }
+
+    async fn under_lease(&self, lease: Lease) -> Result<()> {
+        let Self { net, client, name, .. } = self;
+        match self.command {
+            Command::Put { path, replace, .. } => {
+                let size = table::put(&Put { client, lease, name, path }, self.scope, *replace).await?;
+                self.report("stored", size.data_bytes, Some(size.stored_bytes))
+            }
+            Command::Append { path, .. } => {
+                let size = table::append(&Put { client, lease, name, path }).await?;
+                self.report("appended to", size.data_bytes, Some(size.stored_bytes))
+            }
+            Command::Get { dest, .. } => self.report("read", table::get(client, Some(lease), name, dest).await?, None),
+            Command::Alter { .. } => edits::alter(*net, lease, name, &self.settings).await,
+            Command::Drop { .. } => edits::drop(*net, lease, name).await,
+            Command::List { .. } => Ok(()),
         }
     }
-    if let Command::Alter { .. } = command {
+
+    /// An etcd that is out of space grants no lease, and only a get and a drop can do without one.
+    async fn carry_out(&self, interruption: &Interruption) -> Result<()> {
+        let outcome = leased(self.net, async |lease| interruption.or(self.under_lease(lease)).await).await;
+        let is_out_of_space = outcome.as_ref().is_err_and(|error| error.is::<OutOfSpace>());
+        match self.command {
+            Command::Get { dest, .. } if is_out_of_space => {
+                warn("pts", OutOfSpace);
+                self.report("read", interruption.or(table::get(&self.client, None, &self.name, dest)).await?, None)
+            }
+            Command::Drop { .. } if is_out_of_space => {
+                warn("pts", format_args!("{OutOfSpace}; a table's copies are unlinked once it has room"));
+                interruption.or(edits::drop_through_workers(self.net, &self.name)).await.map(drop)
+            }
+            _ => outcome,
+        }
+    }
+}
+
+async fn carry_out(net: &Net, node: &Config, command: &Command) -> Result<()> {
+    let (table, param) = match command {
+        Command::List { json } => return list(net, *json).await,
+        Command::Put { table, param, .. }
+        | Command::Append { table, param, .. }
+        | Command::Get { table, param, .. }
+        | Command::Alter { table, param } => (table, &param[..]),
+        Command::Drop { table } => (table, &[][..]),
+    };
+    let name = table.parse()?;
+    let params = parse(param, node)?;
+    check_params(command, &params)?;
+    let mut settings = params.settings;
+    let mut scope = Scope::default().with(&settings)?;
+    if !matches!(command, Command::Drop { .. }) {
+        check_embedded(net, scope.copies)?;
+        await_turn(net, &|why| warn("pts", why)).await?;
+    }
+    // The other commands call a worker anyway, and so find out if their key is wrong.
+    if matches!(command, Command::Alter { .. } | Command::Drop { .. }) {
         check_key(net).await?;
     }
     if net.access.is_embedded() {
         scope.copies = Some(0);
         settings.push(Setting::Copies(Some(0)));
     }
-    let (placement, interruption, began) = (&Placement::new(config)?, Interruption::watch()?, Instant::now());
-    // A table is compressed once and kept, so the choice does not depend on the link.
-    let method = method.unwrap_or(Method { codec: Codec::Columnar, level: 1 });
-    let outcome = leased(net, async |lease| {
-        interruption
-            .or(async {
-                match &command {
-                    Command::Put { path, replace, .. } => {
-                        let (bytes, stored) =
-                            table::put(&Put { net, lease, placement, name, path, method }, scope, *replace).await?;
-                        report("stored", name, bytes, Some(stored), began)
-                    }
-                    Command::Append { path, .. } => {
-                        let (bytes, stored) = table::append(&Put { net, lease, placement, name, path, method }).await?;
-                        report("appended to", name, bytes, Some(stored), began)
-                    }
-                    Command::Get { dest, .. } => {
-                        report("read", name, table::get(net, Some(lease), placement, name, dest).await?, None, began)
-                    }
-                    Command::Alter { .. } => edits::alter(net, lease, name, &settings).await,
-                    Command::Drop { .. } => edits::drop(net, lease, name).await,
-                    Command::List { .. } => Ok(()),
-                }
-            })
-            .await
-    })
-    .await;
-    let is_out_of_space = outcome.as_ref().is_err_and(|error| error.is::<OutOfSpace>());
-    let outcome = match &command {
-        Command::Get { dest, .. } if is_out_of_space => {
-            warn("pts", OutOfSpace);
-            report("read", name, interruption.or(table::get(net, None, placement, name, dest)).await?, None, began)
-        }
-        Command::Drop { .. } if is_out_of_space => {
-            warn("pts", format_args!("{OutOfSpace}; a table's copies are unlinked once it has room"));
-            interruption.or(edits::drop_through_workers(net, name)).await.map(drop)
-        }
-        _ => outcome,
-    };
-    match outcome {
+    let client = TableClient::new(net, params.transfer)?;
+    let interruption = Interruption::watch()?;
+    match (TableRun { net, client, command, name, settings, scope, began: Instant::now() })
+        .carry_out(&interruption)
+        .await
+    {
         Err(_) if interruption.has_come() && !matches!(command, Command::Get { .. }) => {
             bail!("interrupted; it has happened wholly or not at all, and `pts table list` shows the table's size")
         }
@@ -187,6 +250,6 @@ async fn carry_out(net: &Net, config: &Config, command: Command) -> Result<()> {
 pub(super) fn run(home: &Home, command: Command) -> Result<()> {
     block_on(async {
         let (net, config) = connect(home)?;
-        carry_out(&net, &config, command).await
+        carry_out(&net, &config, &command).await
     })
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail};
 use tokio::sync::SetOnce;
 
+use super::directory::Directory;
 use super::dry_run;
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::Sending;
 use crate::config::Config;
-use crate::engine::sink::Policy;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
 use crate::link::{Dialer, GREETING_PATIENCE, Link};
 use crate::wire::copy::{Note, Pull, Pulled, Purpose, Push};
@@ -112,7 +112,7 @@ impl Client<'_> {
 
     async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
         let Job { sources, destination, params, trust_mtime, shows_progress, purpose, .. } = self.job;
-        let receivers = Rc::new(Receivers::new(&Placement::new(&self.config)?));
+        let receivers = Arc::new(Receivers::new(&Placement::new(&self.config)?));
         let (mut stop, dry_run) = (std::pin::pin!(stop), *purpose == Purpose::DryRun);
         let request = Pull {
             session: self.session,
@@ -127,17 +127,30 @@ impl Client<'_> {
         };
         let (link, Pulled { single_file }) = called;
         let spot = Space::Anywhere.land(destination, single_file, false)?;
-        let policy = Policy::Copy { protected: None, trust_mtime: *trust_mtime, asked_for: spot.asked_for(sources) };
+        let directory = Directory {
+            has_the_user: true,
+            protected: None,
+            trust_mtime: *trust_mtime,
+            asked_for: spot.asked_for(sources),
+        };
         if dry_run {
             link.send_message(&spot.landing(0)).await?;
             return tokio::select! {
-             done = dry_run::judge(link, spot, policy, self.user) => done,
+             done = dry_run::judge(link, spot, directory, self.user) => done,
              () = stop => bail!("interrupted"),
             };
         }
-        let receiving =
-            Receiving::open(Space::Anywhere, destination.clone(), single_file, policy, Arc::default(), None).await?;
-        let _ = self.end.set(End::Sink(receiving.sink.clone(), receivers));
+        let receiving = Receiving::open(
+            Space::Anywhere,
+            destination.clone(),
+            single_file,
+            directory,
+            Arc::default(),
+            None,
+            receivers,
+        )
+        .await?;
+        let _ = self.end.set(End::Sink(receiving.sink.clone()));
         link.send_message(&receiving.landing).await?;
         receiving.run(link, self.user, stop).await.map_err(|error| self.broke_off(&error))
     }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use tokio::sync::mpsc;
 
+use super::directory::Directory;
 use super::listing::{Listed, list};
 use super::places::{Selection, Spot};
 use crate::config::Patterns;
-use crate::engine::sink::Policy;
 use crate::engine::source::Submission;
+use crate::files::target::Guard;
 use crate::io::blocking;
 use crate::link::Link;
 use crate::store::{self, Doing, Spelling, Tree, content};
@@ -29,16 +30,18 @@ fn without_xattrs(mut op: Op) -> Op {
 }
 
 /// What the source has to tell the user about one operation.
-fn conclude(Submission { op, file, fault, .. }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
+fn conclude(Submission { op, origin, fault, .. }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
     let failed = |cause| Some(Note::Failure(Failure { path: op.path.to_string(), cause }));
     let is_new = matches!(verdict, Verdict::New);
-    let is_same = match (fault, verdict, file) {
-        (Some(cause), ..) | (_, Verdict::Refused(cause), _) => return failed(cause),
-        (_, Verdict::Compare(theirs), Some(file)) => match file.digest().doing("read", &op.path) {
-            Ok(ours) => ours == theirs,
-            Err(error) => return failed(error.to_string()),
-        },
-        (_, verdict, _) => matches!(verdict, Verdict::Same),
+    let is_same = match (fault, verdict, origin.as_ref().and_then(|origin| origin.file()), &op.action) {
+        (Some(cause), ..) | (_, Verdict::Refused(cause), ..) => return failed(cause),
+        (_, Verdict::Compare(theirs), Some((file, _)), Action::File(offer)) => {
+            match content::digest(&file.cached, 0..offer.size).doing("read", &op.path) {
+                Ok(ours) => ours == theirs,
+                Err(error) => return failed(error.to_string()),
+            }
+        }
+        (_, verdict, ..) => matches!(verdict, Verdict::Same),
     };
     match op.action {
         Action::File(_) if is_same => tally.files_unchanged += 1,
@@ -103,20 +106,27 @@ pub(super) async fn propose(
     Ok(())
 }
 
-fn examine(tree: &Tree, policy: &Policy, spelling: &Spelling, Op { path, action, .. }: &Op) -> store::Result<Verdict> {
-    let Some(found) = tree.stat(path)? else { return policy.check_unprotected(path).map(|()| Verdict::New) };
+fn examine(
+    tree: &Tree,
+    directory: &Directory,
+    spelling: &Spelling,
+    Op { path, action, .. }: &Op,
+) -> store::Result<Verdict> {
+    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Verdict::New) };
     if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
-        policy.check_unprotected(path)?;
+        directory.check_path(path)?;
     }
     spelling.check(tree, path)?;
     Ok(match (action, found.kind) {
         (Action::Dir(_), Kind::Dir) => Verdict::Same,
-        (Action::Dir(_), _) | (_, Kind::Dir) if !policy.keeps() && !is_empty_dir(tree, path, found.kind) => {
+        (Action::Dir(_), _) | (_, Kind::Dir)
+            if !directory.keeps_obstacles() && !is_empty_dir(tree, path, found.kind) =>
+        {
             Verdict::Refused(format!("something of another kind is in the way of {path}; remove it first"))
         }
         (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Verdict::Same,
-        (Action::File(offer), Kind::File) if offer.size == found.size => match policy {
-            Policy::Copy { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
+        (Action::File(offer), Kind::File) if offer.size == found.size => match directory {
+            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
             _ => Verdict::Compare(content::digest(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
         },
         _ => Verdict::Differs,
@@ -128,8 +138,8 @@ fn is_empty_dir(tree: &Tree, path: &crate::wire::RelPath, kind: Kind) -> bool {
 }
 
 /// The sink's end.
-pub(super) async fn judge(link: Link, spot: Spot, policy: Policy, user: &dyn Fn(Note)) -> Result<()> {
-    let shared = Arc::new((spot.tree, policy, Spelling::default()));
+pub(super) async fn judge(link: Link, spot: Spot, directory: Directory, user: &dyn Fn(Note)) -> Result<()> {
+    let shared = Arc::new((spot.tree, directory, Spelling::default()));
     loop {
         match link.recv_message(MAX_MESSAGE_BYTES).await? {
             Proposal::Note(note @ Note::Done(_)) => break user(note),

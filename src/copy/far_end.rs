@@ -48,7 +48,7 @@ struct FarEnd {
     config: Config,
     keys: Keys,
     switchboard: Switchboard,
-    receivers: Rc<Receivers>,
+    receivers: Arc<Receivers>,
     handshakes: Semaphore,
     /// Shared by each running copy.
     at_work: RwLock<()>,
@@ -101,7 +101,7 @@ pub async fn run() -> Result<()> {
         serde_json::from_str(&line).ok().context("this command is for `pts copy` to start through ssh")?;
     let config = super::config(&params)?;
     let far_end = Rc::new(FarEnd {
-        receivers: Rc::new(Receivers::new(&Placement::new(&config)?)),
+        receivers: Arc::new(Receivers::new(&Placement::new(&config)?)),
         config,
         keys: Keys::new(&[SetKey(key)])?,
         switchboard: Switchboard::default(),

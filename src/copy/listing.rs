@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::places::Item;
 use crate::config::Patterns;
-use crate::engine::source::{Coverage, FileOrigin, Submission};
+use crate::engine::source::Submission;
+use crate::files::{Coverage, FileOrigin};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
 use crate::store::{self, Doing, Tree, Walk, WalkEntry, companions, outlast_lease, stat_of};
 use crate::wire::control::{Action, Op};
@@ -80,12 +81,8 @@ impl Lister<'_> {
             let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
             let (file, action) = FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, under_default_acl)
                 .doing("read", path)?;
-            return Ok(Submission {
-                op: Op { absent_companions, ..Op::new(to, 0, action) },
-                file: Some(file),
-                fault: None,
-                holds_lane: false,
-            });
+            let op = Op { absent_companions, ..Op::new(to, 0, action) };
+            return Ok(Submission { holds_lane: false, ..Submission::with_bytes(op, file) });
         }
         let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
         let action = if *kind == Kind::Dir {

@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::sync::SetOnce;
 
+use super::directory::Directory;
 use super::places::Space;
 use super::top::Top;
-use crate::engine::sink::{Destination, Driver, Policy, Sink};
-use crate::engine::window_for;
+use crate::engine::sink::{Sink, SinkDriver};
+use crate::engine::{Receivers, window_for};
+use crate::files::target::{Destination, TreeTarget};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::store::{Owner, Spelling, StagingAreas, Walk};
@@ -23,7 +25,7 @@ const PARTIAL_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 pub(super) struct Receiving {
     pub sink: Sink,
     pub landing: Landing,
-    driver: Driver,
+    driver: SinkDriver<TreeTarget<Directory>>,
     destination: Arc<Destination>,
     top: Top,
 }
@@ -34,12 +36,15 @@ impl Receiving {
         space: Space,
         typed: Vec<u8>,
         single_file: bool,
-        policy: Policy,
+        directory: Directory,
         log: Arc<TransferLog>,
         peer: Option<String>,
+        receivers: Arc<Receivers>,
     ) -> Result<Self> {
         let is_guest = matches!(space, Space::Anywhere);
         let window = window_for(if is_guest { 1 } else { 2 });
+        let directory = Arc::new(directory);
+        let guard = directory.clone();
         let (destination, landing) = blocking(move || {
             let spot = space.land(&typed, single_file, true)?;
             let landing = spot.landing(window);
@@ -53,15 +58,12 @@ impl Receiving {
                 }
             }
             staging.reclaim(PARTIAL_LIFE);
-            let has_the_user = peer.is_none();
             let peer = peer.unwrap_or_default();
-            let destination =
-                Destination { tree, staging, spelling: Spelling::default(), policy, log, peer, has_the_user };
+            let destination = Destination { tree, staging, spelling: Spelling::default(), guard, log, peer };
             anyhow::Ok((Arc::new(destination), landing))
         })
         .await?;
-        let (sink, driver) =
-            Sink::new(destination.clone(), window, Arc::new(|_| Err("a copy answers no questions".into())));
+        let (sink, driver) = Sink::new(TreeTarget::new(destination.clone(), directory).into(), window, receivers);
         let top = Top::new(is_guest, landing.takes_attributes && landing.path.is_root());
         Ok(Self { sink, landing, driver, destination, top })
     }
@@ -84,9 +86,9 @@ impl Receiving {
                 () = stop => {}
             }
         };
-        let ended = driver.run(control, stop, on_note).await;
+        let ended = driver.run(control, stop, async |call| Err(call.unknown().into()), on_note).await;
         let is_complete = done.initialized();
         blocking(move || top.finish(&destination, is_complete)).await;
-        if is_complete { Ok(()) } else { Err(ended.cause.into()) }
+        if is_complete { Ok(()) } else { Err(anyhow::anyhow!(ended.cause)) }
     }
 }

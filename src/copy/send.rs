@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use crossbeam::channel::{Sender, bounded};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use super::listing::{Listed, entries, list};
 use super::places::{Item, Selection};
 use crate::config::{Config, Patterns};
-use crate::engine::source::{Driver, Source, Totals};
+use crate::engine::source::{Source, SourceDriver, Totals};
 use crate::engine::{Pipeline, Placement, window_for};
 use crate::io::blocking;
 use crate::link::Link;
@@ -26,8 +26,7 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) struct Sending {
     pub source: Source,
-    pipelines: watch::Sender<Arc<Pipeline>>,
-    driver: Driver,
+    driver: SourceDriver,
     totals: Arc<Totals>,
     items: Vec<Item>,
     failures: Vec<Failure>,
@@ -43,7 +42,7 @@ fn feed(items: &[Item], exclude: &Patterns, landing: &Landing, source: &Source, 
         let submission = match listed {
             Listed::Op(submission) => *submission,
             Listed::Top(note) => {
-                source.tell(note);
+                source.tell(&note);
                 return true;
             }
         };
@@ -77,10 +76,10 @@ fn start_counting(items: Vec<Item>, exclude: Patterns) -> Arc<AtomicU64> {
 
 impl Sending {
     pub fn new(config: &Config, Selection { items, failures }: Selection, shows_progress: bool) -> Result<Self> {
-        let pipelines = watch::Sender::new(Arc::new(Pipeline::new(config, &Placement::new(config)?, None)?));
+        let pipeline = Pipeline::new(config, &Placement::new(config)?, None)?;
         let totals = Arc::<Totals>::default();
-        let (source, driver) = Source::new(pipelines.subscribe(), totals.clone());
-        Ok(Self { source, pipelines, driver, totals, items, failures, exclude: config.exclude.clone(), shows_progress })
+        let (source, driver) = Source::with_pipeline(pipeline, totals.clone());
+        Ok(Self { source, driver, totals, items, failures, exclude: config.exclude.clone(), shows_progress })
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
@@ -88,10 +87,10 @@ impl Sending {
     pub async fn run(self, control: Link, landing: Landing, user: Option<&dyn Fn(Note)>, linger: bool) -> Result<()> {
         let total =
             if self.shows_progress { start_counting(self.items.clone(), self.exclude.clone()) } else { Arc::default() };
-        let Self { source, driver, totals, items, failures, exclude, pipelines: _crews, .. } = self;
+        let Self { source, driver, totals, items, failures, exclude, .. } = self;
         let tell = |note| match user {
             Some(user) => user(note),
-            None => source.tell(note),
+            None => source.tell(&note),
         };
         failures.into_iter().for_each(|failure| tell(Note::Failure(failure)));
         let (places, taken) = bounded(window_for(2).min(landing.window.max(1) as usize));
@@ -128,7 +127,7 @@ impl Sending {
             }
             let tally = so_far();
             user.inspect(|user| user(Note::Done(tally)));
-            source.tell(Note::Done(tally));
+            source.tell(&Note::Done(tally));
             all_acknowledged.set(true);
             if linger {
                 std::future::pending().await

@@ -1,16 +1,15 @@
 //! The answering end of a copy.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use super::directory::Directory;
 use super::dry_run;
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::Sending;
 use crate::config::Config;
-use crate::engine::sink::Policy;
 use crate::engine::{End, Receivers, Switchboard};
 use crate::io::blocking;
 use crate::link::{Caller, GREETING_PATIENCE};
@@ -25,7 +24,7 @@ use crate::wire::request::Responder;
 pub struct Host<'a> {
     pub space: Space,
     pub switchboard: &'a Switchboard,
-    pub receivers: Rc<Receivers>,
+    pub receivers: Arc<Receivers>,
     /// Lists the files that a master owns here.
     pub protected: Option<Arc<Ledger>>,
     pub log: Arc<TransferLog>,
@@ -47,7 +46,13 @@ impl Host<'_> {
         if purpose == Purpose::DryRun {
             let spot = blocking(move || space.land(&destination, single_file, false)).await?;
             let link = caller.accept(responder, &spot.landing(0)).await?;
-            return dry_run::judge(link, spot, Policy::Copy { protected, trust_mtime, asked_for: None }, &drop).await;
+            return dry_run::judge(
+                link,
+                spot,
+                Directory { protected, trust_mtime, asked_for: None, has_the_user: false },
+                &drop,
+            )
+            .await;
         }
         let mut scratch = None;
         if purpose == Purpose::Discard {
@@ -59,9 +64,10 @@ impl Host<'_> {
             protected = None;
             log = Arc::default();
         }
-        let policy = Policy::Copy { protected, trust_mtime, asked_for: None };
-        let receiving = Receiving::open(space, destination, single_file, policy, log, Some(peer)).await?;
-        let _listed = self.switchboard.list(session, End::Sink(receiving.sink.clone(), self.receivers));
+        let directory = Directory { protected, trust_mtime, asked_for: None, has_the_user: false };
+        let receiving =
+            Receiving::open(space, destination, single_file, directory, log, Some(peer), self.receivers).await?;
+        let _listed = self.switchboard.list(session, End::Sink(receiving.sink.clone()));
         let link = caller.accept(responder, &receiving.landing).await?;
         let ended = receiving.run(link, &drop, std::future::pending()).await;
         blocking(move || drop(scratch)).await;

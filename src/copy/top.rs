@@ -4,7 +4,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use crate::engine::sink::Destination;
+use crate::files::target::Destination;
 use crate::store::attributes::{self, Inheritance};
 use crate::store::{Tree, Walk};
 use crate::wire::{Attributes, RelPath};

@@ -79,7 +79,7 @@ struct Daemon {
     placement: RefCell<Placement>,
     node: watch::Sender<Node>,
     keys: watch::Sender<Arc<Keys>>,
-    receivers: RefCell<Rc<Receivers>>,
+    receivers: RefCell<Arc<Receivers>>,
     subordinate: Subordinate,
     master: RefCell<Option<Role>>,
     /// Why the master last failed. A new one can fail the same way, so this stays until it has saved its first scan.
@@ -87,7 +87,7 @@ struct Daemon {
     /// The outcome of the latest reload.
     reloads: watch::Sender<Result<(), String>>,
     server: server::Server,
-    pool: RefCell<Option<Rc<worker::Role>>>,
+    pool: RefCell<Option<Rc<worker::WorkerRole>>>,
     /// Why the node is not the worker that it should be.
     pool_problem: RefCell<Option<String>>,
 }
@@ -123,7 +123,7 @@ async fn serve(home: &Home) -> Result<()> {
         placement: placement.clone().into(),
         node: watch::Sender::new(Node { id: home.node_id()?, name: config.node_name.clone(), term: 0 }),
         keys: watch::Sender::new(keys.clone()),
-        receivers: Rc::new(Receivers::new(placement)).into(),
+        receivers: Arc::new(Receivers::new(placement)).into(),
         subordinate: Subordinate::new(home),
         master: RefCell::default(),
         problem: RefCell::default(),
@@ -226,7 +226,7 @@ impl Supervisor {
         });
         let moved_workers = daemon.placement.replace(placement.clone()) != placement;
         if moved_workers {
-            daemon.receivers.replace(Rc::new(Receivers::new(&placement)));
+            daemon.receivers.replace(Arc::new(Receivers::new(&placement)));
         }
         let moved_data = old.data_dir != config.data_dir;
         if is_master

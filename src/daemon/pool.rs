@@ -9,7 +9,7 @@ use super::Daemon;
 use crate::config::{CatalogueChoice, Config, Home};
 use crate::link::Keys;
 use crate::pool::Access;
-use crate::pool::worker::Role;
+use crate::pool::worker::WorkerRole;
 use crate::store::{KnownVolumes, Refilled};
 use crate::wire::RelPath;
 
@@ -63,8 +63,16 @@ impl Seat {
     /// Restarts the role if anything that the pool knows of this node has changed.
     pub async fn take(&mut self, daemon: &Daemon) -> Result<()> {
         let config = daemon.config.borrow().clone();
-        let profile =
-            |config: &Config| (config.pool.clone(), config.advertised(), config.node_name.clone(), config.scrub_every);
+        let profile = |config: &Config| {
+            (
+                config.pool.clone(),
+                config.advertised(),
+                config.node_name.clone(),
+                config.scrub_every,
+                config.io_backend,
+                config.cpu_affinity.clone(),
+            )
+        };
         if self.taken_with.as_ref().map(profile) == Some(profile(&config)) {
             return Ok(());
         }
@@ -77,7 +85,8 @@ impl Seat {
                 return Ok(());
             }
         };
-        let role = Role::start(&daemon.home, &config, daemon.keys.subscribe()).await?.map(Rc::new);
+        let placement = daemon.placement.borrow().clone();
+        let role = WorkerRole::start(&daemon.home, &config, placement, daemon.keys.subscribe()).await?.map(Rc::new);
         let remembered = volumes.filter(|_| role.is_some()).map(|volumes| volumes.observe(&RelPath::ROOT));
         report(daemon, remembered.and_then(Result::err).map(Into::into));
         self.taken_with = Some(config);
@@ -97,6 +106,9 @@ impl Seat {
 
     /// A `POOL_DIR` that was wiped under a running daemon joins as a new worker.
     pub async fn supervise(&mut self, daemon: &Daemon) {
+        if let Some(role) = &*daemon.pool.borrow() {
+            role.sample_rates();
+        }
         if daemon.pool.borrow().as_ref().is_some_and(|role| !role.is_healthy()) {
             tracing::warn!("pool: POOL_DIR was wiped or replaced");
             self.leave(daemon).await;

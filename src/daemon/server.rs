@@ -17,6 +17,7 @@ use super::{Daemon, open_data_dir};
 use crate::copy::{Host, Space};
 use crate::engine::{End, Switchboard};
 use crate::link::{self, Caller, GREETING_PATIENCE, PublicKey};
+use crate::pool::worker::Reception;
 use crate::replication::requests::Replicate;
 use crate::replication::subordinate::{Following, open_volumes};
 use crate::store::{KnownVolumes, Refilled};
@@ -126,7 +127,7 @@ async fn serve(daemon: &Rc<Daemon>, caller: &mut Caller, hello: &Call, address: 
     } else if hello.is::<Push>() || hello.is::<Pull>() {
         serve_copy(daemon, caller, hello, address).await
     } else {
-        serve_pool(daemon, caller, hello).await
+        serve_pool(daemon, caller, hello, address).await
     }
 }
 
@@ -151,10 +152,11 @@ async fn replicate(
     let (token, data_dir) = (crate::config::random()?, daemon.home.data_dir(&daemon.config.borrow()));
     let note_refusal =
         |error: &_| daemon.subordinate.troubles.note_refusal(format!("the master {name} was refused: {error:#}"));
-    let admitted = daemon.subordinate.admit(&master, via, &runs, &data_dir).await.inspect_err(note_refusal)?;
+    let receivers = daemon.receivers.borrow().clone();
+    let admitted =
+        daemon.subordinate.admit(&master, via, &runs, &data_dir, receivers).await.inspect_err(note_refusal)?;
     let key_withdrawn = key_withdrawn(daemon, caller.key.clone());
-    let _listed =
-        daemon.server.switchboard.list(token, End::Sink(admitted.sink.clone(), daemon.receivers.borrow().clone()));
+    let _listed = daemon.server.switchboard.list(token, End::Sink(admitted.sink.clone()));
     daemon.server.replication.replace(Some((token, Vec::new())));
     tracing::info!("master {name} connected");
     let ended = admitted.serve(caller, responder, node, token, key_withdrawn).await;
@@ -256,20 +258,20 @@ async fn serve_copy(daemon: &Daemon, caller: &mut Caller, hello: &Call, address:
     }
 }
 
-async fn serve_pool(daemon: &Daemon, caller: &mut Caller, hello: &Call) -> Result<()> {
-    let Some((crate::pool::CallPool, responder)) = hello.open()?.filter(|_| daemon.pool.borrow().is_some()) else {
+async fn serve_pool(daemon: &Daemon, caller: &mut Caller, hello: &Call, address: SocketAddr) -> Result<()> {
+    let Some(role) = daemon.pool.borrow().clone() else {
         bail!("it is no worker of a pool; set its POOL and WEIGHT, and restart it")
     };
-    let link = caller.accept(responder, &()).await?;
-    let key = link.peer_key();
-    let Some(serving) = daemon.pool.borrow().as_ref().map(|role| role.serve(link, &daemon.receivers.borrow())) else {
-        return Ok(());
+    let reception = Reception {
+        switchboard: &daemon.server.switchboard,
+        peer: address.ip().to_canonical().to_string(),
+        bandwidth_limit: daemon.config.borrow().bandwidth_limit,
     };
+    let key_withdrawn = key_withdrawn(daemon, caller.key.clone());
     tokio::select! {
-     () = serving => {}
-     () = key_withdrawn(daemon, key) => {}
+        served = role.serve(caller, hello, reception) => served,
+        () = key_withdrawn => bail!("its key was withdrawn"),
     }
-    Ok(())
 }
 
 async fn key_withdrawn(daemon: &Daemon, key: Option<PublicKey>) {

@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Daemon;
-use crate::engine::sink::RECEIVED_BYTES;
+use crate::engine::sink::RECEIVED;
 use crate::io::{PATHS, Paths, blocking};
-use crate::pool::worker::Presence;
+use crate::pool::worker::{Presence, TransferStatus};
 use crate::replication::master::{FileError, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{KnownVolumes, Refilled, Tree, kept_bytes};
@@ -39,6 +39,8 @@ pub struct Status {
     pub zero_copy: Paths<u64>,
     /// On a worker of a pool.
     pub pool: Option<Presence>,
+    /// What this worker is sending to other workers and to readers.
+    pub pool_transfers: Vec<TransferStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,6 +58,7 @@ impl Daemon {
         let (io_backend, uptime_seconds) =
             (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
         let pool = self.pool.borrow().as_ref().map(|role| role.presence());
+        let pool_transfers = self.pool.borrow().as_ref().map(|role| role.transfers()).unwrap_or_default();
         let pool_problem = self.pool_problem.borrow().clone();
         let faults = if is_master { Vec::new() } else { self.subordinate.faults() };
         blocking(move || {
@@ -90,11 +93,12 @@ impl Daemon {
                 kept_bytes: Tree::open(&data_dir).map_or(0, |tree| kept_bytes(&tree)),
                 vanished_files: master.map_or(0, |master| master.vanished_count()),
                 free_bytes: Tree::open(&data_dir).and_then(|tree| tree.space()).map_or(0, |(free, _)| free),
-                received_raw_bytes: RECEIVED_BYTES[0].load(Relaxed),
-                received_wire_bytes: RECEIVED_BYTES[1].load(Relaxed),
+                received_raw_bytes: RECEIVED.raw_bytes.load(Relaxed),
+                received_wire_bytes: RECEIVED.wire_bytes.load(Relaxed),
                 latency: Latencies::now().summaries(),
                 zero_copy: PATHS.snapshot(),
                 pool,
+                pool_transfers,
             })
         })
         .await

@@ -1,27 +1,21 @@
-//! The engine: a source turns files into frames, and a sink turns frames into durable files.
+//! The engine moves bytes from an origin to a target, and knows nothing else about either.
 //!
-//! Each end has one coordinator, on the thread of the control connection, that holds all progress.
-//! Pinned workers move the data and report to it. Neither end needs a home or an index.
+//! [`origin`] and [`target`] are its two ports. A [`source`] reads origins and sends frames. A [`sink`]
+//! receives them and hands them to a target. Each end has one coordinator, on the thread of the control
+//! connection, that holds all progress. Pinned threads move the data and report to their coordinator.
 
-mod pipeline;
+pub mod blocks;
+mod limits;
+pub mod origin;
+mod placement;
 pub mod sink;
 pub mod source;
 mod streams;
 mod switchboard;
+pub mod target;
 
-pub use pipeline::{Pipeline, Placement, Receivers, StreamPlan, fixed_method};
+pub use limits::{PROGRESS_EVERY, window_for};
+pub use placement::{Placement, Receivers};
+pub use source::{Pipeline, StreamPlan, one_shot_config};
 pub use streams::{hold_streams, keep_streams};
 pub use switchboard::{End, Switchboard};
-
-use std::time::Duration;
-
-/// How often a long file gets a line in the transfer logs.
-const PROGRESS_EVERY: Duration = Duration::from_secs(2);
-
-/// How many operations a lane may have outstanding, when this many sessions share the process.
-/// Each operation holds a file open at both ends.
-pub fn window_for(sessions: usize) -> usize {
-    const KEPT_FOR_SOCKETS: u64 = 700;
-    let spare = crate::io::sys::raise_open_file_limit().saturating_sub(KEPT_FOR_SOCKETS);
-    (spare / (3 * sessions.max(1) as u64)).clamp(16, 8192) as usize
-}

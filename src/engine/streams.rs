@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
-use super::{End, Pipeline, StreamPlan};
+use super::source::{Pipeline, StreamPlan};
+use super::switchboard::End;
 use crate::link::{Dialer, GREETING_PATIENCE, Parked};
 use crate::wire::control::StreamId;
 use crate::wire::hello::{AttachStream, OpenPorts, Token};
@@ -26,7 +27,7 @@ struct Redialer {
     end: Rc<SetOnce<End>>,
 }
 
-/// Dials the streams that the crew calls for, and dials again when one ends or the crew changes.
+/// Dials the streams that the pipeline calls for, and dials again when one ends or the pipeline changes.
 pub async fn keep_streams(
     dialer: Dialer,
     session: Token,
@@ -38,15 +39,14 @@ pub async fn keep_streams(
     loop {
         let pipeline = pipelines.borrow_and_update().clone();
         let _streams = redialer.open(pipeline.streams).await;
-        let differs =
-            |new: &Arc<Pipeline>| new.streams != pipeline.streams || !Arc::ptr_eq(&new.workers, &pipeline.workers);
+        let differs = |new: &Arc<Pipeline>| !new.has_streams_of(&pipeline);
         if pipelines.wait_for(differs).await.is_err() {
             return std::future::pending().await;
         }
     }
 }
 
-/// The same for one plan, and for a session whose end may not exist yet.
+/// Like [`keep_streams`], for one plan and for a session whose end may not exist yet.
 pub async fn hold_streams(dialer: Dialer, session: Token, plan: StreamPlan, end: Rc<SetOnce<End>>) -> Infallible {
     let _streams = Rc::new(Redialer { dialer, session, last_id: Cell::new(0), end }).open(plan).await;
     std::future::pending().await
@@ -86,12 +86,12 @@ impl Redialer {
     async fn dial(&self, number: u8, own_port: Option<u16>, clear: bool) -> io::Result<(StreamId, Parked)> {
         let id = self.last_id.get() + 1;
         self.last_id.set(id);
-        let (port, patience) =
-            own_port.map_or((self.dialer.address.port, GREETING_PATIENCE), |port| (port, OWN_PORT_PATIENCE));
+        let port = own_port.unwrap_or(self.dialer.address.port);
+        let patience = if own_port.is_some() { OWN_PORT_PATIENCE } else { GREETING_PATIENCE };
         let (mut link, reply) =
             self.dialer.call(port, &AttachStream { session: self.session, number, id, clear }, patience).await?;
         if clear && reply.clear {
-            link.go_clear(true).await?;
+            link.go_clear_as_dialler().await?;
         }
         Ok((id, link.park()))
     }

@@ -6,9 +6,9 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use tokio::sync::{Notify, oneshot};
 
-use super::Receivers;
 use super::sink::Sink;
 use super::source::Source;
 use crate::link::{Caller, GREETING_PATIENCE, Parked};
@@ -16,64 +16,80 @@ use crate::wire::control::StreamId;
 use crate::wire::hello::{AttachStream, MAX_STREAMS, StreamAttached, Token};
 use crate::wire::request::Responder;
 
-/// A copy dials its streams together with its control connection, and they may come first.
+/// A one-shot session dials its streams together with its control connection, and they may come first.
 const EARLY_STREAM_PATIENCE: Duration = Duration::from_secs(1);
 
 /// This end of a session.
 #[derive(Clone)]
 pub enum End {
     Source(Source),
-    Sink(Sink, Rc<Receivers>),
+    Sink(Sink),
 }
 
 impl End {
     /// Runs one stream, and returns why it ended.
-    pub async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
+    pub(super) async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
         match self {
             Self::Source(source) => source.serve_stream(number, id, link).await,
-            Self::Sink(sink, receivers) => sink.serve_stream(receivers, number, id, link).await,
+            Self::Sink(sink) => sink.serve_stream(number, id, link).await,
         }
     }
 }
 
-struct Line {
+struct AttachedStream {
+    id: StreamId,
+    /// Dropping this ends the stream, whose close may never arrive.
+    _keep_open: oneshot::Sender<()>,
+}
+
+struct ListedSession {
     end: End,
-    /// The latest stream of each number. Dropping its sender ends it, for its close may never arrive.
-    streams: RefCell<HashMap<u8, (StreamId, oneshot::Sender<()>)>>,
+    /// The latest stream of each number.
+    streams: RefCell<HashMap<u8, AttachedStream>>,
+}
+
+impl ListedSession {
+    fn takes(&self, hello: &AttachStream) -> bool {
+        hello.number <= MAX_STREAMS
+            && self.streams.borrow().get(&hello.number).is_none_or(|latest| latest.id < hello.id)
+    }
 }
 
 #[derive(Default)]
 pub struct Switchboard {
-    lines: RefCell<HashMap<Token, Rc<Line>>>,
+    sessions: RefCell<HashMap<Token, Rc<ListedSession>>>,
     listed: Notify,
 }
 
 /// Takes its session off the list when dropped.
-pub struct Listing<'a>(&'a Switchboard, Token);
+pub struct Registration<'a> {
+    switchboard: &'a Switchboard,
+    session: Token,
+}
 
-impl Drop for Listing<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.0.lines.borrow_mut().remove(&self.1);
+        self.switchboard.sessions.borrow_mut().remove(&self.session);
     }
 }
 
 impl Switchboard {
-    pub fn list(&self, session: Token, end: End) -> Listing<'_> {
-        self.lines.borrow_mut().insert(session, Rc::new(Line { end, streams: RefCell::default() }));
+    pub fn list(&self, session: Token, end: End) -> Registration<'_> {
+        self.sessions.borrow_mut().insert(session, Rc::new(ListedSession { end, streams: RefCell::default() }));
         self.listed.notify_waiters();
-        Listing(self, session)
+        Registration { switchboard: self, session }
     }
 
-    async fn find(&self, session: &Token) -> Rc<Line> {
+    async fn find(&self, session: &Token) -> Rc<ListedSession> {
         loop {
-            if let Some(line) = self.lines.borrow().get(session) {
-                return line.clone();
+            if let Some(found) = self.sessions.borrow().get(session) {
+                return found.clone();
             }
             self.listed.notified().await;
         }
     }
 
-    /// Answers a stream's hello and runs it. `may_be_clear` is this end's `ENCRYPTION=off`.
+    /// Answers a stream's hello and runs the stream. `may_be_clear` is this end's `ENCRYPTION=off`.
     pub async fn connect(
         &self,
         mut caller: Caller,
@@ -81,22 +97,26 @@ impl Switchboard {
         responder: Responder<AttachStream>,
         may_be_clear: bool,
     ) -> io::Result<()> {
-        let found = tokio::time::timeout(EARLY_STREAM_PATIENCE, self.find(&hello.session)).await;
-        let is_newest = |line: &Rc<Line>| line.streams.borrow().get(&hello.number).is_none_or(|(id, _)| *id < hello.id);
-        let Some(line) = found.ok().filter(is_newest).filter(|_| hello.number <= MAX_STREAMS) else {
-            caller.refuse(anyhow::anyhow!("no session here wants that stream")).await;
-            return Ok(());
+        let session = match tokio::time::timeout(EARLY_STREAM_PATIENCE, self.find(&hello.session)).await {
+            Ok(session) if session.takes(&hello) => session,
+            _ => {
+                caller.refuse(anyhow!("no session here wants that stream")).await;
+                return Ok(());
+            }
         };
         let clear = hello.clear && may_be_clear;
-        let (keep_open, replaced) = oneshot::channel();
-        line.streams.borrow_mut().insert(hello.number, (hello.id, keep_open));
+        let (_keep_open, replaced) = oneshot::channel();
+        session.streams.borrow_mut().insert(hello.number, AttachedStream { id: hello.id, _keep_open });
         let serving = async {
             let mut link = caller.accept(responder, &StreamAttached { clear }).await?;
             if clear {
-                tokio::time::timeout(GREETING_PATIENCE, link.go_clear(false)).await??;
+                tokio::time::timeout(GREETING_PATIENCE, link.go_clear_as_answerer()).await??;
             }
-            Err(line.end.serve_stream(hello.number, hello.id, link.park()).await)
+            Err(session.end.serve_stream(hello.number, hello.id, link.park()).await)
         };
-        tokio::select! { ended = serving => ended, _ = replaced => Ok(()), }
+        tokio::select! {
+            ended = serving => ended,
+            _ = replaced => Ok(()),
+        }
     }
 }

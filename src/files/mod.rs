@@ -1,3 +1,7 @@
-//! Files on a local disk, as the engine's origin and target.
+//! Files on a local disk, as the engine's origin and target. Replication and copies both build on these.
 
-pub use crate::engine::source::{Coverage, FileOrigin};
+mod origin;
+mod readings;
+pub mod target;
+
+pub use origin::{Coverage, FileOrigin};

@@ -58,30 +58,40 @@ impl CallError {
 pub async fn ask<R: Request>(
     link: &Link,
     request: &R,
-    on_update: impl FnMut(R::Update),
-) -> Result<R::Reply, CallError> {
-    let sending = async { Ok(link.send_message(&Call::new(request)).await?) };
-    // Only a receive can time out, so one must be under way while a stopped peer holds up the send.
-    let ((), reply) = try_join(sending, await_reply::<R>(link, on_update)).await?;
-    Ok(reply)
-}
-
-pub(super) async fn await_reply<R: Request>(
-    link: &Link,
     mut on_update: impl FnMut(R::Update),
 ) -> Result<R::Reply, CallError> {
+    let answer = forward(link, &Call::new(request), |update| update.open::<R>().map(&mut on_update)).await?;
+    Ok(answer.open::<R>()?)
+}
+
+/// Like [`ask`], for a request that is encoded already.
+pub async fn forward(
+    link: &Link,
+    call: &Call,
+    on_update: impl FnMut(Update) -> Result<(), Violation>,
+) -> Result<Answer, CallError> {
+    let sending = async { Ok(link.send_message(call).await?) };
+    // Only a receive can time out, so one must be under way while a stopped peer holds up the send.
+    let ((), answer) = try_join(sending, await_answer(link, on_update)).await?;
+    Ok(answer)
+}
+
+pub(super) async fn await_answer(
+    link: &Link,
+    mut on_update: impl FnMut(Update) -> Result<(), Violation>,
+) -> Result<Answer, CallError> {
     let mut answer = Answer::default();
     loop {
         match link.recv_message(MAX_MESSAGE_BYTES).await? {
             Response::Working => {}
-            Response::Update(update) => on_update(update.open::<R>()?),
+            Response::Update(update) => on_update(update)?,
             Response::More(_) if answer.size_bytes() > MOST_ANSWER_BYTES => {
                 return Err(Violation("an answer is longer than the limit").into());
             }
             Response::More(piece) => answer.append(piece),
             Response::Last(piece) => {
                 answer.append(piece);
-                return Ok(answer.open::<R>()?);
+                return Ok(answer);
             }
             Response::Failed(cause) => return Err(CallError::Failed(one_line(&cause))),
         }

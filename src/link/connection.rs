@@ -27,7 +27,7 @@ const RECORD_BYTES: usize = 16 << 10;
 
 /// Bytes received and not yet used.
 #[derive(Default)]
-struct Inbound {
+struct Unread {
     bytes: Vec<u8>,
     unread: Range<usize>,
 }
@@ -36,7 +36,7 @@ struct Inbound {
 pub struct Link {
     socket: Socket,
     tls: Option<RefCell<Box<Connection>>>,
-    inbound: RefCell<Inbound>,
+    inbound: RefCell<Unread>,
     outbound: Cell<Vec<u8>>,
     meter: Arc<Meter>,
     paced: bool,
@@ -49,7 +49,7 @@ pub struct Link {
 pub struct Parked {
     fd: Arc<OwnedFd>,
     tls: Option<RefCell<Box<Connection>>>,
-    inbound: Inbound,
+    inbound: Unread,
 }
 
 impl Parked {
@@ -71,7 +71,7 @@ impl Link {
         Ok(Self {
             socket: Socket::new(fd)?,
             tls: None,
-            inbound: Inbound { bytes: vec![0; FIRST_INBOUND_BYTES], unread: 0..0 }.into(),
+            inbound: Unread { bytes: vec![0; FIRST_INBOUND_BYTES], unread: 0..0 }.into(),
             outbound: Cell::default(),
             meter: Arc::default(),
             paced: false,
@@ -107,16 +107,24 @@ impl Link {
     }
 
     /// Leaves TLS. The dialling end speaks first, so no clear byte is mistaken for a record.
-    pub async fn go_clear(&mut self, dialled: bool) -> io::Result<()> {
+    pub async fn go_clear_as_dialler(&mut self) -> io::Result<()> {
         self.tls = None;
-        if dialled { self.send(&[&[0]]).await } else { self.read_exact(&mut [0]).await }
+        self.send(&[&[0]]).await
+    }
+
+    pub async fn go_clear_as_answerer(&mut self) -> io::Result<()> {
+        self.tls = None;
+        self.read_exact(&mut [0]).await
     }
 
     /// Makes it a control connection: counted by `meter` but never held back, and not left silent.
-    pub(super) fn for_control(&mut self, meter: Arc<Meter>, patience: Duration) {
+    pub(super) fn for_control(&mut self, meter: Arc<Meter>, default_patience: Duration) {
         self.inbound.get_mut().bytes.resize(BULK_BYTES / 4, 0);
+        self.meter = meter;
         // In a tunnel heartbeats queue behind data, and the tunnel has a limit of its own.
-        (self.meter, self.patience) = (meter, Some(patience).filter(|_| !self.socket.is_local()));
+        if !self.socket.is_local() {
+            self.patience.get_or_insert(default_patience);
+        }
     }
 
     /// Limits how long one receive may wait.
@@ -215,7 +223,7 @@ impl Link {
             let bytes = self.inbound.take().bytes;
             let room = 0..bytes.len();
             let (bytes, length) = self.receive(bytes, room).await?;
-            self.inbound.replace(Inbound { bytes, unread: 0..length });
+            self.inbound.replace(Unread { bytes, unread: 0..length });
         }
         Ok(())
     }

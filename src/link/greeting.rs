@@ -9,7 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::calls::{CallError, await_reply, next_call, send_outcome};
+use super::calls::{CallError, await_answer, next_call, send_outcome};
 use super::tls::PublicKey;
 use super::{Keys, Link, Tunnel, dial};
 use crate::config::Address;
@@ -146,8 +146,8 @@ impl Dialer {
         let silent =
             |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
         let link = tokio::time::timeout(patience, introduction).await.map_err(silent)??;
-        match tokio::time::timeout(GREETING_PATIENCE, await_reply::<R>(&link, drop)).await.map_err(silent)? {
-            Ok(reply) => Ok((link, reply)),
+        match tokio::time::timeout(GREETING_PATIENCE, await_answer(&link, |_| Ok(()))).await.map_err(silent)? {
+            Ok(answer) => Ok((link, answer.open::<R>()?)),
             Err(CallError::Broken(error)) => Err(error),
             Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
         }

@@ -9,7 +9,7 @@ mod meter;
 mod tls;
 mod tunnel;
 
-pub use calls::{CallError, ask, next_call, respond, send_outcome};
+pub use calls::{CallError, ask, forward, next_call, respond, send_outcome};
 pub use connection::{Link, Parked};
 pub use conversation::{HEARTBEAT, Outgoing, converse};
 pub use greeting::{Caller, Dialer, GREETING_PATIENCE, answer, listen, tuned};

@@ -1,27 +1,23 @@
-//! Turns stretches of a stream into a segment's frames, and frames back into stretches.
+//! Reads and writes the frames of a stored segment. This module touches only the reader that it is given.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::io::Read;
 
 use twox_hash::XxHash3_128;
 
 use super::format::segment::{Compression, FrameHeader, MOST_FRAME_BYTES, MOST_HEADER_BYTES, StoredContent};
-use super::format::{Stored, Unreadable, checksum, seal, unseal};
+use super::format::{Checksum, Stored, Unreadable, checksum, seal, unseal};
 use super::records::Contents;
-use crate::codec::{Codec, Decoder, Encoder, Method, looks_like_noise};
-use crate::io::{BUFFER_BYTES, Buffer, submit_queued};
+use crate::codec::{Codec, Decoder};
+use crate::io::{BUFFER_BYTES, Buffer};
 
 const _: () = assert!(MOST_FRAME_BYTES == BUFFER_BYTES as u64, "a buffer and a frame hold the same");
 
-/// For a chunk that its own codec got wrong.
-const FALLBACK: Method = Method { codec: Codec::Zstd, level: 1 };
-
 thread_local! {
-    static ENCODER: RefCell<Encoder> = RefCell::default();
     static DECODER: RefCell<Decoder> = RefCell::default();
 }
 
-fn compression_of(codec: Codec) -> Compression {
+pub fn compression_of(codec: Codec) -> Compression {
     match codec {
         Codec::Stored => Compression::None,
         Codec::Deflate => Compression::Deflate,
@@ -31,7 +27,7 @@ fn compression_of(codec: Codec) -> Compression {
     }
 }
 
-fn codec_of(compression: Compression) -> Codec {
+pub fn codec_of(compression: Compression) -> Codec {
     match compression {
         Compression::None => Codec::Stored,
         Compression::Deflate => Codec::Deflate,
@@ -41,126 +37,9 @@ fn codec_of(compression: Compression) -> Codec {
     }
 }
 
-/// A stretch of a stream.
-pub enum Stretch {
-    Data(Buffer, usize),
-    Hole(u64),
-}
-
-impl Stretch {
-    pub fn bytes(&self) -> u64 {
-        match self {
-            Self::Data(_, length) => *length as u64,
-            Self::Hole(length) => *length,
-        }
-    }
-}
-
-pub struct Frame {
-    /// Sealed, and behind its length.
-    pub header: Vec<u8>,
-    pub payload: Arc<Buffer>,
-    pub payload_bytes: usize,
-}
-
-impl Frame {
-    fn new(header: FrameHeader, payload: Buffer) -> Self {
-        assert!(header.is_possible(), "no reader would take a frame with {header:?}");
-        let sealed = seal(&header);
-        Self {
-            header: [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat(),
-            payload: Arc::new(payload),
-            payload_bytes: header.payload_bytes as usize,
-        }
-    }
-
-    /// Nothing is stored that has not been decoded again. `encode` is [`Encoder::encode`].
-    fn of_data(
-        raw: Buffer,
-        length: usize,
-        method: Method,
-        mut encode: impl FnMut(Method, &[u8], &mut [u8]) -> Option<usize>,
-    ) -> Self {
-        let content = StoredContent::Data(checksum(&raw[..length]));
-        let header = |codec, payload_bytes| {
-            FrameHeader::new(content, length as u64, compression_of(codec), payload_bytes as u32)
-        };
-        let mut method = if looks_like_noise(&raw[..length]) { Method::STORED } else { method };
-        let mut packed = Buffer::take();
-        while let Some(packed_bytes) = encode(method, &raw[..length], &mut packed) {
-            let header = header(method.codec, packed_bytes);
-            if decodes(&header, &packed, &mut Buffer::take()) {
-                return Self::new(header, packed);
-            }
-            let plainer = if method.codec == Codec::Zstd { Method::STORED } else { FALLBACK };
-            tracing::warn!(
-                "a chunk that {method} compressed does not decode, so it gets {plainer}; please report this"
-            );
-            method = plainer;
-        }
-        Self::new(header(Codec::Stored, length), raw)
-    }
-}
-
-/// Decodes a payload into `raw`, and returns whether that gave what the header promises.
-fn decodes(header: &FrameHeader, payload: &Buffer, raw: &mut Buffer) -> bool {
-    let payload = &payload[..header.payload_bytes as usize];
-    let raw = &mut raw[..header.raw_bytes as usize];
-    DECODER.with_borrow_mut(|decoder| decoder.decode(codec_of(header.compression), payload, raw)).is_ok()
-        && header.content == StoredContent::Data(checksum(raw))
-}
-
-/// The data of a frame that is no hole, if it matches its checksum.
-fn data_of(header: &FrameHeader, payload: Buffer) -> Option<Buffer> {
-    let is_right = |raw: &[u8]| header.content == StoredContent::Data(checksum(raw));
-    let raw_bytes = header.raw_bytes as usize;
-    if header.compression == Compression::None {
-        return is_right(&payload[..raw_bytes]).then_some(payload);
-    }
-    let mut raw = Buffer::take();
-    let is_decoded = decodes(header, &payload, &mut raw)
-        || DECODER.with_borrow_mut(|decoder| {
-            let payload = &payload[..header.payload_bytes as usize];
-            decoder.salvage(codec_of(header.compression), payload, &mut raw[..raw_bytes], &is_right)
-        });
-    is_decoded.then_some(raw)
-}
-
-/// Makes one segment's frames, and keeps its account.
-#[derive(Default)]
-pub struct Packer {
-    sum: XxHash3_128,
-    contents: Contents,
-}
-
-impl Packer {
-    pub async fn pack(&mut self, stretch: Stretch, method: Method) -> Frame {
-        self.contents.raw_bytes += stretch.bytes();
-        let frame = match stretch {
-            Stretch::Hole(length) => {
-                Frame::new(FrameHeader::new(StoredContent::Hole, length, Compression::None, 0), Buffer::take())
-            }
-            Stretch::Data(raw, length) => {
-                submit_queued().await;
-                ENCODER.with_borrow_mut(|encoder| {
-                    Frame::of_data(raw, length, method, |method, raw, out| encoder.encode(method, raw, out))
-                })
-            }
-        };
-        self.sum.write(&frame.header);
-        self.sum.write(&frame.payload[..frame.payload_bytes]);
-        self.contents.stored_bytes += (frame.header.len() + frame.payload_bytes) as u64;
-        frame
-    }
-
-    pub fn finish(self) -> Contents {
-        Contents { hash: self.sum.finish_128().to_le_bytes(), ..self.contents }
-    }
-}
-
 /// Why a copy of a segment does not give its data.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Fault {
+pub enum CopyFault {
     #[error("its copy is damaged")]
     Damaged,
     /// The copy is as it was written, so every other has the same fault.
@@ -173,79 +52,111 @@ pub enum Fault {
     Newer(Unreadable),
 }
 
-/// What comes next in a segment.
-#[derive(Clone, Copy)]
-enum Expected {
-    HeaderLength,
-    Header(usize),
-    Payload(FrameHeader),
-    /// A frame did not decode. The rest only goes into the hash, which tells whether the copy is to blame.
-    Rest,
+pub type Fault = CopyFault;
+
+/// The bytes that go before a frame's payload. `None` for a header that no reader would take.
+pub fn header_bytes(header: &FrameHeader) -> Option<Vec<u8>> {
+    let sealed = seal(header);
+    header.is_possible().then(|| [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat())
 }
 
-/// Takes one segment's frames apart. It never gives more than the segment should hold.
-pub struct Unpacker {
+/// Reads one frame, with its payload into the start of `payload`.
+pub fn read_frame(input: &mut impl Read, payload: &mut Buffer) -> Result<FrameHeader, CopyFault> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length).map_err(|_| CopyFault::Damaged)?;
+    let sealed =
+        payload[..MOST_HEADER_BYTES].get_mut(..u32::from_le_bytes(length) as usize).ok_or(CopyFault::Damaged)?;
+    input.read_exact(sealed).map_err(|_| CopyFault::Damaged)?;
+    let header: FrameHeader = unseal(sealed).map_err(|fault| match fault {
+        Unreadable::Damaged => CopyFault::Damaged,
+        Unreadable::Newer { .. } => CopyFault::Newer(fault),
+    })?;
+    input.read_exact(&mut payload[..header.payload_bytes as usize]).map_err(|_| CopyFault::Damaged)?;
+    Ok(header)
+}
+
+/// Decodes a frame that is no hole into `raw`, and returns whether that gave what its header promises.
+pub fn decode_frame(header: &FrameHeader, payload: &[u8], raw: &mut [u8]) -> bool {
+    let payload = &payload[..header.payload_bytes as usize];
+    let Some(raw) = raw.get_mut(..header.raw_bytes as usize) else { return false };
+    let is_right = |raw: &[u8]| header.content == StoredContent::Data(checksum(raw));
+    let codec = codec_of(header.compression);
+    if codec == Codec::Stored {
+        raw.copy_from_slice(payload);
+        return is_right(raw);
+    }
+    DECODER.with_borrow_mut(|decoder| {
+        (decoder.decode(codec, payload, raw).is_ok() && is_right(raw))
+            || decoder.salvage(codec, payload, raw, &is_right)
+    })
+}
+
+/// Hashes all that is read through it.
+struct HashingReader<R> {
+    input: R,
     sum: XxHash3_128,
-    left: Contents,
-    expected: Expected,
 }
 
-impl Unpacker {
-    pub fn new(contents: Contents) -> Self {
-        Self { sum: XxHash3_128::new(), left: contents, expected: Expected::HeaderLength }
+impl<R: Read> Read for HashingReader<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
+        let length = self.input.read(bytes)?;
+        self.sum.write(&bytes[..length]);
+        Ok(length)
+    }
+}
+
+/// Reads the frames of one copy. It never gives more than the segment should hold.
+pub struct SegmentReader<R> {
+    input: std::io::Take<HashingReader<R>>,
+    raw_bytes_left: u64,
+    hash: Checksum,
+}
+
+impl<R: Read> SegmentReader<R> {
+    pub fn new(input: R, contents: Contents) -> Self {
+        let input = HashingReader { input, sum: XxHash3_128::new() }.take(contents.stored_bytes);
+        Self { input, raw_bytes_left: contents.raw_bytes, hash: contents.hash }
     }
 
-    fn expected_bytes(&self) -> usize {
-        match self.expected {
-            Expected::HeaderLength => size_of::<u32>(),
-            Expected::Header(length) => length,
-            Expected::Payload(header) => header.payload_bytes as usize,
-            Expected::Rest => self.left.stored_bytes.min(BUFFER_BYTES as u64) as usize,
+    /// Reads the next frame's payload into `payload`. `None` at the end, once the whole copy has matched its hash.
+    pub fn next_frame(&mut self, payload: &mut Buffer) -> Result<Option<FrameHeader>, CopyFault> {
+        if self.input.limit() == 0 {
+            let is_whole = self.raw_bytes_left == 0 && self.input.get_ref().sum.finish_128().to_le_bytes() == self.hash;
+            return if is_whole { Ok(None) } else { Err(CopyFault::Damaged) };
         }
+        let header = read_frame(&mut self.input, payload)?;
+        self.raw_bytes_left = self.raw_bytes_left.checked_sub(header.raw_bytes).ok_or(CopyFault::Damaged)?;
+        Ok(Some(header))
     }
 
-    /// How much of the copy to `feed` next. `None` at the end, once the whole has matched its hash.
-    pub fn wanted_bytes(&self) -> Result<Option<usize>, Fault> {
-        if self.left.stored_bytes > 0 {
-            let length = self.expected_bytes();
-            return if length as u64 <= self.left.stored_bytes { Ok(Some(length)) } else { Err(Fault::Damaged) };
+    /// Decodes every frame, as a `get` would. `on_progress` hears of each payload's size.
+    pub fn examine(mut self, on_progress: impl Fn(u64)) -> Result<(), CopyFault> {
+        let mut payload = Buffer::take();
+        let mut raw = Buffer::take();
+        let mut all_decode = true;
+        // The rest is read even after a frame fails, because only the whole hash tells whether the copy is to blame.
+        while let Some(header) = self.next_frame(&mut payload)? {
+            all_decode =
+                all_decode && (header.content == StoredContent::Hole || decode_frame(&header, &payload, &mut raw));
+            on_progress(header.payload_bytes.into());
         }
-        match self.expected {
-            _ if self.sum.finish_128().to_le_bytes() != self.left.hash => Err(Fault::Damaged),
-            Expected::HeaderLength if self.left.raw_bytes == 0 => Ok(None),
-            Expected::Rest => Err(Fault::Miscoded),
-            _ => Err(Fault::Damaged),
-        }
+        if all_decode { Ok(()) } else { Err(CopyFault::Miscoded) }
+    }
+}
+
+/// A hash of a segment's data that does not depend on how its frames are compressed.
+#[derive(Default)]
+pub struct DataHash(XxHash3_128);
+
+impl DataHash {
+    /// `checksum` is `None` for a hole.
+    pub fn add_frame(&mut self, raw_bytes: u64, checksum: Option<Checksum>) {
+        self.0.write(&raw_bytes.to_le_bytes());
+        self.0.write(&checksum.unwrap_or_default());
     }
 
-    /// Takes the bytes that were wanted, and returns the stretch that they complete, if they do.
-    pub fn feed(&mut self, block: Buffer) -> Result<Option<Stretch>, Fault> {
-        let bytes = &block[..self.expected_bytes()];
-        self.sum.write(bytes);
-        self.left.stored_bytes -= bytes.len() as u64;
-        match std::mem::replace(&mut self.expected, Expected::HeaderLength) {
-            Expected::HeaderLength => match u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]) as usize {
-                length @ ..=MOST_HEADER_BYTES => self.expected = Expected::Header(length),
-                _ => return Err(Fault::Damaged),
-            },
-            Expected::Header(_) => {
-                let header: FrameHeader = unseal(bytes).map_err(|fault| match fault {
-                    Unreadable::Damaged => Fault::Damaged,
-                    Unreadable::Newer { .. } => Fault::Newer(fault),
-                })?;
-                self.left.raw_bytes = self.left.raw_bytes.checked_sub(header.raw_bytes).ok_or(Fault::Damaged)?;
-                if header.content == StoredContent::Hole {
-                    return Ok(Some(Stretch::Hole(header.raw_bytes)));
-                }
-                self.expected = Expected::Payload(header);
-            }
-            Expected::Payload(header) => match data_of(&header, block) {
-                Some(raw) => return Ok(Some(Stretch::Data(raw, header.raw_bytes as usize))),
-                None => self.expected = Expected::Rest,
-            },
-            Expected::Rest => self.expected = Expected::Rest,
-        }
-        Ok(None)
+    pub fn finish(&self) -> Checksum {
+        self.0.finish_128().to_le_bytes()
     }
 }
 
@@ -255,61 +166,37 @@ mod tests {
 
     const TEXT: &[u8] = include_bytes!("../../tests/formats/columnar/miscoded-beyond-repair.txt");
     const MISCODED: &[u8] = include_bytes!("../../tests/formats/columnar/miscoded-beyond-repair.payload");
-    const COLUMNAR: Method = Method { codec: Codec::Columnar, level: 1 };
 
-    fn buffer(bytes: &[u8]) -> Buffer {
-        let mut buffer = Buffer::take();
-        buffer[..bytes.len()].copy_from_slice(bytes);
-        buffer
+    fn frame(compression: Compression, data: &[u8], payload: &[u8]) -> Vec<u8> {
+        let header =
+            FrameHeader::new(StoredContent::Data(checksum(data)), data.len() as u64, compression, payload.len() as u32);
+        [&header_bytes(&header).unwrap(), payload].concat()
     }
 
-    fn stored_bytes(frame: &Frame) -> Vec<u8> {
-        [&frame.header[..], &frame.payload[..frame.payload_bytes]].concat()
-    }
-
-    /// Reads `copy` as a copy of the segment `written`, which holds [`TEXT`].
-    fn unpack(written: &[u8], mut copy: &[u8]) -> Result<Vec<u8>, Fault> {
+    /// Examines `copy` as a copy of the segment `written`, which holds as many bytes as [`TEXT`].
+    fn examine(written: &[u8], copy: &[u8]) -> Result<(), CopyFault> {
         let contents =
             Contents { raw_bytes: TEXT.len() as u64, stored_bytes: copy.len() as u64, hash: checksum(written) };
-        let mut unpacker = Unpacker::new(contents);
-        let mut data = Vec::new();
-        while let Some(length) = unpacker.wanted_bytes()? {
-            if let Some(Stretch::Data(raw, length)) = unpacker.feed(buffer(copy.split_off(..length).unwrap()))? {
-                data.extend(&raw[..length]);
-            }
-        }
-        Ok(data)
-    }
-
-    #[test]
-    fn a_chunk_that_its_codec_gets_wrong_is_stored_with_a_plainer_one() {
-        let cases: [(&[Codec], _); 2] =
-            [(&[Codec::Columnar], Compression::Zstd), (&[Codec::Columnar, Codec::Zstd], Compression::None)];
-        for (faulty, expected) in cases {
-            let frame = Frame::of_data(buffer(TEXT), TEXT.len(), COLUMNAR, |method, raw, out| {
-                if !faulty.contains(&method.codec) {
-                    return Encoder::default().encode(method, raw, out);
-                }
-                out[..MISCODED.len()].copy_from_slice(MISCODED);
-                Some(MISCODED.len())
-            });
-            assert_eq!(unseal::<FrameHeader>(&frame.header[4..]).unwrap().compression, expected);
-            let segment = stored_bytes(&frame);
-            assert!(unpack(&segment, &segment).unwrap() == TEXT);
-        }
+        SegmentReader::new(copy, contents).examine(drop)
     }
 
     #[test]
     fn rot_anywhere_is_damage_and_only_an_intact_copy_is_called_miscoded() {
-        let content = StoredContent::Data(checksum(TEXT));
-        let header = FrameHeader::new(content, TEXT.len() as u64, Compression::Lz4, MISCODED.len() as u32);
-        let segment = stored_bytes(&Frame::new(header, buffer(MISCODED)));
-        assert_eq!(unpack(&segment, &segment), Err(Fault::Miscoded));
+        let segment = frame(Compression::Lz4, TEXT, MISCODED);
+        assert_eq!(examine(&segment, &segment), Err(CopyFault::Miscoded));
         for offset in 0..segment.len() {
             let mut rotten = segment.clone();
             rotten[offset] ^= 0x10;
-            assert_eq!(unpack(&segment, &rotten), Err(Fault::Damaged));
-            assert_eq!(unpack(&segment, &segment[..offset]), Err(Fault::Damaged));
+            assert_eq!(examine(&segment, &rotten), Err(CopyFault::Damaged));
+            assert_eq!(examine(&segment, &segment[..offset]), Err(CopyFault::Damaged));
         }
+    }
+
+    #[test]
+    fn sound_frames_in_the_wrong_order_are_damage() {
+        let [first, second] = [&TEXT[..100], &TEXT[100..]].map(|data| frame(Compression::None, data, data));
+        let written = [&first[..], &second].concat();
+        assert_eq!(examine(&written, &written), Ok(()));
+        assert_eq!(examine(&written, &[second, first].concat()), Err(CopyFault::Damaged));
     }
 }

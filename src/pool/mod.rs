@@ -6,7 +6,6 @@
 
 pub mod admin;
 pub mod catalogue;
-mod channel;
 mod commit;
 pub mod format;
 mod frames;
@@ -21,11 +20,12 @@ pub mod settings;
 mod simulation;
 pub mod status;
 pub mod table;
+mod transfer;
 mod view;
 mod witness;
 pub mod worker;
 mod world;
 
-pub use net::{Access, CallPool, Net};
+pub use net::{Access, Net};
 pub use recover::recover;
 pub use world::{World, leased};

@@ -28,6 +28,8 @@ const LADDER: [Method; 8] = [
     columnar(7),
     columnar(10),
 ];
+/// The lowest rung for data that is stored as it was sent.
+const KEPT_RUNG: usize = 3;
 /// A fast link leaves this within a few chunks, and a slow one is lifted to its floor at once.
 const FIRST_EFFORT: f32 = 2.0;
 
@@ -92,7 +94,8 @@ impl Auto {
         if link_is_busy {
             self.busy_samples = self.busy_samples.saturating_add(1);
         } else {
-            (self.busy_samples, self.fall) = (0, (self.fall + FALL).min(STEEPEST_FALL));
+            self.busy_samples = 0;
+            self.fall = (self.fall + FALL).min(STEEPEST_FALL);
         }
         self.slack += SMOOTHING * (2.0 * fullness.min(1.0) - 1.0 - self.slack);
     }
@@ -119,6 +122,17 @@ impl Auto {
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
         self.last = LADDER[(wanted as usize).min(LADDER.len() - 1)];
+        self.last
+    }
+
+    /// The method for the next chunk that a target will store. Space saved there is saved for good, so a
+    /// slow link may raise the effort, and a fast one never lowers it below [`KEPT_RUNG`].
+    pub fn choose_to_keep(&mut self, bytes: usize) -> Method {
+        let least_effort = KEPT_RUNG as f32 - LEAN;
+        self.effort = self.effort.max(least_effort);
+        if LADDER[..KEPT_RUNG].contains(&self.choose(bytes, false)) {
+            self.last = LADDER[KEPT_RUNG];
+        }
         self.last
     }
 
@@ -180,6 +194,20 @@ mod tests {
             });
             assert!(achieved > 0.92 * best, "{achieved} against {best} on a link of {link}");
         }
+    }
+
+    #[test]
+    fn stored_data_gets_columns_on_any_link_and_more_effort_on_a_slow_one() {
+        let choices = |link_is_busy: bool| {
+            let mut auto = Auto::default();
+            let choose = |_| {
+                auto.observe(link_is_busy, if link_is_busy { 1.0 } else { 0.0 }, 1e6);
+                auto.choose_to_keep(CHUNK_BYTES as usize)
+            };
+            (0..100).map(choose).collect::<Vec<_>>()
+        };
+        assert!(choices(false).iter().all(|method| *method == columnar(1)));
+        assert_eq!(choices(true).last(), LADDER.last());
     }
 
     #[test]

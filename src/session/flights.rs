@@ -14,7 +14,7 @@ const MOST_UNRECEIVED_FRAMES: usize = 4096;
 const DARK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum FlightState {
     /// Lost, and to be read again.
     Requeued,
     Packing,
@@ -26,7 +26,7 @@ struct Flight<F> {
     lane: Lane,
     pieces: Vec<Piece<F>>,
     bytes: u64,
-    state: State,
+    state: FlightState,
     /// The sink could not decode it, so it goes uncompressed from now on.
     is_plain: bool,
     /// Word of that came before the sender had reported the frame as sent.
@@ -78,13 +78,14 @@ impl<F: Layout> Flights<F> {
                 let bytes = pieces.iter().map(Piece::read_bytes).sum();
                 load.frames += 1;
                 load.bytes += bytes;
-                let flight = Flight { lane, pieces, bytes, state: State::Requeued, is_plain: false, is_refused: false };
+                let flight =
+                    Flight { lane, pieces, bytes, state: FlightState::Requeued, is_plain: false, is_refused: false };
                 self.flights.insert(self.next_id, flight);
                 self.next_id += 1;
                 self.next_id - 1
             }
         };
-        self.set_state(id, State::Packing);
+        self.set_state(id, FlightState::Packing);
         let flight = self.flights.get_mut(&id)?;
         flight.pieces.retain(|piece| outbox.is_live(piece.transfer));
         Some(Planned { id, pieces: flight.pieces.clone(), is_plain: flight.is_plain })
@@ -95,18 +96,22 @@ impl<F: Layout> Flights<F> {
         self.loads[Lane::Ordered].frames > 0
     }
 
-    /// How many frames have not reached a stream yet, and how many are being sent.
-    pub fn packing_and_sending(&self) -> (usize, usize) {
-        let packing = self.flights.values().filter(|flight| flight.state == State::Packing).count();
-        (packing, self.loads.iter().map(|load| load.unsent).sum::<usize>() - packing)
+    /// How many frames have not reached a stream yet.
+    pub fn packing_count(&self) -> usize {
+        self.flights.values().filter(|flight| flight.state == FlightState::Packing).count()
     }
 
-    fn set_state(&mut self, id: FrameId, state: State) {
+    /// How many frames are being packed or sent.
+    pub fn unsent_count(&self) -> usize {
+        self.loads.iter().map(|load| load.unsent).sum()
+    }
+
+    fn set_state(&mut self, id: FrameId, state: FlightState) {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         let load = &mut self.loads[flight.lane];
-        let holds_buffer = |state| usize::from(matches!(state, State::Packing | State::Sending(_)));
+        let holds_buffer = |state| usize::from(matches!(state, FlightState::Packing | FlightState::Sending(_)));
         load.unsent = load.unsent + holds_buffer(state) - holds_buffer(flight.state);
-        if state == State::Requeued {
+        if state == FlightState::Requeued {
             load.requeued.insert(id)
         } else {
             load.requeued.remove(&id)
@@ -115,12 +120,12 @@ impl<F: Layout> Flights<F> {
     }
 
     pub fn taken(&mut self, id: FrameId, stream: StreamId) {
-        self.set_state(id, State::Sending(stream));
+        self.set_state(id, FlightState::Sending(stream));
     }
 
     pub fn sent(&mut self, id: FrameId, stream: StreamId) {
         let is_refused = self.flights.get_mut(&id).is_some_and(|flight| std::mem::take(&mut flight.is_refused));
-        self.set_state(id, if is_refused { State::Requeued } else { State::Sent(stream) });
+        self.set_state(id, if is_refused { FlightState::Requeued } else { FlightState::Sent(stream) });
     }
 
     /// The sink could not decode the frame.
@@ -128,19 +133,19 @@ impl<F: Layout> Flights<F> {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         flight.is_plain = true;
         match flight.state {
-            State::Sent(_) => self.set_state(id, State::Requeued),
-            State::Packing | State::Sending(_) => flight.is_refused = true,
-            State::Requeued => {}
+            FlightState::Sent(_) => self.set_state(id, FlightState::Requeued),
+            FlightState::Packing | FlightState::Sending(_) => flight.is_refused = true,
+            FlightState::Requeued => {}
         }
     }
 
     /// The frame was thrown away before any stream took it.
     pub fn dropped(&mut self, id: FrameId) {
-        self.set_state(id, State::Requeued);
+        self.set_state(id, FlightState::Requeued);
     }
 
     pub fn received(&mut self, outbox: &mut Outbox<F>, id: FrameId) {
-        self.set_state(id, State::Sent(0));
+        self.set_state(id, FlightState::Sent(0));
         if let Some(flight) = self.flights.remove(&id) {
             self.loads[flight.lane].frames -= 1;
             self.loads[flight.lane].bytes -= flight.bytes;
@@ -150,15 +155,15 @@ impl<F: Layout> Flights<F> {
 
     fn on_streams(&self) -> impl Iterator<Item = (FrameId, StreamId)> {
         self.flights.iter().filter_map(|(&id, flight)| match flight.state {
-            State::Sending(stream) | State::Sent(stream) => Some((id, stream)),
-            State::Requeued | State::Packing => None,
+            FlightState::Sending(stream) | FlightState::Sent(stream) => Some((id, stream)),
+            FlightState::Requeued | FlightState::Packing => None,
         })
     }
 
     /// A stream broke or was closed by a reload. Whatever it had not delivered goes again.
     pub fn stream_ended(&mut self, ended: StreamId) {
         let lost: Vec<_> = self.on_streams().filter(|&(_, stream)| stream == ended).collect();
-        lost.into_iter().for_each(|(id, _)| self.set_state(id, State::Requeued));
+        lost.into_iter().for_each(|(id, _)| self.set_state(id, FlightState::Requeued));
     }
 
     /// Takes the sink's report of what each stream has delivered, and returns those gone dark.

@@ -17,17 +17,25 @@ const MOST_PER_BATCH: usize = 2048;
 /// An honest source leaves far fewer gaps, because its window is bounded.
 const MOST_GAPS: usize = 1 << 14;
 
-struct Slot {
+struct Inbound {
     /// `None` while waiting to be offered again.
     transfer: Option<TransferId>,
     /// The bytes still to come. `None` until the operation is prepared.
     missing: Option<RangeSet<u64>>,
     complete_at: Option<Instant>,
-    /// It may be prepared once all operations below this number are published.
+    /// The operation may be prepared once all operations below this number are published.
     after: u64,
-    /// A renamed directory. It is published alone, and nothing overlaps its sync.
+    /// A renamed directory is published alone, and nothing overlaps its sync.
     barrier: bool,
     paths: Vec<RelPath>,
+}
+
+/// The unpublished operations on one path. Each figure is one past the number of the last such operation.
+#[derive(Default)]
+struct Touched {
+    itself: u64,
+    /// Only the operations that also affect what lies under the path.
+    subtree: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -43,28 +51,29 @@ pub enum Offered {
 pub struct Inbox {
     window: usize,
     /// Every operation that is not yet published.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<Inbound>,
     published: u64,
     durable: u64,
     publishing: usize,
     syncing: Option<u64>,
     barrier_unsynced: bool,
-    /// For each path, one past the last operation that touches it, and the same for those that
-    /// also affect what lies under it.
-    touched: HashMap<RelPath, (u64, u64)>,
+    touched: HashMap<RelPath, Touched>,
+    /// Each operation's `after`, and its number.
     unprepared: BTreeSet<(u64, u64)>,
 }
 
-/// The paths that an operation touches, and whether it is a barrier.
-fn reach(op: &Op) -> (Vec<RelPath>, bool) {
-    let paths = match &op.action {
+fn paths_of(op: &Op) -> Vec<RelPath> {
+    match &op.action {
         Action::Nothing => vec![],
         Action::Rename { from: other, .. } | Action::Supersede { by: other, .. } => {
             vec![op.path.clone(), other.clone()]
         }
         _ => vec![op.path.clone()],
-    };
-    (paths, matches!(op.action, Action::Rename { is_dir: true, .. }))
+    }
+}
+
+fn is_barrier(op: &Op) -> bool {
+    matches!(op.action, Action::Rename { is_dir: true, .. })
 }
 
 impl Inbox {
@@ -72,11 +81,11 @@ impl Inbox {
         Self { window, ..Self::default() }
     }
 
-    fn slot(&mut self, number: u64) -> Option<&mut Slot> {
+    fn slot(&mut self, number: u64) -> Option<&mut Inbound> {
         self.slots.get_mut(usize::try_from(number.checked_sub(self.published)?).ok()?)
     }
 
-    fn attempt(&mut self, number: u64, transfer: TransferId) -> Option<&mut Slot> {
+    fn attempt(&mut self, number: u64, transfer: TransferId) -> Option<&mut Inbound> {
         self.slot(number).filter(|slot| slot.transfer == Some(transfer))
     }
 
@@ -85,7 +94,10 @@ impl Inbox {
         let needs = match op.action {
             Action::File(ref file) if file.size <= file.size_now && file.size_now <= MAX_FILE_BYTES => None,
             Action::Append { from, size, .. } if from <= size && size <= MAX_FILE_BYTES => Some(from..size),
-            Action::File(_) | Action::Append { .. } => return Err(Violation("a file's sizes are impossible")),
+            Action::Block(block) if block.bytes > 0 && block.range().end <= MAX_FILE_BYTES => op.action.unasked_range(),
+            Action::File(_) | Action::Append { .. } | Action::Block(_) => {
+                return Err(Violation("a file's sizes are impossible"));
+            }
             _ => Some(0..0),
         };
         if number < self.published + self.publishing as u64 {
@@ -95,12 +107,13 @@ impl Inbox {
             self.add(offer)?;
         }
         let slot = self.slot(number).ok_or(Violation("an operation is out of sequence"))?;
-        let (paths, barrier) = reach(op);
-        if (&paths, barrier) != (&slot.paths, slot.barrier) {
+        if paths_of(op) != slot.paths || is_barrier(op) != slot.barrier {
             return Err(Violation("an operation is offered again for another path"));
         }
-        let (replaces, after) = (slot.transfer.replace(transfer), slot.after);
-        (slot.missing, slot.complete_at) = (None, None);
+        let replaces = slot.transfer.replace(transfer);
+        let after = slot.after;
+        slot.missing = None;
+        slot.complete_at = None;
         self.unprepared.remove(&(after, number));
         match needs {
             Some(range) => self.prepared(number, transfer, range, now),
@@ -113,21 +126,30 @@ impl Inbox {
         if number - self.durable >= self.window as u64 {
             return Err(Violation("more operations are outstanding than the window allows"));
         }
-        let (paths, barrier) = reach(op);
+        let paths = paths_of(op);
         if paths.iter().any(|path| path.is_root() || path.is_reserved()) {
             return Err(Violation("an operation names the root or a reserved path"));
         }
-        let above = op.path.parent().ancestry().filter_map(|dir| self.touched.get(&dir).map(|last| last.1));
-        let after = above.chain(self.touched.get(&op.path).map(|last| last.0)).max().unwrap_or(0);
+        let above = op.path.parent().ancestry().filter_map(|dir| self.touched.get(&dir).map(|last| last.subtree));
+        // The blocks of one stream never overlap, so none has to wait for another.
+        let same = self.touched.get(&op.path).filter(|_| !matches!(op.action, Action::Block(_)));
+        let after = above.chain(same.map(|last| last.itself)).max().unwrap_or(0);
         for path in &paths {
             let last = self.touched.entry(path.clone()).or_default();
-            last.0 = number + 1;
+            last.itself = number + 1;
             if matches!(op.action, Action::Rename { .. } | Action::Delete) {
-                last.1 = number + 1;
+                last.subtree = number + 1;
             }
         }
 
-        self.slots.push_back(Slot { transfer: None, missing: None, complete_at: None, after, barrier, paths });
+        self.slots.push_back(Inbound {
+            transfer: None,
+            missing: None,
+            complete_at: None,
+            after,
+            barrier: is_barrier(op),
+            paths,
+        });
         Ok(())
     }
 
@@ -187,21 +209,25 @@ impl Inbox {
         batch
     }
 
-    /// The first `count` of the batch are published. With `redo`, the next one must be offered
-    /// again, and its number is returned.
-    pub fn published(&mut self, count: usize, redo: bool) -> Option<u64> {
+    /// The first `count` of the batch are published.
+    pub fn published(&mut self, count: usize) {
         self.publishing = 0;
         for slot in self.slots.drain(..count) {
             self.published += 1;
             self.barrier_unsynced |= slot.barrier;
             for path in slot.paths {
-                if self.touched.get(&path).is_some_and(|last| last.0 == self.published) {
+                if self.touched.get(&path).is_some_and(|last| last.itself == self.published) {
                     self.touched.remove(&path);
                 }
             }
         }
-        let slot = self.slots.front_mut().filter(|_| redo)?;
-        (slot.transfer, slot.complete_at) = (None, None);
+    }
+
+    /// The first unpublished operation must be offered again. Returns its number.
+    pub fn await_new_offer(&mut self) -> Option<u64> {
+        let slot = self.slots.front_mut()?;
+        slot.transfer = None;
+        slot.complete_at = None;
         Some(self.published)
     }
 

@@ -12,5 +12,5 @@ mod simulation;
 pub use auto::Auto;
 pub use flights::{Flights, Planned};
 pub use inbox::{Inbox, Offered};
-pub use outbox::{Finished, Outbox, Suspended};
+pub use outbox::{Finished, Outbox, Proposed, Suspended};
 pub use plan::{Layout, Piece, Treatment};

@@ -13,9 +13,10 @@ use crate::wire::{CHUNK_BYTES, RelPath, Violation};
 /// Together with the frames in flight, this keeps what is repeated under 128 MiB.
 const MOST_VOLATILE_BYTES: u64 = 48 << 20;
 
-struct Slot<F> {
+struct Outbound<F> {
     op: Op,
-    file: Option<F>,
+    origin: Option<F>,
+    holds_lane: bool,
     /// `None` between two attempts.
     transfer: Option<TransferId>,
     /// `None` until the sink has said what it wants.
@@ -31,8 +32,8 @@ struct Slot<F> {
     settled_bytes: u64,
 }
 
-struct Queue<F> {
-    slots: VecDeque<Slot<F>>,
+struct OutboundLane<F> {
+    slots: VecDeque<Outbound<F>>,
     /// The number of the first slot.
     first: u64,
     /// The operations that may have a piece to give.
@@ -40,10 +41,27 @@ struct Queue<F> {
     volatile_total: u64,
 }
 
-impl<F> Queue<F> {
-    fn slot(&mut self, number: u64) -> Option<&mut Slot<F>> {
+impl<F> OutboundLane<F> {
+    fn slot(&mut self, number: u64) -> Option<&mut Outbound<F>> {
         self.slots.get_mut(usize::try_from(number.checked_sub(self.first)?).ok()?)
     }
+}
+
+/// An operation for the end of a lane.
+pub struct Proposed<F> {
+    pub op: Op,
+    pub origin: Option<F>,
+    /// Why the operation was `Missed`.
+    pub fault: Option<String>,
+    /// Later operations must wait if the origin cannot be read for now.
+    pub holds_lane: bool,
+}
+
+/// The first operation of a lane, while its bytes are on their way.
+pub struct Underway<'a> {
+    pub path: &'a RelPath,
+    pub moved: Moved,
+    pub left_bytes: u64,
 }
 
 /// An operation that is durable, or was passed over.
@@ -55,17 +73,18 @@ pub struct Finished {
     pub unchanged: bool,
 }
 
-/// An operation whose attempt was given up. It holds up its lane until it is offered again.
+/// An operation whose attempt was given up, and which holds up its lane until it is offered again.
 pub struct Suspended<F> {
     pub lane: Lane,
     pub number: u64,
     pub op: Op,
-    pub file: F,
+    pub origin: F,
+    pub holds_lane: bool,
     pub attempts: u32,
 }
 
 pub struct Outbox<F> {
-    lanes: [Queue<F>; 2],
+    lanes: [OutboundLane<F>; 2],
     transfers: HashMap<TransferId, (Lane, u64)>,
     last_transfer: TransferId,
     settled_bytes: u64,
@@ -73,38 +92,37 @@ pub struct Outbox<F> {
 
 impl<F> Default for Outbox<F> {
     fn default() -> Self {
-        let queue = |_| Queue { slots: VecDeque::new(), first: 0, ready: BTreeSet::new(), volatile_total: 0 };
+        let queue = |_| OutboundLane { slots: VecDeque::new(), first: 0, ready: BTreeSet::new(), volatile_total: 0 };
         Self { lanes: Lane::ALL.map(queue), transfers: HashMap::new(), last_transfer: 0, settled_bytes: 0 }
     }
 }
 
 impl<F: Layout> Outbox<F> {
-    /// Adds an operation to the end of a lane. `fault` says why it was `Missed`.
-    pub fn push(&mut self, lane: Lane, op: Op, file: Option<F>, fault: Option<String>) -> Option<Offer> {
+    pub fn push(&mut self, lane: Lane, Proposed { op, origin, fault, holds_lane }: Proposed<F>) -> Option<Offer> {
         let queue = &mut self.lanes[lane];
-        let (action, volatile_before) = (op.action.clone(), queue.volatile_total);
-        queue.volatile_total += match action {
-            Action::File(ref offer) if offer.size <= CHUNK_BYTES => offer.size,
-            Action::Append { from, size, .. } => size - from,
-            _ => 0,
-        };
-        let (transfer, plan, moved, started) = (None, None, Moved::default(), None);
-        let slot = Slot {
+        let action = op.action.clone();
+        let slot = Outbound {
             op,
-            file: None,
-            transfer,
-            plan,
-            volatile_before,
+            origin: None,
+            holds_lane,
+            transfer: None,
+            plan: None,
+            volatile_before: queue.volatile_total,
             attempts: 0,
             fault: None,
-            moved,
-            started,
+            moved: Moved::default(),
+            started: None,
             settled_bytes: 0,
             unchanged: false,
         };
+        queue.volatile_total += match &action {
+            Action::File(offer) if offer.size <= CHUNK_BYTES => offer.size,
+            Action::Append { from, size, .. } => size - from,
+            _ => 0,
+        };
         queue.slots.push_back(slot);
         let number = queue.first + queue.slots.len() as u64 - 1;
-        self.offer(lane, number, action, file, fault)
+        self.offer(lane, number, action, origin, fault)
     }
 
     /// Starts a new attempt at a suspended operation, unless it has finished meanwhile.
@@ -113,19 +131,18 @@ impl<F: Layout> Outbox<F> {
         lane: Lane,
         number: u64,
         action: Action,
-        file: Option<F>,
+        origin: Option<F>,
         fault: Option<String>,
     ) -> Option<Offer> {
         let queue = &mut self.lanes[lane];
         let slot = queue.slot(number).filter(|slot| slot.transfer.is_none())?;
         self.last_transfer += 1;
         let transfer = self.last_transfer;
-        slot.plan = match action {
-            Action::Append { from, size, .. } => Some(Plan::unasked(from..size)),
-            _ => None,
-        };
-        (slot.op.action, slot.transfer, slot.fault) = (action, Some(transfer), fault);
-        slot.file = file.or(slot.file.take());
+        slot.plan = action.unasked_range().map(Plan::unasked);
+        slot.op.action = action;
+        slot.transfer = Some(transfer);
+        slot.fault = fault;
+        slot.origin = origin.or(slot.origin.take());
         let offer = Offer { lane, number, transfer, op: slot.op.clone() };
         if slot.plan.is_some() {
             queue.ready.insert(number);
@@ -134,7 +151,7 @@ impl<F: Layout> Outbox<F> {
         Some(offer)
     }
 
-    fn by_transfer(&mut self, transfer: TransferId) -> Option<&mut Slot<F>> {
+    fn by_transfer(&mut self, transfer: TransferId) -> Option<&mut Outbound<F>> {
         let &(lane, number) = self.transfers.get(&transfer)?;
         self.lanes[lane].slot(number)
     }
@@ -157,10 +174,13 @@ impl<F: Layout> Outbox<F> {
     pub fn want(&mut self, want: Want) -> Result<(), Violation> {
         let Some(&(lane, number)) = self.transfers.get(&want.transfer) else { return Ok(()) };
         let Some(slot) = self.lanes[lane].slot(number) else { return Ok(()) };
-        match slot.op.action {
-            Action::File(ref offer) if want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size) => {
-            }
-            _ => return Err(Violation("the sink wants bytes that were not offered")),
+        let was_offered = match &slot.op.action {
+            Action::File(offer) => want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size),
+            Action::Block(block) => block.compare && want.from == 0 && want.size == block.bytes,
+            _ => false,
+        };
+        if !was_offered {
+            return Err(Violation("the sink wants bytes that were not offered"));
         }
         if slot.plan.is_none() {
             slot.settled_bytes = want.from;
@@ -175,15 +195,18 @@ impl<F: Layout> Outbox<F> {
     pub fn next_pieces(&mut self, lane: Lane, now: Instant) -> Vec<Piece<F>> {
         let queue = &mut self.lanes[lane];
         let volatile_limit = queue.slots.front().map_or(0, |first| first.volatile_before) + MOST_VOLATILE_BYTES;
-        let (mut pieces, mut room) = (Vec::new(), CHUNK_BYTES);
+        let mut pieces = Vec::new();
+        let mut room = CHUNK_BYTES;
         while let Some(&number) = queue.ready.first().filter(|_| pieces.len() < MAX_EXTENTS) {
             let next = match queue.slot(number) {
                 Some(slot) if slot.volatile_before > volatile_limit => break,
-                Some(Slot { plan: Some(plan), file: Some(file), transfer: Some(transfer), started, .. }) => {
+                Some(Outbound {
+                    plan: Some(plan), origin: Some(origin), transfer: Some(transfer), started, ..
+                }) => {
                     started.get_or_insert(now);
-                    plan.peek(file).map(|(range, treatment)| {
+                    plan.peek(origin).map(|(range, treatment)| {
                         let wanted = plan.wanted.clone();
-                        (Piece { transfer: *transfer, file: file.clone(), range, treatment, wanted }, plan)
+                        (Piece { transfer: *transfer, origin: origin.clone(), range, treatment, wanted }, plan)
                     })
                 }
                 _ => None,
@@ -192,10 +215,17 @@ impl<F: Layout> Outbox<F> {
                 queue.ready.remove(&number);
                 continue;
             };
+            let travels_alone = piece.origin.travels_alone();
+            if travels_alone && !pieces.is_empty() {
+                break;
+            }
             let Some(left) = room.checked_sub(piece.read_bytes()) else { break };
             room = left;
             plan.advance(piece.range.end);
             pieces.push(piece);
+            if travels_alone {
+                break;
+            }
         }
         pieces
     }
@@ -219,11 +249,11 @@ impl<F: Layout> Outbox<F> {
         self.settled_bytes
     }
 
-    /// The first operation of each lane, if it is on its way, with the bytes it has left to send.
-    pub fn in_progress(&self, now: Instant) -> impl Iterator<Item = (&RelPath, Moved, u64)> {
+    pub fn underway(&self, now: Instant) -> impl Iterator<Item = Underway<'_>> {
         self.lanes.iter().filter_map(move |queue| {
             let slot = queue.slots.front()?;
-            Some((&slot.op.path, Moved { took: now - slot.started?, ..slot.moved }, slot.plan.as_ref()?.remaining()))
+            let moved = Moved { took: now - slot.started?, ..slot.moved };
+            Some(Underway { path: &slot.op.path, moved, left_bytes: slot.plan.as_ref()?.remaining() })
         })
     }
 
@@ -235,12 +265,20 @@ impl<F: Layout> Outbox<F> {
     /// Gives up the current attempt. `None` if there is none.
     pub fn suspend(&mut self, lane: Lane, number: u64) -> Option<Suspended<F>> {
         let slot = self.lanes[lane].slot(number)?;
-        let file = slot.file.clone()?;
+        let origin = slot.origin.clone()?;
         self.transfers.remove(&slot.transfer.take()?);
         self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
-        (slot.plan, slot.settled_bytes) = (None, 0);
+        slot.plan = None;
+        slot.settled_bytes = 0;
         slot.attempts += 1;
-        Some(Suspended { lane, number, op: slot.op.clone(), file, attempts: slot.attempts })
+        Some(Suspended {
+            lane,
+            number,
+            op: slot.op.clone(),
+            origin,
+            holds_lane: slot.holds_lane,
+            attempts: slot.attempts,
+        })
     }
 
     pub fn failed(&mut self, lane: Lane, number: u64, cause: String) {
@@ -251,7 +289,9 @@ impl<F: Layout> Outbox<F> {
     }
 
     pub fn unchanged(&mut self, lane: Lane, number: u64) {
-        self.lanes[lane].slot(number).into_iter().for_each(|slot| slot.unchanged = true);
+        if let Some(slot) = self.lanes[lane].slot(number) {
+            slot.unchanged = true;
+        }
     }
 
     pub fn durable(&mut self, lane: Lane, below: u64, now: Instant) -> Result<Vec<Finished>, Violation> {
@@ -260,8 +300,10 @@ impl<F: Layout> Outbox<F> {
         let count = count.ok_or(Violation("the sink acknowledges what was not offered"))?;
         queue.first = below;
         queue.ready = queue.ready.split_off(&below);
-        let finish = |slot: Slot<F>| {
-            slot.transfer.map(|transfer| self.transfers.remove(&transfer));
+        let finish = |slot: Outbound<F>| {
+            if let Some(transfer) = slot.transfer {
+                self.transfers.remove(&transfer);
+            }
             let moved = Moved { took: now - slot.started.unwrap_or(now), ..slot.moved };
             self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
             Finished { op: slot.op, fault: slot.fault, moved, unchanged: slot.unchanged }

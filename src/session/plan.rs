@@ -1,4 +1,4 @@
-//! Cuts the wanted part of one file into pieces, along the chunk grid and around holes.
+//! Cuts the wanted part of one origin into pieces, along the chunk grid and around holes.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,10 +6,15 @@ use std::ops::Range;
 use crate::wire::control::{Span, TransferId, Want};
 use crate::wire::{CHUNK_BYTES, Hash, Violation};
 
-/// A file to send, as far as planning needs to know it.
+/// An origin, as far as planning needs to know it.
 pub trait Layout: Clone {
     /// The first stretch of data that ends after `offset`.
     fn data_after(&self, offset: u64) -> Option<Range<u64>>;
+
+    /// Whether each piece needs a frame to itself.
+    fn travels_alone(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +28,7 @@ pub enum Treatment {
 #[derive(Clone)]
 pub struct Piece<F> {
     pub transfer: TransferId,
-    pub file: F,
+    pub origin: F,
     pub range: Range<u64>,
     pub treatment: Treatment,
     /// What the pieces of this transfer cover together.
@@ -85,10 +90,11 @@ impl Plan {
         self.rest.end - self.rest.start
     }
 
-    pub fn peek(&self, file: &impl Layout) -> Option<(Range<u64>, Treatment)> {
-        let (start, span) = (self.rest.start, self.spans.front()?);
+    pub fn peek(&self, origin: &impl Layout) -> Option<(Range<u64>, Treatment)> {
+        let start = self.rest.start;
+        let span = self.spans.front()?;
         let end = start + span.length;
-        Some(match (file.data_after(start).filter(|data| data.start < end), span.hash) {
+        Some(match (origin.data_after(start).filter(|data| data.start < end), span.hash) {
             (None, _) => (start..end, Treatment::Hole),
             (Some(_), Some(hash)) => (start..end, Treatment::Compare(hash)),
             (Some(data), None) if data.start > start => (start..data.start, Treatment::Hole),

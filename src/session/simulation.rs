@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rangemap::RangeSet;
 
-use super::{Flights, Inbox, Layout, Offered, Outbox, Piece, Planned};
+use super::{Flights, Inbox, Layout, Offered, Outbox, Piece, Planned, Proposed};
 use crate::wire::control::{Action, FileOffer, FrameId, Lane, Offer, Op, Span, StreamId, ToSource, TransferId, Want};
 use crate::wire::{Attributes, CHUNK_BYTES, RelPath};
 
@@ -131,7 +131,7 @@ impl World {
             .then(|| Striped(self.random.bool().then_some(700_000)));
         let op = Op { position: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
         self.submitted.push(op.clone());
-        self.to_sink.extend(self.outbox.push(LANE, op, file, None));
+        self.to_sink.extend(self.outbox.push(LANE, Proposed { op, origin: file, fault: None, holds_lane: true }));
     }
 
     fn suspend(&mut self, suspended: Option<super::Suspended<Striped>>) {
@@ -267,7 +267,10 @@ impl World {
             }
             (count, self.published) = (count + 1, self.published + 1);
         }
-        self.to_source.extend(self.inbox.published(count, redo).map(|number| ToSource::Redo { lane: LANE, number }));
+        self.inbox.published(count);
+        if redo {
+            self.to_source.extend(self.inbox.await_new_offer().map(|number| ToSource::Redo { lane: LANE, number }));
+        }
     }
 
     fn sync(&mut self) {

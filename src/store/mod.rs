@@ -36,7 +36,7 @@ pub use error::{Doing, Error, Result};
 pub use known_volumes::{KnownVolumes, Refilled};
 pub use ledger::{IntentRecord, Ledger, LedgerChange, Record, Trust};
 pub use spelling::{Clash, Spelling};
-pub use staging::{Owner, Staged, StagedEntry, Staging};
+pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};
 pub use tree::{Tree, make_dirs, outlast_lease, parent_and_name};
 pub use unsynced::Unsynced;
 pub use volume::{FileSystem, Mount};

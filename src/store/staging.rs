@@ -22,6 +22,10 @@ use crate::wire::{self, Hash, Kind, OWN_NAME_PREFIX, RelPath, Timestamp};
 const STAGING_DIR: &str = ".nzptstmp";
 
 const TEMPORARY: &str = "temporary-";
+/// The 1 is the format version of what such a directory holds.
+const PARTIAL_DIR: &str = "table1-";
+/// A command that was just killed may not have let go of its partial directory yet.
+const DIR_LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const PRIVATE_MODE: u32 = 0o600;
 const CHECKPOINT: &str = ".checkpoint";
 /// The writes of a transfer that just ended may still be in flight.
@@ -180,7 +184,7 @@ impl Staging {
     }
 
     fn entry(&self, name: String, resumable: bool) -> StagedEntry {
-        StagedEntry { staging: self.clone(), name, resumable, gone: AtomicBool::new(false) }
+        StagedEntry { staging: self.clone(), name, resumable, is_removed: AtomicBool::new(false) }
     }
 
     fn temporary_name() -> String {
@@ -245,6 +249,52 @@ impl Staging {
         Ok(staged)
     }
 
+    /// The directory for `key`, with whatever an earlier run left in it. If another run is using that
+    /// directory, the result is a temporary one.
+    pub fn partial_dir(&self, key: &[u8]) -> io::Result<PartialDir> {
+        let name = format!("{PARTIAL_DIR}{}", hex::encode(wire::hash(key)));
+        let deadline = Instant::now() + DIR_LOCK_PATIENCE;
+        while Instant::now() < deadline {
+            let is_resumed = match fs::mkdirat(&self.dir, &name, Mode::RWXU) {
+                Err(Errno::EXIST) => true,
+                made => made.map(|()| false)?,
+            };
+            if let Some(inside) = self.lock_dir(&name)? {
+                // The directory's ctime says how long it has been idle.
+                let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+                let _ = fs::futimens(&inside.dir, &fs::Timestamps { last_access: now, last_modification: now });
+                return Ok(PartialDir { entry: self.entry(name, true), inside, is_resumed });
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let name = Self::temporary_name();
+        fs::mkdirat(&self.dir, &name, Mode::RWXU)?;
+        let inside = self.lock_dir(&name)?.ok_or(Errno::BUSY)?;
+        Ok(PartialDir { entry: self.entry(name, false), inside, is_resumed: false })
+    }
+
+    /// `None` if the directory is in use, or was removed while we reached for it.
+    fn lock_dir(&self, name: &str) -> io::Result<Option<Self>> {
+        let dir = match self.dir.enter(name.as_bytes(), OFlags::RDONLY).map_err(io::Error::from) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            dir => dir?,
+        };
+        let is_in_use = fs::flock(&dir, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
+        let inside = Self { dir, path: self.path.join(name.as_bytes())?, owner: self.owner };
+        Ok((!is_in_use && inside.is_in_place()).then_some(inside))
+    }
+
+    /// Removes partial directories that nobody has used for `idle`.
+    pub fn reclaim_dirs(&self, idle: Duration) {
+        for name in self.names().filter(|name| name.starts_with(PARTIAL_DIR)) {
+            if let Ok(Some(inside)) = self.lock_dir(&name)
+                && stat_of(&inside.dir).is_ok_and(|stat| stat.ctime.age() >= idle)
+            {
+                self.remove(&name);
+            }
+        }
+    }
+
     /// `None` if the file is in use, or was published while we reached for it.
     fn lock(&self, name: &str, create: OFlags) -> io::Result<Option<File>> {
         let file = self.open_entry(name, OFlags::RDWR | create)?;
@@ -281,6 +331,39 @@ impl Staging {
     }
 }
 
+/// A directory that outlives the process, so that a table's put or get can resume. It is locked while this exists.
+pub struct PartialDir {
+    entry: StagedEntry,
+    /// The directory itself, as a place to stage in.
+    pub inside: Staging,
+    /// Whether an earlier run made it.
+    pub is_resumed: bool,
+}
+
+impl PartialDir {
+    pub fn tree(&self) -> io::Result<Tree> {
+        Tree::open(&self.inside.dir.proc_path())
+    }
+
+    /// Opens a file that an earlier run left, and takes its name away.
+    pub fn take_file(&self, name: &str) -> Option<File> {
+        let file = self.inside.open_entry(name, OFlags::RDONLY).ok();
+        self.inside.remove(name);
+        file
+    }
+
+    /// An empty file that stays for another run unless it is published.
+    pub fn create_file(&self, name: &str) -> io::Result<Staged> {
+        let file = self.inside.open_entry(name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
+        Ok(Staged { entry: self.inside.entry(name.into(), true), file: Arc::new(file), direct: None, resumed: false })
+    }
+
+    /// Removes the directory with all that is in it.
+    pub fn discard(&self) {
+        self.entry.discard();
+    }
+}
+
 /// Also removes directories whose mode forbids it.
 fn remove_tree(top: &std::path::Path) -> io::Result<()> {
     fs::chmod(top, Mode::RWXU)?;
@@ -297,7 +380,7 @@ pub struct StagedEntry {
     name: String,
     resumable: bool,
     /// The name was published or removed, and may be somebody else's by now.
-    gone: AtomicBool,
+    is_removed: AtomicBool,
 }
 
 impl StagedEntry {
@@ -307,7 +390,7 @@ impl StagedEntry {
 
     /// Call once the name has been renamed away.
     pub(super) fn published(&self) {
-        self.gone.store(true, Relaxed);
+        self.is_removed.store(true, Relaxed);
         self.drop_checkpoint();
     }
 
@@ -323,7 +406,7 @@ impl StagedEntry {
 
     /// Removes the name, unless it was published. Call it only while holding the file's lock.
     pub fn discard(&self) {
-        if !self.gone.swap(true, Relaxed) {
+        if !self.is_removed.swap(true, Relaxed) {
             self.drop_checkpoint();
             self.staging.remove(&self.name);
         }
@@ -387,7 +470,7 @@ impl Staged {
     pub fn checkpoint(&self, version: Option<u64>, length: u64) -> io::Result<()> {
         // A write error is reported once to each open file, and the sync before publication must see it.
         self.entry.staging.open_entry(&self.entry.name, OFlags::RDONLY)?.sync_data()?;
-        let Some(version) = version.filter(|_| !self.entry.gone.load(Relaxed)) else { return Ok(()) };
+        let Some(version) = version.filter(|_| !self.entry.is_removed.load(Relaxed)) else { return Ok(()) };
         let mut bytes = stored::encode(&(version.to_le_bytes(), length.to_le_bytes()));
         bytes.extend(wire::hash(&bytes));
         let flags = OFlags::WRONLY | OFlags::CREATE;

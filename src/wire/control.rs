@@ -1,8 +1,9 @@
 //! The control connection: numbered operations one way, acknowledgements the other.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use super::copy::Note;
 use super::request::{Answer, Call};
 use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Timestamp, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
@@ -131,8 +132,37 @@ pub enum Action {
     Expect,
     /// The source could not send this change. The sink records a doubt.
     Missed,
-    /// Only advances the mark.
+    /// Only advances the position.
     Nothing,
+    /// The next bytes of the stream that the path names.
+    Block(Block),
+}
+
+impl Action {
+    /// The bytes that follow the offer without waiting for a [`Want`].
+    pub fn unasked_range(&self) -> Option<Range<u64>> {
+        match *self {
+            Self::Append { from, size, .. } => Some(from..size),
+            Self::Block(Block { bytes, compare: false, .. }) => Some(0..bytes),
+            _ => None,
+        }
+    }
+}
+
+/// At most one frame of data, or a hole of any length. Its extent counts from the block's first byte.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Block {
+    /// Where the block lies in its stream.
+    pub offset: u64,
+    pub bytes: u64,
+    /// The sink may have these bytes from an earlier transfer, and answers with a [`Want`].
+    pub compare: bool,
+}
+
+impl Block {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset.saturating_add(self.bytes)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,7 +216,8 @@ pub enum ToSink {
         length: u32,
         packed: Vec<u8>,
     },
-    Note(Note),
+    /// Something encoded, for whoever owns the sink.
+    Note(Vec<u8>),
 }
 
 impl ToSink {
@@ -229,6 +260,12 @@ impl Halt {
     pub fn new(lane: Lane, path: &RelPath, cause: impl std::fmt::Display) -> Self {
         Self { lane, path: path.clone(), lineage: 0, cause: cause.to_string(), needed_bytes: 0 }
     }
+}
+
+/// Why a session ended.
+pub struct Ended {
+    pub cause: String,
+    pub halt: Option<Halt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

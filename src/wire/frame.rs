@@ -44,6 +44,8 @@ pub struct Header {
     pub id: FrameId,
     pub codec: Codec,
     pub payload_bytes: u32,
+    /// The hash of a compressed payload that the source has decoded again, for a target that stores it as it is.
+    pub proof: Option<Hash>,
     pub extents: Vec<Extent>,
 }
 
@@ -89,6 +91,14 @@ impl Header {
         Ok(header)
     }
 
+    /// Checks a compressed payload that is not going to be decoded.
+    pub fn verify_proof(&self, payload: &[u8]) -> Result<(), Violation> {
+        match self.extents[..] {
+            [Extent { content: Content::Data(_), .. }] if self.proof == Some(hash(payload)) => Ok(()),
+            _ => Err(Violation("a frame that is to be stored does not match its proof")),
+        }
+    }
+
     /// Checks the decompressed payload against every extent's hash.
     pub fn verify(&self, mut raw: &[u8]) -> Result<(), Violation> {
         for extent in &self.extents {
@@ -109,7 +119,7 @@ mod tests {
 
     fn header(range: Range<u64>, payload_bytes: u32) -> Header {
         let extent = Extent { transfer: 1, range, content: Content::Data(hash(b"abc")) };
-        Header { id: 7, codec: Codec::Stored, payload_bytes, extents: vec![extent] }
+        Header { id: 7, codec: Codec::Stored, payload_bytes, proof: None, extents: vec![extent] }
     }
 
     #[test]
@@ -124,6 +134,14 @@ mod tests {
         }
         assert!(header.verify(b"abc").is_ok());
         assert!(header.verify(b"abd").is_err() && header.verify(b"ab").is_err());
+    }
+
+    #[test]
+    fn a_frame_is_stored_undecoded_only_with_a_matching_proof() {
+        let proven = Header { proof: Some(hash(b"zip")), ..header(0..9, 3) };
+        assert!(proven.verify_proof(b"zip").is_ok());
+        assert!(proven.verify_proof(b"zap").is_err());
+        assert!(header(0..9, 3).verify_proof(b"zip").is_err());
     }
 
     #[test]

@@ -22,6 +22,7 @@ mod order;
 mod packages;
 mod pipeline;
 mod pool;
+mod ports;
 mod random;
 mod restarts;
 mod rig;

@@ -1,427 +1,455 @@
-//! Connects the sink's state machines to the control connection, the receivers and the pool.
+//! Connects the sink's state machines to the control connection, the receivers and the target.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, mpsc};
 
-use super::publish::{Published, Stop, publish};
-use super::sync::{Unacknowledged, sync};
-use super::{Answerer, Event, Incoming, Shared, prepare::prepare};
-use crate::engine::PROGRESS_EVERY;
+use super::handle::Sink;
+use super::shared::{SinkEvent, SinkState, WantBundle};
+use crate::engine::limits::PROGRESS_EVERY;
+use crate::engine::placement::Receivers;
+use crate::engine::target::{Attempt, Incoming, PassedOver, Published, Stop, Target, Wants};
 use crate::io::blocking;
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
-use crate::store::Error;
-use crate::store::attributes::{Shortfall, Shortfalls};
-use crate::telemetry::Moved;
 use crate::telemetry::latency::{Latencies, Stage, record};
-use crate::wire::control::MOST_QUESTIONS;
-use crate::wire::control::{Action, Halt, Lane, Offer, ToSink, ToSource, TransferId};
-use crate::wire::copy::Note;
-use crate::wire::{RelPath, Violation};
+use crate::wire::control::{Ended, Halt, Lane, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId};
+use crate::wire::request::{Answer, Call};
+use crate::wire::{Violation, decode};
 
 const PREPARED_AT_ONCE: usize = 512;
-
-/// A large file is synced in steps of this size while it arrives. The drive then empties its cache
-/// while the link works, and little is left for the end, or to hash again on a resume.
-const CHECKPOINT_BYTES: u64 = 16 << 20;
+const EVENTS_AT_ONCE: usize = 256;
 /// How long a source has to hear why the sink halted.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-/// Why a session ended.
-pub struct Ended {
-    pub cause: io::Error,
-    pub halt: Option<Halt>,
+/// The half of a [`Sink`] that does the work.
+pub struct SinkDriver<T: Target> {
+    state: Arc<SinkState<T>>,
+    inbox: mpsc::UnboundedReceiver<SinkEvent<T>>,
+    window: usize,
 }
 
-/// The half of a [`Sink`](super::Sink) that does the work.
-pub struct Driver {
-    pub(super) shared: Arc<Shared>,
-    pub(super) inbox: mpsc::UnboundedReceiver<Event>,
-    pub(super) window: usize,
-    pub(super) answerer: Answerer,
+impl Sink {
+    /// `window` is how many operations a lane may have outstanding.
+    pub fn new<T: Target>(target: Arc<T>, window: usize, receivers: Arc<Receivers>) -> (Self, SinkDriver<T>) {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let state = Arc::new(SinkState::new(target, events));
+        (Self { state: state.clone(), receivers }, SinkDriver { state, inbox, window })
+    }
 }
 
-struct LaneState {
+struct SinkLane<T: Target> {
     inbox: Inbox,
-    preparing: bool,
+    is_preparing: bool,
     /// The batch being published.
-    batch: Vec<Arc<Incoming>>,
-    unacknowledged: Unacknowledged,
-    syncing: bool,
+    batch: Vec<Attempt<T>>,
+    unsynced: T::Unsynced,
+    is_syncing: bool,
 }
 
-struct Coordinator<'a> {
-    shared: Arc<Shared>,
-    answerer: Answerer,
+struct SinkCoordinator<'a, T: Target> {
+    state: Arc<SinkState<T>>,
     outgoing: &'a Outgoing,
-    lanes: [LaneState; 2],
-    questions: usize,
+    lanes: [SinkLane<T>; 2],
+    /// Requests that have arrived, by id, and are not being answered yet.
+    new_questions: Vec<(u64, Call)>,
+    unanswered_count: usize,
     /// Nothing new is started.
-    closing: bool,
-    /// Nothing is acknowledged after a sync or a commit has failed.
-    broken: bool,
+    is_closing: bool,
+    /// Nothing is acknowledged after a sync has failed.
+    has_sync_failed: bool,
     halt: Option<Halt>,
-    /// Each is told once.
-    told_shortfalls: Shortfalls,
     last_progress_line: Instant,
-    /// As last told to the source, and whether anything has happened since.
-    told: (Latencies, bool),
+    /// The latencies as the source last heard them.
+    told_latencies: Latencies,
+    has_worked_since_told: bool,
 }
 
-impl Driver {
+impl<T: Target> SinkDriver<T> {
     /// Runs the session until it fails or `stop` resolves, and returns why it ended. Whatever was
-    /// published is synced and recorded first.
-    pub async fn run(self, control: Link, stop: impl Future<Output = ()>, on_note: impl Fn(Note)) -> Ended {
-        let Self { shared, mut inbox, window, answerer } = self;
+    /// published is synced first.
+    ///
+    /// `answer` serves the source's requests, several at once. `on_note` hears what the source tells.
+    pub async fn run<N: DeserializeOwned>(
+        self,
+        control: Link,
+        stop: impl Future<Output = ()>,
+        answer: impl AsyncFn(Call) -> anyhow::Result<Answer>,
+        on_note: impl Fn(N),
+    ) -> Ended {
+        let Self { state, mut inbox, window } = self;
         let outgoing = Outgoing::default();
-        let lane = |_| LaneState {
-            inbox: Inbox::new(window),
-            preparing: false,
-            batch: Vec::new(),
-            unacknowledged: Unacknowledged::default(),
-            syncing: false,
-        };
-        let coordinator = RefCell::new(Coordinator {
-            shared,
-            answerer,
-            outgoing: &outgoing,
-            lanes: Lane::ALL.map(lane),
-            questions: 0,
-            closing: false,
-            broken: false,
-            halt: None,
-            told_shortfalls: Shortfalls::new(),
-            last_progress_line: Instant::now(),
-            told: (Latencies::now(), false),
-        });
+        let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, window));
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
             heard.notify_one();
             Ok(coordinator.borrow_mut().hear(message, &on_note)?)
         });
-        let work = async {
-            let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
-            while !coordinator.borrow().is_closed() {
-                tokio::select! {
-                    _ = inbox.recv_many(&mut events, 256) => {}
-                    _ = heartbeat.tick() => coordinator.borrow_mut().tick(),
-                    () = heard.notified() => {}
-                }
-                // Every event is handled even after a violation, or the wind-down would wait for it.
-                let outcomes: Vec<_> = events.drain(..).map(|event| coordinator.borrow_mut().handle(event)).collect();
-                outcomes.into_iter().collect::<Result<(), _>>()?;
-                coordinator.borrow_mut().advance();
-            }
-            if let Some(halt) = &coordinator.borrow().halt {
-                outgoing.push(&ToSource::Halted(halt.clone()));
-            }
-            tokio::time::sleep(FAREWELL).await;
-            Ok::<_, Violation>(())
-        };
         let error = tokio::select! {
             biased;
             () = stop => io::Error::other("this node ended the session"),
             error = conversation => error,
-            ended = work => ended.err().unwrap_or(Violation("the source ignored a halt")).into(),
+            violation = work(&coordinator, &mut inbox, &heard, answer) => violation.into(),
         };
 
         let mut coordinator = coordinator.into_inner();
-        coordinator.closing = true;
-        loop {
-            coordinator.advance();
-            if coordinator.is_closed() {
-                break;
-            }
-            let _ = inbox.recv().await.map(|event| coordinator.handle(event));
-        }
-        coordinator.release().await;
-        let cause = coordinator.halt.as_ref().map_or(error, |halt| io::Error::other(halt.cause.clone()));
+        coordinator.wind_down(&mut inbox).await;
+        let cause = coordinator.halt.as_ref().map_or_else(|| error.to_string(), |halt| halt.cause.clone());
         Ended { cause, halt: coordinator.halt }
     }
 }
 
-impl Coordinator<'_> {
-    fn is_closed(&self) -> bool {
-        self.closing && self.lanes.iter().all(|lane| lane.batch.is_empty() && !lane.syncing)
+/// Handles events until the source breaks the protocol. After a halt, the source should hang up.
+async fn work<T: Target>(
+    coordinator: &RefCell<SinkCoordinator<'_, T>>,
+    inbox: &mut mpsc::UnboundedReceiver<SinkEvent<T>>,
+    heard: &Notify,
+    answer: impl AsyncFn(Call) -> anyhow::Result<Answer>,
+) -> Violation {
+    let answer_one =
+        async |id, call| ToSource::Answer { id, answer: answer(call).await.map_err(|error| format!("{error:#}")) };
+    let mut answering = FuturesUnordered::new();
+    let mut events = Vec::new();
+    let mut heartbeat = tokio::time::interval(HEARTBEAT);
+    while !coordinator.borrow().is_closed() {
+        tokio::select! {
+            _ = inbox.recv_many(&mut events, EVENTS_AT_ONCE) => {}
+            Some(answered) = answering.next() => coordinator.borrow_mut().send_answer(&answered),
+            _ = heartbeat.tick() => coordinator.borrow_mut().tick(),
+            () = heard.notified() => {}
+        }
+        let mut coordinator = coordinator.borrow_mut();
+        // Every event is handled even after a violation, or the wind-down would wait for it.
+        let violations: Vec<_> = events.drain(..).filter_map(|event| coordinator.handle(event).err()).collect();
+        if let Some(violation) = violations.into_iter().next() {
+            return violation;
+        }
+        answering.extend(coordinator.new_questions.drain(..).map(|(id, call)| answer_one(id, call)));
+        coordinator.advance();
     }
+    coordinator.borrow().tell_halt();
+    tokio::time::sleep(FAREWELL).await;
+    Violation("the source ignored a halt")
+}
 
-    fn spawn(&self, work: impl FnOnce(&Shared) -> Event + Send + 'static) {
-        let shared = self.shared.clone();
-        drop(blocking(move || drop(shared.events.send(work(&shared)))));
-    }
-
-    /// Closing and unlinking files can block, so the last reference goes on the pool.
-    fn abandon(&self, transfer: TransferId) {
-        if let Some(incoming) = self.shared.transfers.lock().remove(&transfer) {
-            incoming.abandoned.store(true, Relaxed);
-            drop(blocking(move || drop(incoming)));
+impl<'a, T: Target> SinkCoordinator<'a, T> {
+    fn new(state: Arc<SinkState<T>>, outgoing: &'a Outgoing, window: usize) -> Self {
+        let lane = |_| SinkLane {
+            inbox: Inbox::new(window),
+            is_preparing: false,
+            batch: Vec::new(),
+            unsynced: Default::default(),
+            is_syncing: false,
+        };
+        Self {
+            state,
+            outgoing,
+            lanes: Lane::ALL.map(lane),
+            new_questions: Vec::new(),
+            unanswered_count: 0,
+            is_closing: false,
+            has_sync_failed: false,
+            halt: None,
+            last_progress_line: Instant::now(),
+            told_latencies: Latencies::now(),
+            has_worked_since_told: false,
         }
     }
 
-    fn hear(&mut self, message: ToSink, on_note: &impl Fn(Note)) -> Result<(), Violation> {
-        self.shared.messages_heard.fetch_add(1, Relaxed);
+    fn is_closed(&self) -> bool {
+        self.is_closing && self.lanes.iter().all(|lane| lane.batch.is_empty() && !lane.is_syncing)
+    }
+
+    /// Runs one of the target's steps on a blocking thread, and reports its end.
+    fn start(&self, step: impl FnOnce(&SinkState<T>) -> SinkEvent<T> + Send + 'static) {
+        let state = self.state.clone();
+        drop(blocking(move || state.report(step(&state))));
+    }
+
+    fn hear<N: DeserializeOwned>(&mut self, message: ToSink, on_note: impl Fn(N)) -> Result<(), Violation> {
+        self.state.messages_heard.fetch_add(1, Relaxed);
         match message {
-            _ if self.closing => {}
+            _ if self.is_closing => {}
             ToSink::Offer(offer) => self.accept(offer)?,
             ToSink::Offers { length, packed } => {
-                ToSink::unbatch(length, &packed)?.into_iter().try_for_each(|offer| self.accept(offer))?
+                for offer in ToSink::unbatch(length, &packed)? {
+                    self.accept(offer)?;
+                }
             }
-            ToSink::Ask { .. } if self.questions == MOST_QUESTIONS => {
+            ToSink::Ask { .. } if self.unanswered_count == MOST_QUESTIONS => {
                 return Err(Violation("too many questions are unanswered"));
             }
-            ToSink::Ask { id, call: query } => {
-                self.questions += 1;
-                let answerer = self.answerer.clone();
-                self.spawn(move |_| Event::Answered(id, answerer(query)));
+            ToSink::Ask { id, call } => {
+                self.unanswered_count += 1;
+                self.new_questions.push((id, call));
             }
             ToSink::Heartbeat => {}
-            ToSink::Note(note) => on_note(note),
+            ToSink::Note(note) => on_note(decode(&note)?),
         }
         Ok(())
+    }
+
+    fn send_answer(&mut self, answer: &ToSource) {
+        self.unanswered_count -= 1;
+        self.outgoing.push(answer);
     }
 
     fn accept(&mut self, offer: Offer) -> Result<(), Violation> {
         let transfer = offer.transfer;
-        if transfer <= *self.shared.offered.borrow() {
+        if transfer <= *self.state.offered.borrow() {
             return Err(Violation("a transfer is out of sequence"));
         }
-        if !self.shared.destination.allows(&offer.op.action) {
-            return Err(Violation("a copy can only create files"));
-        }
+        self.state.target.check(&offer.op)?;
         if let Offered::Accepted { replaces } = self.lanes[offer.lane].inbox.offer(&offer, Instant::now())? {
-            replaces.into_iter().for_each(|earlier| self.abandon(earlier));
-            self.shared.transfers.lock().insert(transfer, Arc::new(Incoming::new(offer)));
+            let mut transfers = self.state.transfers.lock();
+            if let Some(earlier) = replaces.and_then(|earlier| transfers.remove(&earlier)) {
+                earlier.abandon();
+                drop_elsewhere(earlier);
+            }
+            transfers.insert(transfer, Arc::new(Incoming::new(offer, Default::default())));
         }
-        self.shared.offered.send_replace(transfer);
+        self.state.offered.send_replace(transfer);
         Ok(())
     }
 
-    fn handle(&mut self, event: Event) -> Result<(), Violation> {
+    fn handle(&mut self, event: SinkEvent<T>) -> Result<(), Violation> {
         let now = Instant::now();
-        self.told.1 = true;
+        self.has_worked_since_told = true;
         match event {
-            Event::Wanted(wants) => {
+            SinkEvent::Wanted(wants) => {
                 for (incoming, want) in wants {
                     let Offer { lane, number, transfer, .. } = incoming.offer;
-
                     self.lanes[lane].inbox.prepared(number, transfer, want.from..want.size, now);
                     self.outgoing.push(&ToSource::Want(want));
                 }
             }
-            Event::Faulted(incoming) => {
-                self.lanes[incoming.offer.lane].inbox.give_up(incoming.offer.number, incoming.offer.transfer, now)
+            SinkEvent::Faulted(incoming) => {
+                let Offer { lane, number, transfer, .. } = incoming.offer;
+                self.lanes[lane].inbox.give_up(number, transfer, now);
             }
-            Event::PrepareDone(lane) => self.lanes[lane].preparing = false,
-            Event::Written(frame, extents) => {
+            SinkEvent::PrepareDone(lane) => self.lanes[lane].is_preparing = false,
+            SinkEvent::Written(frame, extents) => {
                 for (incoming, range) in extents {
-                    let Offer { lane, number, transfer, .. } = incoming.offer;
-                    if incoming.fault.get().is_some() {
-                        self.lanes[lane].inbox.give_up(number, transfer, now);
-                    } else {
-                        checkpoint(&incoming, self.lanes[lane].inbox.arrived(number, transfer, range, now)?);
-                    }
+                    self.note_written(&incoming, range, now)?;
                 }
                 self.outgoing.push(&ToSource::Received(frame));
             }
-            Event::Undecodable(frame) => self.outgoing.push(&ToSource::Undecodable(frame)),
-            Event::Published(lane, published) => self.published(lane, *published),
-            Event::Synced(lane, result) => {
-                self.lanes[lane].syncing = false;
-                match result {
-                    Ok(()) => self.outgoing.push(&ToSource::Durable { lane, below: self.lanes[lane].inbox.synced() }),
-                    Err(error) => {
-                        self.closing = true;
-                        self.broken = true;
-                        self.halt = Some(Halt::new(lane, &error.path, &error));
-                    }
-                }
-            }
-            Event::Answered(id, answer) => {
-                self.questions -= 1;
-                self.outgoing.push(&ToSource::Answer { id, answer });
-            }
+            SinkEvent::Undecodable(frame) => self.outgoing.push(&ToSource::Undecodable(frame)),
+            SinkEvent::Published(lane, published) => self.note_published(lane, *published),
+            SinkEvent::Synced(lane, outcome) => self.note_synced(lane, outcome),
         }
         Ok(())
     }
 
-    fn published(&mut self, lane: Lane, Published { count, stop, failures, mut unacknowledged }: Published) {
-        for number in unacknowledged.adopted.drain(..).filter(|_| self.shared.destination.ledger().is_none()) {
+    fn note_written(&mut self, incoming: &Attempt<T>, range: Range<u64>, now: Instant) -> Result<(), Violation> {
+        let Offer { lane, number, transfer, .. } = incoming.offer;
+        let inbox = &mut self.lanes[lane].inbox;
+        if incoming.fault().is_some() {
+            inbox.give_up(number, transfer, now);
+        } else {
+            T::note_complete_below(incoming, inbox.arrived(number, transfer, range, now)?);
+        }
+        Ok(())
+    }
+
+    fn note_published(&mut self, lane: Lane, published: Published<T::Unsynced>) {
+        let Published { count, stop, failures, unchanged, notices, unsynced } = published;
+        for number in unchanged {
             self.outgoing.push(&ToSource::Unchanged { lane, number });
         }
-        self.tell_shortfalls(std::mem::take(&mut unacknowledged.shortfalls));
-        let state = &mut self.lanes[lane];
-        let mut batch = std::mem::take(&mut state.batch);
-        state.unacknowledged.merge(unacknowledged);
-        let redo = state.inbox.published(count, matches!(stop, Some(Stop::Redo)));
-        for (number, error) in failures {
-            self.outgoing.push(&ToSource::Failed { lane, number, cause: error.to_string() });
+        for notice in notices {
+            self.outgoing.push(&ToSource::Notice(notice));
         }
-        if let Some(number) = redo {
-            self.outgoing.push(&ToSource::Redo { lane, number });
+        for PassedOver { number, cause } in failures {
+            self.outgoing.push(&ToSource::Failed { lane, number, cause });
         }
-        if let Some(Stop::Halt(error)) = stop {
-            self.halt_at(lane, batch.get(count), &error);
-        }
-        batch.truncate(count + usize::from(redo.is_some()));
-        let mut transfers = self.shared.transfers.lock();
-        batch.iter().for_each(|done| drop(transfers.remove(&done.offer.transfer)));
-        drop(blocking(move || drop(batch)));
-    }
-
-    fn tell_shortfalls(&mut self, shortfalls: BTreeMap<Shortfall, RelPath>) {
-        let destination = &self.shared.destination;
-        for (shortfall, path) in shortfalls.into_iter().filter(|(shortfall, _)| self.told_shortfalls.insert(*shortfall))
-        {
-            let notice = format!("{path}: {shortfall}; this is not repeated for other files");
-            if destination.has_the_user || destination.ledger().is_some() {
-                tracing::warn!("{notice}");
+        T::merge(&mut self.lanes[lane].unsynced, unsynced);
+        let mut batch = std::mem::take(&mut self.lanes[lane].batch);
+        self.lanes[lane].inbox.published(count);
+        let mut done_count = count;
+        match stop {
+            None => {}
+            Some(Stop::Redo) => {
+                if let Some(number) = self.lanes[lane].inbox.await_new_offer() {
+                    self.outgoing.push(&ToSource::Redo { lane, number });
+                    done_count += 1;
+                }
             }
-            if !destination.has_the_user {
-                self.outgoing.push(&ToSource::Notice(notice));
+            Some(Stop::Halt { halt, lacks_space }) => {
+                if lacks_space && let Some(halted) = batch.get(count) {
+                    self.make_room_for(halted);
+                }
+                self.is_closing = true;
+                self.halt.get_or_insert(halt);
             }
         }
+        batch.truncate(done_count);
+        let mut transfers = self.state.transfers.lock();
+        for done in &batch {
+            transfers.remove(&done.offer.transfer);
+        }
+        drop_elsewhere(batch);
     }
 
-    fn halt_at(&mut self, lane: Lane, halted: Option<&Arc<Incoming>>, error: &Error) {
-        let mut halt = Halt::new(lane, &error.path, error);
-        if let Some(halted) = halted.filter(|_| !error.path.is_root()) {
-            halt.lineage = halted.offer.op.lineage;
+    fn note_synced(&mut self, lane: Lane, outcome: Result<(), Halt>) {
+        self.lanes[lane].is_syncing = false;
+        match outcome {
+            Ok(()) => self.outgoing.push(&ToSource::Durable { lane, below: self.lanes[lane].inbox.synced() }),
+            Err(halt) => {
+                self.is_closing = true;
+                self.has_sync_failed = true;
+                self.halt = Some(halt);
+            }
         }
-        if let Some(halted) = halted.filter(|_| error.is_out_of_space()) {
-            halt.needed_bytes = halted.needed_bytes();
-            self.free_space_after(halted);
-        }
-        self.closing = true;
-        self.halt.get_or_insert(halt);
     }
 
-    /// Files later in the order must not hold the space that an earlier one needs.
-    fn free_space_after(&self, halted: &Arc<Incoming>) {
+    /// Operations later in the order must not hold the space that an earlier one needs.
+    fn make_room_for(&self, halted: &Attempt<T>) {
         let is_later =
-            |other: &&Arc<Incoming>| other.offer.lane == halted.offer.lane && other.offer.number > halted.offer.number;
-        let later: Vec<_> = self.shared.transfers.lock().values().filter(is_later).cloned().collect();
-        let destination = self.shared.destination.clone();
-        // The halted file stays locked meanwhile, and so keeps what it has.
+            |other: &&Attempt<T>| other.offer.lane == halted.offer.lane && other.offer.number > halted.offer.number;
+        let later: Vec<_> = self.state.transfers.lock().values().filter(is_later).cloned().collect();
+        let target = self.state.target.clone();
         let halted = halted.clone();
         drop(blocking(move || {
-            later.iter().for_each(|later| later.discard());
-            destination.staging.reclaim(Duration::ZERO);
+            target.make_room(&later);
+            // The halted attempt lived until now, so the target took it to be in use and left its bytes alone.
             drop(halted);
         }));
     }
 
-    fn lookup(&self, transfers: impl IntoIterator<Item = TransferId>) -> Vec<Arc<Incoming>> {
-        let known = self.shared.transfers.lock();
+    fn look_up(&self, transfers: impl IntoIterator<Item = TransferId>) -> Vec<Attempt<T>> {
+        let known = self.state.transfers.lock();
         transfers.into_iter().filter_map(|transfer| known.get(&transfer).cloned()).collect()
     }
 
-    /// Gives each idle stage its next batch.
+    /// Gives each idle step its next batch.
     fn advance(&mut self) {
         for lane in Lane::ALL {
-            if !self.broken && self.lanes[lane].inbox.begin_sync() {
-                self.lanes[lane].syncing = true;
-                let batch = std::mem::take(&mut self.lanes[lane].unacknowledged);
-                self.spawn(move |shared| Event::Synced(lane, sync(shared, lane, batch)));
+            if !self.has_sync_failed {
+                self.start_sync(lane);
             }
-            if self.closing {
-                continue;
-            }
-            let complete = self.lanes[lane].inbox.next_to_publish();
-            if !complete.is_empty() {
-                complete.iter().for_each(|(_, since)| record(Stage::PublishQueue, since.elapsed()));
-                let batch = self.lookup(complete.into_iter().map(|(transfer, _)| transfer));
-                self.lanes[lane].batch.clone_from(&batch);
-                self.spawn(move |shared| Event::Published(lane, publish(shared, lane, &batch).into()));
-            }
-            if !self.lanes[lane].preparing {
-                let offers = self.lanes[lane].inbox.next_to_prepare(PREPARED_AT_ONCE);
-                if !offers.is_empty() {
-                    self.lanes[lane].preparing = true;
-                    let batch = self.lookup(offers);
-                    self.spawn(move |shared| {
-                        prepare(shared, batch);
-                        Event::PrepareDone(lane)
-                    });
-                }
+            if !self.is_closing {
+                self.start_publishing(lane);
+                self.start_preparing(lane);
             }
         }
+    }
+
+    fn start_sync(&mut self, lane: Lane) {
+        if self.lanes[lane].inbox.begin_sync() {
+            self.lanes[lane].is_syncing = true;
+            let unsynced = std::mem::take(&mut self.lanes[lane].unsynced);
+            self.start(move |state| SinkEvent::Synced(lane, state.target.sync(lane, unsynced)));
+        }
+    }
+
+    fn start_publishing(&mut self, lane: Lane) {
+        let complete = self.lanes[lane].inbox.next_to_publish();
+        if complete.is_empty() {
+            return;
+        }
+        for (_, waiting_since) in &complete {
+            record(Stage::PublishQueue, waiting_since.elapsed());
+        }
+        let batch = self.look_up(complete.into_iter().map(|(transfer, _)| transfer));
+        self.lanes[lane].batch.clone_from(&batch);
+        self.start(move |state| SinkEvent::Published(lane, state.target.publish(lane, &batch).into()));
+    }
+
+    fn start_preparing(&mut self, lane: Lane) {
+        if self.lanes[lane].is_preparing {
+            return;
+        }
+        let offers = self.lanes[lane].inbox.next_to_prepare(PREPARED_AT_ONCE);
+        if offers.is_empty() {
+            return;
+        }
+        self.lanes[lane].is_preparing = true;
+        let batch = self.look_up(offers);
+        self.start(move |state| {
+            let mut bundle = WantBundle { state, wants: Vec::new() };
+            state.target.prepare(&batch, &mut bundle);
+            bundle.flush();
+            SinkEvent::PrepareDone(lane)
+        });
     }
 
     fn tick(&mut self) {
-        let report = self
-            .shared
-            .streams
-            .lock()
-            .iter()
-            .map(|(&id, stream)| (id, stream.received.fetch_add(stream.busy.load(Relaxed), Relaxed)))
-            .collect();
-        self.outgoing.push(&ToSource::Heartbeat(report));
-        if self.told.1 {
-            let (before, _) = std::mem::replace(&mut self.told, (Latencies::now(), false));
-            let mut recent = self.told.0.since(&before).summaries();
-            recent.retain(|stage, summary| stage.is_the_sinks() && summary.count > 0);
-            if !recent.is_empty() {
-                self.outgoing.push(&ToSource::Latency(recent));
-            }
+        let mut delivered = Vec::new();
+        for (&id, stream) in self.state.streams.lock().iter() {
+            // A stream whose frames wait for the target must not look dark, so its figure keeps changing.
+            let busy_frames = stream.busy_frames.load(Relaxed);
+            let busy_ticks = stream.busy_ticks.fetch_add(busy_frames, Relaxed);
+            delivered.push((id, stream.received_bytes.load(Relaxed) + busy_ticks));
         }
-        if self.last_progress_line.elapsed() < PROGRESS_EVERY {
-            return;
+        self.outgoing.push(&ToSource::Heartbeat(delivered));
+        if std::mem::take(&mut self.has_worked_since_told) {
+            self.tell_latencies();
         }
-        let destination = self.shared.destination.clone();
-        let describe = |incoming: &Arc<Incoming>| {
-            let (size, progress) = (incoming.basis.get()?.size, incoming.progress.lock());
-            let moved = Moved { took: progress.started?.elapsed(), ..progress.moved };
-            let is_long = moved.took >= PROGRESS_EVERY && incoming.staged()?.is_resumable();
-            is_long.then(|| {
-                format!("receiving from={} size={size} {moved} path={}", destination.peer, incoming.offer.op.path)
-            })
-        };
-        let lines: Vec<_> = self.shared.transfers.lock().values().filter_map(describe).collect();
-        if !lines.is_empty() {
-            self.last_progress_line = Instant::now();
-            drop(blocking(move || destination.log.write(lines)));
+        if self.last_progress_line.elapsed() >= PROGRESS_EVERY {
+            self.log_progress();
         }
     }
 
-    /// Lets go of everything unpublished. Partial files stay for the next session.
-    async fn release(&mut self) {
-        let transfers = std::mem::take(&mut *self.shared.transfers.lock());
-        transfers.values().for_each(|incoming| incoming.abandoned.store(true, Relaxed));
-        let unsynced = self.lanes.each_mut().map(|lane| std::mem::take(&mut lane.unacknowledged));
-        let roll_back = self.shared.sync_failed.load(Relaxed);
+    fn tell_latencies(&mut self) {
+        let before = std::mem::replace(&mut self.told_latencies, Latencies::now());
+        let mut recent = self.told_latencies.since(&before).summaries();
+        recent.retain(|stage, summary| stage.is_the_sinks() && summary.count > 0);
+        if !recent.is_empty() {
+            self.outgoing.push(&ToSource::Latency(recent));
+        }
+    }
+
+    fn log_progress(&mut self) {
+        let is_slow = |incoming: &&Attempt<T>| {
+            incoming.inflow().started.is_some_and(|started| started.elapsed() >= PROGRESS_EVERY)
+        };
+        let slow: Vec<_> = self.state.transfers.lock().values().filter(is_slow).cloned().collect();
+        if !slow.is_empty() {
+            self.last_progress_line = Instant::now();
+            let target = self.state.target.clone();
+            drop(blocking(move || target.log_progress(&slow)));
+        }
+    }
+
+    fn tell_halt(&self) {
+        if let Some(halt) = &self.halt {
+            self.outgoing.push(&ToSource::Halted(halt.clone()));
+        }
+    }
+
+    /// Waits for the steps that are running, syncs what they published, and lets go of the rest.
+    async fn wind_down(&mut self, inbox: &mut mpsc::UnboundedReceiver<SinkEvent<T>>) {
+        self.is_closing = true;
+        self.advance();
+        while !self.is_closed()
+            && let Some(event) = inbox.recv().await
+        {
+            // The session is ending already, so a violation changes nothing.
+            let _ = self.handle(event);
+            self.advance();
+        }
+        let transfers = std::mem::take(&mut *self.state.transfers.lock());
+        transfers.values().for_each(|incoming| incoming.abandon());
+        let unsynced = self.lanes.each_mut().map(|lane| std::mem::take(&mut lane.unsynced));
+        let target = self.state.target.clone();
         blocking(move || {
-            unsynced.iter().filter(|_| roll_back).for_each(Unacknowledged::roll_back);
+            unsynced.into_iter().for_each(|unsynced| target.abandon(unsynced));
             drop(transfers);
         })
         .await;
     }
 }
 
-fn checkpoint(incoming: &Arc<Incoming>, complete_below: u64) {
-    let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis.get()) else { return };
-    let mut progress = incoming.progress.lock();
-    if complete_below >= basis.size
-        || complete_below.saturating_sub(progress.checkpointed) < CHECKPOINT_BYTES
-        || offer.sparse
-    {
-        return;
-    }
-    // No other starts until this one is done.
-    progress.checkpointed = u64::MAX;
-    // Bytes that the old file has are not in the staged one.
-    let (incoming, version) =
-        (incoming.clone(), Some(offer.version).filter(|&version| version != 0 && basis.old.is_none()));
-    drop(blocking(move || match incoming.staged().map(|staged| staged.checkpoint(version, complete_below)) {
-        Some(Err(error)) if error.raw_os_error() == Some(libc::EIO) => {
-            incoming.fail(Error::new("sync", &incoming.offer.op.path, error));
-            incoming.discard();
-        }
-        _ => incoming.progress.lock().checkpointed = complete_below,
-    }));
+/// Dropping an attempt may close and unlink files, which must not block the coordinator.
+fn drop_elsewhere(attempts: impl Send + 'static) {
+    drop(blocking(move || drop(attempts)));
 }

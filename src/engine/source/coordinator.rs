@@ -1,70 +1,75 @@
-//! Connects the source's state machines to the control connection and the workers.
+//! Connects the source's state machines to the control connection and the I/O threads.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
-use super::diagnosis::{Diagnosis, LOOK_EVERY, Look};
-use super::pack::{COMPRESSING, Choice, Spoil};
-use super::{Event, FileOrigin, Job, Reply, Source, Submission, Ticket};
+use super::diagnosis::{Diagnosis, LOOK_EVERY, Observation};
+use super::encode::{COMPRESSING, MethodChoice};
+use super::events::{EventSender, FrameClaim, OpenStream, Question, SourceEvent, Submission};
+use super::handle::{Source, Totals};
+use super::job::FrameJob;
+use super::pipeline::Pipeline;
+use super::retry::retry;
 use crate::codec::Method;
-use crate::engine::PROGRESS_EVERY;
-use crate::io::{Backlog, backlog, blocking, is_local};
+use crate::engine::limits::PROGRESS_EVERY;
+use crate::engine::origin::{Origin, Renewal, Spoil};
+use crate::io::{Backlog, Queue, backlog, blocking, is_local};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
-use crate::session::{Auto, Finished, Flights, Outbox, Suspended};
+use crate::session::{Auto, Finished, Flights, Outbox, Proposed, Suspended};
 use crate::telemetry::TransferLog;
-use crate::wire::control::MOST_QUESTIONS;
-use crate::wire::control::{Action, Halt, Lane, Offer, StreamId, ToSink, ToSource};
+use crate::wire::control::{Action, Ended, Halt, Lane, MOST_QUESTIONS, StreamId, ToSink, ToSource};
+use crate::wire::frame::Header;
 use crate::wire::one_line;
-use crate::wire::request::Call;
+use crate::wire::request::Answer;
 
-/// A file that spoils this many attempts is passed over for now.
-const MOST_ATTEMPTS: u32 = 6;
-/// The pause before a third attempt. It doubles from there.
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// More than a session may have waiting for its senders.
+const FRAME_SLOTS: usize = 128;
 const MOST_UNSENT_URGENT_FRAMES: usize = 2;
 const SAMPLE_EVERY: Duration = Duration::from_millis(3);
-
-/// Why a session ended.
-pub struct Ended {
-    pub cause: String,
-    pub halt: Option<Halt>,
-}
+const EVENTS_AT_ONCE: usize = 256;
 
 /// The half of a [`Source`] that does the work.
-pub struct Driver {
-    pub(super) source: Source,
-    pub(super) inbox: mpsc::UnboundedReceiver<Event>,
+pub struct SourceDriver {
+    source: Source,
+    inbox: mpsc::UnboundedReceiver<SourceEvent>,
 }
 
-struct Stream {
-    express: bool,
-    socket: Arc<OwnedFd>,
-    /// At the last sample.
-    acked: u32,
-    _keep_open: oneshot::Sender<()>,
+impl Source {
+    pub fn new(pipelines: watch::Receiver<Arc<Pipeline>>, totals: Arc<Totals>) -> (Self, SourceDriver) {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let frames = Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS)));
+        let source = Self { events: EventSender(events), frames, totals, pipelines };
+        (source.clone(), SourceDriver { source, inbox })
+    }
+
+    /// Like `new`, for a session that no reload changes.
+    pub fn with_pipeline(pipeline: Pipeline, totals: Arc<Totals>) -> (Self, SourceDriver) {
+        Self::new(watch::channel(Arc::new(pipeline)).1, totals)
+    }
 }
 
-struct Coordinator<'a> {
+struct SourceCoordinator<'a> {
     source: Source,
     outgoing: &'a Outgoing,
     on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
-    outbox: Outbox<Arc<FileOrigin>>,
-    flights: Flights<Arc<FileOrigin>>,
-    streams: HashMap<StreamId, Stream>,
-    questions: HashMap<u64, Reply>,
-    unasked: VecDeque<(Call, Reply)>,
+    outbox: Outbox<Arc<dyn Origin>>,
+    flights: Flights<Arc<dyn Origin>>,
+    streams: HashMap<StreamId, OpenStream>,
+    /// How many streams this session has added to the totals.
+    counted_streams: usize,
+    unanswered: HashMap<u64, oneshot::Sender<Result<Answer, String>>>,
+    unasked: VecDeque<Question>,
     last_question: u64,
     auto: Arc<Mutex<Auto>>,
     last_sample: Instant,
-    /// The meter's count at that time.
+    /// The meter's count at the last sample.
     sampled_bytes: u64,
     diagnosis: Diagnosis,
     halt: Option<Halt>,
@@ -78,7 +83,7 @@ async fn until(moment: Option<Instant>) {
     }
 }
 
-impl Driver {
+impl SourceDriver {
     /// Runs the session. Operations come back through `on_finished` in the order of their lane.
     pub async fn run(
         self,
@@ -88,15 +93,68 @@ impl Driver {
         mut on_finished: impl FnMut(Lane, Vec<Finished>),
     ) -> Ended {
         let Self { source, mut inbox } = self;
-        let (outgoing, totals, mut pipelines) = (Outgoing::default(), source.totals.clone(), source.pipelines.clone());
-        let coordinator = RefCell::new(Coordinator {
+        let outgoing = Outgoing::default();
+        let meter = source.totals.wire.clone();
+        let mut pipelines = source.pipelines.clone();
+        let coordinator = RefCell::new(SourceCoordinator::new(source, &outgoing, &mut on_finished));
+        // Planning waits until all that arrived together is handled, so that small files share frames.
+        let heard = Notify::new();
+        let conversation = converse(control, meter.clone(), &outgoing, |message| {
+            heard.notify_one();
+            coordinator.borrow_mut().hear(message)
+        });
+        let work = async {
+            let mut events = Vec::new();
+            let mut heartbeat = tokio::time::interval(HEARTBEAT);
+            loop {
+                meter.set_limit(pipelines.borrow_and_update().bandwidth_limit);
+                let next_sample = coordinator.borrow().next_sample();
+                let next_look = coordinator.borrow().next_look();
+                tokio::select! {
+                    () = until(next_look) => coordinator.borrow_mut().look(),
+                    () = until(next_sample) => coordinator.borrow_mut().sample(),
+                    _ = inbox.recv_many(&mut events, EVENTS_AT_ONCE) => {}
+                    _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
+                    Ok(()) = pipelines.changed() => {}
+                    () = heard.notified() => {}
+                }
+                let mut coordinator = coordinator.borrow_mut();
+                events.drain(..).for_each(|event| coordinator.handle(event));
+                if let Some(halt) = &coordinator.halt {
+                    break io::Error::other(halt.cause.clone());
+                }
+                coordinator.advance();
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            error = conversation => error,
+            error = work => error,
+        };
+        Ended { cause: error.to_string(), halt: coordinator.borrow_mut().halt.take() }
+    }
+}
+
+impl Drop for SourceCoordinator<'_> {
+    fn drop(&mut self) {
+        let totals = &self.source.totals;
+        totals.streams.fetch_sub(self.counted_streams, Relaxed);
+        totals.bottleneck.lock().take();
+        totals.settled_bytes.store(0, Relaxed);
+    }
+}
+
+impl<'a> SourceCoordinator<'a> {
+    fn new(source: Source, outgoing: &'a Outgoing, on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>)) -> Self {
+        Self {
             source,
-            outgoing: &outgoing,
-            on_finished: &mut on_finished,
+            outgoing,
+            on_finished,
             outbox: Outbox::default(),
             flights: Flights::default(),
             streams: HashMap::new(),
-            questions: HashMap::new(),
+            counted_streams: 0,
+            unanswered: HashMap::new(),
             unasked: VecDeque::new(),
             last_question: 0,
             auto: Arc::default(),
@@ -105,49 +163,6 @@ impl Driver {
             diagnosis: Diagnosis::new(),
             halt: None,
             last_progress_line: Instant::now(),
-        });
-        // Planning waits until all that arrived together is handled, so that small files share frames.
-        let heard = tokio::sync::Notify::new();
-        let conversation = converse(control, totals.wire.clone(), &outgoing, |message| {
-            heard.notify_one();
-            coordinator.borrow_mut().hear(message)
-        });
-        let work = async {
-            let (mut events, mut heartbeat) = (Vec::new(), tokio::time::interval(HEARTBEAT));
-            loop {
-                totals.wire.set_limit(pipelines.borrow_and_update().bandwidth_limit);
-                let (next_sample, next_look) = (coordinator.borrow().next_sample(), coordinator.borrow().next_look());
-                tokio::select! {
-                    () = until(next_look) => coordinator.borrow_mut().look(),
-                    () = until(next_sample) => coordinator.borrow_mut().sample(),
-                    _ = inbox.recv_many(&mut events, 256) => events.drain(..).for_each(|event| coordinator.borrow_mut().handle(event)),
-                    _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
-                    Ok(()) = pipelines.changed() => {}
-                    () = heard.notified() => {}
-                }
-                if let Some(halt) = &coordinator.borrow().halt {
-                    break io::Error::other(halt.cause.clone());
-                }
-                coordinator.borrow_mut().plan();
-                totals.settled_bytes.store(coordinator.borrow().outbox.settled_bytes(), Relaxed);
-            }
-        };
-        let error = tokio::select! {
-            biased;
-            error = conversation => error,
-            error = work => error,
-        };
-        totals.streams.store(0, Relaxed);
-        totals.bottleneck.lock().take();
-        totals.settled_bytes.store(0, Relaxed);
-        Ended { cause: error.to_string(), halt: coordinator.into_inner().halt }
-    }
-}
-
-impl Coordinator<'_> {
-    fn announce(&self, offer: Option<Offer>) {
-        if let Some(offer) = offer {
-            self.outgoing.push(&ToSink::Offer(offer));
         }
     }
 
@@ -157,7 +172,7 @@ impl Coordinator<'_> {
             ToSource::Received(frame) => self.flights.received(&mut self.outbox, frame),
             ToSource::Redo { lane, number } => {
                 let suspended = self.outbox.suspend(lane, number);
-                self.retry(suspended, Spoil::Changed);
+                self.start_retry(suspended, Spoil::Changed);
             }
             ToSource::Failed { lane, number, cause } => self.outbox.failed(lane, number, one_line(&cause)),
             ToSource::Unchanged { lane, number } => self.outbox.unchanged(lane, number),
@@ -167,16 +182,11 @@ impl Coordinator<'_> {
                 (self.on_finished)(lane, finished);
             }
             ToSource::Answer { id, answer } => {
-                self.questions.remove(&id).map(|reply| reply.send(answer.map_err(|cause| one_line(&cause))));
-            }
-            ToSource::Heartbeat(report) => {
-                for stream in self.flights.dark_streams(&report, Instant::now()) {
-                    // In a tunnel, another stream would only queue behind this one.
-                    if self.streams.get(&stream).is_some_and(|stream| !is_local(&stream.socket)) {
-                        self.streams.remove(&stream);
-                    }
+                if let Some(asker) = self.unanswered.remove(&id) {
+                    let _ = asker.send(answer.map_err(|cause| one_line(&cause)));
                 }
             }
+            ToSource::Heartbeat(delivered) => self.close_dark_streams(&delivered),
             ToSource::Latency(summaries) => {
                 self.diagnosis.hear(&summaries);
                 *self.source.totals.sink_latency.lock() = summaries;
@@ -191,157 +201,156 @@ impl Coordinator<'_> {
         Ok(())
     }
 
-    fn handle(&mut self, event: Event) {
-        match event {
-            Event::Submit(lane, submissions) => {
-                let push = |Submission { op, mut file, fault, holds_lane }| {
-                    file.iter_mut().for_each(|file| file.is_in_an_order &= holds_lane);
-                    self.outbox.push(lane, op, file.map(Arc::new), fault)
-                };
-                let offers: Vec<_> = submissions.into_iter().filter_map(push).collect();
-                ToSink::batch(offers).iter().for_each(|message| self.outgoing.push(message));
+    fn close_dark_streams(&mut self, delivered: &[(StreamId, u64)]) {
+        for id in self.flights.dark_streams(delivered, Instant::now()) {
+            // In a tunnel, another stream would only queue behind this one.
+            if self.streams.get(&id).is_some_and(|stream| !is_local(&stream.socket)) {
+                self.streams.remove(&id);
             }
-            Event::Tell(note) => self.outgoing.push(&ToSink::Note(note)),
-            Event::Ask(query, reply) => self.unasked.push_back((query, reply)),
-            Event::StreamUp { id, express, socket, keep_open } => {
-                self.streams.insert(id, Stream { express, socket, acked: 0, _keep_open: keep_open });
+        }
+    }
+
+    fn handle(&mut self, event: SourceEvent) {
+        match event {
+            SourceEvent::Submit(lane, submissions) => self.offer(lane, submissions),
+            SourceEvent::Tell(note) => self.outgoing.push(&ToSink::Note(note)),
+            SourceEvent::Ask(question) => self.unasked.push_back(question),
+            SourceEvent::StreamUp(id, stream) => {
+                self.streams.insert(id, stream);
                 self.count_streams();
             }
-            Event::StreamDown(id) => {
+            SourceEvent::StreamDown(id) => {
                 self.streams.remove(&id);
                 self.flights.stream_ended(id);
                 self.count_streams();
             }
-            Event::Taken(frame, stream) => self.flights.taken(frame, stream),
-            Event::Dropped(frame) => self.flights.dropped(frame),
-            Event::Sent(stream, header) => {
-                self.flights.sent(header.id, stream);
-                self.source.totals.raw_bytes.fetch_add(header.raw_bytes() as u64, Relaxed);
-                header
-                    .shares()
-                    .for_each(|(extent, wire)| self.outbox.count_sent(extent.transfer, extent.data_bytes(), wire));
-            }
-            Event::Spoiled(transfer, spoil) => {
+            SourceEvent::Taken(frame, stream) => self.flights.taken(frame, stream),
+            SourceEvent::Dropped(frame) => self.flights.dropped(frame),
+            SourceEvent::Sent(stream, header) => self.note_sent(stream, &header),
+            SourceEvent::Spoiled(transfer, spoil) => {
                 let suspended = self.outbox.suspend_transfer(transfer);
-                self.retry(suspended, spoil);
+                self.start_retry(suspended, spoil);
             }
-            Event::Halted(halt) => self.halt = Some(halt),
-            Event::Reexamined { lane, number, outcome } => {
+            SourceEvent::Halted(halt) => self.halt = Some(halt),
+            SourceEvent::Renewed { lane, number, outcome } => {
                 let offer = match outcome {
-                    Ok((file, action)) => self.outbox.offer(lane, number, action, file, None),
+                    Ok(Renewal { action, origin }) => self.outbox.offer(lane, number, action, origin, None),
                     Err(fault) => self.outbox.offer(lane, number, Action::Missed, None, Some(fault)),
                 };
-                self.announce(offer);
+                if let Some(offer) = offer {
+                    self.outgoing.push(&ToSink::Offer(offer));
+                }
             }
         }
     }
 
-    fn count_streams(&self) {
-        self.source.totals.streams.store(self.streams.values().filter(|stream| !stream.express).count(), Relaxed);
+    fn offer(&mut self, lane: Lane, submissions: Vec<Submission>) {
+        let push = |Submission { op, origin, fault, holds_lane }| {
+            self.outbox.push(lane, Proposed { op, origin, fault, holds_lane })
+        };
+        let offers = submissions.into_iter().filter_map(push).collect();
+        for message in ToSink::batch(offers) {
+            self.outgoing.push(&message);
+        }
     }
 
-    /// Looks at the file again, and offers it in the same place in the order.
-    fn retry(&self, suspended: Option<Suspended<Arc<FileOrigin>>>, why: Spoil) {
-        let Some(Suspended { lane, number, op, file, mut attempts }) = suspended else { return };
-        let events = self.source.events.clone();
-        drop(blocking(move || {
-            let mut why = why;
-            let outcome = loop {
-                match why {
-                    Spoil::Unreadable { cause, may_pass } => {
-                        let cause = format!("cannot read {}: {cause}", op.path);
-                        if may_pass && file.is_in_an_order {
-                            let halt = Halt { lineage: op.lineage, ..Halt::new(lane, &op.path, cause) };
-                            return drop(events.send(Event::Halted(halt)));
-                        }
-                        break Err(cause);
-                    }
-                    Spoil::Changed | Spoil::Grew if attempts >= MOST_ATTEMPTS => {
-                        break Err(format!("{} changes faster than it can be sent", op.path));
-                    }
-                    Spoil::Changed | Spoil::Grew if attempts > 1 => {
-                        std::thread::sleep(RETRY_PAUSE * (1 << (attempts - 2)))
-                    }
-                    Spoil::Changed | Spoil::Grew => {}
-                }
-                match file.again(&op.action) {
-                    Ok((fresh, action)) => break Ok((fresh.map(Arc::new), action)),
-                    Err(error) => (why, attempts) = (error.into(), attempts + 1),
-                }
-            };
-            let _ = events.send(Event::Reexamined { lane, number, outcome });
-        }));
+    fn note_sent(&mut self, stream: StreamId, header: &Header) {
+        self.flights.sent(header.id, stream);
+        self.source.totals.raw_bytes.fetch_add(header.raw_bytes() as u64, Relaxed);
+        for (extent, wire_bytes) in header.shares() {
+            self.outbox.count_sent(extent.transfer, extent.data_bytes(), wire_bytes);
+        }
+    }
+
+    fn count_streams(&mut self) {
+        let count = self.streams.values().filter(|stream| !stream.is_express).count();
+        self.source.totals.streams.fetch_add(count.wrapping_sub(self.counted_streams), Relaxed);
+        self.counted_streams = count;
+    }
+
+    /// Has the operation offered again in the same place in the order.
+    fn start_retry(&self, suspended: Option<Suspended<Arc<dyn Origin>>>, why: Spoil) {
+        if let Some(suspended) = suspended {
+            let events = self.source.events.clone();
+            drop(blocking(move || events.send(retry(suspended, why))));
+        }
     }
 
     /// Asks as many questions, and hands out as many frames, as the budgets allow.
-    fn plan(&mut self) {
-        while self.questions.len() < MOST_QUESTIONS
-            && let Some((query, reply)) = self.unasked.pop_front()
+    fn advance(&mut self) {
+        while self.unanswered.len() < MOST_QUESTIONS
+            && let Some(Question { call, answer }) = self.unasked.pop_front()
         {
             self.last_question += 1;
-            self.questions.insert(self.last_question, reply);
-            self.outgoing.push(&ToSink::Ask { id: self.last_question, call: query });
+            self.unanswered.insert(self.last_question, answer);
+            self.outgoing.push(&ToSink::Ask { id: self.last_question, call });
         }
-        let (pipeline, now) = (self.source.pipelines.borrow().clone(), Instant::now());
-        let choice = pipeline.method.map_or_else(|| Choice::Auto(self.auto.clone()), Choice::Fixed);
+        let pipeline = self.source.pipelines.borrow().clone();
         if !pipeline.streams.express {
-            // PRIORITY was cleared, and its stream closed, with frames still waiting for it.
+            // PRIORITY was cleared, and its stream closed, with frames still waiting for that stream.
             while self.source.frames[Lane::Urgent].try_pop().is_some() {}
         }
-        for (lane, most_unsent) in
-            [(Lane::Urgent, MOST_UNSENT_URGENT_FRAMES), (Lane::Ordered, pipeline.most_unsent_frames())]
-        {
-            let express = lane == Lane::Urgent && pipeline.streams.express;
-            let frames = &self.source.frames[if express { Lane::Urgent } else { Lane::Ordered }];
-            let first_stop = if pipeline.has_compressors() && !express { &pipeline.workers.jobs } else { frames };
-            while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, now) {
-                let job = Job {
-                    ticket: Ticket { frame: planned.id, events: self.source.events.clone(), used: false },
-                    pieces: planned.pieces,
-                    choice: if planned.is_plain { Choice::Fixed(Method::STORED) } else { choice.clone() },
-                    shared: pipeline.shared.clone(),
-                    packed: None,
-                    onward: Arc::downgrade(frames),
-                    queued_at: now,
-                };
-                if let Err(job) = first_stop.push(job) {
-                    let _ = frames.push(job);
-                }
+        self.start_frames(&pipeline, Lane::Urgent, MOST_UNSENT_URGENT_FRAMES);
+        self.start_frames(&pipeline, Lane::Ordered, pipeline.most_unsent_frames());
+        self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
+    }
+
+    fn start_frames(&mut self, pipeline: &Pipeline, lane: Lane, most_unsent: usize) {
+        let now = Instant::now();
+        let is_express = lane == Lane::Urgent && pipeline.streams.express;
+        let to_senders = &self.source.frames[if is_express { Lane::Urgent } else { Lane::Ordered }];
+        // An express frame is packed by its sender, so that it never waits behind bulk data.
+        let first_stop = if is_express { to_senders } else { pipeline.compressor_jobs().unwrap_or(to_senders) };
+        while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, now) {
+            let method = if planned.is_plain { Some(Method::STORED) } else { pipeline.method };
+            let job = FrameJob {
+                claim: FrameClaim::new(planned.id, self.source.events.clone()),
+                pieces: planned.pieces,
+                choice: method.map_or_else(|| MethodChoice::Auto(self.auto.clone()), MethodChoice::Fixed),
+                is_plain: planned.is_plain,
+                recent: pipeline.recent.clone(),
+                packed: None,
+                onward: Arc::downgrade(to_senders),
+                queued_at: now,
+            };
+            if let Err(job) = first_stop.push(job) {
+                let _ = to_senders.push(job);
             }
         }
     }
 
     /// When `AUTO` next needs to know what holds the frames back.
     fn next_sample(&self) -> Option<Instant> {
-        let wanted =
-            self.source.pipelines.borrow().method.is_none() && self.flights.is_busy() && !self.streams.is_empty();
-        wanted.then_some(self.last_sample + SAMPLE_EVERY)
+        let is_auto = self.source.pipelines.borrow().method.is_none();
+        (is_auto && self.flights.is_busy() && !self.streams.is_empty()).then_some(self.last_sample + SAMPLE_EVERY)
     }
 
+    /// Tells `AUTO` whether the link is busy, how many frames wait for it, and what it delivers.
     fn sample(&mut self) {
         let now = Instant::now();
-        let (mut worst, mut delivered, wire_bytes) = (None, 0.0, self.source.totals.wire.bytes());
-        let sent = wire_bytes - std::mem::replace(&mut self.sampled_bytes, wire_bytes);
-        for stream in self.streams.values_mut().filter(|stream| !stream.express) {
-            let (backlog, acked) = backlog(&stream.socket);
-            worst = worst.max(Some(backlog));
-            delivered += acked
-                .map_or(sent as f32, |acked| acked.wrapping_sub(std::mem::replace(&mut stream.acked, acked)) as f32);
+        let meter = &self.source.totals.wire;
+        let wire_bytes = meter.bytes();
+        let sent_bytes = wire_bytes - std::mem::replace(&mut self.sampled_bytes, wire_bytes);
+        let mut worst = Backlog::None;
+        let mut delivered_bytes = 0.0;
+        for stream in self.streams.values_mut().filter(|stream| !stream.is_express) {
+            let (backlog, acked_bytes) = backlog(&stream.socket);
+            worst = worst.max(backlog);
+            delivered_bytes += match acked_bytes {
+                Some(acked) => acked.wrapping_sub(std::mem::replace(&mut stream.acked_bytes, acked)) as f32,
+                // A tunnel's socket has no acknowledgements.
+                None => sent_bytes as f32,
+            };
         }
-        let link_is_busy = worst == Some(Backlog::Link) || self.source.totals.wire.is_limiting(now);
-        let fullness = self.source.frames[Lane::Ordered].waiting() as f32
-            / self.source.pipelines.borrow().most_queued_frames() as f32;
-        let mut auto = self.auto.lock();
-
         let gap = now - std::mem::replace(&mut self.last_sample, now);
         if gap > HEARTBEAT {
-            return auto.resume();
+            return self.auto.lock().resume();
         }
-        auto.observe(
-            link_is_busy,
-            fullness,
-            delivered / gap.as_secs_f32() / self.source.pipelines.borrow().compressing_cores() as f32,
-        );
+        let pipeline = self.source.pipelines.borrow();
+        let link_is_busy = worst == Backlog::Link || meter.is_limiting(now);
+        let fullness = self.source.frames[Lane::Ordered].waiting() as f32 / pipeline.most_queued_frames() as f32;
+        let rate_per_core = delivered_bytes / gap.as_secs_f32() / pipeline.compressing_cores() as f32;
+        self.auto.lock().observe(link_is_busy, fullness, rate_per_core);
     }
 
     fn next_look(&self) -> Option<Instant> {
@@ -349,36 +358,43 @@ impl Coordinator<'_> {
     }
 
     fn look(&mut self) {
-        let (now, (packing, sending)) = (Instant::now(), self.flights.packing_and_sending());
-        let look = Look {
+        let now = Instant::now();
+        let packing = self.flights.packing_count();
+        let observation = Observation {
             is_limited: self.source.totals.wire.is_limiting(now),
             backlog: self.streams.values().map(|stream| backlog(&stream.socket).0).max().unwrap_or(Backlog::None),
             queued: self.source.frames[Lane::Ordered].waiting(),
-            sending,
+            sending: self.flights.unsent_count() - packing,
             packing,
             is_compressing: packing > 0 && COMPRESSING.load(Relaxed) > 0,
             has_unreceived: self.flights.is_busy(),
             awaits_answer: self.outbox.awaits_answer(),
         };
-        self.diagnosis.look(&look, now);
+        self.diagnosis.vote(&observation, now);
     }
 
     fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
-        *self.source.totals.bottleneck.lock() = self.diagnosis.verdict();
         self.outgoing.push(&ToSink::Heartbeat);
-        *self.source.totals.method.lock() =
-            Some(self.source.pipelines.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice()));
+        let method = self.source.pipelines.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice());
+        *self.source.totals.method.lock() = Some(method);
+        *self.source.totals.bottleneck.lock() = self.diagnosis.take_bottleneck();
+        if self.last_progress_line.elapsed() >= PROGRESS_EVERY {
+            self.log_progress(peer, log);
+        }
+    }
+
+    fn log_progress(&mut self, peer: &str, log: &Arc<TransferLog>) {
         let now = Instant::now();
-        if now - self.last_progress_line >= PROGRESS_EVERY {
-            let long = self.outbox.in_progress(now).filter(|(_, moved, _)| moved.took >= PROGRESS_EVERY);
-            let lines: Vec<_> = long
-                .map(|(path, moved, left)| format!("sending to={peer} {moved} left_bytes={left} path={path}"))
-                .collect();
-            if !lines.is_empty() {
-                let log = log.clone();
-                drop(blocking(move || log.write(lines)));
-                self.last_progress_line = now;
-            }
+        let slow = self.outbox.underway(now).filter(|first| first.moved.took >= PROGRESS_EVERY);
+        let lines: Vec<_> = slow
+            .map(|first| {
+                format!("sending to={peer} {} left_bytes={} path={}", first.moved, first.left_bytes, first.path)
+            })
+            .collect();
+        if !lines.is_empty() {
+            let log = log.clone();
+            drop(blocking(move || log.write(lines)));
+            self.last_progress_line = now;
         }
     }
 }

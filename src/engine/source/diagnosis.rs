@@ -11,13 +11,15 @@ pub(super) const LOOK_EVERY: Duration = Duration::from_millis(23);
 /// With fewer looks than this in a second, the session was mostly idle.
 const FEWEST_LOOKS: u32 = 10;
 
-pub(super) struct Look {
+pub(super) struct Observation {
     pub is_limited: bool,
     /// The worst of the streams.
     pub backlog: Backlog,
-    /// Frames that wait for a sender, that a sender has, and that are being read or compressed.
+    /// Frames that wait for a sender.
     pub queued: usize,
+    /// Frames that a sender has.
     pub sending: usize,
+    /// Frames that are being read or compressed.
     pub packing: usize,
     pub is_compressing: bool,
     pub has_unreceived: bool,
@@ -43,18 +45,18 @@ impl Diagnosis {
     }
 
     /// The stage furthest down the pipeline that has work waiting is the one holding back the rest.
-    pub fn look(&mut self, look: &Look, now: Instant) {
+    pub fn vote(&mut self, observation: &Observation, now: Instant) {
         let sink = if self.sink_waits_for_disk { Bottleneck::Write } else { Bottleneck::Receive };
-        let culprit = match look.backlog {
-            _ if look.is_limited => Bottleneck::Limit,
+        let culprit = match observation.backlog {
+            _ if observation.is_limited => Bottleneck::Limit,
             Backlog::Receiver => sink,
             Backlog::Link => Bottleneck::Network,
-            Backlog::None if look.queued > 0 && look.sending > 0 => Bottleneck::Send,
-            Backlog::None if look.is_compressing => Bottleneck::Compress,
-            Backlog::None if look.packing > 0 => Bottleneck::Read,
-            Backlog::None if look.has_unreceived && self.sink_waits_for_disk => sink,
-            Backlog::None if look.awaits_answer => Bottleneck::Prepare,
-            Backlog::None if look.has_unreceived => Bottleneck::Network,
+            Backlog::None if observation.queued > 0 && observation.sending > 0 => Bottleneck::Send,
+            Backlog::None if observation.is_compressing => Bottleneck::Compress,
+            Backlog::None if observation.packing > 0 => Bottleneck::Read,
+            Backlog::None if observation.has_unreceived && self.sink_waits_for_disk => sink,
+            Backlog::None if observation.awaits_answer => Bottleneck::Prepare,
+            Backlog::None if observation.has_unreceived => Bottleneck::Network,
             Backlog::None => Bottleneck::Sync,
         };
         *self.votes.entry(culprit).or_default() += 1;
@@ -62,7 +64,7 @@ impl Diagnosis {
     }
 
     /// Call once a second.
-    pub fn verdict(&mut self) -> Option<Bottleneck> {
+    pub fn take_bottleneck(&mut self) -> Option<Bottleneck> {
         let votes = std::mem::take(&mut self.votes);
         let was_busy = votes.values().sum::<u32>() >= FEWEST_LOOKS;
         votes.into_iter().max_by_key(|(_, count)| *count).map(|(culprit, _)| culprit).filter(|_| was_busy)

@@ -5,61 +5,95 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::pack::Packed;
-use super::{Event, Job};
+use super::events::{EventSender, SourceEvent};
+use super::job::FrameJob;
+use crate::engine::origin::Packed;
 use crate::io::Queue;
 use crate::link::Link;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::StreamId;
 use crate::wire::frame::{Extent, Header};
 
-/// Returns why the stream ended.
-pub(super) async fn send_frames(link: Link, stream: StreamId, frames: Arc<Queue<Job>>, reads_too: bool) -> io::Error {
-    let next = async || {
-        let mut job = frames.pop().await;
+/// One stream's task. Dropping it reports the stream's end, after all else that the task reported.
+pub(super) struct StreamSender {
+    pub stream: StreamId,
+    pub frames: Arc<Queue<FrameJob>>,
+    pub events: EventSender,
+    /// There are no compressors, so the sender packs its own frames.
+    pub packs_too: bool,
+}
+
+impl Drop for StreamSender {
+    fn drop(&mut self) {
+        self.events.send(SourceEvent::StreamDown(self.stream));
+    }
+}
+
+impl StreamSender {
+    /// Returns why the stream ended.
+    pub async fn run(&self, link: Link) -> io::Error {
+        let sending =
+            async { if self.packs_too { self.pack_while_sending(&link).await } else { self.send_packed(&link).await } };
+        tokio::select! {
+            Err(error) = sending => error,
+            error = link.closed() => error,
+        }
+    }
+
+    async fn next_frame(&self) -> (FrameJob, Arc<Packed>) {
+        let mut job = self.frames.pop().await;
         record(Stage::Queue, job.queued_at.elapsed());
         let packed = match job.packed.take() {
             Some(packed) => packed,
             None => job.pack().await,
         };
         (job, packed)
-    };
-    // A sender that does its own reading does the next read while it sends.
-    let (read, mut ready) = tokio::sync::mpsc::channel(1);
-    let reading = async {
-        while reads_too && let Ok(room) = read.reserve().await {
-            room.send(next().await);
-        }
-        std::future::pending().await
-    };
-    let sending = async {
-        loop {
-            let Some((job, packed)) = (if reads_too { ready.recv().await } else { Some(next().await) }) else {
-                continue;
-            };
-            send(&link, stream, job, &packed).await?;
-        }
-    };
-    tokio::select! {
-            Err::<Infallible, _>(error) = sending => error,
-            error = link.closed() => error,
-    never = reading => never,
-        }
-}
+    }
 
-async fn send(link: &Link, stream: StreamId, job: Job, packed: &Packed) -> io::Result<()> {
-    let (id, events) = job.ticket.take(stream);
-    let mut extents = Vec::with_capacity(job.pieces.len());
-    for (piece, content) in job.pieces.into_iter().zip(&packed.contents) {
-        match content {
-            Ok(content) => extents.push(Extent { transfer: piece.transfer, range: piece.range, content: *content }),
-            Err(spoil) => drop(events.send(Event::Spoiled(piece.transfer, spoil.clone()))),
+    async fn send_packed(&self, link: &Link) -> io::Result<Infallible> {
+        loop {
+            let (job, packed) = self.next_frame().await;
+            self.send(link, job, &packed).await?;
         }
     }
-    let header = Header { id, codec: packed.codec, payload_bytes: packed.payload_bytes as u32, extents };
-    let started = Instant::now();
-    link.send_frame(&header.to_bytes(), &packed.payload, packed.payload_bytes).await?;
-    record(Stage::Send, started.elapsed());
-    let _ = events.send(Event::Sent(stream, header));
-    Ok(())
+
+    /// Reads the next frame while the present one is sent.
+    async fn pack_while_sending(&self, link: &Link) -> io::Result<Infallible> {
+        let (packed_frames, mut ready) = tokio::sync::mpsc::channel(1);
+        let packing = async {
+            while let Ok(room) = packed_frames.reserve().await {
+                room.send(self.next_frame().await);
+            }
+            std::future::pending().await
+        };
+        let sending = async {
+            while let Some((job, packed)) = ready.recv().await {
+                self.send(link, job, &packed).await?;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            failed = sending => failed,
+            never = packing => never,
+        }
+    }
+
+    async fn send(&self, link: &Link, job: FrameJob, packed: &Packed) -> io::Result<()> {
+        let id = job.claim.use_on(self.stream);
+        let mut extents = Vec::with_capacity(job.pieces.len());
+        for (piece, content) in job.pieces.into_iter().zip(&packed.contents) {
+            match content {
+                Ok(content) => extents.push(Extent { transfer: piece.transfer, range: piece.range, content: *content }),
+                Err(spoil) => self.events.send(SourceEvent::Spoiled(piece.transfer, spoil.clone())),
+            }
+        }
+        let payload = &packed.payload;
+        let header =
+            Header { id, codec: payload.codec, payload_bytes: payload.length as u32, proof: payload.proof, extents };
+        let started = Instant::now();
+        link.send_frame(&header.to_bytes(), &payload.buffer, payload.length).await?;
+        record(Stage::Send, started.elapsed());
+        self.events.send(SourceEvent::Sent(self.stream, header));
+        Ok(())
+    }
 }

@@ -6,28 +6,36 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::listing::{Body, Entry, Listing};
 use super::paths::refuse_streams;
-use crate::io::sys;
-use crate::pool::frames::Stretch;
+use crate::io::{Buffer, sys};
 use crate::pool::records::Head;
 use crate::store::attributes::{self, Inheritance, Shortfalls, has_default_acl};
 use crate::store::{
-    self, Doing, Editor, Owner, Staging, Tree, Unsynced, Walk, content, make_dirs, parent_and_name, stat_of,
+    self, Doing, Editor, Owner, PartialDir, Staging, Tree, Unsynced, Walk, content, make_dirs, parent_and_name, stat_of,
 };
-use crate::wire::{Attributes, Kind, Meta, RelPath};
+use crate::wire::{Attributes, Hash, Kind, Meta, RelPath, fingerprint, hash};
 
 /// The one entry of a table's scratch directory, which becomes the destination.
 const TOP: &str = "table";
+/// A file of this name in the scratch directory says which names and sizes it is laid out with.
+const LAYOUT_FLAG: &str = "layout-";
+/// A get that nobody has resumed for this long is abandoned.
+const PARTIAL_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How long an interrupted get waits for a rename into place that has begun.
+const FINISH_PATIENCE: Duration = Duration::from_secs(5);
 const MOST_OPEN_FILES: usize = 512;
 
-/// Removes the staging directory when the last thing in it is gone.
+/// The directory in which the destination is made.
 struct Site {
     parent: Tree,
     staging: Staging,
@@ -37,12 +45,12 @@ struct Site {
     final_attributes: OnceLock<Attributes>,
 }
 
-impl Drop for Site {
-    fn drop(&mut self) {
+impl Site {
+    fn tidy(&self) {
         self.staging.remove_if_empty(&self.parent);
         if let Some(wanted) = self.final_attributes.get() {
             let root = self.parent.root();
-            // What falls short was told when the same attributes were first set.
+            // Each shortfall was told when the same attributes were first set.
             let _ = attributes::apply(root, wanted, &self.inherited).and_then(|_| sys::sync_dir(root));
         }
     }
@@ -68,7 +76,13 @@ pub struct Build {
     /// The directories of the table that have a default ACL of their own.
     with_default_acl: BTreeSet<RelPath>,
     scratch: Tree,
-    _entry: store::StagedEntry,
+    partial: PartialDir,
+    /// An earlier run left bytes of this table in the scratch directory.
+    pub is_resumed: bool,
+    /// The scratch directory has bytes that another run could use.
+    is_worth_keeping: AtomicBool,
+    /// Held while the table is put in place, because the scratch directory must not be removed meanwhile.
+    finishing: Mutex<()>,
     site: Site,
     name: RelPath,
 }
@@ -100,7 +114,7 @@ fn locate(destination: &Path, is_dir: bool) -> Result<(Tree, RelPath)> {
 }
 
 /// Makes a range read as zeros.
-fn clear(file: &File, range: Range<u64>) -> io::Result<()> {
+fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     match fs::fallocate(file, punch, range.start, range.end - range.start) {
         Err(Errno::OPNOTSUPP | Errno::NOSYS) => content::write_zeros(file, range),
@@ -108,8 +122,11 @@ fn clear(file: &File, range: Range<u64>) -> io::Result<()> {
     }
 }
 
+fn layout_fingerprint(listing: &Listing) -> u64 {
+    listing.entries.iter().fold(0, |so_far, entry| fingerprint(&(so_far, &entry.path, &entry.body)))
+}
+
 impl Build {
-    /// Makes every directory, and every file at its size. Links come last of all, so that no path leads through one.
     pub fn begin(destination: &Path, head: &Head, files: Listing) -> Result<Self> {
         let (parent, name) = locate(destination, head.is_dir)?;
         let top = RelPath::new(TOP)?;
@@ -134,52 +151,112 @@ impl Build {
             parent,
             final_attributes: OnceLock::new(),
         };
-        let (_entry, scratch) = site.staging.temporary_dir(&name)?;
-        for Entry { path, body, .. } in &listing.entries {
-            let dir = scratch.dir(&path.parent())?;
+        let partial = site.staging.partial_dir(name.as_bytes()).inspect_err(|_| site.tidy())?;
+        site.staging.reclaim_dirs(PARTIAL_LIFE);
+        let flag = format!("{LAYOUT_FLAG}{:x}", layout_fingerprint(&listing));
+        let is_resumed = partial.inside.has_flag(&flag);
+        let build = Self {
+            listing,
+            with_default_acl,
+            scratch: partial.tree()?,
+            partial,
+            is_resumed,
+            is_worth_keeping: is_resumed.into(),
+            finishing: Mutex::default(),
+            site,
+            name,
+        };
+        if let Err(error) = build.lay_out(&flag) {
+            build.give_up();
+            build.close();
+            return Err(error);
+        }
+        Ok(build)
+    }
+
+    /// Makes every directory, and every file at its size. Links come last of all, so that no path leads through one.
+    fn lay_out(&self, flag: &str) -> Result<()> {
+        if !self.is_resumed {
+            self.partial.inside.remove_all_named(LAYOUT_FLAG);
+            self.partial.inside.remove_all_named(TOP);
+        }
+        // A power cut may have undone some of an earlier run's layout.
+        let create = if self.is_resumed { OFlags::CREATE } else { OFlags::CREATE | OFlags::EXCL };
+        for Entry { path, body, .. } in &self.listing.entries {
+            let dir = self.scratch.dir(&path.parent())?;
             match body {
                 // An append may list a directory again.
                 Body::Dir if dir.stat(path)?.is_some_and(|found| found.kind == Kind::Dir) => {}
                 Body::Dir => fs::mkdirat(&dir, path.name(), Mode::RWXU).doing("create", path)?,
                 Body::File(size) => {
-                    let file = fs::openat(
-                        &dir,
-                        path.name(),
-                        OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC,
-                        Mode::RUSR | Mode::WUSR,
-                    );
+                    let flags = create | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                    let file = fs::openat(&dir, path.name(), flags, Mode::RUSR | Mode::WUSR);
                     file.and_then(|file| fs::ftruncate(file, *size)).doing("create", path)?;
                 }
                 Body::Symlink(_) => {}
             }
         }
-        Ok(Self { listing, with_default_acl, scratch, _entry, site, name })
+        Ok(self.partial.inside.set_flag(flag)?)
     }
 
     fn open(&self, path: &RelPath) -> store::Result<File> {
-        Ok(self.scratch.dir(&path.parent())?.open(path, OFlags::WRONLY)?.0)
+        Ok(self.scratch.dir(&path.parent())?.open(path, OFlags::RDWR)?.0)
     }
 
-    /// `is_retry` says that another holder's bytes may be there already.
-    pub fn write(&self, offset: u64, stretch: &Stretch, is_retry: bool) -> Result<()> {
-        let mut done = 0;
-        for (index, piece) in self.listing.pieces(offset..offset + stretch.bytes()) {
+    /// Writes bytes of the table's data stream into the files that they belong to.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.is_worth_keeping.store(true, Relaxed);
+        let mut rest = bytes;
+        for (index, piece) in self.listing.pieces(offset..offset + bytes.len() as u64) {
             let path = &self.listing.entries[index].path;
-            let length = piece.end - piece.start;
-            match stretch {
-                Stretch::Data(buffer, _) => {
-                    let file = self.open(path)?;
-                    file.write_all_at(&buffer[done..][..length as usize], piece.start).doing("write", path)?;
-                    done += length as usize;
-                    if length == stretch.bytes() {
-                        sys::start_write_back(&file, piece.start, length);
-                    }
-                }
-                Stretch::Hole(_) if is_retry => clear(&self.open(path)?, piece).doing("write", path)?,
-                Stretch::Hole(_) => {}
+            let (of_this_file, later) = rest.split_at((piece.end - piece.start) as usize);
+            let file = self.open(path)?;
+            file.write_all_at(of_this_file, piece.start).doing("write", path)?;
+            if of_this_file.len() == bytes.len() {
+                sys::start_write_back(&file, piece.start, bytes.len() as u64);
             }
+            rest = later;
         }
         Ok(())
+    }
+
+    /// Makes a range of the data stream read as zeros.
+    pub fn clear(&self, range: Range<u64>) -> Result<()> {
+        for (index, piece) in self.listing.pieces(range) {
+            let path = &self.listing.entries[index].path;
+            punch_hole(&self.open(path)?, piece).doing("write", path)?;
+        }
+        Ok(())
+    }
+
+    /// The hash of at most one frame of the data stream. `None` if some of it was never written.
+    pub fn hash_of(&self, offset: u64, length: usize) -> Result<Option<Hash>> {
+        let mut buffer = Buffer::take();
+        let mut filled = 0;
+        for (index, piece) in self.listing.pieces(offset..offset + length as u64) {
+            let file = self.open(&self.listing.entries[index].path)?;
+            if content::next_data(&file, piece.start)? >= piece.end {
+                return Ok(None);
+            }
+            let bytes = &mut buffer[filled..][..(piece.end - piece.start) as usize];
+            content::read_into(&file, piece.start, bytes)?;
+            filled += bytes.len();
+        }
+        Ok(Some(hash(&buffer[..filled])))
+    }
+
+    /// Has `close` keep nothing for another run.
+    pub fn give_up(&self) {
+        self.is_worth_keeping.store(false, Relaxed);
+    }
+
+    /// Removes the scratch directory, unless another run could resume from it.
+    pub fn close(&self) {
+        let Some(_finishing) = self.finishing.try_lock_for(FINISH_PATIENCE) else { return };
+        if !self.is_worth_keeping.load(Relaxed) {
+            self.partial.discard();
+        }
+        self.site.tidy();
     }
 
     fn top(&self) -> &Entry {
@@ -197,7 +274,12 @@ impl Build {
         Attributes { meta: entry.meta, xattrs: entry.xattrs.clone(), under_default_acl }
     }
 
+    /// Gives every entry its attributes, syncs it, and renames the whole into place.
     pub fn finish(&self) -> Result<()> {
+        let _finishing = self.finishing.lock();
+        // From here on files may be read-only and links exist, so no other run may take them up.
+        self.give_up();
+        self.partial.inside.remove_all_named(LAYOUT_FLAG);
         let mut warnings = Warnings::default();
         let mut editor = Editor::new(&self.scratch, 0o700);
         let mut unsynced = Unsynced::default();

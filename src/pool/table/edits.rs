@@ -2,7 +2,6 @@
 
 use anyhow::{Result, anyhow, bail};
 
-use crate::pool::World;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::records::{Head, Id};
@@ -10,6 +9,7 @@ use crate::pool::requests::DropTable;
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
+use crate::pool::world::World;
 
 pub(super) fn existing<'a>(name: &TableName, head: Option<&'a Head>) -> Result<&'a Head> {
     head.ok_or_else(|| anyhow!("the pool has no table {name}; `pts table list` shows those that it has"))

@@ -1,68 +1,100 @@
-//! `pts table get`: reads all of a table's segments at once into a [`Build`].
+//! `pts table get`: the user's directory as the target of a table's segments.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::build::Build;
-use super::in_parallel;
-use super::snapshot::{Placed, Snapshot};
-use crate::engine::Placement;
+use super::client::TableClient;
+use super::snapshot::{PlacedSegment, Snapshot, Unreachable};
+use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::io::blocking;
-use crate::pool::Net;
 use crate::pool::catalogue::Lease;
 use crate::pool::settings::TableName;
-use crate::wire::printable;
+use crate::pool::transfer::SegmentWriter;
+use crate::pool::transfer::messages::{CopyForm, stream_number};
+use crate::wire::control::Block;
+use crate::wire::{Hash, RelPath, printable};
 
-/// Waits for cancelled tasks to let go, so that the scratch directory is gone before the process is.
-struct LastOwner(Arc<Build>);
+struct TableWriter {
+    build: Arc<Build>,
+    /// One stream for each.
+    segments: Vec<PlacedSegment>,
+    /// For each segment: some holder has begun to send it.
+    is_begun: Vec<AtomicBool>,
+}
 
-impl Drop for LastOwner {
-    fn drop(&mut self) {
-        let deadline = Instant::now() + Duration::from_secs(5);
-        while Arc::strong_count(&self.0) > 1 && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
+impl TableWriter {
+    fn segment_of(&self, stream: usize, block: &Block) -> Result<&PlacedSegment> {
+        self.segments
+            .get(stream)
+            .filter(|segment| block.range().end <= segment.raw_bytes)
+            .context("a worker sends what was not asked for")
+    }
+}
+
+impl BlockWriter for TableWriter {
+    fn held_hash(&self, stream: &RelPath, block: &Block) -> Option<Hash> {
+        let segment = self.segment_of(stream_number(stream).ok()?, block).ok()?;
+        let offset = block.offset.checked_sub(segment.skipped_bytes)?;
+        self.build.hash_of(segment.start + offset, block.bytes as usize).ok()?
+    }
+
+    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        let stream = stream_number(stream)?;
+        let segment = self.segment_of(stream, block)?;
+        self.is_begun[stream].store(true, Relaxed);
+        let skipped_bytes = segment.skipped_bytes.saturating_sub(block.offset).min(block.bytes);
+        let start = segment.start + block.offset.saturating_sub(segment.skipped_bytes);
+        match data {
+            BlockData::Bytes { bytes, .. } => self.build.write(start, &bytes[skipped_bytes as usize..]),
+            // Only a block that is compared can find other bytes in its place.
+            BlockData::Hole if block.compare => self.build.clear(start..start + block.bytes - skipped_bytes),
+            BlockData::Hole | BlockData::Held => Ok(()),
         }
     }
 }
 
+impl SegmentWriter for TableWriter {
+    const FORM: CopyForm = CopyForm::Data;
+
+    fn has_earlier_bytes(&self, stream: usize) -> bool {
+        self.build.is_resumed || self.is_begun[stream].load(Relaxed)
+    }
+}
+
+/// Closes a build however the get ends, an interruption included.
+struct OpenBuild(Arc<Build>);
+
+impl Drop for OpenBuild {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
 /// Returns the table's size. Without a lease, nothing keeps the table from being dropped meanwhile.
-pub async fn get(
-    net: &Net,
-    lease: Option<Lease>,
-    placement: &Placement,
-    name: &TableName,
-    destination: &Path,
-) -> Result<u64> {
-    let snapshot = Snapshot::take(net, lease, name).await?;
+pub async fn get(client: &TableClient<'_>, lease: Option<Lease>, name: &TableName, destination: &Path) -> Result<u64> {
+    let snapshot = Snapshot::take(client.net, lease, name).await?;
     let segments = snapshot.data_segments()?;
-    let files = snapshot.listing(net, placement, &Default::default()).await?;
+    let files = snapshot.listing(client, &BTreeSet::new()).await?;
     let cannot_write = || format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()));
     let place = destination.to_owned();
     let head = snapshot.head.clone();
-    let build =
-        LastOwner(Arc::new(blocking(move || Build::begin(&place, &head, files)).await.with_context(cannot_write)?));
-    let fetch =
-        async |net: &Net, (snapshot, build, segments): &(Arc<Snapshot>, Arc<Build>, Vec<Placed>), index: usize| {
-            let Placed { id, start, skipped_bytes } = segments[index];
-            let mut reached = 0;
-            snapshot
-                .read(net, id, async |offset, stretch| {
-                    let Some(offset) = offset.checked_sub(skipped_bytes) else {
-                        ensure!(offset + stretch.bytes() <= skipped_bytes, "a part begins in the middle of a frame");
-                        return Ok(());
-                    };
-                    let is_retry = offset < reached;
-                    reached = reached.max(offset + stretch.bytes());
-                    let build = build.clone();
-                    blocking(move || build.write(start + offset, &stretch, is_retry)).await
-                })
-                .await
-        };
-    in_parallel(&net.access, placement, segments.len(), Arc::new((snapshot.clone(), build.0.clone(), segments)), fetch)
-        .await?;
-    let finishing = build.0.clone();
-    blocking(move || finishing.finish()).await.with_context(cannot_write).map(|()| snapshot.head.data_bytes())
+    let build = Arc::new(blocking(move || Build::begin(&place, &head, files)).await.with_context(cannot_write)?);
+    let _open = OpenBuild(build.clone());
+
+    let ids: Vec<_> = segments.iter().map(|segment| segment.id).collect();
+    let is_begun = ids.iter().map(|_| AtomicBool::new(false)).collect();
+    let writer = Arc::new(TableWriter { build: build.clone(), segments, is_begun });
+    if let Err(error) = snapshot.read(client, &ids, &writer).await {
+        if !error.is::<Unreachable>() {
+            build.give_up();
+        }
+        return Err(error);
+    }
+    blocking(move || build.finish()).await.with_context(cannot_write)?;
+    Ok(snapshot.head.data_bytes())
 }

@@ -10,18 +10,18 @@ use parking_lot::Mutex;
 
 use super::listing::{Body, Entry, Listing};
 use super::paths::refuse_streams;
-use crate::io::{BUFFER_BYTES, Buffer};
-use crate::pool::frames::Stretch;
+use crate::io::Buffer;
 use crate::pool::records;
 use crate::store::attributes::{creation_mode, read_dir_xattrs, read_xattrs};
 use crate::store::{self, Doing, FileSystem, Tree, Walk, content, outlast_lease, parent_and_name, stat_of, writers};
-use crate::wire::{Attributes, Hash, Kind, RelPath, Stat, Xattrs, hash};
+use crate::wire::{Attributes, CHUNK_BYTES, Hash, Kind, RelPath, Stat, Xattrs, hash};
 
 /// An entry as it was when it was listed.
 struct Sighting {
     stat: Stat,
     /// Any change to its bytes would change its stat. A write through a mapping, for one, may not.
     trusts_stat: bool,
+    may_have_holes: bool,
 }
 
 /// Bytes that were read from a file whose stat proves nothing.
@@ -31,12 +31,30 @@ struct Reading {
     hash: Hash,
 }
 
+/// A range of the data stream: at most one frame of data, from as many files as fit, or a hole of any length.
+pub struct Stretch {
+    pub range: Range<u64>,
+    pub is_hole: bool,
+}
+
+/// Adds the next `length` bytes of the stream, which start at `start`.
+fn add_data(stretches: &mut Vec<Stretch>, start: u64, length: u64) {
+    let end = start + length;
+    let mut next = start;
+    if let Some(last) = stretches.last_mut().filter(|last| !last.is_hole) {
+        last.range.end = end.min(last.range.start + CHUNK_BYTES);
+        next = last.range.end;
+    }
+    let frame = |start| Stretch { range: start..end.min(start + CHUNK_BYTES), is_hole: false };
+    stretches.extend((next..end).step_by(CHUNK_BYTES as usize).map(frame));
+}
+
 pub struct Local {
     tree: Tree,
-    /// With the empty path.
+    /// The file or directory itself, with the empty path.
     pub top: Entry,
     pub listing: Listing,
-    /// For each entry.
+    /// One for each entry of the listing.
     sightings: Vec<Sighting>,
     readings: Mutex<Vec<Reading>>,
 }
@@ -48,13 +66,14 @@ fn open(tree: &Tree, path: &RelPath) -> store::Result<(File, Stat)> {
 /// `None` for what tables do not hold.
 fn look_at(tree: &Tree, path: RelPath) -> Result<Option<(Entry, Sighting)>> {
     let stat = tree.stat(&path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", &path)?;
-    let mut sighting = Sighting { stat, trusts_stat: true };
+    let mut sighting = Sighting { stat, trusts_stat: true, may_have_holes: false };
     let mut xattrs = Xattrs::new();
     let body = match stat.kind {
         Kind::File => {
             let (file, stat) = open(tree, &path)?;
             let trusts_stat = writers::is_quiet(&file, &stat) && writers::stamps_every_mapping(FileSystem::of(&file));
-            sighting = Sighting { stat, trusts_stat };
+            let may_have_holes = file.metadata().doing("look at", &path)?.blocks().saturating_mul(512) < stat.size;
+            sighting = Sighting { stat, trusts_stat, may_have_holes };
             xattrs = read_xattrs(&file).doing("read the attributes of", &path)?;
             Body::File(stat.size)
         }
@@ -133,39 +152,53 @@ impl Local {
         Ok(())
     }
 
-    /// The first stretch of a range of the data stream: a hole, or data from as many files as fit.
-    pub fn read(&self, range: Range<u64>) -> Result<Stretch> {
-        let mut buffer = Buffer::take();
-        let mut filled = 0;
+    /// The parts of a piece of a file that are no holes.
+    fn data_in(&self, entry: usize, piece: Range<u64>) -> Result<Vec<Range<u64>>> {
+        if !self.sightings[entry].may_have_holes {
+            return Ok(vec![piece]);
+        }
+        let path = &self.listing.entries[entry].path;
+        let (file, _) = open(&self.tree, path)?;
+        let data = content::data_ranges(&file, piece).collect::<Result<_, _>>().doing("read", path)?;
+        self.ensure_unchanged(entry, stat_of(&file)? == self.sightings[entry].stat)?;
+        Ok(data)
+    }
+
+    /// Cuts a range of the data stream into frames and holes.
+    pub fn stretches(&self, range: Range<u64>) -> Result<Vec<Stretch>> {
+        let mut stretches = Vec::new();
+        let mut piece_start = range.start;
         for (entry, piece) in self.listing.pieces(range) {
+            let in_stream = |offset: u64| piece_start + (offset - piece.start);
+            let mut reached = piece.start;
+            // The empty range at the end closes a hole that runs to there.
+            for data in self.data_in(entry, piece.clone())?.into_iter().chain(std::iter::once(piece.end..piece.end)) {
+                if data.start > reached {
+                    stretches.push(Stretch { range: in_stream(reached)..in_stream(data.start), is_hole: true });
+                }
+                add_data(&mut stretches, in_stream(data.start), data.end - data.start);
+                reached = data.end;
+            }
+            piece_start += piece.end - piece.start;
+        }
+        Ok(stretches)
+    }
+
+    /// Fills `bytes` from the data stream, and fails if a file is no longer as it was listed.
+    pub fn read(&self, offset: u64, mut bytes: &mut [u8]) -> Result<()> {
+        for (entry, piece) in self.listing.pieces(offset..offset + bytes.len() as u64) {
             let path = &self.listing.entries[entry].path;
-            let (file, stat) = open(&self.tree, path)?;
-            let is_sparse = file.metadata().doing("look at", path)?.blocks().saturating_mul(512) < stat.size;
-            let data = if is_sparse {
-                content::data_ranges(&file, piece.clone()).next().transpose().doing("read", path)?
-            } else {
-                Some(piece.clone())
-            };
-            let data = data.unwrap_or(piece.end..piece.end);
-            let room = (BUFFER_BYTES - filled) as u64;
-            let length = if data.start > piece.start { 0 } else { (data.end - data.start).min(room) };
-            let bytes = &mut buffer[filled..][..length as usize];
-            let read = content::read_into(&file, piece.start, bytes);
+            let (of_this_file, rest) = bytes.split_at_mut((piece.end - piece.start) as usize);
+            let (file, _) = open(&self.tree, path)?;
+            let read = content::read_into(&file, piece.start, of_this_file);
             self.ensure_unchanged(entry, stat_of(&file)? == self.sightings[entry].stat)?;
             read.doing("read", path)?;
-            if !self.sightings[entry].trusts_stat && length > 0 {
-                let reading = Reading { entry, range: piece.start..piece.start + length, hash: hash(bytes) };
-                self.readings.lock().push(reading);
+            if !self.sightings[entry].trusts_stat {
+                self.readings.lock().push(Reading { entry, range: piece, hash: hash(of_this_file) });
             }
-            filled += length as usize;
-            if filled == 0 {
-                return Ok(Stretch::Hole(data.start - piece.start));
-            }
-            if filled == BUFFER_BYTES || piece.start + length < piece.end {
-                break;
-            }
+            bytes = rest;
         }
-        Ok(Stretch::Data(buffer, filled))
+        Ok(())
     }
 
     /// Call when all is read. Reads again whatever no stat vouches for, and fails if any of it differs.

@@ -6,37 +6,56 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::blocks::{SegmentSpan, TableStream};
+use super::client::TableClient;
 use super::edits::existing;
+use super::holders::Holders;
 use super::listing;
 use super::local::Local;
 use super::snapshot::Snapshot;
-use super::upload::{Span, Uploader};
-use super::{in_parallel, segment_bytes};
-use crate::codec::Method;
-use crate::engine::Placement;
-use crate::io::blocking;
+use super::upload::{SourceFault, Uploader};
+use crate::io::{PAGE_BYTES, blocking};
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::Placer;
-use crate::pool::records::{Head, Part, StoredMeta};
+use crate::pool::records::{Head, Id, Part, StoredMeta};
 use crate::pool::settings::{Scope, TableName};
-use crate::pool::{Net, World};
-use crate::wire::printable;
+use crate::pool::world::World;
+use crate::wire::{CHUNK_BYTES, encode, fingerprint, hash, printable};
 
 /// 64 TiB of data.
 const MOST_SEGMENTS: u64 = 1 << 18;
 
-pub struct Put<'a> {
-    pub net: &'a Net,
-    pub lease: Lease,
-    pub placement: &'a Placement,
-    pub name: &'a TableName,
-    pub path: &'a Path,
-    pub method: Method,
+/// How much of a table goes into one segment.
+pub fn segment_bytes(table_bytes: u64) -> u64 {
+    table_bytes.div_ceil(128).clamp(4 * CHUNK_BYTES, 256 * CHUNK_BYTES).next_multiple_of(PAGE_BYTES as u64)
 }
 
-/// The file bytes, and what one copy of them takes.
-type Stored = (u64, u64);
+pub struct Put<'a> {
+    pub client: &'a TableClient<'a>,
+    pub lease: Lease,
+    pub name: &'a TableName,
+    pub path: &'a Path,
+}
+
+pub struct PutSize {
+    pub data_bytes: u64,
+    /// What one copy of the data takes.
+    pub stored_bytes: u64,
+}
+
+/// A part that is durable on its holders, and not committed yet.
+struct UploadedPart {
+    part: Part,
+    upload: Upload,
+    size: PutSize,
+}
+
+/// Even an empty stream gets a segment.
+fn cut_into_spans(stream: &TableStream, stream_bytes: u64, step_bytes: u64) -> impl Iterator<Item = SegmentSpan> {
+    let span = move |start| SegmentSpan { stream: stream.clone(), range: start..stream_bytes.min(start + step_bytes) };
+    (0..stream_bytes.max(1)).step_by(step_bytes as usize).map(span)
+}
 
 impl Put<'_> {
     async fn list(&self) -> Result<Arc<Local>> {
@@ -47,6 +66,13 @@ impl Put<'_> {
             .with_context(|| format!("cannot store {}", printable(self.path.as_os_str().as_encoded_bytes())))
     }
 
+    /// The same for each run of this command on this host. It only finds frames to compare, and vouches for none.
+    fn resume_key(&self) -> Result<u64> {
+        let host = rustix::system::uname();
+        let path = std::path::absolute(self.path)?;
+        Ok(fingerprint(&(self.name, host.nodename().to_bytes(), path.as_os_str().as_encoded_bytes())))
+    }
+
     /// `table_bytes` is what the table has already.
     async fn upload(
         &self,
@@ -55,71 +81,75 @@ impl Put<'_> {
         listing: Option<Vec<u8>>,
         copies: u8,
         table_bytes: u64,
-    ) -> Result<(Part, Upload, Stored)> {
+    ) -> Result<UploadedPart> {
         draft.overview.check_room_for(copies)?;
         let data_bytes = local.listing.data_bytes();
-        let step = segment_bytes(table_bytes.saturating_add(data_bytes));
+        let step_bytes = segment_bytes(table_bytes.saturating_add(data_bytes));
         ensure!(
-            data_bytes / step < MOST_SEGMENTS,
+            data_bytes / step_bytes < MOST_SEGMENTS,
             "at most 64 TiB can be stored at once; put some, and append the rest"
         );
-        let cuts =
-            |bytes: u64| (0..bytes.max(1)).step_by(step as usize).map(move |start| start..bytes.min(start + step));
-        let listing_cuts = listing.iter().flat_map(|listing| cuts(listing.len() as u64));
-        let mut spans: Vec<_> = listing_cuts.map(|cut| Span::Listing(cut.start as usize..cut.end as usize)).collect();
+        let mut spans = Vec::new();
+        if let Some(listing) = listing {
+            let listing_bytes = listing.len() as u64;
+            spans.extend(cut_into_spans(&TableStream::Listing(listing.into()), listing_bytes, step_bytes));
+        }
         let listing_segments = spans.len() as u32;
-        spans.extend(cuts(data_bytes).map(Span::Data));
-        let part = Part { id: draft.id, listing_segments, segments: spans.len() as u32, data_bytes };
-        let uploader = Arc::new(Uploader {
-            intent: draft.id,
+        spans.extend(cut_into_spans(&TableStream::Data(local.clone()), data_bytes, step_bytes));
+
+        let holders = Holders {
+            net: self.client.net,
+            pipeline: &self.client.start_pipeline()?,
             lease: self.lease,
-            delivered_bytes: Default::default(),
-            local: local.clone(),
-            listing: listing.unwrap_or_default(),
-            spans,
-            method: self.method,
-            holders_wanted: usize::from(copies) + 1,
-            roster: draft.overview.roster.clone(),
+            resume_key: self.resume_key()?,
+            placement_seed: Id(hash(&encode(&(self.name, table_bytes)))),
+            wanted_count: usize::from(copies) + 1,
+            roster: &draft.overview.roster,
             placer: Placer::new(draft.overview.active()).into(),
+            sessions: Default::default(),
             faults: Default::default(),
-            strays: Default::default(),
-        });
-        let stored = in_parallel(
-            &self.net.access,
-            self.placement,
-            part.segments as usize,
-            uploader.clone(),
-            async |net: &Net, uploader: &Uploader, index| uploader.store(net, index).await,
-        );
-        let confirmed = async {
-            let mut segments = stored.await?;
-            if segments.len() > 1 {
-                uploader.confirm(self.net, &mut segments).await?;
-            }
-            let local = local.clone();
-            blocking(move || local.confirm_readings()).await.map(|()| segments)
+            written_blocks: Default::default(),
         };
-        let segments = match confirmed.await {
-            Ok(segments) => segments,
-            Err(error) => bail!(
-                self.net
-                    .get(&keys::freeze())
-                    .await
-                    .ok()
-                    .flatten()
-                    .map_or(error, Into::into)
-                    .context(format!("{} was not changed", self.name))
-            ),
+        let upload = match store(draft.id, &spans, local, &holders).await {
+            Ok(upload) => upload,
+            Err(error) => return Err(self.explain(error).await),
         };
-        uploader.faults.lock().iter().for_each(|fault| tracing::warn!("other workers stood in for {fault}"));
-        let (stored_bytes, strays) =
-            (segments.iter().map(|segment| segment.contents.stored_bytes).sum(), uploader.strays.lock().clone());
-        Ok((part, Upload { segments, strays }, (data_bytes, stored_bytes)))
+        let stored_bytes = upload.segments.iter().map(|segment| segment.contents.stored_bytes).sum();
+        let part = Part { id: draft.id, listing_segments, segments: spans.len() as u32, data_bytes };
+        Ok(UploadedPart { part, upload, size: PutSize { data_bytes, stored_bytes } })
+    }
+
+    /// A frozen pool makes every worker fail, and is then the cause to name.
+    async fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let cause = match self.client.net.get(&keys::freeze()).await {
+            Ok(Some(freeze)) => freeze.into(),
+            _ => error,
+        };
+        cause.context(format!("{} was not changed", self.name))
     }
 }
 
-pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<Stored> {
-    let Put { net, lease, name, .. } = *put;
+async fn store(intent: Id, spans: &[SegmentSpan], local: &Arc<Local>, holders: &Holders<'_>) -> Result<Upload> {
+    let upload = match Uploader::new(intent, spans, holders).upload().await {
+        Ok(upload) => upload,
+        Err(error) => {
+            if error.is::<SourceFault>() || holders.has_any_halted() {
+                holders.discard_segments().await;
+            }
+            return Err(error);
+        }
+    };
+    let local = local.clone();
+    blocking(move || local.confirm_readings()).await?;
+    for fault in holders.fault_messages() {
+        tracing::warn!("other workers stood in for {fault}");
+    }
+    Ok(upload)
+}
+
+pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> {
+    let Put { client, lease, name, .. } = *put;
+    let net = client.net;
     let check = |old: Option<&Head>| {
         ensure!(
             old.is_none() || replace,
@@ -134,7 +164,7 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<Stored> {
     let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
     let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };
     let listing = (local.is_dir() || top.is_some()).then(|| listing::encode(top.into_iter().chain(files)));
-    let (part, upload, stored) = put.upload(&draft, &local, listing, copies, 0).await?;
+    let UploadedPart { part, upload, size } = put.upload(&draft, &local, listing, copies, 0).await?;
     let head = Head {
         name: name.clone(),
         table: net.fresh_id(),
@@ -145,12 +175,14 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<Stored> {
         policy: scope.policy,
         parts: vec![part],
     };
-    draft.commit(net, name, upload, async |old| check(old).map(|()| Some(head.clone()))).await.map(|()| stored)
+    draft.commit(net, name, upload, async |old| check(old).map(|()| Some(head.clone()))).await.map(|()| size)
 }
 
-pub async fn append(put: &Put<'_>) -> Result<Stored> {
-    let Put { net, lease, name, .. } = *put;
-    let (local, found) = (put.list().await?, net.get(&keys::head(name)).await?);
+pub async fn append(put: &Put<'_>) -> Result<PutSize> {
+    let Put { client, lease, name, .. } = *put;
+    let net = client.net;
+    let local = put.list().await?;
+    let found = net.get(&keys::head(name)).await?;
     let first = existing(name, found.as_ref())?;
     ensure!(first.is_dir || !local.is_dir(), "{name} is a file, so only a file can be appended to it");
     let mut checked = BTreeSet::new();
@@ -158,7 +190,7 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
         if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
             let snapshot = Snapshot::take(net, Some(lease), name).await?;
-            if let Some(path) = local.listing.clash(&snapshot.listing(net, put.placement, &checked).await?) {
+            if let Some(path) = local.listing.clash(&snapshot.listing(client, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
             }
             checked.extend(snapshot.head.parts.iter().map(|part| part.id));
@@ -168,7 +200,8 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
     check(first).await?;
     let draft = Draft::open(net, lease).await?;
     let listing = first.is_dir.then(|| listing::encode(local.listing.entries.iter()));
-    let (part, upload, stored) = put.upload(&draft, &local, listing, first.copies, first.data_bytes()).await?;
+    let UploadedPart { part, upload, size } =
+        put.upload(&draft, &local, listing, first.copies, first.data_bytes()).await?;
     draft
         .commit(net, name, upload, async |old| {
             let mut head = existing(name, old)?.clone();
@@ -182,5 +215,5 @@ pub async fn append(put: &Put<'_>) -> Result<Stored> {
             Ok(Some(head))
         })
         .await
-        .map(|()| stored)
+        .map(|()| size)
 }

@@ -2,46 +2,75 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 
+use super::client::TableClient;
 use super::edits::existing;
-use super::in_parallel;
 use super::listing::Listing;
-use crate::engine::Placement;
-use crate::io::submit_queued;
+use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::pool::catalogue::{Lease, Txn, keys};
-use crate::pool::channel::is_timeout;
-use crate::pool::frames::{Fault, Stretch, Unpacker};
-use crate::pool::records::{CopyName, Head, Id, Part, Reader, Segment, SegmentId};
-use crate::pool::requests::Contact;
+use crate::pool::frames::CopyFault;
+use crate::pool::net::{Net, is_timeout};
+use crate::pool::records::{Head, Id, Part, Reader, Segment, SegmentId};
+use crate::pool::requests::Sources;
 use crate::pool::settings::TableName;
+use crate::pool::transfer::SegmentWriter;
+use crate::pool::transfer::messages::{CopyForm, stream_number};
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
-use crate::pool::world::{RENEW_EVERY, persistently};
-use crate::pool::{Net, World};
+use crate::pool::world::{RENEW_EVERY, World, persistently};
+use crate::wire::RelPath;
+use crate::wire::control::Block;
 
 pub struct Snapshot {
     pub head: Head,
     overview: Overview,
     segments: BTreeMap<SegmentId, Segment>,
-    /// Of all segments together, with nothing counted twice.
-    read_bytes: AtomicU64,
 }
 
 /// A segment's place in the table's data.
 #[derive(Clone, Copy)]
-pub struct Placed {
+pub struct PlacedSegment {
     pub id: SegmentId,
     pub start: u64,
-    /// So much of its beginning is not the table's.
+    pub raw_bytes: u64,
+    /// So much of the segment's beginning is not the table's.
     pub skipped_bytes: u64,
+}
+
+/// A read failed for want of a worker or of the catalogue, so a later run may succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("the table {0} cannot be read")]
+pub struct Unreachable(TableName);
+
+/// Collects a table's listing in memory, with one stream for each of its segments.
+struct ListingWriter(Vec<Mutex<Vec<u8>>>);
+
+impl BlockWriter for ListingWriter {
+    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        let BlockData::Bytes { bytes, .. } = data else { bail!("the table's listing has a hole") };
+        let mut segment = self.0.get(stream_number(stream)?).context("a worker sends what was not asked for")?.lock();
+        segment.truncate(block.offset as usize);
+        segment.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+impl SegmentWriter for ListingWriter {
+    const FORM: CopyForm = CopyForm::Data;
+}
+
+fn has_new_source(now: &Sources, tried: &Sources) -> bool {
+    now.iter().any(|(holder, copy)| {
+        !tried.iter().any(|(old_holder, old_copy)| old_holder.address == holder.address && old_copy == copy)
+    })
 }
 
 impl Snapshot {
     /// There is no lease while etcd is out of space. No part is retired then either.
-    pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Arc<Self>> {
+    pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Self> {
         let key = keys::head(name);
         let reader = keys::reader(net.fresh_id());
         loop {
@@ -62,7 +91,7 @@ impl Snapshot {
                 found.get(&key)?.filter(|now| found.succeeded && now.table == head.table && now.version >= head.version)
             {
                 let segments = net.segments(head.segment_ids()).await?;
-                return Ok(Arc::new(Self { head, overview, segments, read_bytes: AtomicU64::new(0) }));
+                return Ok(Self { head, overview, segments });
             }
         }
     }
@@ -85,95 +114,68 @@ impl Snapshot {
         })
     }
 
-    pub fn data_segments(&self) -> Result<Vec<Placed>> {
+    pub fn data_segments(&self) -> Result<Vec<PlacedSegment>> {
         let mut placed = Vec::new();
         let mut start = 0u64;
         for part in &self.head.parts {
             let skipped_bytes = self.skipped_bytes(part)?;
             for id in part.data_ids() {
-                placed.push(Placed { id, start, skipped_bytes });
-                start = start.saturating_add(self.segment(id)?.contents.raw_bytes - skipped_bytes);
+                let raw_bytes = self.segment(id)?.contents.raw_bytes;
+                placed.push(PlacedSegment { id, start, raw_bytes, skipped_bytes });
+                start = start.saturating_add(raw_bytes - skipped_bytes);
             }
         }
         Ok(placed)
     }
 
-    /// Hands `take` each stretch with its offset in the segment. If a holder fails part of the way,
-    /// the next one starts again from 0.
-    pub async fn read(
+    /// Writes the segment `ids[n]` as stream n, from all holders at once.
+    pub async fn read<W: SegmentWriter>(
         &self,
-        net: &Net,
-        id: SegmentId,
-        mut take: impl AsyncFnMut(u64, Stretch) -> Result<()>,
+        client: &TableClient<'_>,
+        ids: &[SegmentId],
+        writer: &Arc<W>,
     ) -> Result<()> {
-        let mut sources = self.overview.sources(id, self.segment(id)?, id.index as usize);
-        let mut has_waited = false;
-        let mut reached = 0;
-        let mut take = async |offset: u64, stretch: Stretch| {
-            let end = offset + stretch.bytes();
-            self.read_bytes.fetch_add(end.saturating_sub(reached), Relaxed);
-            reached = reached.max(end);
-            take(offset, stretch).await
-        };
-        loop {
-            let read_before = self.read_bytes.load(Relaxed);
-            let mut faults = Vec::new();
-            for (holder, copy) in net.by_promise(&sources) {
-                match read_copy(net, &holder, copy, &mut take).await? {
-                    Ok(()) => return Ok(()),
-                    Err(fault) if fault.downcast_ref() == Some(&Fault::Miscoded) => {
-                        bail!("the table {} cannot be read: {}", self.head.name, Fault::Miscoded)
-                    }
-                    Err(fault) => faults.push(fault),
-                }
+        let mut wanted = BTreeMap::new();
+        for (stream, &id) in ids.iter().enumerate() {
+            let segment = self.segment(id)?;
+            if segment.contents.raw_bytes > 0 {
+                wanted.insert(stream, self.overview.sources(id, segment, id.index as usize));
             }
-            // This command's other segments may be what crowds the link.
-            if faults.iter().any(is_timeout) && self.read_bytes.load(Relaxed) != read_before {
+        }
+        let mut has_waited = false;
+        loop {
+            let faults = client.puller().pull(writer, wanted.clone()).await?;
+            let Some(first_faults) = faults.values().next() else { return Ok(()) };
+            if faults.values().flatten().any(|fault| fault.downcast_ref() == Some(&CopyFault::Miscoded)) {
+                bail!("the table {} cannot be read: {}", self.head.name, CopyFault::Miscoded);
+            }
+            // This command's other segments may be what crowded the link.
+            if faults.len() < wanted.len() && faults.values().flatten().any(is_timeout) {
                 has_waited = false;
             }
-            // It may have moved, or its holder may be restarting.
-            let (overview, found) =
-                persistently(async || Ok((Overview::read(net).await?, net.segments([id]).await?))).await?;
-            let now = found.get(&id).map(|segment| overview.sources(id, segment, 0)).unwrap_or_default();
-            if now.iter().all(|(holder, copy)| {
-                sources.iter().any(|tried| (&tried.0.address, tried.1) == (&holder.address, *copy))
-            }) {
-                if std::mem::replace(&mut has_waited, true) {
-                    bail!(
-                        "the table {} cannot be read: no sound copy of one of its segments is within reach ({})",
-                        self.head.name,
-                        Vec::from_iter(faults.iter().map(|fault| format!("{fault:#}"))).join("; ")
-                    );
+            // A segment may have moved, or its holder may be restarting.
+            let located = persistently(async || locate(client.net, ids, faults.keys().copied()).await).await;
+            let now = located.context(Unreachable(self.head.name.clone()))?;
+            if !now.iter().any(|(stream, sources)| has_new_source(sources, &wanted[stream])) {
+                if has_waited {
+                    let causes: Vec<_> = first_faults.iter().map(|fault| format!("{fault:#}")).collect();
+                    let error =
+                        anyhow::anyhow!("no sound copy of one of its segments is within reach ({})", causes.join("; "));
+                    return Err(error.context(Unreachable(self.head.name.clone())));
                 }
+                has_waited = true;
                 tokio::time::sleep(RENEW_EVERY).await;
-            } else {
-                sources = now;
             }
+            wanted = now;
         }
     }
 
-    pub async fn listing(
-        self: &Arc<Self>,
-        net: &Net,
-        placement: &Placement,
-        skipped_parts: &BTreeSet<Id>,
-    ) -> Result<Listing> {
+    pub async fn listing(&self, client: &TableClient<'_>, skipped_parts: &BTreeSet<Id>) -> Result<Listing> {
         let parts: Vec<_> = self.head.parts.iter().filter(|part| !skipped_parts.contains(&part.id)).collect();
         let ids: Vec<_> = parts.iter().flat_map(|part| part.listing_ids()).collect();
-        let read = async |net: &Net, (snapshot, ids): &(Arc<Self>, Vec<SegmentId>), index: usize| {
-            let mut bytes = Vec::new();
-            snapshot
-                .read(net, ids[index], async |offset, stretch| {
-                    let Stretch::Data(buffer, length) = stretch else { bail!("the table's listing has a hole") };
-                    bytes.truncate(offset as usize);
-                    bytes.extend_from_slice(&buffer[..length]);
-                    Ok(())
-                })
-                .await
-                .map(|()| bytes)
-        };
-        let mut segments =
-            in_parallel(&net.access, placement, ids.len(), Arc::new((self.clone(), ids)), read).await?.into_iter();
+        let writer = Arc::new(ListingWriter(ids.iter().map(|_| Mutex::default()).collect()));
+        self.read(client, &ids, &writer).await?;
+        let mut segments = writer.0.iter().map(|segment| std::mem::take(&mut *segment.lock()));
         let mut listing = Listing::default();
         for part in parts {
             let bytes = Vec::from_iter(segments.by_ref().take(part.listing_segments as usize)).concat();
@@ -183,40 +185,16 @@ impl Snapshot {
     }
 }
 
-/// The outer error ends the command, and the inner one only this holder's turn.
-async fn read_copy(
+/// Where the catalogue says that the segments of these streams are now.
+async fn locate(
     net: &Net,
-    holder: &Contact,
-    copy: CopyName,
-    take: &mut impl AsyncFnMut(u64, Stretch) -> Result<()>,
-) -> Result<Result<()>> {
-    let channel = match net.read(holder, copy, None).await {
-        Ok(channel) => channel,
-        Err(error) => return Ok(Err(error)),
+    ids: &[SegmentId],
+    streams: impl Iterator<Item = usize> + Clone,
+) -> Result<BTreeMap<usize, Sources>> {
+    let overview = Overview::read(net).await?;
+    let found = net.segments(streams.clone().map(|stream| ids[stream])).await?;
+    let sources = |id: SegmentId| {
+        found.get(&id).map(|segment| overview.sources(id, segment, id.index as usize)).unwrap_or_default()
     };
-    let mut unpacker = Unpacker::new(copy.contents);
-    let mut next_stretch = async || {
-        while let Some(length) = unpacker.wanted_bytes()? {
-            let block = channel.receive_block(length, &drop).await?;
-            submit_queued().await;
-            if let Some(stretch) = unpacker.feed(block)? {
-                return Ok(Some(stretch));
-            }
-        }
-        anyhow::Ok(None)
-    };
-    let mut offset = 0;
-    loop {
-        match next_stretch().await {
-            Ok(Some(stretch)) => {
-                let length = stretch.bytes();
-                take(offset, stretch).await?;
-                offset += length;
-            }
-            Ok(None) => break,
-            Err(error) => return Ok(Err(error.context(holder.to_string()))),
-        }
-    }
-    net.keep(&holder.address, channel);
-    Ok(Ok(()))
+    Ok(streams.map(|stream| (stream, sources(ids[stream]))).collect())
 }

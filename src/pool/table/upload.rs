@@ -1,246 +1,292 @@
-//! Stores one part: reads each segment once, compresses it once, and sends it to all its holders.
+//! Stores one part: sends each segment to its holders, then has the holders name their copies.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use futures_util::future::{join_all, try_join, try_join_all};
-use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use futures_util::future::{join_all, try_join};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
-use super::delivery::{Parcel, deliver};
-use super::local::Local;
-use crate::codec::Method;
-use crate::io::{BUFFER_BYTES, Buffer, blocking};
-use crate::pool::catalogue::Lease;
-use crate::pool::channel::{Channel, is_timeout};
-use crate::pool::frames::{Packer, Stretch};
-use crate::pool::net::Task;
-use crate::pool::plan::Placer;
-use crate::pool::records::{Contents, CopyName, Holder, Id, Roster, Segment, SegmentId};
+use super::blocks::{SegmentSpan, TableBlock};
+use super::holders::Holders;
+use crate::engine::blocks::BlockReceipt;
+use crate::io::blocking;
+use crate::pool::commit::Upload;
+use crate::pool::format::Checksum;
+use crate::pool::frames::DataHash;
+use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId};
 use crate::pool::requests::{Condition, Contact, Fetch, Wanted};
+use crate::pool::transfer::HolderSession;
+use crate::pool::transfer::messages::{AdmitSegments, COPIES_AT_ONCE, SealSegment, stream_name};
+use crate::pool::world::World;
+use crate::wire::control::Block;
 
-use crate::pool::{Net, World};
+/// Most of these only wait for a round trip or a sync.
+const SEGMENTS_AT_ONCE: usize = 64;
+/// Each block may hold a compressed frame until its slowest holder has it, so this bounds a put's memory.
+const MOST_UNWRITTEN_BLOCKS: usize = 128;
+const FETCHES_AT_ONCE: usize = 8;
 
-const COPIES_AT_ONCE: usize = 4096;
+/// A put failed because its own files could not be read.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct SourceFault(pub String);
 
-#[derive(Clone)]
-pub enum Span {
-    Listing(Range<usize>),
-    Data(Range<u64>),
+/// A segment that a worker has synced, and that has no name there yet.
+struct SealedOn {
+    session: Rc<HolderSession>,
+    contents: Contents,
 }
 
-impl Span {
-    fn bytes(&self) -> u64 {
-        match self {
-            Self::Listing(range) => range.len() as u64,
-            Self::Data(range) => range.end - range.start,
-        }
-    }
+/// Where one segment is.
+struct Whereabouts {
+    index: usize,
+    sealed: Vec<SealedOn>,
+    /// What `holders` have.
+    contents: Contents,
+    holders: Vec<Contact>,
 }
 
-pub struct Uploader {
-    pub intent: Id,
-    pub lease: Lease,
-    pub local: Arc<Local>,
-    pub listing: Vec<u8>,
-    pub spans: Vec<Span>,
-    pub method: Method,
-    pub holders_wanted: usize,
-    pub roster: Roster,
-    pub placer: Mutex<Placer>,
-    pub faults: Mutex<Vec<String>>,
-    pub strays: Mutex<Vec<(Id, CopyName)>>,
-    /// What all workers together say that they have received.
-    pub delivered_bytes: AtomicU64,
+/// A block that was offered to each of its holders.
+struct OfferedBlock<'a> {
+    block: Arc<TableBlock>,
+    receipts: Vec<BlockReceipt>,
+    _place: SemaphorePermit<'a>,
 }
 
-impl Uploader {
-    /// Takes the next stretch off `span`.
-    async fn next(&self, span: &mut Span) -> Result<Option<Stretch>> {
-        Ok(match span {
-            Span::Listing(range) if range.start < range.end => {
-                let (mut buffer, length) = (Buffer::take(), range.len().min(BUFFER_BYTES));
-                buffer[..length].copy_from_slice(&self.listing[range.start..][..length]);
-                range.start += length;
-                Some(Stretch::Data(buffer, length))
-            }
-            Span::Data(range) if !range.is_empty() => {
-                let (local, rest) = (self.local.clone(), range.clone());
-                Some(blocking(move || local.read(rest)).await?).inspect(|stretch| range.start += stretch.bytes())
-            }
-            _ => None,
-        })
-    }
+/// What one worker is asked in a round of admissions.
+struct Admission {
+    worker: Contact,
+    session: Option<Rc<HolderSession>>,
+    new_copies: Vec<CopyName>,
+    /// Copies that the worker got in an earlier round, and may have lost since.
+    old_copies: Vec<CopyName>,
+}
 
-    /// A worker that has failed once gets nothing more of this part.
-    fn unless_failed<T>(&self, worker: &Contact, outcome: Result<T>) -> Option<T> {
-        outcome
-            .map_err(|error| {
-                self.placer.lock().rule_out(worker.id);
-                let (fault, mut faults) = (format!("{error:#}"), self.faults.lock());
-                if !faults.iter().any(|earlier| earlier.starts_with(&worker.to_string())) {
-                    faults.push(if fault.starts_with(&worker.to_string()) {
-                        fault
-                    } else {
-                        format!("{worker}: {fault}")
-                    });
-                }
-            })
-            .ok()
-    }
+pub struct Uploader<'a> {
+    intent: Id,
+    spans: &'a [SegmentSpan],
+    holders: &'a Holders<'a>,
+    unwritten_blocks: Semaphore,
+    /// Only so many segments are read at a time, which keeps the reads mostly sequential and every worker busy.
+    readers: Semaphore,
+    /// Copies that a worker which failed may have made.
+    strays: RefCell<Vec<(Id, CopyName)>>,
+}
 
-    fn choose<'a>(&self, segment: SegmentId, holders: impl Iterator<Item = &'a Contact>) -> Result<Contact> {
-        let chosen = self.placer.lock().choose(segment, &holders.map(|holder| holder.id).collect::<Vec<_>>());
-        chosen.and_then(|id| self.roster.contact(id)).ok_or_else(|| {
-            anyhow!(
-                "COPIES={} needs {} workers, and too many have failed: {}",
-                self.holders_wanted - 1,
-                self.holders_wanted,
-                self.faults.lock().join("; ")
-            )
-        })
-    }
-
-    /// Finds one more worker that is ready to take the segment, and adds it to `chosen`.
-    async fn connect(
-        &self,
-        net: &Net,
-        segment: SegmentId,
-        chosen: &RefCell<Vec<Contact>>,
-    ) -> Result<(Contact, Channel)> {
-        loop {
-            let worker = self.choose(segment, chosen.borrow().iter())?;
-            chosen.borrow_mut().push(worker.clone());
-            let outcome = loop {
-                let delivered_before = self.delivered_bytes.load(Relaxed);
-                let outcome = net.begin(&worker, Task::Store { intent: self.intent, segment, lease: self.lease }).await;
-                // This put's other segments may be what crowds the link.
-                let is_crowded = self.delivered_bytes.load(Relaxed) != delivered_before;
-                let is_needed = self.placer.lock().usable() <= self.holders_wanted;
-                if !(is_crowded && is_needed && outcome.as_ref().is_err_and(is_timeout)) {
-                    break outcome;
-                }
-            };
-            match self.unless_failed(&worker, outcome) {
-                Some(channel) => return Ok((worker, channel)),
-                None => chosen.borrow_mut().retain(|other| other.id != worker.id),
-            }
+impl<'a> Uploader<'a> {
+    pub fn new(intent: Id, spans: &'a [SegmentSpan], holders: &'a Holders<'a>) -> Self {
+        let readers = Semaphore::new(holders.placer.borrow().usable().clamp(1, SEGMENTS_AT_ONCE / 2));
+        Self {
+            intent,
+            spans,
+            holders,
+            unwritten_blocks: Semaphore::new(MOST_UNWRITTEN_BLOCKS),
+            readers,
+            strays: RefCell::default(),
         }
     }
 
-    /// Hands each frame to every queue that is still open. `None` if they all closed before the end.
-    async fn pack(&self, mut span: Span, queues: Vec<mpsc::Sender<Parcel>>) -> Result<Option<Contents>> {
-        let span_bytes = span.bytes();
-        let mut packer = Packer::default();
-        loop {
-            let places: Vec<_> =
-                join_all(queues.iter().map(mpsc::Sender::reserve)).await.into_iter().flatten().collect();
-            if places.is_empty() {
-                return Ok(None);
-            }
-            let Some(stretch) = self.next(&mut span).await? else {
-                let contents = packer.finish();
-                assert_eq!(contents.raw_bytes, span_bytes, "a segment holds all of its span");
-                places.into_iter().for_each(|place| place.send(Parcel::End(contents)));
-                return Ok(Some(contents));
-            };
-            let frame = Rc::new(packer.pack(stretch, self.method).await);
-            places.into_iter().for_each(|place| place.send(Parcel::Frame(frame.clone())));
-        }
-    }
-
-    /// Returns the copy and the workers that have it durably, if any has.
-    async fn stream(&self, net: &Net, segment: SegmentId, span: Span) -> Result<Option<(CopyName, Vec<Contact>)>> {
-        let chosen = RefCell::default();
-        let on_progress = |bytes| _ = self.delivered_bytes.fetch_add(bytes, Relaxed);
-        let send = async |parcels| {
-            let (worker, channel) = self.connect(net, segment, &chosen).await?;
-            let delivered = self.unless_failed(&worker, deliver(&channel, parcels, &on_progress).await);
-            delivered.inspect(|()| net.keep(&worker.address, channel));
-            anyhow::Ok(delivered.map(|()| worker))
+    /// Returns once every segment is durable, under its name, on as many workers as should hold it.
+    pub async fn upload(self) -> Result<Upload> {
+        let send = async |index| {
+            let sealed = self.send_segment(index).await?;
+            anyhow::Ok(Whereabouts { index, sealed, contents: Contents::default(), holders: Vec::new() })
         };
-        let (queues, receivers): (Vec<_>, Vec<_>) = (0..self.holders_wanted).map(|_| mpsc::channel(1)).unzip();
-        let (contents, holders) =
-            try_join(self.pack(span, queues), try_join_all(receivers.into_iter().map(send))).await?;
-        let Some(contents) = contents else { return Ok(None) };
-        let copy = CopyName { segment, intent: self.intent, contents };
-        let holders: Vec<_> = holders.into_iter().flatten().collect();
-        let failed = chosen.take().into_iter().filter(|worker| holders.iter().all(|holder| holder.id != worker.id));
-        self.strays.lock().extend(failed.map(|worker| (worker.id, copy)));
-        Ok((!holders.is_empty()).then_some((copy, holders)))
-    }
-
-    pub async fn store(&self, net: &Net, index: usize) -> Result<Segment> {
-        let segment = SegmentId { part: self.intent, index: index as u32 };
+        let sending = stream::iter(0..self.spans.len()).map(send).buffer_unordered(SEGMENTS_AT_ONCE);
+        let mut segments: Vec<_> = sending.try_collect().await?;
+        segments.sort_by_key(|segment| segment.index);
         loop {
-            if let Some((copy, holders)) = self.stream(net, segment, self.spans[index].clone()).await? {
-                return self.fill_up(net, copy, holders).await;
+            self.admit(&mut segments).await;
+            let short: Vec<_> =
+                segments.iter_mut().filter(|segment| segment.holders.len() < self.holders.wanted_count).collect();
+            if short.is_empty() {
+                break;
             }
+            stream::iter(short)
+                .map(Ok)
+                .try_for_each_concurrent(FETCHES_AT_ONCE, |segment| self.make_up_for_losses(segment))
+                .await?;
         }
-    }
-
-    /// A worker may have died since it stored an early segment. Others then take its place.
-    pub async fn confirm(&self, net: &Net, segments: &mut [Segment]) -> Result<()> {
-        let mut held: BTreeMap<Id, Vec<CopyName>> = BTreeMap::new();
-        let copy = |index: usize, segment: &Segment| CopyName {
-            segment: SegmentId { part: self.intent, index: index as u32 },
-            intent: self.intent,
+        let record = |segment: &Whereabouts| Segment {
             contents: segment.contents,
+            holders: segment.holders.iter().map(|holder| Holder::new(holder.id, self.intent)).collect(),
         };
-        for (index, segment) in segments.iter().enumerate() {
-            segment.holders.iter().for_each(|holder| held.entry(holder.worker).or_default().push(copy(index, segment)));
-        }
-        let ask = async |(id, copies): (Id, Vec<CopyName>)| {
-            let worker = self.roster.contact(id)?;
-            let checked = async {
-                for some in copies.chunks(COPIES_AT_ONCE) {
-                    let verdicts = net.check(&worker, some, Vec::new(), false).await?;
-                    ensure!(verdicts.iter().all(|verdict| *verdict == Condition::Sound), "it has lost a segment");
-                }
-                Ok(())
-            };
-            self.unless_failed(&worker, checked.await).is_none().then_some(id)
-        };
-        let failed: Vec<_> = join_all(held.into_iter().map(ask)).await.into_iter().flatten().collect();
-        for (index, segment) in segments.iter_mut().enumerate() {
-            let (lost, left): (Vec<_>, Vec<_>) =
-                segment.holders.iter().map(|holder| holder.worker).partition(|worker| failed.contains(worker));
-            self.strays.lock().extend(lost.iter().map(|worker| (*worker, copy(index, segment))));
-            *segment = match left.into_iter().filter_map(|id| self.roster.contact(id)).collect::<Vec<_>>() {
-                holders if holders.is_empty() => self.store(net, index).await?,
-                holders => self.fill_up(net, copy(index, segment), holders).await?,
-            };
-        }
-        if failed.is_empty() { Ok(()) } else { Box::pin(self.confirm(net, segments)).await }
+        Ok(Upload { segments: segments.iter().map(record).collect(), strays: self.strays.take() })
     }
 
-    /// Compressing it again might give other bytes, so a stand-in fetches it from the others.
-    async fn fill_up(&self, net: &Net, copy: CopyName, mut holders: Vec<Contact>) -> Result<Segment> {
-        let CopyName { segment, contents, .. } = copy;
-        while holders.len() < self.holders_wanted {
-            let (worker, sources) =
-                (self.choose(segment, holders.iter())?, holders.iter().map(|holder| (holder.clone(), copy)).collect());
-            let order = Fetch {
-                intent: self.intent,
-                wanted: vec![Wanted { segment, inputs: vec![sources] }],
-                tables: Vec::new(),
-                bytes_per_second: None,
-                merge: None,
+    fn copy_of(&self, segment: &Whereabouts) -> CopyName {
+        let id = SegmentId { part: self.intent, index: segment.index as u32 };
+        CopyName { segment: id, intent: self.intent, contents: segment.contents }
+    }
+
+    /// Returns the workers that have sealed the segment, which are at least one.
+    async fn send_segment(&self, index: usize) -> Result<Vec<SealedOn>> {
+        loop {
+            let sessions = self.holders.connect(index).await?;
+            let (offered, awaited) = mpsc::unbounded_channel();
+            let ((), data_hash) =
+                try_join(self.offer_blocks(index, &sessions, offered), self.await_blocks(&sessions, awaited)).await?;
+            let seal = async |session: Rc<HolderSession>| {
+                let sealed = session.ask(&SealSegment { index, data_hash }).await;
+                let contents = sealed.inspect_err(|error| self.holders.note_failure(&session.worker, error)).ok()?;
+                Some(SealedOn { session, contents })
             };
-            let fetched = net.ask(&worker, &order).await.and_then(|report| match report {
-                outcomes if outcomes == [Ok(contents)] => Ok(()),
-                outcomes => bail!(outcomes.into_iter().find_map(Result::err).unwrap_or_default()),
-            });
-            match self.unless_failed(&worker, fetched) {
-                Some(()) => holders.push(worker),
-                None => self.strays.lock().push((worker.id, copy)),
+            let alive = sessions.into_iter().filter(|session| !self.holders.has_failed(session.worker.id));
+            let sealed: Vec<_> = join_all(alive.map(seal)).await.into_iter().flatten().collect();
+            if !sealed.is_empty() {
+                return Ok(sealed);
             }
         }
-        Ok(Segment { contents, holders: holders.iter().map(|holder| Holder::new(holder.id, self.intent)).collect() })
+    }
+
+    async fn offer_blocks<'s>(
+        &'s self,
+        index: usize,
+        sessions: &[Rc<HolderSession>],
+        offered: mpsc::UnboundedSender<OfferedBlock<'s>>,
+    ) -> Result<()> {
+        let _turn = self.readers.acquire().await?;
+        let span = &self.spans[index];
+        let name = stream_name(index);
+        let mapping = span.clone();
+        let stretches =
+            blocking(move || mapping.stretches()).await.map_err(|error| SourceFault(format!("{error:#}")))?;
+        for stretch in stretches {
+            let _place = self.unwritten_blocks.acquire().await?;
+            let offset = stretch.range.start - span.range.start;
+            let bytes = stretch.range.end - stretch.range.start;
+            let block = Arc::new(TableBlock::new(span.stream.clone(), stretch));
+            let mut receipts = Vec::new();
+            for session in sessions {
+                receipts.push(
+                    session
+                        .feed
+                        .offer(&name, Block { offset, bytes, compare: session.has_earlier_frames }, block.clone())
+                        .await,
+                );
+            }
+            offered.send(OfferedBlock { block, receipts, _place }).map_err(|_| anyhow!("the segment was given up"))?;
+        }
+        Ok(())
+    }
+
+    /// Returns the hash of the data that was sent.
+    async fn await_blocks(
+        &self,
+        sessions: &[Rc<HolderSession>],
+        mut awaited: mpsc::UnboundedReceiver<OfferedBlock<'_>>,
+    ) -> Result<Checksum> {
+        let mut data_hash = DataHash::default();
+        while let Some(OfferedBlock { block, receipts, _place }) = awaited.recv().await {
+            for (session, receipt) in sessions.iter().zip(receipts) {
+                let Err(error) = receipt.written().await else { continue };
+                if let Some(fault) = block.fault.get() {
+                    bail!(SourceFault(fault.clone()));
+                }
+                self.holders.note_failure(&session.worker, &session.explain(error).await);
+            }
+            self.holders.written_blocks.update(|count| count + 1);
+            data_hash.add_frame(block.stretch.range.end - block.stretch.range.start, block.hash.get().copied());
+        }
+        Ok(data_hash.finish())
+    }
+
+    /// Decides which sealed segments become copies in this round.
+    ///
+    /// All holders of a segment must have the same bytes. After a resume they may not, because a frame that was
+    /// compressed again can differ from the first. The odd ones out are then passed over.
+    fn plan_admissions(&self, segments: &mut [Whereabouts]) -> BTreeMap<Id, Admission> {
+        let mut admissions = BTreeMap::new();
+        let nothing_for = |worker: &Contact| Admission {
+            worker: worker.clone(),
+            session: None,
+            new_copies: Vec::new(),
+            old_copies: Vec::new(),
+        };
+        for segment in segments {
+            segment.sealed.retain(|sealed| !self.holders.has_failed(sealed.session.worker.id));
+            if let ([], [first, ..]) = (&segment.holders[..], &segment.sealed[..]) {
+                segment.contents = first.contents;
+            }
+            let copy = self.copy_of(segment);
+            for holder in &segment.holders {
+                admissions.entry(holder.id).or_insert_with(|| nothing_for(holder)).old_copies.push(copy);
+            }
+            for SealedOn { session, .. } in segment.sealed.extract_if(.., |sealed| sealed.contents == copy.contents) {
+                segment.holders.push(session.worker.clone());
+                let admission = admissions.entry(session.worker.id).or_insert_with(|| nothing_for(&session.worker));
+                admission.new_copies.push(copy);
+                admission.session = Some(session);
+            }
+        }
+        admissions
+    }
+
+    async fn admit_on(&self, admission: &Admission) -> Result<()> {
+        if let Some(session) = &admission.session {
+            for copies in admission.new_copies.chunks(COPIES_AT_ONCE) {
+                session.ask(&AdmitSegments { intent: self.intent, copies: copies.into() }).await?;
+            }
+        }
+        for copies in admission.old_copies.chunks(COPIES_AT_ONCE) {
+            let conditions = self.holders.net.check(&admission.worker, copies, Vec::new(), false).await?;
+            ensure!(conditions.iter().all(|condition| *condition == Condition::Sound), "it has lost a segment");
+        }
+        Ok(())
+    }
+
+    /// Afterwards each segment's holders are workers that have just confirmed their copy.
+    async fn admit(&self, segments: &mut [Whereabouts]) {
+        let admit_on = async |admission: &Admission| {
+            if let Err(error) = self.admit_on(admission).await {
+                self.holders.note_failure(&admission.worker, &error);
+            }
+        };
+        join_all(self.plan_admissions(segments).values().map(admit_on)).await;
+        for segment in segments {
+            let copy = self.copy_of(segment);
+            let failed = segment.holders.extract_if(.., |holder| self.holders.has_failed(holder.id));
+            self.strays.borrow_mut().extend(failed.map(|holder| (holder.id, copy)));
+            segment.sealed.retain(|sealed| !self.holders.has_failed(sealed.session.worker.id));
+        }
+    }
+
+    /// Finds new holders for a segment that has too few.
+    async fn make_up_for_losses(&self, segment: &mut Whereabouts) -> Result<()> {
+        if segment.holders.is_empty() {
+            if segment.sealed.is_empty() {
+                segment.sealed = self.send_segment(segment.index).await?;
+            }
+            return Ok(());
+        }
+        // Compressing the segment again might give other bytes, so a stand-in fetches it from the holders.
+        let copy = self.copy_of(segment);
+        while segment.holders.len() < self.holders.wanted_count {
+            let chosen: Vec<_> = segment.holders.iter().map(|holder| holder.id).collect();
+            let stand_in = self.holders.choose(segment.index, &chosen)?;
+            match self.fetch(&stand_in, copy, &segment.holders).await {
+                Ok(()) => segment.holders.push(stand_in),
+                Err(error) => {
+                    self.holders.note_failure(&stand_in, &error);
+                    self.strays.borrow_mut().push((stand_in.id, copy));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self, stand_in: &Contact, copy: CopyName, holders: &[Contact]) -> Result<()> {
+        let sources = holders.iter().map(|holder| (holder.clone(), copy)).collect();
+        let wanted = vec![Wanted { segment: copy.segment, inputs: vec![sources] }];
+        let request = Fetch { intent: self.intent, wanted, tables: Vec::new(), bytes_per_second: None, merge: None };
+        match &self.holders.net.ask(stand_in, &request).await?[..] {
+            [Ok(contents)] if *contents == copy.contents => Ok(()),
+            [Err(cause)] => bail!(crate::wire::one_line(cause)),
+            _ => bail!("it made another segment than it was asked for"),
+        }
     }
 }

@@ -1,26 +1,34 @@
 //! `POOL_DIR`: a worker's identity, its copies, and what it remembers of the catalogue.
+//!
+//! The names of these files are a stored format, and some are older than the words that the code uses.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::examine::examine;
+use super::gather::gather;
+use super::intake::Intake;
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
-use super::spool::{self, Spool};
+use super::spool::{CopyReader, free_bytes};
 use crate::config::{random, write_atomically};
+use crate::engine::{Receivers, one_shot_config};
 use crate::io::{blocking, sys};
-use crate::pool::Net;
+use crate::link::HEARTBEAT;
 use crate::pool::format::worker::{Epoch, Identity, PoolDescription};
 use crate::pool::format::{Stored, Unreadable, seal, unseal};
+use crate::pool::frames::{CopyFault, SegmentReader};
+use crate::pool::net::Net;
 use crate::pool::records::{Contents, CopyName, Id};
 use crate::pool::requests::{Condition, Inventory, Wanted};
+use crate::pool::transfer::Puller;
 
-use crate::store::{self, Editor, Owner, Staged, Staging, Tree, Unsynced};
+use crate::store::{self, Editor, Owner, StagedEntry, Staging, Tree, Unsynced};
 use crate::wire::RelPath;
 
 const IDENTITY: &str = "worker.json";
@@ -32,18 +40,32 @@ const DROPS: &str = "drops";
 const EPOCH: &str = "mark";
 const TOMBSTONES: &str = "gone";
 const DESCRIPTION: &str = "charter";
-/// Left free, so that a worker that is full can still witness commits and drops.
-const MOST_RESERVED_BYTES: u64 = 64 << 20;
+/// What an interrupted put left is kept for so long, unless the disk is nearly full.
+const PARTIAL_LIFE: Duration = Duration::from_secs(24 * 3600);
 const MOST_HELD_FILES: usize = 256;
 
-pub struct Files {
+struct ShelfFiles {
     tree: Tree,
     staging: Staging,
     epoch: File,
 }
 
+/// The real [`Shelf`].
 #[derive(Clone)]
-pub struct Disk(Arc<Files>);
+pub struct Disk {
+    files: Arc<ShelfFiles>,
+    receivers: Arc<Receivers>,
+    /// The worker's name, which other workers show while they send to it.
+    name: String,
+}
+
+pub struct OpenedDisk {
+    pub disk: Disk,
+    pub id: Id,
+    /// The pool that the directory belonged to. `None` for an embedded one.
+    pub pool: Option<String>,
+    pub inventory: Inventory,
+}
 
 /// `None` for a file that is missing or rotten. Other workers and the catalogue know the same.
 fn read_sealed<T: Stored>(path: &Path) -> Result<Option<T>> {
@@ -68,7 +90,7 @@ fn read_identity(dir: &Path) -> Result<Option<Identity>> {
     }
 }
 
-/// So that the drop which frees a full disk can be witnessed on it.
+/// Reserves space for more tombstones, so that the drop which frees a full disk can be witnessed on it.
 fn make_room(tombstones: &File) {
     let end = tombstones.metadata().map_or(0, |found| found.len());
     let _ = rustix::fs::fallocate(tombstones, rustix::fs::FallocateFlags::KEEP_SIZE, end, 16 << 10);
@@ -78,14 +100,14 @@ fn place(dir: &str, name: impl std::fmt::Display) -> io::Result<RelPath> {
     RelPath::new(format!("{dir}/{name}"))
 }
 
-impl Files {
+impl ShelfFiles {
     fn path(&self, name: &str) -> PathBuf {
         self.tree.root().proc_path().join(name)
     }
 
-    fn publish(&self, staged: &[(Staged, RelPath)]) -> store::Result<()> {
+    fn publish(&self, staged: &[(StagedEntry, RelPath)]) -> store::Result<()> {
         let mut editor = Editor::new(&self.tree, 0o700);
-        staged.iter().try_for_each(|(staged, path)| editor.publish(&staged.entry, path, true).map(drop))?;
+        staged.iter().try_for_each(|(staged, path)| editor.publish(staged, path, true).map(drop))?;
         editor.finish().sync()
     }
 
@@ -100,12 +122,13 @@ impl Files {
     }
 
     fn write(&self, files: Vec<(RelPath, Vec<u8>)>) -> Result<()> {
-        let (mut staged, mut unsynced) = (Vec::new(), Unsynced::default());
+        let mut staged = Vec::new();
+        let mut unsynced = Unsynced::default();
         for (path, bytes) in files {
             let file = self.staging.temporary(&path)?;
             file.file.write_all_at(&bytes, 0).with_context(|| format!("cannot write {path}"))?;
             unsynced.add_file(&path, file.file.clone());
-            staged.push((file, path));
+            staged.push((file.entry, path));
         }
         unsynced.sync()?;
         Ok(self.publish(&staged)?)
@@ -116,9 +139,8 @@ impl Files {
     }
 
     fn add_tombstones(&self, ids: &[Id]) -> Result<()> {
-        let (file, spell) = (File::options().write(true).open(self.path(TOMBSTONES))?, |ids: &[Id]| {
-            ids.iter().flat_map(|id| id.0).collect::<Vec<_>>()
-        });
+        let file = File::options().write(true).open(self.path(TOMBSTONES))?;
+        let spell = |ids: &[Id]| ids.iter().flat_map(|id| id.0).collect::<Vec<_>>();
         // An append that was cut short is overwritten.
         let count = file.metadata()?.len() as usize / size_of::<Id>();
         if count > 2 * REMEMBERED_DROPS {
@@ -129,6 +151,11 @@ impl Files {
         file.write_all_at(&spell(ids), (count * size_of::<Id>()) as u64)?;
         make_room(&file);
         Ok(file.sync_data()?)
+    }
+
+    fn reclaim_partial_puts(&self) {
+        let is_nearly_full = self.tree.space().is_ok_and(|(free, size)| free < size / 10);
+        self.staging.reclaim_dirs(if is_nearly_full { Duration::ZERO } else { PARTIAL_LIFE });
     }
 
     /// The sealed files of a directory, oldest first.
@@ -145,7 +172,7 @@ impl Files {
                 .collect::<io::Result<Vec<_>>>()
         };
         let PoolDescription { roster, settings } = read_sealed(&self.path(DESCRIPTION))?.unwrap_or_default();
-        // A mark that cannot be read might have been any, so no catalogue is trusted until a recovery.
+        // An epoch that cannot be read might have been any, so no catalogue is trusted until a recovery.
         let epoch = read_sealed(&self.path(EPOCH))?.map_or(1 << 62, Epoch::count);
         Ok(Inventory {
             epoch,
@@ -167,7 +194,7 @@ impl Disk {
     }
 
     /// A directory without an identity becomes a new worker of `pool`.
-    pub fn open(dir: &Path, pool: Option<&str>) -> Result<(Self, Id, Identity, Inventory)> {
+    pub fn open(dir: &Path, pool: Option<&str>, name: String, receivers: Receivers) -> Result<OpenedDisk> {
         // A directory of a later release is refused before anything is made in it.
         read_identity(dir)?;
         for name in [SEGMENTS, TABLES, UNCONFIRMED, MERGES, DROPS] {
@@ -191,38 +218,46 @@ impl Disk {
                 identity
             }
         };
-        let files = Files { staging: Staging::open(&tree, Owner::Copy)?, tree, epoch };
+        let files = ShelfFiles { staging: Staging::open(&tree, Owner::Copy)?, tree, epoch };
         let inventory = files.inventory()?;
-        Ok((Self(files.into()), identity.id.parse()?, identity, inventory))
+        let disk = Self { files: files.into(), receivers: receivers.into(), name };
+        Ok(OpenedDisk { disk, id: identity.id.parse()?, pool: identity.pool, inventory })
     }
 
     pub fn move_to(&self, id: Id, pool: Option<&str>) -> Result<()> {
         let identity = Identity::new(id, pool);
-        write_atomically(&self.0.path(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)
+        write_atomically(&self.files.path(IDENTITY), &serde_json::to_vec(&identity)?, 0o644)
     }
 
     /// False once it was wiped, unmounted or swapped.
     pub fn is_in_place(&self) -> bool {
-        self.0.tree.is_in_place() && self.0.staging.is_in_place() && self.0.path(IDENTITY).exists()
+        self.files.tree.is_in_place() && self.files.staging.is_in_place() && self.files.path(IDENTITY).exists()
     }
 
     async fn with_files<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Files) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&ShelfFiles) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let files = self.0.clone();
+        let files = self.files.clone();
         blocking(move || work(&files)).await
     }
 
-    pub(super) async fn spool(&self) -> Result<Spool> {
-        let disk = self.clone();
-        self.with_files(move |files| Ok(Spool::new(disk, files.staging.temporary(&RelPath::new(SEGMENTS)?)?))).await
+    pub(super) fn receivers(&self) -> Arc<Receivers> {
+        self.receivers.clone()
     }
 
-    pub(super) async fn sync<'a>(&self, staged: impl Iterator<Item = &'a Staged>) -> Result<()> {
-        let (mut unsynced, path) = (Unsynced::default(), RelPath::new(SEGMENTS)?);
-        staged.for_each(|staged| unsynced.add_file(&path, staged.file.clone()));
-        self.with_files(move |_| Ok(unsynced.sync()?)).await
+    pub(super) async fn open_intake(&self, resume_key: u64) -> Result<Intake> {
+        self.with_files(move |files| {
+            let dir = files.staging.partial_dir(&resume_key.to_le_bytes()).context("cannot write in POOL_DIR")?;
+            files.reclaim_partial_puts();
+            Ok(Intake::new(files.tree.clone(), dir))
+        })
+        .await
+    }
+
+    pub(super) async fn reclaim_partial_puts(&self) {
+        let files = self.files.clone();
+        blocking(move || files.reclaim_partial_puts()).await;
     }
 
     /// `None` if it is missing, or is not of its size.
@@ -236,9 +271,32 @@ impl Disk {
     }
 }
 
+/// Rereads a copy as a `get` would: every frame is decoded and matched against its checksum.
+async fn examine(file: File, contents: Contents, on_progress: &dyn Fn(u64)) -> Result<Condition> {
+    let read_bytes = Arc::new(AtomicU64::new(0));
+    let counter = read_bytes.clone();
+    let mut examining = std::pin::pin!(blocking(move || {
+        SegmentReader::new(CopyReader::new(file.into()), contents)
+            .examine(|bytes| _ = counter.fetch_add(bytes, Relaxed))
+    }));
+    loop {
+        let outcome = tokio::time::timeout(HEARTBEAT, &mut examining).await;
+        if let new_bytes @ 1.. = read_bytes.swap(0, Relaxed) {
+            on_progress(new_bytes);
+        }
+        match outcome {
+            Ok(Ok(())) => return Ok(Condition::Sound),
+            Ok(Err(CopyFault::Damaged)) => return Ok(Condition::Damaged),
+            Ok(Err(CopyFault::Miscoded)) => return Ok(Condition::Miscoded),
+            Ok(Err(newer @ CopyFault::Newer(_))) => return Err(newer.into()),
+            Err(_still_reading) => {}
+        }
+    }
+}
+
 impl Shelf for Disk {
     type World = Net;
-    type Staged = Staged;
+    type Staged = StagedEntry;
 
     async fn gather(
         &self,
@@ -246,11 +304,22 @@ impl Shelf for Disk {
         wanted: &[Wanted],
         bytes_per_second: Option<u64>,
         on_progress: &dyn Fn(u64),
-    ) -> Vec<Result<(Staged, Contents)>> {
-        spool::gather(self, net, wanted, bytes_per_second, on_progress).await
+    ) -> Vec<Result<(StagedEntry, Contents)>> {
+        let puller = Puller {
+            net,
+            receivers: &self.receivers,
+            stream_count: one_shot_config().sender_threads,
+            bytes_per_second,
+            mover: Some(&self.name),
+            on_progress,
+        };
+        match gather(&puller, self.files.tree.clone(), self.files.staging.clone(), wanted).await {
+            Ok(copies) => copies.into_iter().map(|copy| copy.map(|copy| (copy.staged.entry, copy.contents))).collect(),
+            Err(error) => wanted.iter().map(|_| Err(anyhow!("{error:#}"))).collect(),
+        }
     }
 
-    async fn shelve(&self, staged: Vec<(Staged, CopyName)>) -> Result<()> {
+    async fn shelve(&self, staged: Vec<(StagedEntry, CopyName)>) -> Result<()> {
         let placed = staged
             .into_iter()
             .map(|(staged, copy)| Ok((staged, place(SEGMENTS, copy)?)))
@@ -268,7 +337,7 @@ impl Shelf for Disk {
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
         self.with_files(move |files| {
-            // Freeing a file's blocks can be slow, and happens at its last close. The keeper need not wait for that.
+            // Freeing a file's blocks can be slow, and happens at its last close. The worker need not wait for that.
             let open = |copy: &CopyName| files.tree.open_file(&place(SEGMENTS, copy).ok()?).ok();
             let held: Vec<_> = copies.iter().take(MOST_HELD_FILES).filter_map(open).collect();
             let removed = files.remove(copies.iter().map(|copy| place(SEGMENTS, copy)));
@@ -279,7 +348,7 @@ impl Shelf for Disk {
     }
 
     async fn save_epoch(&self, epoch: u64) -> Result<()> {
-        // In place, and within one sector.
+        // The write is in place and within one sector, so it works on a full disk and cannot be torn.
         self.with_files(move |files| {
             Ok(files.epoch.write_all_at(&seal(&Epoch::new(epoch)), 0).and_then(|()| files.epoch.sync_data())?)
         })
@@ -321,6 +390,6 @@ impl Shelf for Disk {
     }
 
     fn free_bytes(&self) -> u64 {
-        self.0.tree.space().map_or(0, |(free, size)| free.saturating_sub(MOST_RESERVED_BYTES.min(size / 20)))
+        free_bytes(&self.files.tree)
     }
 }

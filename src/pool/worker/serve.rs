@@ -1,212 +1,264 @@
-//! Answers the calls on one connection, on a receiver thread.
+//! Answers the pool's connections, on the daemon's main thread: requests, puts, and copies to send.
 
-use std::cell::Cell;
-use std::convert::Infallible;
-use std::fs::File;
-use std::io;
+use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
+use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::Serialize;
-use tokio::time::timeout;
+use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::{StreamExt, stream};
+use tokio::sync::{Semaphore, mpsc};
 
 use super::disk::Disk;
-use super::spool::Spool;
-use super::{Shelf, Worker};
-use crate::io::file::{FileSlice, read_at, read_direct};
-use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
-use crate::link::{HEARTBEAT, Meter, Parked};
-use crate::pool::catalogue::{Lease, requests::RenewLease};
-use crate::pool::channel::Channel;
-use crate::pool::net::{Envelope, IDLE_LIFE, Piece, Task, Utterance, block_bytes};
-use crate::pool::records::{Contents, CopyName, Id, SegmentId};
+use super::intake::Intake;
+use super::keeper::Worker;
+use super::shelf::Shelf;
+use super::supply::Supply;
+use super::traffic::{Traffic, TransferKind};
+use crate::codec::{Codec, Method};
+use crate::config::Config;
+use crate::engine::blocks::{BlockReceipt, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
+use crate::engine::sink::Sink;
+use crate::engine::source::Source;
+use crate::engine::{End, Pipeline, Placement, Switchboard, one_shot_config};
+use crate::io::blocking;
+use crate::link::{Caller, next_call, respond};
+use crate::pool::catalogue::requests::RenewLease;
+use crate::pool::net::{CallPool, IDLE_LIFE, Net, stuck};
+use crate::pool::records::{CopyName, Id};
 use crate::pool::requests::Condition;
-use crate::pool::world::RENEW_EVERY;
-use crate::pool::{Access, Net, World};
-use crate::store::cache;
-use crate::wire::encode;
+use crate::pool::transfer::messages::{
+    AdmitSegments, CopyForm, CopySent, DiscardSegments, ReadyToStore, SealSegment, SendCopies, SendFault,
+    StoreSegments, WantedCopy, stream_name,
+};
+use crate::pool::transfer::{TRANSFER_SILENCE_LIMIT, until_stuck};
+use crate::pool::world::{RENEW_EVERY, World};
+use crate::wire::control::Block;
+use crate::wire::printable;
+use crate::wire::request::{Answer, Call, Responder, route};
 
-struct Server {
-    channel: Channel,
-    meter: Arc<Meter>,
-    net: Net,
-    keeper: Arc<Worker<Disk>>,
+/// With two, one copy's read overlaps the other's.
+const COPIES_READ_AT_ONCE: usize = 2;
+/// For the small frames that a get joins. All others travel as they are stored.
+const JOINED_FRAMES_METHOD: Method = Method { codec: Codec::Zstd, level: 1 };
+
+/// What the daemon lends the pool for one connection.
+pub struct Reception<'a> {
+    pub switchboard: &'a Switchboard,
+    /// The caller's address, for the status.
+    pub peer: String,
+    /// The node's `BANDWIDTH_LIMIT`, which holds for its moves to each other worker.
+    pub bandwidth_limit: Option<u64>,
 }
 
-pub(super) async fn serve(link: Parked, access: Access, keeper: Arc<Worker<Disk>>) -> io::Result<Infallible> {
-    let meter = Arc::<Meter>::default();
-    let channel = Channel::new(link, meter.clone(), 2 * IDLE_LIFE)?;
-    let server = Server { channel, meter, net: access.net(), keeper };
-    let Server { channel, net, keeper, .. } = &server;
-    loop {
-        match channel.receive().await? {
-            Envelope::Catalogue(request) if access.is_embedded() => {
-                server.answer(async |_| net.call_catalogue(request).await).await?
-            }
-            Envelope::Catalogue(_) => server.refuse(anyhow!("it runs with POOL set to etcd; restart it")).await?,
-            Envelope::Worker(id, _) if id != keeper.id => server.refuse(anyhow!("another disk is there now")).await?,
-            Envelope::Worker(_, Task::Order(order)) => {
-                server
-                    .answer(async |on_progress| {
-                        keeper
-                            .answer(net, &order, &|update| {
-                                update.open::<crate::pool::requests::Check>().into_iter().for_each(on_progress)
-                            })
-                            .await
-                    })
-                    .await?
-            }
-            Envelope::Worker(_, Task::Read { copy, bytes_per_second }) => server.read(copy, bytes_per_second).await?,
-            Envelope::Worker(_, Task::Store { intent, segment, lease }) => server.store(intent, segment, lease).await?,
-        }
-    }
+pub(super) struct PoolServer {
+    pub net: Net,
+    pub worker: Arc<Worker<Disk>>,
+    pub placement: Placement,
+    /// Its threads start when the first copy is sent.
+    pub pipeline: OnceCell<Pipeline>,
+    pub traffic: Traffic,
 }
 
-/// Whole pages are read past the page cache, which may be a database's.
-async fn read_block(file: &Arc<File>, direct: Option<&Arc<File>>, offset: u64, length: usize) -> io::Result<Buffer> {
-    let (mut block, mut filled) = (Buffer::take(), 0);
-    if let Some(direct) = direct.filter(|_| length >= PAGE_BYTES && offset.is_multiple_of(PAGE_BYTES as u64)) {
-        let pages = length - length % PAGE_BYTES;
-        let outcome;
-        (block, outcome) = read_direct(block, FileSlice { file: direct.clone(), offset, range: 0..pages }).await;
-        filled = outcome.map_or(0, |()| pages);
-    }
-    if filled == length {
-        return Ok(block);
-    }
-    let rest = FileSlice { file: file.clone(), offset: offset + filled as u64, range: filled..length };
-    let (block, outcomes) = read_at(block, vec![rest]).await;
-    outcomes.into_iter().collect::<io::Result<()>>().map(|()| block)
-}
-
-impl Server {
-    async fn say(&self, answer: &Utterance) -> io::Result<()> {
-        self.channel.send(answer).await
-    }
-
-    async fn refuse(&self, error: anyhow::Error) -> io::Result<()> {
-        self.say(&Utterance::Failed(format!("{error:#}"))).await
-    }
-
-    /// Gives signs of life until there is a result.
-    async fn answer<T: Serialize>(&self, work: impl AsyncFnOnce(&dyn Fn(u64)) -> Result<T>) -> io::Result<()> {
-        let done = Cell::new(0u64);
-        let on_progress = |bytes| done.update(|done| done.saturating_add(bytes));
-        let mut work = std::pin::pin!(work(&on_progress));
-        let outcome = loop {
-            match timeout(HEARTBEAT, &mut work).await {
-                Ok(outcome) => break outcome,
-                Err(_) => self.say(&Utterance::Working(done.take())).await?,
-            }
-        };
-        if done.get() > 0 {
-            self.say(&Utterance::Working(done.get())).await?;
-        }
-        let bytes = match outcome {
-            Ok(result) => encode(&result),
-            Err(error) => return self.refuse(error).await,
-        };
-        let mut pieces = bytes.chunks(BUFFER_BYTES);
-        let last = pieces.next_back().unwrap_or_default();
-        for piece in pieces {
-            self.say(&Utterance::More(piece.into())).await?;
-        }
-        self.say(&Utterance::Last(last.into())).await
-    }
-
-    async fn report_damage(&self, copy: CopyName) {
-        // If the catalogue is out of reach, the next read or the scrub finds it again.
-        let _ = self.keeper.testify(&self.net, &[(copy, Condition::Damaged)]).await;
-    }
-
-    async fn read(&self, copy: CopyName, bytes_per_second: Option<u64>) -> io::Result<()> {
-        let file = match self.keeper.shelf.open_copy(copy).await {
-            Ok(Some(file)) => Arc::new(file),
-            Ok(None) => {
-                self.report_damage(copy).await;
-                return self.refuse(anyhow!("its copy is gone")).await;
-            }
-            Err(error) => return self.refuse(error).await,
-        };
-        let (size, step, mut sum) =
-            (copy.contents.stored_bytes, block_bytes(bytes_per_second), twox_hash::XxHash3_128::new());
-        let direct = cache::reopen_direct(&file).map(Arc::new);
-        let sending = async {
-            self.say(&Utterance::Last(Vec::new())).await?;
-            self.meter.set_limit(bytes_per_second);
-            for offset in (0..size).step_by(step as usize) {
-                let length = step.min(size - offset) as usize;
-                let block = read_block(&file, direct.as_ref(), offset, length).await?;
-                sum.write(&block[..length]);
-                self.channel.send_block(&[], &Arc::new(block), length).await?;
-            }
-            Ok(())
-        };
-        let sent = sending.await;
-        self.meter.set_limit(None);
-
-        cache::evict(&file, &(0..size));
-        // A reader that meets a bad frame hangs up.
-        let is_sound = if sent.is_ok() {
-            sum.finish_128().to_le_bytes() == copy.contents.hash
+impl PoolServer {
+    pub async fn serve(&self, caller: &mut Caller, hello: &Call, reception: Reception<'_>) -> Result<()> {
+        if let Some((hello, responder)) = hello.open()? {
+            self.answer_requests(caller, hello, responder).await
+        } else if let Some((hello, responder)) = hello.open()? {
+            self.store_segments(caller, hello, responder, reception.switchboard).await
+        } else if let Some((hello, responder)) = hello.open()? {
+            self.send_copies(caller, hello, responder, reception).await
         } else {
-            !matches!(self.keeper.shelf.examine(copy, true, &drop).await, Ok(Condition::Damaged))
-        };
-        if !is_sound {
-            self.report_damage(copy).await;
+            Err(hello.unknown().into())
         }
-        sent
     }
 
-    /// After a failure of the disk the rest is still taken, so that the caller gets to hear the cause.
-    async fn receive_segment(&self, spool: &mut Result<Spool>, on_progress: &dyn Fn(u64)) -> io::Result<Contents> {
+    fn check_identity(&self, wanted: Id) -> Result<()> {
+        ensure!(wanted == self.worker.id, "another disk is there now");
+        Ok(())
+    }
+
+    async fn answer_requests(
+        &self,
+        caller: &mut Caller,
+        hello: CallPool,
+        responder: Responder<CallPool>,
+    ) -> Result<()> {
+        match hello {
+            CallPool::Worker(id) => self.check_identity(id)?,
+            CallPool::Catalogue => ensure!(self.net.access.is_embedded(), "it runs with POOL set to etcd; restart it"),
+        }
+        let link = caller.accept(responder, &()).await?.with_patience(2 * IDLE_LIFE);
         loop {
-            let mut left = match self.channel.receive().await? {
-                Piece::Bytes(count) => count as usize,
-                Piece::Pause => continue,
-                Piece::End(contents) => return Ok(contents),
-            };
-            while let length @ 1.. = left.min(BUFFER_BYTES) {
-                let block = self.channel.receive_block(length, on_progress).await?;
-                if let Ok(open) = spool
-                    && let Err(error) = open.push(block, length).await
-                {
-                    *spool = Err(error);
+            let call = next_call(&link).await?;
+            let (sender, mut updates) = mpsc::unbounded_channel();
+            let work = async {
+                match hello {
+                    CallPool::Worker(_) => {
+                        self.worker.answer(&self.net, &call, &|update| _ = sender.send(update)).await
+                    }
+                    CallPool::Catalogue => self.net.call_catalogue(call).await,
                 }
-                left -= length;
-            }
-        }
-    }
-
-    async fn renew_while_bytes_arrive(&self, lease: Lease) -> Infallible {
-        loop {
-            let received_before = self.channel.received_bytes();
-            tokio::time::sleep(2 * RENEW_EVERY).await;
-            if self.channel.received_bytes() > received_before {
-                // The caller finds out for itself if its lease has run out.
-                let _ = self.net.catalogue(&RenewLease(lease)).await;
-            }
-        }
-    }
-
-    async fn store(&self, intent: Id, segment: SegmentId, lease: Lease) -> io::Result<()> {
-        let Self { net, keeper, .. } = self;
-        let mut spool = keeper.shelf.spool().await;
-        self.say(&Utterance::Last(Vec::new())).await?;
-        let mut has_all_arrived = false;
-        self.answer(async |on_progress| {
-            let stated = tokio::select! {
-                stated = self.receive_segment(&mut spool, on_progress) => stated?,
-                never = self.renew_while_bytes_arrive(lease) => match never {},
             };
-            has_all_arrived = true;
-            let (staged, contents) = spool?.finish(stated.raw_bytes).await?;
-            ensure!(contents == stated, "the segment did not arrive as it was sent");
-            keeper.shelf.sync([&staged].into_iter()).await.context("cannot write in POOL_DIR")?;
-            keeper.admit(net, intent, vec![(staged, CopyName { segment, intent, contents })], &[], None).await
+            respond(&link, work, stream::poll_fn(|context| updates.poll_recv(context))).await?;
+        }
+    }
+
+    async fn store_segments(
+        &self,
+        caller: &mut Caller,
+        hello: StoreSegments,
+        responder: Responder<StoreSegments>,
+        switchboard: &Switchboard,
+    ) -> Result<()> {
+        self.check_identity(hello.worker)?;
+        let intake = Arc::new(self.worker.shelf.open_intake(hello.resume_key).await?);
+        let target = Arc::new(Blocks::new(intake.clone()));
+        let (sink, driver) = Sink::new(target, MOST_OUTSTANDING_BLOCKS, self.worker.shelf.receivers());
+        let _listed = switchboard.list(hello.session, End::Sink(sink.clone()));
+        let control = caller.accept(responder, &ReadyToStore { has_earlier_frames: intake.dir.is_resumed }).await?;
+
+        let renewed_at = Cell::new(Instant::now());
+        let renew_lease = async |_| {
+            if renewed_at.get().elapsed() >= 2 * RENEW_EVERY {
+                renewed_at.set(Instant::now());
+                // The caller finds out for itself if its lease has run out.
+                let _ = self.net.catalogue(&RenewLease(hello.lease)).await;
+            }
+        };
+        let stop = async {
+            until_stuck(&sink, || !sink.is_idle(), renew_lease).await;
+            tracing::warn!("pool: ending a put here, because {}", stuck());
+        };
+        let is_over = Cell::new(false);
+        let answer = async |call| self.answer_put(&intake, &call, &is_over).await;
+        let ended = driver.run(control.with_patience(TRANSFER_SILENCE_LIMIT), stop, answer, |()| {}).await;
+        // Only a put that broke off leaves its frames for another run.
+        if is_over.get() || ended.halt.is_some() {
+            blocking(move || intake.dir.discard()).await;
+        }
+        Ok(())
+    }
+
+    async fn answer_put(&self, intake: &Arc<Intake>, call: &Call, is_over: &Cell<bool>) -> Result<Answer> {
+        route!(call, {
+            SealSegment { index, data_hash } => {
+                let intake = intake.clone();
+                blocking(move || intake.seal(index, data_hash)).await?
+            },
+            AdmitSegments { intent, copies } => {
+                ensure!(copies.iter().all(|copy| copy.intent == intent), "a copy is of another write");
+                let staged = copies.into_iter().map(|copy| Ok((intake.take_sealed(&copy)?, copy))).collect::<Result<_>>()?;
+                self.worker.admit(&self.net, intent, staged, &[], None).await?;
+                is_over.set(true);
+            },
+            DiscardSegments => is_over.set(true),
         })
-        .await?;
-        // Otherwise the channel is somewhere in the middle of a piece.
-        if has_all_arrived { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
+    }
+
+    fn pipeline_for(&self, hello: &SendCopies, node_limit: Option<u64>) -> Result<Pipeline> {
+        let mut pipeline = match self.pipeline.get() {
+            Some(pipeline) => pipeline.clone(),
+            None => {
+                // These compressors mostly read and hash, so as many as there are senders will do.
+                let defaults = one_shot_config();
+                let config = Config { compression_threads: defaults.sender_threads, ..defaults };
+                let started = Pipeline::new(&config, &self.placement, None)?;
+                self.pipeline.get_or_init(|| started).clone()
+            }
+        };
+        pipeline.method = Some(if hello.form == CopyForm::Data { JOINED_FRAMES_METHOD } else { Method::STORED });
+        let move_limit = node_limit.filter(|_| hello.mover.is_some());
+        pipeline.bandwidth_limit = hello.bytes_per_second.into_iter().chain(move_limit).min();
+        Ok(pipeline)
+    }
+
+    async fn send_copies(
+        &self,
+        caller: &mut Caller,
+        hello: SendCopies,
+        responder: Responder<SendCopies>,
+        reception: Reception<'_>,
+    ) -> Result<()> {
+        self.check_identity(hello.worker)?;
+        let totals = match &hello.mover {
+            Some(name) => self.traffic.totals_for(TransferKind::Move, printable(name)),
+            None => self.traffic.totals_for(TransferKind::Get, reception.peer),
+        };
+        let (source, driver) = Source::with_pipeline(self.pipeline_for(&hello, reception.bandwidth_limit)?, totals);
+        let _listed = reception.switchboard.list(hello.session, End::Source(source.clone()));
+        let control = caller.accept(responder, &()).await?.with_patience(TRANSFER_SILENCE_LIMIT);
+
+        let feed = Feed::new(source, hello.window);
+        let readers = Semaphore::new(COPIES_READ_AT_ONCE);
+        let send = async |wanted: &WantedCopy| {
+            let outcome = self.send_copy(&feed, &readers, wanted, hello.form).await;
+            feed.source.tell(&CopySent { stream: wanted.stream, outcome });
+        };
+        let sending = async {
+            stream::iter(&hello.copies).for_each_concurrent(MOST_OUTSTANDING_BLOCKS, send).await;
+            // The caller hangs up when it has heard of every copy.
+            std::future::pending().await
+        };
+        let log = Arc::default();
+        tokio::select! {
+            biased;
+            _ = driver.run(control, "", &log, |_, finished| feed.note_finished(finished)) => Ok(()),
+            never = sending => never,
+        }
+    }
+
+    /// Returns once the sink has written all of the copy, or cannot get it.
+    async fn send_copy(
+        &self,
+        feed: &Feed,
+        readers: &Semaphore,
+        wanted: &WantedCopy,
+        form: CopyForm,
+    ) -> Result<(), SendFault> {
+        let sending = async {
+            let turn = readers.acquire().await?;
+            let receipts = self.offer_blocks(feed, wanted, form).await;
+            drop(turn);
+            for receipt in receipts? {
+                receipt.written().await?;
+            }
+            anyhow::Ok(())
+        };
+        match sending.await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.diagnose(wanted.copy, error).await),
+        }
+    }
+
+    async fn offer_blocks(&self, feed: &Feed, wanted: &WantedCopy, form: CopyForm) -> Result<Vec<BlockReceipt>> {
+        let Some(file) = self.worker.shelf.open_copy(wanted.copy).await? else { bail!("its copy is gone") };
+        let stream = stream_name(wanted.stream);
+        let mut supply = Supply::new(file, wanted.copy.contents, form);
+        let mut receipts = Vec::new();
+        let mut offset = 0;
+        loop {
+            let blocks;
+            (blocks, supply) = blocking(move || (supply.next_blocks(), supply)).await;
+            let blocks = blocks.map_err(|fault| anyhow!(fault))?;
+            if blocks.is_empty() {
+                return Ok(receipts);
+            }
+            for supplied in blocks {
+                let block = Block { offset, bytes: supplied.bytes, compare: wanted.compare };
+                offset = block.range().end;
+                receipts.push(feed.offer(&stream, block, supplied.origin).await);
+            }
+        }
+    }
+
+    /// Rereads a copy that could not be sent, and has it replaced if it is damaged.
+    async fn diagnose(&self, copy: CopyName, error: anyhow::Error) -> SendFault {
+        match self.worker.shelf.examine(copy, true, &drop).await {
+            Ok(Condition::Miscoded) => return SendFault::Miscoded,
+            // If the catalogue is out of reach, the next read or the scrub finds the damage again.
+            Ok(Condition::Damaged) => _ = self.worker.testify(&self.net, &[(copy, Condition::Damaged)]).await,
+            Ok(Condition::Sound) | Err(_) => {}
+        }
+        SendFault::Other(format!("{error:#}"))
     }
 }

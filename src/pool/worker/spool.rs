@@ -1,158 +1,153 @@
-//! Takes a segment's bytes onto the disk, from a client or from other workers. No codec runs.
+//! Writes and reads a copy's file from front to back, past the page cache, which may be a database's.
+//!
+//! Everything here blocks.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, anyhow, ensure};
-use futures_util::StreamExt;
+use anyhow::{Context, Result, ensure};
 use twox_hash::XxHash3_128;
 
-use super::Shelf;
-use super::disk::Disk;
-use crate::io::file::{FileSlice, write_at};
 use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES};
-use crate::pool::Net;
-use crate::pool::net::block_bytes;
-use crate::pool::records::{Contents, CopyName};
-use crate::pool::requests::{Contact, Wanted};
+use crate::pool::records::Contents;
+use crate::store::{Staged, Tree, cache};
 
-use crate::store::{Staged, cache};
+/// Left free, so that a worker that is full can still witness commits and drops.
+const MOST_RESERVED_BYTES: u64 = 64 << 20;
 
-/// Enough to cover the round trip and the disk's latency.
-const FETCHES_AT_ONCE: usize = 3;
+/// The room for copies under `POOL_DIR`.
+pub(super) fn free_bytes(pool_dir: &Tree) -> u64 {
+    pool_dir.space().map_or(0, |(free, size)| free.saturating_sub(MOST_RESERVED_BYTES.min(size / 20)))
+}
 
+/// A copy that is being written.
 pub(super) struct Spool {
-    disk: Disk,
+    pool_dir: Tree,
     staged: Staged,
-    /// The same file, past the page cache.
-    direct: Option<Arc<File>>,
+    /// The same file, opened with `O_DIRECT`.
+    direct: Option<File>,
+    /// Its first `filled` bytes are not written yet.
     buffer: Option<Buffer>,
     filled: usize,
-    written: u64,
+    written_bytes: u64,
     sum: XxHash3_128,
 }
 
 impl Spool {
-    pub fn new(disk: Disk, staged: Staged) -> Self {
-        let direct = cache::reopen_direct_for_writing(&staged.file).map(Arc::new);
-        Self { disk, staged, direct, buffer: None, filled: 0, written: 0, sum: XxHash3_128::new() }
+    pub fn new(pool_dir: Tree, staged: Staged) -> Self {
+        let direct = cache::reopen_direct_for_writing(&staged.file);
+        Self { pool_dir, staged, direct, buffer: None, filled: 0, written_bytes: 0, sum: XxHash3_128::new() }
     }
 
-    async fn flush(&mut self) -> Result<()> {
+    /// Writes whole, aligned pages at the file's end.
+    fn write_pages(&mut self, pages: &[u8]) -> Result<()> {
+        ensure!(free_bytes(&self.pool_dir) >= pages.len() as u64, "its POOL_DIR is full");
+        let mut outcome = self.direct.as_ref().unwrap_or(&self.staged.file).write_all_at(pages, self.written_bytes);
+        // A file system may open a file with `O_DIRECT` and still refuse the write.
+        if outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
+            self.direct = None;
+            outcome = self.staged.file.write_all_at(pages, self.written_bytes);
+        }
+        outcome.context("cannot write in POOL_DIR")
+    }
+
+    fn flush(&mut self) -> Result<()> {
         let Some(mut buffer) = self.buffer.take() else { return Ok(()) };
-        ensure!(self.disk.free_bytes() >= self.filled as u64, "its POOL_DIR is full");
         let padded = self.filled.next_multiple_of(PAGE_BYTES);
         buffer[self.filled..padded].fill(0);
-        loop {
-            let mut outcomes;
-            let file = self.direct.as_ref().unwrap_or(&self.staged.file).clone();
-            (buffer, outcomes) =
-                write_at(buffer, vec![FileSlice { file, offset: self.written, range: 0..padded }]).await;
-            match outcomes.pop() {
-                Some(Err(error))
-                    if error.kind() == std::io::ErrorKind::InvalidInput && self.direct.take().is_some() => {}
-                Some(Err(error)) => return Err(anyhow!("cannot write in POOL_DIR: {error}")),
-                _ => break,
-            }
-        }
-        self.written += std::mem::take(&mut self.filled) as u64;
+        self.write_pages(&buffer[..padded])?;
+        self.written_bytes += std::mem::take(&mut self.filled) as u64;
         Ok(())
     }
 
-    /// Takes the first `length` bytes of `block`.
-    pub async fn push(&mut self, block: Buffer, length: usize) -> Result<()> {
-        self.sum.write(&block[..length]);
-        if self.buffer.is_none() {
-            (self.buffer, self.filled) = (Some(block), length);
-            return if length == BUFFER_BYTES { self.flush().await } else { Ok(()) };
+    pub fn push(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.sum.write(bytes);
+        // A whole chunk buffer is aligned already, and needs no copy.
+        if self.filled == 0 && bytes.len() == BUFFER_BYTES && bytes.as_ptr().addr().is_multiple_of(PAGE_BYTES) {
+            self.write_pages(bytes)?;
+            self.written_bytes += bytes.len() as u64;
+            return Ok(());
         }
-        let mut bytes = &block[..length];
-        while let Some(some) =
-            bytes.split_off(..bytes.len().min(BUFFER_BYTES - self.filled)).filter(|some| !some.is_empty())
-        {
+        while !bytes.is_empty() {
+            let (some, rest) = bytes.split_at(bytes.len().min(BUFFER_BYTES - self.filled));
             self.buffer.get_or_insert_with(Buffer::take)[self.filled..][..some.len()].copy_from_slice(some);
             self.filled += some.len();
             if self.filled == BUFFER_BYTES {
-                self.flush().await?;
+                self.flush()?;
             }
+            bytes = rest;
         }
         Ok(())
     }
 
-    /// The result is not synced yet.
-    pub async fn finish(mut self, raw_bytes: u64) -> Result<(Staged, Contents)> {
-        self.flush().await?;
-        let Self { staged, written, sum, .. } = self;
-        let contents = Contents { raw_bytes, stored_bytes: written, hash: sum.finish_128().to_le_bytes() };
-        crate::io::blocking(move || Ok(staged.file.set_len(written).map(|()| (staged, contents))?)).await
+    /// The file is not synced yet.
+    pub fn finish(mut self, raw_bytes: u64) -> Result<SpooledCopy> {
+        self.flush()?;
+        self.staged.file.set_len(self.written_bytes).context("cannot write in POOL_DIR")?;
+        let hash = self.sum.finish_128().to_le_bytes();
+        Ok(SpooledCopy {
+            staged: self.staged,
+            contents: Contents { raw_bytes, stored_bytes: self.written_bytes, hash },
+        })
     }
 }
 
-/// The outer error is this worker's, and the inner one the source's.
-async fn fetch(
-    net: &Net,
-    (source, copy): &(Contact, CopyName),
-    limit: Option<u64>,
-    spool: &mut Spool,
-    on_progress: &dyn Fn(u64),
-) -> Result<Result<()>> {
-    let (mut left, mut sum) = (copy.contents.stored_bytes, XxHash3_128::new());
-    let channel = match net.read(source, *copy, limit).await {
-        Ok(channel) => channel,
-        Err(error) => return Ok(Err(error)),
-    };
-    while left > 0 {
-        let length = left.min(block_bytes(limit)) as usize;
-        let block = match channel.receive_block(length, on_progress).await {
-            Ok(block) => block,
-            Err(error) => return Ok(Err(anyhow!("{source}: {error}"))),
-        };
-        sum.write(&block[..length]);
-        spool.push(block, length).await?;
-        left -= length as u64;
-    }
-    net.keep(&source.address, channel);
-    Ok(if sum.finish_128().to_le_bytes() == copy.contents.hash {
-        Ok(())
-    } else {
-        Err(anyhow!("{source}: its copy is damaged"))
-    })
+pub(super) struct SpooledCopy {
+    pub staged: Staged,
+    pub contents: Contents,
 }
 
-async fn assemble(
-    disk: &Disk,
-    net: &Net,
-    wanted: &Wanted,
-    limit: Option<u64>,
-    on_progress: &dyn Fn(u64),
-) -> Result<(Staged, Contents)> {
-    let (mut inputs, mut fault): (Vec<_>, _) =
-        (wanted.inputs.iter().map(|sources| net.by_promise(sources)).collect(), anyhow!("no worker has a copy"));
-    'again: loop {
-        let (mut spool, mut raw_bytes) = (disk.spool().await?, 0u64);
-        for sources in &mut inputs {
-            let Some(source) = sources.first() else { return Err(fault) };
-            raw_bytes = raw_bytes.saturating_add(source.1.contents.raw_bytes);
-            if let Err(error) = fetch(net, source, limit, &mut spool, on_progress).await? {
-                (fault, _) = (error, sources.remove(0));
-                continue 'again;
-            }
+/// Reads a file a chunk at a time.
+pub(super) struct CopyReader {
+    file: std::sync::Arc<File>,
+    direct: Option<File>,
+    buffer: Buffer,
+    unread: std::ops::Range<usize>,
+    /// Where the next chunk starts.
+    offset: u64,
+}
+
+impl CopyReader {
+    pub fn new(file: std::sync::Arc<File>) -> Self {
+        Self { direct: cache::reopen_direct(&file), file, buffer: Buffer::take(), unread: 0..0, offset: 0 }
+    }
+
+    /// How much has been handed out.
+    pub fn position(&self) -> u64 {
+        self.offset - self.unread.len() as u64
+    }
+
+    fn read_chunk(&mut self) -> io::Result<usize> {
+        if let Some(Ok(length)) = self.direct.as_ref().map(|direct| direct.read_at(&mut self.buffer, self.offset)) {
+            return Ok(length);
         }
-        return spool.finish(raw_bytes).await;
+        let length = self.file.read_at(&mut self.buffer, self.offset)?;
+        if length > 0 {
+            cache::evict(&self.file, &(self.offset..self.offset + length as u64));
+        }
+        Ok(length)
     }
 }
 
-pub(super) async fn gather(
-    disk: &Disk,
-    net: &Net,
-    wanted: &[Wanted],
-    limit: Option<u64>,
-    on_progress: &dyn Fn(u64),
-) -> Vec<Result<(Staged, Contents)>> {
-    let assemblies = futures_util::stream::iter(wanted).map(|wanted| assemble(disk, net, wanted, limit, on_progress));
-    let gathered: Vec<_> = assemblies.buffered(if limit.is_some() { 1 } else { FETCHES_AT_ONCE }).collect().await;
-    match disk.sync(gathered.iter().flatten().map(|(staged, _)| staged)).await {
-        Ok(()) => gathered,
-        Err(error) => wanted.iter().map(|_| Err(anyhow!("{error:#}"))).collect(),
+impl io::BufRead for CopyReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.unread.is_empty() {
+            self.unread = 0..self.read_chunk()?;
+            self.offset += self.unread.len() as u64;
+        }
+        Ok(&self.buffer[self.unread.clone()])
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.unread.start += length;
+    }
+}
+
+impl Read for CopyReader {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let length = io::BufRead::fill_buf(self)?.read(bytes)?;
+        self.unread.start += length;
+        Ok(length)
     }
 }

@@ -10,35 +10,36 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use tokio::sync::Notify;
 
-use super::Troubles;
-use crate::engine::sink::{Destination, Policy};
+use super::replica::Replica;
+use super::troubles::Troubles;
+use crate::files::target::Destination;
 use crate::replication::requests::{
     Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
 };
-use crate::store::{Ledger, Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
+use crate::store::{Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
 use crate::wire::request::{Answer, Call, route};
 use crate::wire::{Attributes, Digest, Kind, RelPath, Stat};
 
 /// Listings that a master began and never finished are dropped beyond this many.
 const MOST_LISTINGS: usize = 16;
 
-type Listing = Box<dyn Iterator<Item = crate::store::Result<WalkEntry>> + Send>;
+type NameWalk = Box<dyn Iterator<Item = crate::store::Result<WalkEntry>> + Send>;
 
 pub(super) struct Answers {
     destination: Arc<Destination>,
-    ledger: Arc<Ledger>,
+    replica: Arc<Replica>,
     troubles: Arc<Troubles>,
-    listings: Mutex<BTreeMap<u64, Listing>>,
+    listings: Mutex<BTreeMap<u64, NameWalk>>,
     pub session_ended: AtomicBool,
     /// Raised when the replica turns out to have been wiped or replaced under the session.
     pub displaced: Notify,
 }
 
 impl Answers {
-    pub fn new(destination: Arc<Destination>, ledger: Arc<Ledger>, troubles: Arc<Troubles>) -> Self {
+    pub fn new(destination: Arc<Destination>, replica: Arc<Replica>, troubles: Arc<Troubles>) -> Self {
         Self {
             destination,
-            ledger,
+            replica,
             troubles,
             listings: Mutex::default(),
             session_ended: AtomicBool::new(false),
@@ -70,20 +71,20 @@ impl Answers {
             unchecked: record.stat.filter(|_| record.trust == Trust::Unchecked),
             is_doomed: record.trust == Trust::Doomed,
         };
-        Ok(self.ledger.doubts(top, after, PAGE_ENTRIES)?.into_iter().map(doubt).collect())
+        Ok(self.replica.ledger.doubts(top, after, PAGE_ENTRIES)?.into_iter().map(doubt).collect())
     }
 
     fn clear_doubts(&self, files: Vec<(RelPath, Stat)>) -> Result<()> {
         let mut unchanged = Vec::new();
         for (path, stat) in files {
-            if let Some(record) = self.ledger.get(&path)?
+            if let Some(record) = self.replica.ledger.get(&path)?
                 && record.trust == Trust::Unchecked
                 && record.stat == Some(stat)
             {
                 unchanged.push((path, record));
             }
         }
-        self.ledger.set_trust(&unchanged, Trust::Sound)?;
+        self.replica.ledger.set_trust(&unchanged, Trust::Sound)?;
         Ok(())
     }
 
@@ -125,12 +126,10 @@ impl Answers {
 
     /// Takes note of a volume that is mounted at `path`, if one is.
     fn look_for_mount(&self, path: &RelPath) -> Result<()> {
-        let Destination { tree, staging, policy, .. } = &*self.destination;
+        let Destination { tree, staging, .. } = &*self.destination;
         let mount = |path: &RelPath| tree.dir(path).ok().and_then(|dir| Mount::of(dir).ok());
-        if let Policy::Replica { volumes, .. } = policy
-            && mount(path).is_some_and(|inner| Some(inner) != mount(&path.parent()))
-        {
-            volumes.observe(path)?;
+        if mount(path).is_some_and(|inner| Some(inner) != mount(&path.parent())) {
+            self.replica.volumes.observe(path)?;
             staging.adopt_leftovers_in(path);
         }
         Ok(())
@@ -138,7 +137,8 @@ impl Answers {
 
     /// Doubts every file under `top` that is no longer as we wrote it.
     fn audit(&self, top: &RelPath) -> Result<()> {
-        let (tree, ledger) = (&self.destination.tree, &self.ledger);
+        let tree = &self.destination.tree;
+        let ledger = &self.replica.ledger;
         let is_damaged = |path: &RelPath, record: &Record| {
             record.trust.is_current()
                 && !tree.stat(path).is_ok_and(|found| found.is_some_and(|found| record.describes(&found)))

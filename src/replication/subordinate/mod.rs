@@ -2,6 +2,7 @@
 
 mod answers;
 mod following;
+mod replica;
 mod troubles;
 
 use std::cell::RefCell;
@@ -16,12 +17,14 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 use answers::Answers;
 pub use following::Following;
 use following::clone_refusal;
+use replica::Replica;
 use troubles::Troubles;
 
 use super::requests::{Replicate, Resume, Welcome};
 use crate::config::Home;
-use crate::engine::sink::{Destination, Driver, Policy, Sink};
-use crate::engine::window_for;
+use crate::engine::sink::{Sink, SinkDriver};
+use crate::engine::{Receivers, window_for};
+use crate::files::target::{Destination, TreeTarget};
 use crate::io::blocking;
 use crate::link::{Caller, GREETING_PATIENCE, HEARTBEAT};
 use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, StagingAreas, Tree};
@@ -37,6 +40,7 @@ struct Connection {
     /// The address by which the master dialled.
     via: String,
     sink: Sink,
+    replica: Arc<Replica>,
 }
 
 pub struct Subordinate {
@@ -62,7 +66,7 @@ pub struct Admitted<'a> {
     ledger: Arc<Ledger>,
     answers: Arc<Answers>,
     window: usize,
-    driver: Driver,
+    driver: SinkDriver<TreeTarget<Replica>>,
     pub sink: Sink,
 }
 
@@ -74,7 +78,7 @@ pub fn open_volumes(home: &Home, data_dir: &Path) -> Result<KnownVolumes> {
     Ok(volumes)
 }
 
-fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tree, StagingAreas, Policy)> {
+fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tree, StagingAreas, Arc<Replica>)> {
     let shown = data_dir.display();
     let tree = Tree::open(data_dir)
         .map_err(|error| anyhow!("its DATA_DIR {shown} cannot be opened: {error}; create or mount it"))?;
@@ -92,7 +96,7 @@ fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tr
         );
     }
     ledger.recover(&tree).context("cannot write its ledger")?;
-    Ok((tree, staging, Policy::Replica { ledger, volumes }))
+    Ok((tree, staging, Replica::new(ledger, volumes).into()))
 }
 
 impl Subordinate {
@@ -121,7 +125,7 @@ impl Subordinate {
     /// All that keeps files from arriving here.
     pub fn faults(&self) -> Vec<(RelPath, String)> {
         let mut faults = self.troubles.list(self.is_connected());
-        faults.extend(self.connection.borrow().iter().flat_map(|open| open.sink.failing()));
+        faults.extend(self.connection.borrow().iter().flat_map(|open| open.replica.failing()));
         faults
     }
 
@@ -134,7 +138,8 @@ impl Subordinate {
     }
 
     pub async fn ledger(&self) -> Result<Arc<Ledger>> {
-        let (mut open, path) = (self.ledger.lock().await, self.home.state("ledger.redb"));
+        let mut open = self.ledger.lock().await;
+        let path = self.home.state("ledger.redb");
         let ledger = match open.take() {
             Some(ledger) => ledger,
             None => Arc::new(blocking(move || Ledger::open(&path)).await?),
@@ -187,7 +192,14 @@ impl Subordinate {
     }
 
     /// Errors are worded for the master's operator, who is told them.
-    pub async fn admit(&self, caller: &Node, via: String, runs: &[u64], data_dir: &Path) -> Result<Admitted<'_>> {
+    pub async fn admit(
+        &self,
+        caller: &Node,
+        via: String,
+        runs: &[u64],
+        data_dir: &Path,
+        receivers: Arc<Receivers>,
+    ) -> Result<Admitted<'_>> {
         let _door = self.door.lock().await;
         self.judge(caller, &via, runs).await?;
         // The master has given up on any session that is still open here.
@@ -201,7 +213,7 @@ impl Subordinate {
             let ledger = ledger.clone();
             blocking(move || open_replica(&home, &data_dir, ledger))
         };
-        let (tree, staging, policy) = match opening.await {
+        let (tree, staging, replica) = match opening.await {
             Ok(opened) => opened,
             Err(error) => {
                 self.reopen_if_failed(ledger).await;
@@ -212,18 +224,16 @@ impl Subordinate {
             tree,
             staging,
             spelling: Spelling::default(),
-            policy,
+            guard: replica.clone(),
             log: self.log.clone(),
             peer: printable(&caller.name),
-            has_the_user: false,
         });
         self.troubles.note_admitted(runs[0]);
-        let answers = Arc::new(Answers::new(destination.clone(), ledger.clone(), self.troubles.clone()));
+        let answers = Arc::new(Answers::new(destination.clone(), replica.clone(), self.troubles.clone()));
         let window = window_for(1);
-        let answering = answers.clone();
-        let answerer = Arc::new(move |query| answering.answer(&query).map_err(|error| format!("{error:#}")));
-        let (sink, driver) = Sink::new(destination, window, answerer);
-        self.connection.replace(Some(Connection { via, sink: sink.clone() }));
+        let target = Arc::new(TreeTarget::new(destination, replica.clone()));
+        let (sink, driver) = Sink::new(target, window, receivers);
+        self.connection.replace(Some(Connection { via, sink: sink.clone(), replica }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
     }
 
@@ -274,9 +284,13 @@ impl Admitted<'_> {
                         () = stop => {}
                     }
                 };
-                let ended = driver.run(link, stop, drop).await;
+                let answer = async |call| {
+                    let answers = answers.clone();
+                    blocking(move || answers.answer(&call)).await
+                };
+                let ended = driver.run(link, stop, answer, |()| {}).await;
                 ended.halt.into_iter().for_each(|halt| subordinate.troubles.note_halt(halt));
-                ended.cause.into()
+                anyhow!(ended.cause)
             }
         };
         subordinate.connection.take();

@@ -187,7 +187,7 @@ fn a_worker_that_dies_during_a_put_is_not_counted_as_a_holder() {
         .spawn()
         .unwrap();
 
-    eventually("one has a segment", || !pool.segment_files(1).is_empty());
+    eventually("one has a segment", || !pool.staged_files(1).is_empty());
     pool.kill_and_wipe(&[1]);
     pool.workers[2].signal(Signal::CONT);
     Outcome::from(put.wait_with_output().unwrap()).expect(0, &["stood in for worker w1"]);

@@ -9,3 +9,4 @@ mod slow_links;
 mod steps;
 mod streams;
 mod tables;
+mod transfers;

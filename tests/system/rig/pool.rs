@@ -118,6 +118,11 @@ impl Pool {
         trees::files_under(&self.workers[worker].home.join("pool/segments"))
     }
 
+    /// The segments that a put has sent to the worker, and that have no name yet.
+    pub fn staged_files(&self, worker: usize) -> Vec<PathBuf> {
+        trees::files_under(&self.workers[worker].home.join("pool/.nzptstmp"))
+    }
+
     #[track_caller]
     pub fn wait(&self) {
         self.ok(&format!("pool wait --timeout {}", PATIENCE.as_secs()));

@@ -1,65 +1,65 @@
-//! One attempt at one operation, as the stages of the sink share it.
+//! What a tree remembers of one attempt at one operation: the old file, the staged one, and what they share.
 
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::Destination;
+use super::destination::Destination;
+use crate::engine::target::Incoming;
 use crate::store::attributes::creation_mode;
 use crate::store::{self, Staged};
-use crate::telemetry::Moved;
-use crate::wire::Stat;
-use crate::wire::control::{Action, Offer};
+use crate::wire::control::Action;
+use crate::wire::{Kind, Stat};
+
+pub type FileAttempt = Incoming<FileState>;
 
 /// What the sink found when it prepared a whole file.
 #[derive(Clone, Copy)]
-pub(super) struct Basis {
+pub struct Basis {
     /// What is at the path.
     pub old: Option<Stat>,
     /// The size that the file will have.
     pub size: u64,
 }
 
+impl Basis {
+    /// Whether the file that is at the path now is another than the one that was compared.
+    pub fn is_outdated_by(&self, found: Option<Stat>) -> bool {
+        found.is_some_and(|found| found.kind == Kind::File) && found != self.old
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct FileProgress {
     /// Ranges whose offered hash came from the old file.
     pub hashed_in_old: RangeSet<u64>,
     /// Ranges that the old file already has right, and the staged one lacks.
     pub reused: RangeSet<u64>,
-    pub moved: Moved,
-    pub started: Option<Instant>,
     /// The length at the last checkpoint.
     pub checkpointed: u64,
 }
 
-pub(super) struct Incoming {
-    pub offer: Offer,
-    pub basis: OnceLock<Basis>,
-    pub staged: OnceLock<store::Result<Staged>>,
-    pub fault: OnceLock<store::Error>,
-    pub progress: Mutex<Progress>,
-
-    /// Set when the attempt is replaced or the session ends.
-    pub abandoned: AtomicBool,
+#[derive(Default)]
+pub struct FileState {
+    pub(super) basis: OnceLock<Basis>,
+    pub(super) staged: OnceLock<store::Result<Staged>>,
+    pub(super) progress: Mutex<FileProgress>,
 }
 
-impl Incoming {
-    pub fn new(offer: Offer) -> Self {
-        let (basis, staged, fault) = Default::default();
-        Self { offer, basis, staged, fault, progress: Mutex::default(), abandoned: false.into() }
+impl FileAttempt {
+    /// `None` until a whole file is prepared.
+    pub fn basis(&self) -> Option<Basis> {
+        self.state.basis.get().copied()
     }
 
-    /// The bytes that frames may carry, and whether zeros among them are holes.
-    pub fn bounds(&self) -> Option<(Range<u64>, bool)> {
-        match self.offer.op.action {
-            Action::File(ref file) => Some((0..self.basis.get()?.size, file.sparse)),
-            Action::Append { from, size, sparse, .. } => Some((from..size, sparse)),
-            _ => None,
+    /// Whether zeros among the bytes are holes.
+    pub(super) fn is_sparse(&self) -> bool {
+        match &self.offer.op.action {
+            Action::File(file) => file.sparse,
+            Action::Append { sparse, .. } => *sparse,
+            _ => false,
         }
     }
 
@@ -73,12 +73,12 @@ impl Incoming {
             // An append is copied to its file, so any mount will do.
             _ => staging.top()?.temporary(path),
         };
-        self.staged.get_or_init(make).as_ref().map_err(Clone::clone)
+        self.state.staged.get_or_init(make).as_ref().map_err(Clone::clone)
     }
 
     /// About the least free space with which another attempt could succeed.
-    pub fn needed_bytes(&self) -> u64 {
-        match (&self.offer.op.action, self.basis.get()) {
+    pub(super) fn needed_bytes(&self) -> u64 {
+        match (&self.offer.op.action, self.state.basis.get()) {
             (Action::File(offer), Some(basis)) if !offer.sparse => {
                 let partial = self.staged().filter(|staged| staged.is_resumable());
                 let held = partial.and_then(|staged| staged.file.metadata().ok()).filter(|found| found.nlink() > 0);
@@ -91,8 +91,8 @@ impl Incoming {
         }
     }
 
-    pub fn staged(&self) -> Option<&Staged> {
-        self.staged.get()?.as_ref().ok()
+    pub(super) fn staged(&self) -> Option<&Staged> {
+        self.state.staged.get()?.as_ref().ok()
     }
 
     /// Has the staged bytes thrown away, even if they could be resumed.
@@ -100,9 +100,5 @@ impl Incoming {
         if let Some(staged) = self.staged() {
             staged.entry.discard();
         }
-    }
-
-    pub fn fail(&self, error: store::Error) {
-        let _ = self.fault.set(error);
     }
 }

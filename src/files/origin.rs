@@ -1,4 +1,6 @@
-//! A file being sent: what was promised about it, and whether that still holds.
+//! A file as the engine's origin: what was promised about it, and whether that still holds.
+//!
+//! This module only reads the file. Every piece is checked against the offer, so two versions never mix.
 
 use std::fs::File;
 use std::io;
@@ -9,10 +11,9 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::pack::Spoil;
-use super::snapshot::Snapshot;
-use crate::io::PAGE_BYTES;
-use crate::session::{Layout, Piece};
+use super::readings::Readings;
+use crate::engine::origin::{Clearance, Origin, OriginPiece, ReadableFile, Renewal, Sharing, Spoil};
+use crate::io::{Buffer, PAGE_BYTES};
 use crate::store::attributes::read_xattrs;
 use crate::store::{FileSystem, cache, content, stat_of, stored, writers};
 use crate::wire::control::{Action, FileOffer};
@@ -31,17 +32,16 @@ pub enum Coverage {
 }
 
 /// What earlier attempts at [`Coverage::Everything`] saw the file do.
-enum History {
+enum EarlierAttempts {
     Nothing,
-    /// It grew, and this had been read of it. If that still holds when it has grown again, it is a
+    /// The file grew after these pieces were read. If they are still there when it has grown again, it is a
     /// log, and a prefix is the best that can be had.
-    Grew(Snapshot),
+    Grew(Readings),
     Rewritten,
 }
 
 pub struct FileOrigin {
-    pub(super) file: Arc<File>,
-    direct: OnceLock<Option<Arc<File>>>,
+    file: ReadableFile,
     stat: Stat,
     /// `None` for appended bytes.
     scope: Option<Coverage>,
@@ -51,24 +51,13 @@ pub struct FileOrigin {
     guard: Option<(u64, Hash)>,
     /// An unchanged stat proves unchanged bytes.
     trusts_stat: bool,
-    /// Later operations must wait if this file cannot be read for now.
-    pub is_in_an_order: bool,
-    history: History,
-    snapshot: Mutex<Snapshot>,
+    history: EarlierAttempts,
+    readings: Mutex<Readings>,
     is_confirmed: AtomicBool,
     /// Once set, no piece of this attempt is sent.
     spoiled: OnceLock<Spoil>,
     /// Files with the same non-zero value may share frames.
-    pub(super) sharing: u64,
-}
-
-impl Layout for Arc<FileOrigin> {
-    fn data_after(&self, offset: u64) -> Option<Range<u64>> {
-        match &self.data {
-            None => Some(0..u64::MAX),
-            Some(ranges) => ranges.get(ranges.partition_point(|range| range.end <= offset)).cloned(),
-        }
-    }
+    sharing: u64,
 }
 
 fn map_data(file: &File, range: Range<u64>) -> io::Result<Option<Vec<Range<u64>>>> {
@@ -94,24 +83,22 @@ fn map_data(file: &File, range: Range<u64>) -> io::Result<Option<Vec<Range<u64>>
     Ok(has_holes.then_some(ranges))
 }
 
-/// A piece that is all of its file needs no snapshot.
-fn is_lone<F>(piece: &Piece<F>) -> bool {
+/// A piece that is all of its file has no others to agree with.
+fn is_lone(piece: &OriginPiece) -> bool {
     piece.range == piece.wanted && piece.range.start == 0
 }
 
 impl FileOrigin {
     fn new(file: Arc<File>, stat: Stat, scope: Option<Coverage>, data: Option<Vec<Range<u64>>>) -> Self {
         Self {
-            file,
-            direct: OnceLock::new(),
+            file: ReadableFile::new(file),
             stat,
             scope,
             data,
             guard: None,
             trusts_stat: false,
-            is_in_an_order: scope != Some(Coverage::Everything),
-            history: History::Nothing,
-            snapshot: Mutex::default(),
+            history: EarlierAttempts::Nothing,
+            readings: Mutex::default(),
             is_confirmed: AtomicBool::new(false),
             spoiled: OnceLock::new(),
             sharing: 0,
@@ -119,7 +106,7 @@ impl FileOrigin {
     }
 
     fn attributes(&self, under_default_acl: bool) -> io::Result<Attributes> {
-        Ok(Attributes { meta: self.stat.meta, xattrs: read_xattrs(&self.file)?, under_default_acl })
+        Ok(Attributes { meta: self.stat.meta, xattrs: read_xattrs(&self.file.cached)?, under_default_acl })
     }
 
     /// Offers a file from its start. One that is not `at_rest` has just changed, and may well grow.
@@ -145,9 +132,9 @@ impl FileOrigin {
         let data = map_data(&file, 0..stat.size)?;
         let mut source = Self::new(file, stat, Some(scope), data);
         source.sharing = version;
-        source.trusts_stat = is_quiet && writers::stamps_every_mapping(FileSystem::of(&source.file));
+        source.trusts_stat = is_quiet && writers::stamps_every_mapping(FileSystem::of(&source.file.cached));
         if is_large || !at_rest {
-            source.guard = Some((stat.size, content::guard(&source.file, stat.size)?));
+            source.guard = Some((stat.size, content::guard(&source.file.cached, stat.size)?));
         }
         let offer = FileOffer {
             attributes: source.attributes(under_default_acl)?,
@@ -180,13 +167,14 @@ impl FileOrigin {
         Ok((source, action))
     }
 
-    /// Offers the file anew after `failed` came to nothing.
-    pub(super) fn again(&self, failed: &Action) -> io::Result<(Option<Self>, Action)> {
-        let stat = stat_of(&self.file)?;
+    fn offer_again(&self, failed: &Action) -> io::Result<Renewal> {
+        let stat = stat_of(&self.file.cached)?;
         let has_grown = stat.size > self.stat.size;
         let (scope, attributes) = match failed {
-            // It was cut short. That has its own place in the order, perhaps after a copy was made.
-            Action::Append { size, .. } if stat.size < *size => return Ok((None, Action::Missed)),
+            // The file was cut short, which has its own place in the order, perhaps after a copy was made.
+            Action::Append { size, .. } if stat.size < *size => {
+                return Ok(Renewal { action: Action::Missed, origin: None });
+            }
             Action::Append { size, attributes, .. } => (Coverage::FirstBytes(*size), attributes),
             Action::File(offer) if self.scope == Some(Coverage::Everything) => {
                 (Coverage::Everything, &offer.attributes)
@@ -195,60 +183,52 @@ impl FileOrigin {
             Action::File(offer) => {
                 (Coverage::FirstBytes(if has_grown { offer.size } else { u64::MAX }), &offer.attributes)
             }
-            _ => return Ok((None, Action::Missed)),
+            _ => return Ok(Renewal { action: Action::Missed, origin: None }),
         };
         let history = match (&self.history, self.spoiled.get()) {
-            (History::Rewritten, _) => History::Rewritten,
-            (_, Some(Spoil::Grew)) if has_grown => History::Grew(self.snapshot.lock().clone()),
-            _ if stat == self.stat => History::Nothing,
-            _ => History::Rewritten,
+            (EarlierAttempts::Rewritten, _) => EarlierAttempts::Rewritten,
+            (_, Some(Spoil::Grew)) if has_grown => EarlierAttempts::Grew(self.readings.lock().clone()),
+            _ if stat == self.stat => EarlierAttempts::Nothing,
+            _ => EarlierAttempts::Rewritten,
         };
-        let (fresh, action) = Self::whole(self.file.clone(), stat, scope, false, attributes.under_default_acl)?;
-        Ok((Some(Self { history, is_in_an_order: self.is_in_an_order, ..fresh }), action))
+        let (fresh, action) = Self::whole(self.file.cached.clone(), stat, scope, false, attributes.under_default_acl)?;
+        Ok(Renewal { action, origin: Some(Arc::new(Self { history, ..fresh })) })
     }
 
-    /// A hash of all the bytes that were offered.
-    pub fn digest(&self) -> io::Result<Hash> {
-        content::digest(&self.file, 0..self.stat.size)
-    }
-
-    /// The same file opened with `O_DIRECT`, if the file system allows.
-    pub(super) fn direct(&self) -> Option<Arc<File>> {
-        self.direct.get_or_init(|| cache::reopen_direct(&self.file).map(Arc::new)).clone()
-    }
-
-    pub(super) fn spoil(&self, why: Spoil) {
+    fn spoil(&self, why: Spoil) {
         let _ = self.spoiled.set(why);
     }
 
-    pub(super) fn is_spoiled(&self) -> bool {
+    fn is_spoiled(&self) -> bool {
         self.spoiled.get().is_some()
     }
 
-    pub(super) fn needs_second_read<F>(&self, piece: &Piece<F>) -> bool {
-        self.scope.is_some() && !self.trusts_stat && is_lone(piece) && piece.read_bytes() > 0
+    /// Reads a file that is a single piece a second time, while it is still cached. A write through a
+    /// mapping can tear one read and leave no other trace.
+    fn compare_with_second_read(&self, piece: &OriginPiece, first: &[u8]) -> Result<(), Spoil> {
+        if self.scope.is_none() || self.trusts_stat || !is_lone(piece) || first.is_empty() {
+            return Ok(());
+        }
+        let second = &mut Buffer::take()[..first.len()];
+        self.file.read(piece.range.start, second)?;
+        if second != first {
+            self.spoil(Spoil::Changed);
+        }
+        Ok(())
     }
 
     /// Whether the bytes on offer may be sent although the file has more by now.
     fn may_be_a_prefix(&self) -> bool {
-        self.scope != Some(Coverage::Everything) || matches!(self.history, History::Grew(_))
-    }
-
-    /// Fails as soon as a look shows that the piece cannot belong with the others of this attempt.
-    pub(super) fn check_after_read<F>(&self, piece: &Piece<F>) -> Result<(), Spoil> {
-        if !self.is_spoiled() {
-            self.look_for_changes(is_lone(piece)).unwrap_or_else(|why| self.spoil(why));
-        }
-        self.spoiled.get().cloned().map_or(Ok(()), Err)
+        self.scope != Some(Coverage::Everything) || matches!(self.history, EarlierAttempts::Grew(_))
     }
 
     fn look_for_changes(&self, is_last_look: bool) -> Result<(), Spoil> {
-        let mut now = stat_of(&self.file)?;
+        let mut now = stat_of(&self.file.cached)?;
         if now == self.stat {
             return Ok(());
         }
         if now.size == self.stat.size && self.scope.is_some() {
-            now = writers::stat_after_write(&self.file)?;
+            now = writers::stat_after_write(&self.file.cached)?;
         }
         // A chmod or a chown explains a new ctime. Otherwise it may be a write whose mtime was put back.
         let only_attributes = now.meta != self.stat.meta && now.meta.mtime == self.stat.meta.mtime;
@@ -257,35 +237,15 @@ impl FileOrigin {
             return Err(Spoil::Changed);
         }
         match self.guard {
-            Some((size, guard)) if content::guard(&self.file, size)? != guard => Err(Spoil::Changed),
+            Some((size, guard)) if content::guard(&self.file.cached, size)? != guard => Err(Spoil::Changed),
             None if has_grown => Err(Spoil::Grew),
             _ if has_grown && is_last_look && !self.may_be_a_prefix() => Err(Spoil::Grew),
             _ => Ok(()),
         }
     }
 
-    /// Notes the hash of a piece, or none for a hole. Returns whether to call `confirm_reads` now.
-    pub(super) fn note_read<F>(&self, piece: &Piece<F>, hash: Option<Hash>) -> bool {
-        if self.scope.is_none() || is_lone(piece) {
-            return false;
-        }
-        let mut snapshot = self.snapshot.lock();
-        if !snapshot.add(&piece.range, hash) {
-            self.spoil(Spoil::Changed);
-        }
-        snapshot.covers(&piece.wanted) && !self.is_confirmed.load(Relaxed) && !self.is_spoiled()
-    }
-
-    /// Spoils the attempt unless its pieces are all of one version. It may read the whole file.
-    pub(super) fn confirm_reads(&self, wanted: &Range<u64>) {
-        match self.check_snapshot(wanted) {
-            Ok(()) => self.is_confirmed.store(true, Relaxed),
-            Err(why) => self.spoil(why),
-        }
-    }
-
-    fn check_snapshot(&self, wanted: &Range<u64>) -> Result<(), Spoil> {
-        let now = stat_of(&self.file)?;
+    fn check_readings(&self, wanted: &Range<u64>) -> Result<(), Spoil> {
+        let now = stat_of(&self.file.cached)?;
         if now == self.stat && self.trusts_stat {
             return Ok(());
         }
@@ -295,10 +255,76 @@ impl FileOrigin {
             return Err(if has_grown { Spoil::Grew } else { Spoil::Changed });
         }
         let earlier = match &self.history {
-            History::Grew(earlier) if has_grown && self.scope == Some(Coverage::Everything) => Some(earlier),
+            EarlierAttempts::Grew(earlier) if has_grown && self.scope == Some(Coverage::Everything) => Some(earlier),
             _ => None,
         };
-        let snapshot = self.snapshot.lock().clone();
-        if snapshot.is_still_in(&self.file, earlier)? { Ok(()) } else { Err(Spoil::Changed) }
+        let readings = self.readings.lock().clone();
+        if readings.is_still_in(&self.file.cached, earlier)? { Ok(()) } else { Err(Spoil::Changed) }
+    }
+}
+
+impl Origin for FileOrigin {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Spoil> {
+        self.file.read(offset, bytes)
+    }
+
+    fn file(&self) -> Option<(&ReadableFile, u64)> {
+        Some((&self.file, 0))
+    }
+
+    fn data_after(&self, offset: u64) -> Option<Range<u64>> {
+        match &self.data {
+            None => Some(0..u64::MAX),
+            Some(ranges) => ranges.get(ranges.partition_point(|range| range.end <= offset)).cloned(),
+        }
+    }
+
+    fn sharing(&self) -> Sharing<'_> {
+        if self.sharing == 0 { Sharing::Never } else { Sharing::Recent(self.sharing) }
+    }
+
+    /// Fails as soon as a look shows that the piece cannot belong with the others of this attempt.
+    fn check_read(&self, piece: &OriginPiece, cached: Option<&[u8]>) -> Result<(), Spoil> {
+        if let Some(first) = cached {
+            self.compare_with_second_read(piece, first)?;
+        }
+        if !self.is_spoiled()
+            && let Err(why) = self.look_for_changes(is_lone(piece))
+        {
+            self.spoil(why);
+        }
+        self.spoiled.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Holds the file's last piece back until all of them are known to be of one version.
+    fn note_packed(&self, piece: &OriginPiece, hash: Option<Hash>) -> Clearance {
+        let mut is_last = false;
+        if self.scope.is_some() && !is_lone(piece) {
+            let mut readings = self.readings.lock();
+            if !readings.add(&piece.range, hash) {
+                self.spoil(Spoil::Changed);
+            }
+            is_last = readings.covers(&piece.wanted);
+        }
+        if self.is_spoiled() {
+            Clearance::Refused
+        } else if is_last && !self.is_confirmed.load(Relaxed) {
+            Clearance::NeedsConfirmation
+        } else {
+            Clearance::Granted
+        }
+    }
+
+    /// May read the whole file.
+    fn confirm(&self, piece: &OriginPiece) -> bool {
+        match self.check_readings(&piece.wanted) {
+            Ok(()) => self.is_confirmed.store(true, Relaxed),
+            Err(why) => self.spoil(why),
+        }
+        !self.is_spoiled()
+    }
+
+    fn renew(&self, failed: &Action) -> Result<Renewal, Spoil> {
+        Ok(self.offer_again(failed)?)
     }
 }

@@ -1,42 +1,27 @@
-//! Publishes the operations that carry no bytes: directories, links, renames and deletes.
+//! Publishes a replica's operations that carry no bytes: directories, links, renames and deletes.
 
 use std::io;
 
-use super::Policy;
-use super::publisher::{Publisher, require};
+use super::ledger_batch::LedgerBatch;
+use crate::files::target::{Obstacle, require_moved};
 use crate::store::{Doing, Error, IntentRecord, LedgerChange, Record, Result, Trust, Walk, companions, content};
-use crate::wire::control::{Action, Op};
+use crate::wire::control::{Action, Lane, Op};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
-impl Publisher<'_> {
-    pub fn dir(&mut self, op: &Op, attributes: &Attributes) -> Result<()> {
-        let path = &op.path;
-        let found = self.look_at(path)?;
-        self.make_way(path, found.filter(|found| found.kind != Kind::Dir), false)?;
-        let dir = self.editor.make_dir(path)?;
-        let mut inherited = self.heritage.of(path)?.clone();
-        let existed = found.is_some_and(|found| found.kind == Kind::Dir);
-        if existed && self.destination.ledger().is_none() {
-            let is_empty = || Walk::everything(&self.destination.tree, path.clone()).next().is_none();
-            inherited = inherited.keeping_setup_of(&dir, is_empty).doing("look at", path)?;
-        }
-        let (shortfalls, stat) = self.editor.set_dir(path, attributes, &inherited)?;
-        self.note_shortfalls(path, shortfalls);
+impl LedgerBatch<'_, '_> {
+    fn dir(&mut self, op: &Op, attributes: &Attributes) -> Result<()> {
+        let found = self.look_at(&op.path)?;
+        let (_, inherited) = self.publisher.make_dir(&op.path, found, Obstacle::Keep)?;
+        let stat = self.publisher.set_dir(&op.path, attributes, &inherited)?;
         self.vouch(op, Some(stat), 0, Trust::Sound);
         Ok(())
     }
 
-    pub fn symlink(&mut self, op: &Op, meta: &Meta, target: &[u8]) -> Result<()> {
-        let tree = &self.destination.tree;
-        let path = &op.path;
-        let found = self.look_at(path)?;
-        if found.is_none_or(|found| found.kind != Kind::Symlink) || tree.read_link(path)? != target {
-            let is_expendable = op.may_replace && self.may_overwrite(path, op.lineage, found)?;
-            let overwrite = self.make_way(path, found, is_expendable)?;
-            require(self.editor.symlink(path, target, overwrite)?, path)?;
-        }
-        self.editor.set_link_meta(path, meta)?;
-        self.vouch(op, tree.stat(path)?, 0, Trust::Sound);
+    fn symlink(&mut self, op: &Op, meta: &Meta, target: &[u8]) -> Result<()> {
+        let found = self.look_at(&op.path)?;
+        let obstacle = self.obstacle_for(op, found)?;
+        self.publisher.make_symlink(&op.path, meta, target, found, obstacle)?;
+        self.vouch(op, self.tree().stat(&op.path)?, 0, Trust::Sound);
         Ok(())
     }
 
@@ -46,34 +31,33 @@ impl Publisher<'_> {
         // A directory changes with its entries, and is only ever removed empty.
         let was_dir = record.stat.is_some_and(|ours| ours.kind == Kind::Dir);
         let is_ours = |found: &Stat| (was_dir && found.kind == Kind::Dir) || record.describes(found);
-        Ok(self.destination.tree.stat(&op.path)?.filter(is_ours))
+        Ok(self.tree().stat(&op.path)?.filter(is_ours))
     }
 
-    pub fn forget(&mut self, op: &Op) -> Result<()> {
+    fn forget(&mut self, op: &Op) -> Result<()> {
         if self.record_of(&op.path, op.lineage)?.is_some() {
             self.set(&op.path, None);
         }
         Ok(())
     }
 
-    pub fn delete(&mut self, op: &Op) -> Result<()> {
+    fn delete(&mut self, op: &Op) -> Result<()> {
         if let Some(found) = self.own_entry(op)? {
-            self.unlink(&op.path, found.kind)?;
+            self.publisher.unlink(&op.path, found.kind)?;
         }
         self.forget(op)
     }
 
     /// See [`Action::Withdraw`].
-    pub fn withdraw(&mut self, op: &Op, was_watched: bool, propagate: bool) -> Result<()> {
-        let tree = &self.destination.tree;
+    fn withdraw(&mut self, op: &Op, was_watched: bool, propagate: bool) -> Result<()> {
+        let tree = self.tree();
         let own = self.own_entry(op)?;
         let is_companion = companions::is_companion(tree, &op.path);
         if propagate && (own.is_some() || !is_companion) {
             return self.delete(op);
         }
         // A database that lacks its latest change is whole only with the journal that it has now.
-        let database =
-            companions::database_of(&op.path).map(|path| self.destination.record(&path)).transpose()?.flatten();
+        let database = companions::database_of(&op.path).map(|path| self.record(&path)).transpose()?.flatten();
         if !is_companion || database.is_none_or(|database| !database.trust.is_current()) {
             let Some(record) = self.record_of(&op.path, op.lineage)?.filter(|_| was_watched && own.is_some()) else {
                 return self.forget(op);
@@ -84,12 +68,10 @@ impl Publisher<'_> {
         if was_watched && own.is_some() {
             return self.delete(op);
         }
-        let is_anothers = self.destination.record(&op.path)?.is_some_and(|record| record.lineage != op.lineage);
+        let is_anothers = self.record(&op.path)?.is_some_and(|record| record.lineage != op.lineage);
         match tree.stat(&op.path)?.filter(|found| found.kind == Kind::File) {
             Some(found) if self.is_spent(&op.path, &found)? => self.drop_spent(&op.path)?,
-            Some(found) if !is_anothers => {
-                self.keep(&op.path, &found, "would change how the database beside it is read")?
-            }
+            Some(found) if !is_anothers => self.publisher.keep_journal(&op.path, &found)?,
             _ => {}
         }
         self.forget(op)
@@ -97,7 +79,7 @@ impl Publisher<'_> {
 
     /// Whether the file at `longer` starts with all the bytes of the one at `path`.
     fn is_prefix_of(&self, path: &RelPath, longer: &RelPath) -> bool {
-        let tree = &self.destination.tree;
+        let tree = self.tree();
         let (Ok((file, stat)), Ok((other, other_stat))) = (tree.open_file(path), tree.open_file(longer)) else {
             return false;
         };
@@ -105,20 +87,20 @@ impl Publisher<'_> {
     }
 
     /// See [`Action::Supersede`].
-    pub fn supersede(&mut self, op: &Op, by: &RelPath, lineage: u64, may_move: bool) -> Result<()> {
+    fn supersede(&mut self, op: &Op, by: &RelPath, lineage: u64, may_move: bool) -> Result<()> {
         let Some(found) = self.own_entry(op)? else { return self.forget(op) };
         let has_arrived = self.record_of(by, lineage)?.is_some_and(|record| record.trust.is_current());
         if has_arrived || self.is_prefix_of(&op.path, by) {
             return self.delete(op);
         }
-        if !(may_move && self.editor.rename(&op.path, by, found.kind, false)?) {
-            self.keep(&op.path, &found, "was renamed, but did not arrive under its new name")?;
+        if !(may_move && self.publisher.editor.rename(&op.path, by, found.kind, false)?) {
+            self.publisher.keep(&op.path, &found, "was renamed, but did not arrive under its new name")?;
         }
         self.forget(op)
     }
 
-    pub fn rename(&mut self, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
-        let tree = &self.destination.tree;
+    fn rename(&mut self, lane: Lane, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
+        let tree = self.tree();
         let to = &op.path;
         let record = self.record_of(from, op.lineage)?;
         let written = record.and_then(|record| record.stat);
@@ -126,7 +108,7 @@ impl Publisher<'_> {
             |found: &Stat| written.is_some_and(|ours| ours.inode == found.inode) && (found.kind == Kind::Dir) == is_dir;
         let Some((record, source)) = record.zip(tree.stat(from)?.filter(is_ours)) else {
             if is_dir && tree.stat(to)?.as_ref().is_some_and(is_ours) {
-                // It was renamed just before a crash.
+                // The directory was renamed just before a crash.
                 return self.follow_dir(from, to);
             }
             return self.skip_rename(op, from, replaces);
@@ -137,16 +119,16 @@ impl Publisher<'_> {
         let as_of = record.as_of.max(op.as_of);
         let is_intact = record.describes(&source);
         if is_intact && !is_dir {
-            self.intend(|| vec![IntentRecord::place(to, op.lineage, as_of, &source)])?;
+            self.intend(lane, IntentRecord::place(to, op.lineage, as_of, &source))?;
         }
         if self.is_respelling(from, to)? {
-            self.editor.respell(from, to)?;
+            self.publisher.editor.respell(from, to)?;
         } else if is_dir {
             self.move_dir(from, to)?;
         } else {
             self.move_over(from, source.kind, to, replaces)?;
         }
-        self.destination.spelling.forget(from);
+        self.publisher.destination.spelling.forget(from);
         if is_dir {
             self.follow_dir(from, to)?;
             let is_same_dir = tree.stat(to)?.is_some_and(|moved| moved.inode == source.inode);
@@ -171,24 +153,21 @@ impl Publisher<'_> {
 
     /// Has all that is known of a directory move with it.
     fn follow_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        self.out.changes.push(LedgerChange::MoveTree { from: from.clone(), to: to.clone() });
-        match &self.destination.policy {
-            Policy::Replica { volumes, .. } => volumes.follow_rename(from, to),
-            Policy::Copy { .. } => Ok(()),
-        }
+        self.notes.changes.push(LedgerChange::MoveTree { from: from.clone(), to: to.clone() });
+        self.volumes.follow_rename(from, to)
     }
 
     /// For a directory that was merged, or copied to another mount: its entries have new inodes or ctimes,
     /// and are still ours.
     fn claim_moved_entries(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        self.each_record_under(from, |publisher, path, record| {
+        self.each_record_under(from, |batch, path, record| {
             let Some((place, old)) = path.rebased(from, to).zip(record.stat) else { return Ok(()) };
             let is_unchanged = |new: &Stat| {
                 new.kind == old.kind
                     && (new.kind == Kind::Dir || (new.size == old.size && new.meta.mtime == old.meta.mtime))
             };
-            if let Some(new) = publisher.destination.tree.stat(&place)?.filter(is_unchanged) {
-                publisher.set(&place, Some(Record { stat: Some(new), ..record }));
+            if let Some(new) = batch.tree().stat(&place)?.filter(is_unchanged) {
+                batch.set(&place, Some(Record { stat: Some(new), ..record }));
             }
             Ok(())
         })
@@ -200,7 +179,7 @@ impl Publisher<'_> {
         top: &RelPath,
         mut visit: impl FnMut(&mut Self, &RelPath, Record) -> Result<()>,
     ) -> Result<()> {
-        let Some(ledger) = self.destination.ledger() else { return Ok(()) };
+        let ledger = self.ledger;
         let unreadable = |error| Error::new("read the ledger for", top, io::Error::other(error)).generalised();
         let mut after = None;
         while let records = ledger.records(top, after.as_ref()).map_err(unreadable)?
@@ -214,8 +193,8 @@ impl Publisher<'_> {
 
     /// Notes what a failed operation left undone, so that the master has it tried again.
     pub fn note_failure(&mut self, op: &Op) -> Result<()> {
-        let doom = |publisher: &mut Self, path: &RelPath, record: Record| {
-            publisher.set(path, Some(Record { trust: Trust::Doomed, ..record }));
+        let doom = |batch: &mut Self, path: &RelPath, record: Record| {
+            batch.set(path, Some(Record { trust: Trust::Doomed, ..record }));
             Ok(())
         };
         let left_behind = match &op.action {
@@ -231,25 +210,31 @@ impl Publisher<'_> {
 
     /// Whether the destination's file system takes the two paths for one.
     fn is_respelling(&self, from: &RelPath, to: &RelPath) -> Result<bool> {
-        let tree = &self.destination.tree;
+        let tree = self.tree();
         if from.parent() != to.parent() || tree.stat(to)?.is_none() {
             return Ok(false);
         }
-        Ok(self.destination.spelling.clash_at(tree, to)?.is_some_and(|clash| clash.stored_as.as_ref() == Some(from)))
+        Ok(self
+            .publisher
+            .destination
+            .spelling
+            .clash_at(tree, to)?
+            .is_some_and(|clash| clash.stored_as.as_ref() == Some(from)))
     }
 
     fn move_over(&mut self, from: &RelPath, kind: Kind, to: &RelPath, replaces: u64) -> Result<()> {
         let found = self.look_at(to)?;
-        let overwrite = self.make_way(to, found, kind != Kind::Dir && self.may_overwrite(to, replaces, found)?)?;
-        require(self.editor.rename(from, to, kind, overwrite)?, to)
+        let obstacle = if kind == Kind::Dir { Obstacle::Keep } else { self.obstacle(to, replaces, found)? };
+        let overwrite = self.publisher.make_way(to, found, obstacle)?;
+        require_moved(self.publisher.editor.rename(from, to, kind, overwrite)?, to)
     }
 
     /// One rename, unless the replica has a directory there already. Then the two are merged.
     fn move_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        if self.look_at(to)?.is_none_or(|found| found.kind != Kind::Dir) || self.unlink(to, Kind::Dir)? {
+        if self.look_at(to)?.is_none_or(|found| found.kind != Kind::Dir) || self.publisher.unlink(to, Kind::Dir)? {
             return self.move_over(from, Kind::Dir, to, 0);
         }
-        let mut entries = Walk::new(&self.destination.tree);
+        let mut entries = Walk::new(self.tree());
         entries.descend(from.clone());
         for entry in entries.collect::<Result<Vec<_>>>()? {
             let place = to.join(entry.path.name()).doing("rename", &entry.path)?;
@@ -258,21 +243,21 @@ impl Publisher<'_> {
                 kind => self.move_over(&entry.path, kind, &place, 0)?,
             }
         }
-        self.unlink(from, Kind::Dir).map(drop)
+        self.publisher.unlink(from, Kind::Dir).map(drop)
     }
 
-    pub fn apply_to_names(&mut self, op: &Op) -> Result<()> {
+    pub fn apply_to_names(&mut self, lane: Lane, op: &Op) -> Result<()> {
         match &op.action {
             Action::Dir(attributes) => self.dir(op, attributes),
             Action::Symlink { meta, target } => self.symlink(op, meta, target),
-            Action::Rename { from, is_dir, replaces } => self.rename(op, from, *is_dir, *replaces),
+            Action::Rename { from, is_dir, replaces } => self.rename(lane, op, from, *is_dir, *replaces),
             Action::Delete => self.delete(op),
             Action::Forget => self.forget(op),
             Action::Withdraw { was_watched, propagate } => self.withdraw(op, *was_watched, *propagate),
             Action::Supersede { by, lineage, may_move } => self.supersede(op, by, *lineage, *may_move),
             Action::Expect if self.record_of(&op.path, op.lineage)?.is_some() => Ok(()),
             Action::Expect | Action::Missed => self.doubt(op),
-            Action::Nothing | Action::File(_) | Action::Append { .. } => Ok(()),
+            Action::Nothing | Action::File(_) | Action::Append { .. } | Action::Block(_) => Ok(()),
         }
     }
 }

@@ -14,13 +14,13 @@ use crate::wire::{Hash, hash};
 
 /// The pieces that one attempt has read.
 #[derive(Clone, Default)]
-pub(super) struct Snapshot {
+pub(super) struct Readings {
     /// By start and end. A hole has no hash.
     pieces: BTreeMap<(u64, u64), Option<Hash>>,
     bytes: u64,
 }
 
-impl Snapshot {
+impl Readings {
     /// Returns false if the piece was read before, with other bytes.
     pub fn add(&mut self, range: &Range<u64>, hash: Option<Hash>) -> bool {
         let first = self.pieces.entry((range.start, range.end)).or_insert_with(|| {

@@ -1,0 +1,192 @@
+//! A plain directory as the engine's target. A copy only creates and replaces, always by a rename, and records nothing.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use crate::files::target::Ready;
+use crate::files::target::{Applied, Assembly, FileAttempt, Guard, Obstacle, Publisher, StaleJournal, TreeRules};
+use crate::store::{Doing, Error, Ledger, Result, Tree, Walk, outlast_lease};
+use crate::wire::control::{Action, FileOffer, Lane, Op};
+use crate::wire::{Attributes, Kind, RelPath, Stat, Violation};
+
+pub(super) struct Directory {
+    /// The ledger of the replica that this directory is in, if it is in one.
+    pub protected: Option<Arc<Ledger>>,
+    pub trust_mtime: bool,
+    /// In a pull, the paths that were asked for. The other host may write nothing beside them.
+    pub asked_for: Option<HashSet<RelPath>>,
+    /// The command was given on this host.
+    pub has_the_user: bool,
+}
+
+/// What is at `path`. A file that merely answers to that name is an error.
+fn look_at(publisher: &mut Publisher<'_>, path: &RelPath) -> Result<Option<Stat>> {
+    let destination = publisher.destination;
+    publisher.check_spelling_above(path)?;
+    let Some(found) = destination.tree.stat(path)? else { return Ok(None) };
+    destination.spelling.clash_at(&destination.tree, path)?.map_or(Ok(Some(found)), |clash| Err(clash.into()))
+}
+
+impl Directory {
+    /// Whether whatever is in the way is kept. On a replica it may be the last copy of a file that was pruned.
+    pub fn keeps_obstacles(&self) -> bool {
+        self.protected.is_some()
+    }
+
+    fn unless_kept(&self, otherwise: Obstacle) -> Obstacle {
+        if self.keeps_obstacles() { Obstacle::Keep } else { otherwise }
+    }
+
+    fn obstacle_for(&self, op: &Op) -> Obstacle {
+        self.unless_kept(if op.may_replace { Obstacle::Overwrite } else { Obstacle::Refuse })
+    }
+
+    fn file(
+        &self,
+        publisher: &mut Publisher<'_>,
+        incoming: &FileAttempt,
+        offer: &FileOffer,
+        assembly: Assembly,
+    ) -> Result<Applied> {
+        let op = &incoming.offer.op;
+        let Some(basis) = incoming.basis() else { return Ok(Applied::Redo) };
+        publisher.check_spelling_above(&op.path)?;
+        let found = if basis.old.is_some() { look_at(publisher, &op.path)? } else { None };
+        let applied = match assembly {
+            _ if basis.is_outdated_by(found) => Applied::Redo,
+            Assembly::Adopt(file) if found.is_some() => {
+                incoming.discard();
+                // The file's name may be no more durable than its bytes.
+                publisher.editor.parent(&op.path)?;
+                publisher.finish_in_place(&op.path, Arc::new(file), &offer.attributes)?;
+                Applied::Unchanged
+            }
+            Assembly::Replace(replacement) => {
+                let loses_nothing = replacement.old_is_prefix && found == basis.old;
+                let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op) };
+                publisher
+                    .replace(incoming, offer, replacement, found, obstacle)?
+                    .map_or(Applied::Redo, |_| Applied::Done)
+            }
+            _ => Applied::Redo,
+        };
+        if applied != Applied::Redo {
+            self.drop_stale_journals(publisher, op, &applied)?;
+        }
+        Ok(applied)
+    }
+
+    fn drop_stale_journals(&self, publisher: &mut Publisher<'_>, op: &Op, database: &Applied) -> Result<()> {
+        for StaleJournal { path, found, is_write_ahead_log } in publisher.stale_journals(op)? {
+            // A reader makes an empty journal for itself.
+            if found.size == 0 {
+                continue;
+            }
+            // A log beside a database that is unchanged can only hold the destination's own commits.
+            let is_own = is_write_ahead_log && *database == Applied::Unchanged;
+            if self.keeps_obstacles() {
+                publisher.keep_journal(&path, &found)?;
+            } else if !is_own {
+                publisher.unlink(&path, found.kind)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn dir(&self, publisher: &mut Publisher<'_>, path: &RelPath, attributes: &Attributes) -> Result<()> {
+        let found = look_at(publisher, path)?;
+        let (dir, mut inherited) = publisher.make_dir(path, found, self.unless_kept(Obstacle::Refuse))?;
+        if found.is_some_and(|found| found.kind == Kind::Dir) {
+            let is_empty = || Walk::everything(&publisher.destination.tree, path.clone()).next().is_none();
+            inherited = inherited.keeping_setup_of(&dir, is_empty).doing("look at", path)?;
+        }
+        publisher.set_dir(path, attributes, &inherited).map(drop)
+    }
+}
+
+impl Guard for Directory {
+    fn check_path(&self, path: &RelPath) -> Result<()> {
+        if let Some(ledger) = &self.protected {
+            let record = ledger.get(path).map_err(io::Error::other).doing("read the ledger for", path);
+            if record.map_err(Error::generalised)?.is_some() {
+                let cause = io::Error::other("this node's master owns it; copy it to the master instead");
+                return Err(Error::new("replace", path, cause));
+            }
+        }
+        if self.asked_for.as_ref().is_some_and(|tops| !path.ancestry().any(|level| tops.contains(&level))) {
+            return Err(Error::new(
+                "write",
+                path,
+                io::Error::other("the other host sends it, and it was not asked for"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// A copy has no later chance, so it waits for a file lease to be given up.
+    fn open_old(&self, tree: &Tree, path: &RelPath) -> Result<(File, Stat)> {
+        outlast_lease(|| tree.open_file(path))
+    }
+
+    fn holds_already(&self, _: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
+        Ok(self.trust_mtime && found.meta.mtime == offer.attributes.meta.mtime)
+    }
+}
+
+impl TreeRules for Directory {
+    type Notes = ();
+    type BatchGuard<'a> = ();
+
+    /// No attributes will come for such a directory, so the umask decides.
+    const IMPLIED_DIR_MODE: u32 = 0o777;
+
+    fn check(&self, action: &Action) -> std::result::Result<(), Violation> {
+        match action {
+            Action::File(_) | Action::Dir(_) | Action::Symlink { .. } | Action::Missed | Action::Nothing => Ok(()),
+            _ => Err(Violation("a copy can only create files")),
+        }
+    }
+
+    /// A copy promises no order, and goes on if it can.
+    fn halts_on(&self, error: &Error) -> bool {
+        error.is_general()
+    }
+
+    fn begin_batch(&self, _: Lane, _: &[Ready<'_>], (): &mut ()) -> Result<Option<()>> {
+        Ok(Some(()))
+    }
+
+    fn apply(
+        &self,
+        publisher: &mut Publisher<'_>,
+        (): &mut (),
+        incoming: &FileAttempt,
+        assembly: Option<Assembly>,
+    ) -> Result<Applied> {
+        let op = &incoming.offer.op;
+        if let Err(error) = self.check_path(&op.path) {
+            // A copy may put files into a master's directory, whose attributes stay the master's.
+            let is_there = matches!(op.action, Action::Dir(_)) && publisher.destination.tree.dir(&op.path).is_ok();
+            return if is_there { Ok(Applied::Done) } else { Err(error) };
+        }
+        match &op.action {
+            Action::File(offer) => return self.file(publisher, incoming, offer, assembly.unwrap_or(Assembly::Redo)),
+            Action::Dir(attributes) => self.dir(publisher, &op.path, attributes)?,
+            Action::Symlink { meta, target } => {
+                let found = look_at(publisher, &op.path)?;
+                publisher.make_symlink(&op.path, meta, target, found, self.obstacle_for(op))?;
+            }
+            _ => {}
+        }
+        Ok(Applied::Done)
+    }
+
+    fn warn(&self, notice: &str) -> bool {
+        if self.has_the_user {
+            tracing::warn!("{notice}");
+        }
+        !self.has_the_user
+    }
+}

@@ -1,0 +1,227 @@
+//! Streams of bytes that are no files, such as segments and pipes, sent as blocks.
+//!
+//! A block is one operation of at most one frame, and the operation's path names its stream. Frames may
+//! arrive in any order, but operations are published in theirs. So [`Blocks`] only has to hold each block
+//! in memory until it is published, and the window bounds that memory. [`Feed`] is the sending half.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::origin::{Origin, Spoil};
+use super::source::{AskError, Source, Submission};
+use super::target::{Attempt, Published, ReceivedFrame, Stop, Target, Wants};
+use crate::codec::Codec;
+use crate::io::Buffer;
+use crate::session::Finished;
+use crate::wire::control::{Action, Block, Halt, Lane, Op, Span, Want};
+use crate::wire::frame::Content;
+use crate::wire::{CHUNK_BYTES, Hash, RelPath, Violation};
+
+/// How many blocks a session may have outstanding.
+pub const MOST_OUTSTANDING_BLOCKS: usize = 64;
+
+/// What a block turned out to hold.
+pub enum BlockData<'a> {
+    /// `codec` is `Stored` unless the writer keeps frames. `hash` is that of the decoded bytes.
+    Bytes {
+        codec: Codec,
+        bytes: &'a [u8],
+        hash: Hash,
+    },
+    /// The bytes whose hash [`BlockWriter::held_hash`] gave.
+    Held,
+    Hole,
+}
+
+/// A target that takes each stream's blocks in order, one at a time. Its methods may block.
+pub trait BlockWriter: Send + Sync + 'static {
+    /// See [`Target::KEEPS_FRAMES`].
+    const KEEPS_FRAMES: bool = false;
+
+    /// The hash of what an earlier transfer left in the block's place.
+    fn held_hash(&self, _stream: &RelPath, _block: &Block) -> Option<Hash> {
+        None
+    }
+
+    /// An error ends the session with a [`Halt`]. Written blocks are acknowledged as they are, so
+    /// whoever needs them durable syncs them when the stream is complete.
+    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()>;
+}
+
+/// A block between its arrival and its turn.
+pub struct HeldBlock {
+    content: Content,
+    codec: Codec,
+    buffer: Arc<Buffer>,
+    place: Range<usize>,
+}
+
+/// Makes a [`Target`] of a [`BlockWriter`].
+pub struct Blocks<W> {
+    writer: Arc<W>,
+    /// Where each stream's next block starts. `None` once the source has missed one of its blocks.
+    next_offsets: Mutex<HashMap<RelPath, Option<u64>>>,
+}
+
+impl<W: BlockWriter> Blocks<W> {
+    pub fn new(writer: Arc<W>) -> Self {
+        Self { writer, next_offsets: Mutex::default() }
+    }
+
+    /// How much of a stream was written. `None` if part of it was missed.
+    pub fn written_bytes(&self, stream: &RelPath) -> Option<u64> {
+        self.next_offsets.lock().get(stream).copied().unwrap_or(Some(0))
+    }
+
+    fn publish_one(&self, op: &Op, held: Option<&HeldBlock>) -> Result<()> {
+        let stream = &op.path;
+        let Action::Block(block) = &op.action else {
+            self.next_offsets.lock().insert(stream.clone(), None);
+            return Ok(());
+        };
+        let Some(offset) = self.written_bytes(stream) else { return Ok(()) };
+        ensure!(offset == block.offset, Violation("a block is out of sequence"));
+        let held = held.ok_or(Violation("a block did not come in one piece"))?;
+        let data = match held.content {
+            Content::Data(hash) => {
+                BlockData::Bytes { codec: held.codec, bytes: &held.buffer[held.place.clone()], hash }
+            }
+            Content::Same => BlockData::Held,
+            Content::Hole => BlockData::Hole,
+        };
+        self.writer.write(stream, block, data)?;
+        self.next_offsets.lock().insert(stream.clone(), Some(block.range().end));
+        Ok(())
+    }
+}
+
+impl<W: BlockWriter> Target for Blocks<W> {
+    type State = OnceLock<HeldBlock>;
+    type Unsynced = ();
+
+    const KEEPS_FRAMES: bool = W::KEEPS_FRAMES;
+
+    fn check(&self, op: &Op) -> Result<(), Violation> {
+        match op.action {
+            Action::Block(_) | Action::Missed => Ok(()),
+            _ => Err(Violation("only blocks can be sent here")),
+        }
+    }
+
+    fn prepare(&self, batch: &[Attempt<Self>], wants: &mut dyn Wants<Self::State>) {
+        for incoming in batch {
+            let op = &incoming.offer.op;
+            let Action::Block(block) = &op.action else { continue };
+            let hash = if block.bytes <= CHUNK_BYTES { self.writer.held_hash(&op.path, block) } else { None };
+            let spans = vec![Span { length: block.bytes, hash }];
+            wants.push(
+                incoming,
+                Want { transfer: incoming.offer.transfer, from: 0, size: block.bytes, spans, last: true },
+            );
+            wants.flush();
+        }
+    }
+
+    async fn write(self: &Arc<Self>, frame: ReceivedFrame<Self::State>) {
+        let buffer = Arc::new(frame.buffer);
+        for delivery in frame.deliveries {
+            if delivery.incoming.bounds() == Some(delivery.extent.range) {
+                let content = delivery.extent.content;
+                let held = HeldBlock { content, codec: frame.codec, buffer: buffer.clone(), place: delivery.place };
+                delivery.incoming.state.get_or_init(|| held);
+            }
+        }
+    }
+
+    fn publish(&self, lane: Lane, batch: &[Attempt<Self>]) -> Published<()> {
+        let mut published = Published::default();
+        for incoming in batch {
+            let op = &incoming.offer.op;
+            if let Err(error) = self.publish_one(op, incoming.state.get()) {
+                let halt = Halt::new(lane, &op.path, format_args!("{error:#}"));
+                published.stop = Some(Stop::Halt { halt, lacks_space: false });
+                break;
+            }
+            published.count += 1;
+        }
+        published
+    }
+}
+
+/// The origin of a block that is a hole.
+pub struct Hole;
+
+impl Origin for Hole {
+    fn read(&self, _offset: u64, bytes: &mut [u8]) -> Result<(), Spoil> {
+        bytes.fill(0);
+        Ok(())
+    }
+
+    fn data_after(&self, _offset: u64) -> Option<Range<u64>> {
+        None
+    }
+}
+
+/// Offers blocks to a session as fast as its window allows. It lives on the session's thread.
+pub struct Feed {
+    pub source: Source,
+    places: Semaphore,
+    /// One for each outstanding block, oldest first.
+    receipts: RefCell<VecDeque<oneshot::Sender<Option<String>>>>,
+}
+
+/// Word that a block was written, once it is.
+pub struct BlockReceipt(oneshot::Receiver<Option<String>>);
+
+impl BlockReceipt {
+    /// `Failed` means that the block's origin could not be read.
+    pub async fn written(self) -> Result<(), AskError> {
+        match self.0.await {
+            Ok(None) => Ok(()),
+            Ok(Some(fault)) => Err(AskError::Failed(fault)),
+            Err(_) => Err(AskError::Disconnected),
+        }
+    }
+}
+
+impl Feed {
+    /// `window` is the sink's.
+    pub fn new(source: Source, window: usize) -> Self {
+        Self { source, places: Semaphore::new(window.clamp(1, MOST_OUTSTANDING_BLOCKS)), receipts: RefCell::default() }
+    }
+
+    /// Waits for a place in the window. The origin's offsets count from the block's first byte.
+    pub async fn offer(&self, stream: &RelPath, block: Block, origin: Arc<dyn Origin>) -> BlockReceipt {
+        let (written, receipt) = oneshot::channel();
+        if let Ok(place) = self.places.acquire().await {
+            place.forget();
+            self.receipts.borrow_mut().push_back(written);
+            let op = Op::new(stream.clone(), 0, Action::Block(block));
+            self.source
+                .submit(Lane::Ordered, vec![Submission { op, origin: Some(origin), fault: None, holds_lane: false }]);
+        }
+        BlockReceipt(receipt)
+    }
+
+    /// Pass on what the session's driver says has finished.
+    pub fn note_finished(&self, finished: Vec<Finished>) {
+        self.places.add_permits(finished.len());
+        for operation in finished {
+            if let Some(receipt) = self.receipts.borrow_mut().pop_front() {
+                let _ = receipt.send(operation.fault);
+            }
+        }
+    }
+
+    /// Call when the session has ended. Every receipt, now and later, then says so.
+    pub fn close(&self) {
+        self.places.close();
+        self.receipts.borrow_mut().clear();
+    }
+}

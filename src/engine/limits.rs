@@ -1,0 +1,15 @@
+//! Figures that both ends of a session use.
+
+use std::time::Duration;
+
+/// How often a long file gets a line in the transfer logs.
+pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+
+/// How many operations a lane may have outstanding, when this many sessions share the process.
+///
+/// The limit on open files decides, because each operation holds a file open at both ends.
+pub fn window_for(sessions: usize) -> usize {
+    const KEPT_FOR_SOCKETS: u64 = 700;
+    let spare = crate::io::sys::raise_open_file_limit().saturating_sub(KEPT_FOR_SOCKETS);
+    (spare / (3 * sessions.max(1) as u64)).clamp(16, 8192) as usize
+}

@@ -1,0 +1,78 @@
+//! Starts the engine's I/O threads, on the cores and the back end that the parameters name.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Result, bail};
+use parking_lot::Mutex;
+
+use crate::config::{Affinity, BackendChoice, Config};
+use crate::io::{self, Backend, IoThread, cores};
+
+/// Where I/O threads run, and on which back end.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub backend: Backend,
+    /// Empty for no pinning.
+    cores: Vec<usize>,
+}
+
+fn choose_backend(choice: BackendChoice) -> Result<Backend> {
+    if choice == BackendChoice::Epoll {
+        return Ok(Backend::Epoll);
+    }
+    match io::probe_ring() {
+        Ok(()) => Ok(Backend::IoUring),
+        Err(error) if choice == BackendChoice::Auto => {
+            tracing::info!("using epoll, because io_uring cannot be set up: {error}");
+            Ok(Backend::Epoll)
+        }
+        Err(error) => bail!("io_uring cannot be set up: {error}; set IO_BACKEND=auto to fall back to epoll"),
+    }
+}
+
+impl Placement {
+    pub fn new(config: &Config) -> Result<Self> {
+        let allowed = cores::allowed();
+        let cores = match &config.cpu_affinity {
+            Affinity::Auto => allowed.to_vec(),
+            Affinity::Off => Vec::new(),
+            Affinity::Cores(cores) => cores.clone(),
+        };
+        if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
+            bail!("CPU_AFFINITY names core {core}, which this process may not use; choose among {allowed:?}, or auto");
+        }
+        Ok(Self { backend: choose_backend(config.io_backend)?, cores })
+    }
+
+    /// Starts a thread on the core whose turn it is.
+    pub(super) fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<IoThread>> {
+        let core = turn.checked_rem(self.cores.len()).map(|index| self.cores[index]);
+        IoThread::start(name, core, self.backend).map(Arc::new)
+    }
+}
+
+/// Receiver threads, each of which exists while some peer has a stream of its number.
+pub struct Receivers {
+    placement: Placement,
+    running: Mutex<HashMap<u8, Weak<IoThread>>>,
+}
+
+impl Receivers {
+    pub fn new(placement: &Placement) -> Self {
+        // Receivers take cores from the last one down, so that two ends on one host do not start on the same core.
+        let cores = placement.cores.iter().rev().copied().collect();
+        Self { placement: Placement { backend: placement.backend, cores }, running: Mutex::default() }
+    }
+
+    pub(super) fn thread_for(&self, stream: u8) -> std::io::Result<Arc<IoThread>> {
+        let number = stream.max(1);
+        let mut running = self.running.lock();
+        if let Some(thread) = running.get(&number).and_then(Weak::upgrade) {
+            return Ok(thread);
+        }
+        let thread = self.placement.start(format!("pts-recv-{number}"), usize::from(number - 1))?;
+        running.insert(number, Arc::downgrade(&thread));
+        Ok(thread)
+    }
+}

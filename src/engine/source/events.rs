@@ -1,0 +1,115 @@
+//! What other threads tell a source's coordinator.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::engine::origin::{Origin, Renewal, Spoil};
+use crate::wire::control::{FrameId, Halt, Lane, Op, StreamId, TransferId};
+use crate::wire::frame::Header;
+use crate::wire::request::{Answer, Call};
+
+/// An operation for a source to offer.
+pub struct Submission {
+    pub op: Op,
+    pub origin: Option<Arc<dyn Origin>>,
+    /// Why the operation was `Missed`.
+    pub fault: Option<String>,
+    /// Later operations must wait if the origin cannot be read for now.
+    pub holds_lane: bool,
+}
+
+impl Submission {
+    /// An operation that carries no bytes.
+    pub fn plain(op: Op) -> Self {
+        Self { op, origin: None, fault: None, holds_lane: true }
+    }
+
+    pub fn with_bytes(op: Op, origin: impl Origin + 'static) -> Self {
+        Self { origin: Some(Arc::new(origin)), ..Self::plain(op) }
+    }
+
+    pub fn with_fault(self, fault: Option<String>) -> Self {
+        Self { fault, ..self }
+    }
+
+    pub fn carries_bytes(&self) -> bool {
+        self.origin.is_some()
+    }
+}
+
+/// A request for the sink, and where its answer goes.
+pub(super) struct Question {
+    pub call: Call,
+    pub answer: oneshot::Sender<Result<Answer, String>>,
+}
+
+pub(super) struct OpenStream {
+    /// The stream carries the urgent lane.
+    pub is_express: bool,
+    pub socket: Arc<OwnedFd>,
+    /// What the peer's TCP had acknowledged at the last sample.
+    pub acked_bytes: u32,
+    /// Dropping this closes the stream.
+    pub _keep_open: oneshot::Sender<()>,
+}
+
+pub(super) enum SourceEvent {
+    Submit(Lane, Vec<Submission>),
+    Ask(Question),
+    /// An encoded note for the sink's owner.
+    Tell(Vec<u8>),
+    StreamUp(StreamId, OpenStream),
+    StreamDown(StreamId),
+    Taken(FrameId, StreamId),
+    Sent(StreamId, Header),
+    Dropped(FrameId),
+    Spoiled(TransferId, Spoil),
+    /// An origin cannot be read for now, and nothing may overtake it.
+    Halted(Halt),
+    /// The next attempt at a suspended operation, or why there is none.
+    Renewed {
+        lane: Lane,
+        number: u64,
+        outcome: Result<Renewal, String>,
+    },
+}
+
+/// Unbounded in type only: the window and the frame budget bound what can be waiting.
+#[derive(Clone)]
+pub(super) struct EventSender(pub mpsc::UnboundedSender<SourceEvent>);
+
+impl EventSender {
+    /// An event for a session that has ended is dropped, because nothing waits for it.
+    pub fn send(&self, event: SourceEvent) {
+        let _ = self.0.send(event);
+    }
+}
+
+/// A frame's claim to be sent. If the claim is dropped unused, the frame is planned again.
+pub(super) struct FrameClaim {
+    frame: FrameId,
+    events: EventSender,
+    is_used: bool,
+}
+
+impl FrameClaim {
+    pub fn new(frame: FrameId, events: EventSender) -> Self {
+        Self { frame, events, is_used: false }
+    }
+
+    pub fn use_on(mut self, stream: StreamId) -> FrameId {
+        self.is_used = true;
+        self.events.send(SourceEvent::Taken(self.frame, stream));
+        self.frame
+    }
+}
+
+impl Drop for FrameClaim {
+    fn drop(&mut self) {
+        if !self.is_used {
+            self.events.send(SourceEvent::Dropped(self.frame));
+        }
+    }
+}

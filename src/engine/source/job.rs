@@ -1,0 +1,231 @@
+//! One frame on its way to a stream: read, hashed and compressed, unless another session has done that.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::encode::{MethodChoice, encode_for_the_wire, encode_to_keep};
+use super::events::FrameClaim;
+use super::read::{RawPieces, read};
+use crate::codec::{Codec, Method};
+use crate::engine::origin::{Clearance, FrameCell, OriginPiece, Packed, Payload, Sharing, Spoil};
+use crate::io::{Buffer, Queue, blocking};
+use crate::session::Treatment;
+use crate::telemetry::latency::{Stage, record};
+use crate::wire::frame::Content;
+use crate::wire::hash;
+
+/// How far apart, in frames, two subordinates may be and still share the work.
+const RECENT_FRAMES: usize = 32;
+
+pub(super) struct FrameJob {
+    pub claim: FrameClaim,
+    pub pieces: Vec<OriginPiece>,
+    pub choice: MethodChoice,
+    /// The sink could not decode this frame, so it goes uncompressed and unshared.
+    pub is_plain: bool,
+    pub recent: Option<Arc<RecentFrames>>,
+    /// A sender that finds this empty does the work itself.
+    pub packed: Option<Arc<Packed>>,
+    /// The session's ring to its senders.
+    pub onward: Weak<Queue<FrameJob>>,
+    pub queued_at: Instant,
+}
+
+#[derive(PartialEq)]
+struct PieceKey {
+    origin: u64,
+    range: Range<u64>,
+    treatment: Treatment,
+}
+
+#[derive(PartialEq)]
+struct FrameKey {
+    /// `None` for `AUTO`.
+    method: Option<Method>,
+    pieces: Vec<PieceKey>,
+}
+
+/// The latest frames, so that subordinates in step cost one read and one compression.
+#[derive(Default)]
+pub(super) struct RecentFrames(Mutex<VecDeque<(FrameKey, Arc<FrameCell>)>>);
+
+impl RecentFrames {
+    fn cell(&self, key: FrameKey) -> Arc<FrameCell> {
+        let mut recent = self.0.lock();
+        if let Some((_, cell)) = recent.iter().find(|(other, _)| *other == key) {
+            return cell.clone();
+        }
+        recent.truncate(RECENT_FRAMES - 1);
+        let cell = Arc::<FrameCell>::default();
+        recent.push_front((key, cell.clone()));
+        cell
+    }
+}
+
+/// Pieces that were read and hashed. The bytes to send lie together at the start of the buffer.
+struct HashedPieces {
+    buffer: Buffer,
+    length: usize,
+    contents: Vec<Result<Content, Spoil>>,
+}
+
+async fn read_and_hash(pieces: &[OriginPiece]) -> HashedPieces {
+    let started = Instant::now();
+    let RawPieces { mut buffer, places } = read(pieces).await;
+    record(Stage::Read, started.elapsed());
+    let mut length = 0;
+    let mut examine = |piece: &OriginPiece, place: Range<usize>| {
+        let hash = hash(&buffer[place.clone()]);
+        match piece.treatment {
+            Treatment::Hole => Content::Hole,
+            Treatment::Compare(theirs) if theirs == hash => Content::Same,
+            Treatment::Compare(_) | Treatment::Send => {
+                if place.start != length {
+                    buffer.copy_within(place.clone(), length);
+                }
+                length += place.len();
+                Content::Data(hash)
+            }
+        }
+    };
+    let contents = pieces.iter().zip(places).map(|(piece, place)| Ok(examine(piece, place?))).collect();
+    HashedPieces { buffer, length, contents }
+}
+
+impl HashedPieces {
+    async fn for_the_wire(self, choice: &MethodChoice) -> Arc<Packed> {
+        let payload = encode_for_the_wire(self.buffer, self.length, choice).await;
+        Arc::new(Packed { payload, contents: self.contents })
+    }
+
+    async fn for_keeping(self, choice: &MethodChoice) -> Arc<Packed> {
+        let payload = encode_to_keep(self.buffer, self.length, choice).await;
+        Arc::new(Packed { payload, contents: self.contents })
+    }
+}
+
+impl FrameJob {
+    pub async fn pack(&self) -> Arc<Packed> {
+        let mut packed = match self.kept_cell() {
+            Some(cell) => self.pack_to_keep(cell).await,
+            None => self.pack_or_share().await,
+        };
+        // The payload holds pieces that were refused after they were read. Their reads now fail at once.
+        while !self.is_cleared(&packed).await {
+            packed = self.pack_alone().await;
+        }
+        packed
+    }
+
+    async fn pack_alone(&self) -> Arc<Packed> {
+        read_and_hash(&self.pieces).await.for_the_wire(&self.choice).await
+    }
+
+    async fn pack_or_share(&self) -> Arc<Packed> {
+        let Some(cell) = self.recent_cell() else { return self.pack_alone().await };
+        let packed = cell.packed.get_or_init(|| self.pack_alone()).await.clone();
+        // A failure is not shared, because the next attempt may succeed.
+        if packed.contents.iter().all(Result::is_ok) { packed } else { self.pack_alone().await }
+    }
+
+    fn recent_cell(&self) -> Option<Arc<FrameCell>> {
+        let recent = self.recent.as_ref()?;
+        let key = |piece: &OriginPiece| match piece.origin.sharing() {
+            Sharing::Recent(origin) => {
+                Some(PieceKey { origin, range: piece.range.clone(), treatment: piece.treatment })
+            }
+            Sharing::Never | Sharing::Kept(_) => None,
+        };
+        let pieces = self.pieces.iter().map(key).collect::<Option<_>>()?;
+        let method = if let MethodChoice::Fixed(method) = self.choice { Some(method) } else { None };
+        Some(recent.cell(FrameKey { method, pieces }))
+    }
+
+    fn kept_cell(&self) -> Option<&FrameCell> {
+        match (&self.pieces[..], self.is_plain) {
+            ([piece], false) => {
+                if let Sharing::Kept(cell) = piece.origin.sharing() {
+                    Some(cell)
+                } else {
+                    None
+                }
+            }
+            _ => None,
+        }
+    }
+
+    async fn pack_to_keep(&self, cell: &FrameCell) -> Arc<Packed> {
+        let Treatment::Compare(theirs) = self.pieces[0].treatment else {
+            let packing = async || read_and_hash(&self.pieces).await.for_keeping(&self.choice).await;
+            return cell.packed.get_or_init(packing).await.clone();
+        };
+        let packed = match cell.packed.get() {
+            Some(packed) => packed,
+            None => {
+                let hashed = read_and_hash(&self.pieces).await;
+                // That this sink has the bytes says nothing of the others, so the cell stays empty.
+                if matches!(hashed.contents[..], [Ok(Content::Same)]) {
+                    return hashed.for_keeping(&self.choice).await;
+                }
+                cell.packed.get_or_init(|| hashed.for_keeping(&self.choice)).await
+            }
+        };
+        match packed.contents[..] {
+            [Ok(Content::Data(ours))] if ours == theirs => {
+                let payload = Payload::new(Codec::Stored, Buffer::take(), 0);
+                Arc::new(Packed { payload, contents: vec![Ok(Content::Same)] })
+            }
+            _ => packed.clone(),
+        }
+    }
+
+    /// Asks each piece's origin whether the piece may go.
+    async fn is_cleared(&self, packed: &Packed) -> bool {
+        let mut are_all_cleared = true;
+        for (piece, content) in self.pieces.iter().zip(&packed.contents) {
+            let hash = match (content, piece.treatment) {
+                (Err(_), _) => continue,
+                (Ok(Content::Data(hash)), _) => Some(*hash),
+                (Ok(Content::Same), Treatment::Compare(hash)) => Some(hash),
+                (Ok(_), _) => None,
+            };
+            are_all_cleared &= match piece.origin.note_packed(piece, hash) {
+                Clearance::Granted => true,
+                Clearance::Refused => false,
+                Clearance::NeedsConfirmation => {
+                    let piece = piece.clone();
+                    blocking(move || piece.origin.confirm(&piece)).await
+                }
+            };
+        }
+        are_all_cleared
+    }
+
+    async fn pack_and_pass_on(mut self) {
+        if let Some(onward) = self.onward.upgrade() {
+            self.packed = Some(self.pack().await);
+            self.queued_at = Instant::now();
+            // A job that does not fit is dropped, which has its frame planned again.
+            let _ = onward.push(self);
+        }
+    }
+}
+
+/// One task of a compressor thread.
+pub(super) async fn compress(jobs: Arc<Queue<FrameJob>>) {
+    loop {
+        let job = jobs.pop().await;
+        record(Stage::ReadQueue, job.queued_at.elapsed());
+        if job.kept_cell().is_some_and(|cell| cell.is_claimed.swap(true, Relaxed)) {
+            // Waiting here for another thread's work would leave this core idle.
+            tokio::task::spawn_local(job.pack_and_pass_on());
+        } else {
+            job.pack_and_pass_on().await;
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Decides how each complete file meets what is at its path, and gets it ready for that. Nothing becomes visible here.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::destination::{Destination, InheritanceCache};
+use super::state::{Basis, FileAttempt};
+use crate::store::attributes::{self, Inheritance, Shortfalls};
+use crate::store::{Doing, Error, Result, Unsynced, content, stat_of};
+use crate::telemetry::latency::{Stage, record};
+use crate::wire::control::{Action, FileOffer};
+use crate::wire::{Kind, Stat};
+
+/// Up to this size a new tail is copied onto the old file, so that its readers keep following it.
+const MOST_COPIED_TAIL_BYTES: u64 = 64 << 20;
+
+pub enum Assembly {
+    /// What is at the path changed while the bytes travelled.
+    Redo,
+    /// The old file has the right bytes already.
+    Adopt(File),
+    /// The old file is a prefix, and the staged one has the rest.
+    Extend,
+    /// The staged file is whole and synced, and can take the old one's place.
+    Replace(Replacement),
+}
+
+pub struct Replacement {
+    pub old_is_prefix: bool,
+    /// How the staged file looks with its attributes set.
+    pub stat: Stat,
+    /// What its directory handed down when they were set.
+    pub(super) inherited: Inheritance,
+    pub(super) shortfalls: Shortfalls,
+}
+
+/// Returns, for each operation of a batch, how its file is ready if it is a whole file.
+pub(super) fn assemble_and_sync(
+    destination: &Destination,
+    batch: &[Arc<FileAttempt>],
+) -> Result<Vec<Result<Option<Assembly>>>> {
+    let mut unsynced = Unsynced::default();
+    let mut inheritance = InheritanceCache::new(destination);
+    let mut assemble_one = |incoming: &Arc<FileAttempt>| {
+        if let Some(fault) = incoming.fault() {
+            return Err(fault.clone());
+        }
+        let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis()) else { return Ok(None) };
+        let assembly = assemble(destination, &mut inheritance, incoming, offer, basis)?;
+        if let (Assembly::Replace(_), Some(staged)) = (&assembly, incoming.staged()) {
+            unsynced.add_file(&incoming.offer.op.path, staged.file.clone());
+        }
+        Ok(Some(assembly))
+    };
+    let assemblies = batch.iter().map(&mut assemble_one).collect();
+    if !unsynced.is_empty() {
+        let started = Instant::now();
+        if let Err(error) = unsynced.sync() {
+            // After a failed sync the page cache shows bytes that the disk lacks, so none may be resumed.
+            batch.iter().for_each(|incoming| incoming.discard());
+            return Err(error);
+        }
+        record(Stage::Sync, started.elapsed());
+    }
+    Ok(assemblies)
+}
+
+fn assemble(
+    destination: &Destination,
+    inheritance: &mut InheritanceCache<'_>,
+    incoming: &FileAttempt,
+    offer: &FileOffer,
+    Basis { old, size }: Basis,
+) -> Result<Assembly> {
+    let path = &incoming.offer.op.path;
+    let mut old_is_prefix = false;
+    if let Some(old) = old.filter(|old| old.kind == Kind::File) {
+        match destination.open_old(path) {
+            Ok(Some((old_file, now))) if now == old => match use_old_file(destination, incoming, old_file, &old, size)?
+            {
+                OldFile::Stays(assembly) => return Ok(assembly),
+                OldFile::Goes { is_prefix } => old_is_prefix = is_prefix,
+            },
+            // A file that we may not read can still be replaced, if none of it is needed.
+            Ok(None) if incoming.state.progress.lock().reused.is_empty() => {}
+            Err(error) if !error.is_absence() => return Err(error),
+            _ => return Ok(Assembly::Redo),
+        }
+    }
+    let staged = incoming.stage(destination)?;
+    if offer.sparse {
+        staged.file.set_len(size).doing("stage", path)?;
+    }
+    let inherited = inheritance.of(path)?.clone();
+    let shortfalls =
+        attributes::apply(&staged.file, &offer.attributes, &inherited).doing("set the attributes of", path)?;
+    let stat = stat_of(&staged.file).doing("look at", path)?;
+    if stat.size != size {
+        incoming.discard();
+        let cause = format!("it was put together with {} bytes instead of {size}", stat.size);
+        return Err(Error::new("publish", path, io::Error::other(cause)).generalised());
+    }
+    Ok(Assembly::Replace(Replacement { old_is_prefix, stat, inherited, shortfalls }))
+}
+
+enum OldFile {
+    Stays(Assembly),
+    /// All that the new file shares with the old one is now in the staged file.
+    Goes {
+        is_prefix: bool,
+    },
+}
+
+/// Whether we may change the file itself, and not only replace it.
+fn is_ours_to_change(file: &Stat) -> bool {
+    let user = rustix::process::geteuid();
+    user.is_root() || user.as_raw() == file.meta.uid
+}
+
+fn use_old_file(
+    destination: &Destination,
+    incoming: &FileAttempt,
+    old_file: File,
+    old: &Stat,
+    size: u64,
+) -> Result<OldFile> {
+    let path = &incoming.offer.op.path;
+    // A batch that stops short is assembled again, so nothing here may be used up.
+    let reused = incoming.state.progress.lock().reused.clone();
+    if old.size == size && reused.gaps(&(0..size)).next().is_none() {
+        return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
+    }
+    let staged = incoming.stage(destination)?;
+    staged.file.set_len(size).doing("stage", path)?;
+    let is_equal = |gap| content::equal(&old_file, &staged.file, gap).unwrap_or(false);
+    let is_prefix = old.size <= size && reused.gaps(&(0..old.size)).all(is_equal);
+    if is_prefix && old.size == size {
+        return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
+    }
+    let may_extend = is_prefix && destination.guard.extends_in_place() && is_ours_to_change(old);
+    if may_extend && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
+        return Ok(OldFile::Stays(Assembly::Extend));
+    }
+    for range in reused {
+        if staged.resumed {
+            staged.clear(range.clone()).inspect_err(|_| incoming.discard()).doing("patch", path)?;
+        }
+        content::copy(&old_file, &staged.file, range).doing("patch", path)?;
+    }
+    Ok(OldFile::Goes { is_prefix })
+}

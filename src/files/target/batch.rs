@@ -1,0 +1,54 @@
+//! What a published batch leaves to be synced, and then logged.
+
+use std::time::Instant;
+
+use super::destination::Destination;
+use super::state::FileAttempt;
+use crate::store::Unsynced;
+use crate::telemetry::Moved;
+use crate::wire::RelPath;
+use crate::wire::control::Action;
+
+/// A line for the transfer log, which is written once the file is durable.
+pub(super) struct Arrival {
+    verb: &'static str,
+    path: RelPath,
+    size_bytes: u64,
+    moved: Moved,
+    started: Instant,
+}
+
+impl Arrival {
+    /// `None` for an operation that carried nothing worth a line.
+    pub fn of(incoming: &FileAttempt) -> Option<Self> {
+        let range = incoming.bounds()?;
+        let op = &incoming.offer.op;
+        let verb = match op.action {
+            Action::File(_) => "received",
+            _ if range.is_empty() => return None,
+            _ => "appended",
+        };
+        let inflow = incoming.inflow();
+        let started = inflow.started.unwrap_or_else(Instant::now);
+        Some(Self { verb, path: op.path.clone(), size_bytes: range.end, moved: inflow.moved, started })
+    }
+
+    pub fn kept(place: RelPath, size_bytes: u64) -> Self {
+        Self { verb: "kept", path: place, size_bytes, moved: Moved::default(), started: Instant::now() }
+    }
+}
+
+/// All that is visible and not yet durable in one lane. `N` is what the rules have noted of it.
+#[derive(Default)]
+pub struct Unacknowledged<N> {
+    pub(super) unsynced: Unsynced,
+    pub(super) arrivals: Vec<Arrival>,
+    pub(super) notes: N,
+}
+
+pub(super) fn log_arrivals(destination: &Destination, arrivals: &[Arrival]) {
+    destination.log.write(arrivals.iter().map(|Arrival { verb, path, size_bytes, moved, started }| {
+        let moved = Moved { took: started.elapsed(), ..*moved };
+        format!("{verb} from={} size={size_bytes} {moved} path={path}", destination.peer)
+    }));
+}

@@ -1,0 +1,19 @@
+//! A tree of files as the engine's target. Each file is staged beside its place, and then renamed into it.
+//!
+//! This folder has the mechanics. What may be overwritten, and what is recorded, is decided by [`TreeRules`]:
+//! `replication/subordinate/replica/` has a replica's, and `copy/directory.rs` a plain directory's.
+
+mod assemble;
+mod batch;
+mod destination;
+mod prepare;
+mod publisher;
+mod state;
+mod tree_target;
+mod write;
+
+pub use assemble::Assembly;
+pub use destination::{Destination, Guard};
+pub use publisher::{Applied, Obstacle, Publisher, StaleJournal, require_moved};
+pub use state::FileAttempt;
+pub use tree_target::{Ready, TreeRules, TreeTarget};

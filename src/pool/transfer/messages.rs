@@ -1,0 +1,121 @@
+//! The hellos that open the pool's sessions, and what the two ends say besides blocks.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::pool::catalogue::Lease;
+use crate::pool::format::Checksum;
+use crate::pool::records::{Contents, CopyName, Id};
+use crate::wire::RelPath;
+use crate::wire::hello::{Greeter, Token};
+use crate::wire::request::request;
+
+/// The most copies that one hello or request names. So many still fit a message.
+pub const COPIES_AT_ONCE: usize = 4096;
+
+/// A stream of blocks is named by a number that the dialling end chooses.
+pub fn stream_name(number: usize) -> RelPath {
+    RelPath::new(number.to_string()).expect("digits are a legal name")
+}
+
+pub fn stream_number(name: &RelPath) -> Result<usize> {
+    str::from_utf8(name.as_bytes()).ok().and_then(|digits| digits.parse().ok()).context("a stream has no number")
+}
+
+/// Opens a session in which the caller sends new segments, each as the stream of its index.
+#[derive(Serialize, Deserialize)]
+pub struct StoreSegments {
+    pub worker: Id,
+    pub session: Token,
+    /// The same for each run of the same command, so that a run finds what an earlier one left.
+    pub resume_key: u64,
+    /// The worker renews the caller's lease too, because the caller's renewals queue behind its data.
+    pub lease: Lease,
+}
+request!(Greeter: StoreSegments => ReadyToStore);
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadyToStore {
+    /// An earlier run left frames here, so blocks are worth comparing.
+    pub has_earlier_frames: bool,
+}
+
+/// The service of a worker in a [`StoreSegments`] session.
+pub enum IntakeService {}
+
+/// A segment is complete. Sync it, and say what it holds.
+#[derive(Serialize, Deserialize)]
+pub struct SealSegment {
+    pub index: usize,
+    /// The `DataHash` of what the caller read.
+    pub data_hash: Checksum,
+}
+request!(IntakeService: SealSegment => Contents);
+
+/// Make these copies of sealed segments, if their intent is still open.
+#[derive(Serialize, Deserialize)]
+pub struct AdmitSegments {
+    pub intent: Id,
+    pub copies: Vec<CopyName>,
+}
+request!(IntakeService: AdmitSegments => ());
+
+/// The put has failed for good, so keep nothing for another run.
+#[derive(Serialize, Deserialize)]
+pub struct DiscardSegments;
+request!(IntakeService: DiscardSegments => ());
+
+/// How a copy travels.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum CopyForm {
+    /// As the segment's data. Stored frames go on the wire as they are, and the sink decodes them.
+    Data,
+    /// As the bytes of its file, which no codec touches.
+    Verbatim,
+}
+
+impl CopyForm {
+    pub fn stream_bytes(self, contents: Contents) -> u64 {
+        match self {
+            Self::Data => contents.raw_bytes,
+            Self::Verbatim => contents.stored_bytes,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct WantedCopy {
+    pub stream: usize,
+    pub copy: CopyName,
+    /// The caller may have some of its blocks already.
+    pub compare: bool,
+}
+
+/// Opens a session in which the worker sends copies, and tells a [`CopySent`] for each.
+#[derive(Serialize, Deserialize)]
+pub struct SendCopies {
+    pub worker: Id,
+    pub session: Token,
+    pub form: CopyForm,
+    pub copies: Vec<WantedCopy>,
+    /// How many blocks may be outstanding.
+    pub window: usize,
+    pub bytes_per_second: Option<u64>,
+    /// The caller's name, if it is a worker that makes a move.
+    pub mover: Option<String>,
+}
+request!(Greeter: SendCopies => ());
+
+/// Every block of a stream has been written, or no more will come.
+#[derive(Serialize, Deserialize)]
+pub struct CopySent {
+    pub stream: usize,
+    pub outcome: Result<(), SendFault>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum SendFault {
+    /// See `CopyFault::Miscoded`.
+    Miscoded,
+    Other(String),
+}

@@ -1,0 +1,214 @@
+//! Gets segments from their holders: one session with each, and the next holder for whatever fails.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::SetOnce;
+
+use super::messages::{COPIES_AT_ONCE, CopyForm, CopySent, SendCopies, SendFault, WantedCopy, stream_name};
+use super::stall::{TRANSFER_SILENCE_LIMIT, until_stuck};
+use crate::engine::blocks::{BlockWriter, Blocks, MOST_OUTSTANDING_BLOCKS};
+use crate::engine::sink::Sink;
+use crate::engine::source::Ended;
+use crate::engine::{End, Receivers, StreamPlan, hold_streams};
+use crate::pool::frames::CopyFault;
+use crate::pool::net::{DIAL_PATIENCE, Net, stuck};
+use crate::pool::requests::{Contact, Sources};
+use crate::pool::world::World;
+use crate::wire::one_line;
+
+const MOST_SESSIONS: usize = 16;
+/// All sessions of a pull together have about so many blocks outstanding, which bounds its memory.
+const OUTSTANDING_BLOCKS: usize = 96;
+
+/// Takes the streams of a pull. A stream starts again from 0 if its holder fails.
+pub trait SegmentWriter: BlockWriter {
+    const FORM: CopyForm;
+
+    /// Whether the writer may have some of the stream's blocks already.
+    fn has_earlier_bytes(&self, _stream: usize) -> bool {
+        false
+    }
+
+    /// Whether a stream that is complete is also right.
+    fn is_intact(&self, _stream: usize) -> bool {
+        true
+    }
+}
+
+pub struct Puller<'a> {
+    pub net: &'a Net,
+    pub receivers: &'a Arc<Receivers>,
+    pub stream_count: u8,
+    /// For all holders together, which are then read one after another.
+    pub bytes_per_second: Option<u64>,
+    /// This worker's name, if the pull is for a move.
+    pub mover: Option<&'a str>,
+    /// Hears of bytes as they arrive.
+    pub on_progress: &'a dyn Fn(u64),
+}
+
+/// What one session is to fetch.
+struct Errand {
+    holder: Contact,
+    copies: Vec<WantedCopy>,
+}
+
+/// The streams that are not in yet.
+struct Outstanding {
+    untried: BTreeMap<usize, Sources>,
+    faults: BTreeMap<usize, Vec<anyhow::Error>>,
+    errands: VecDeque<Errand>,
+}
+
+impl Outstanding {
+    /// Gives the stream to its best untried holder, if it has one.
+    fn assign(&mut self, net: &Net, stream: usize, compare: bool) {
+        let Some(sources) = self.untried.get_mut(&stream).filter(|sources| !sources.is_empty()) else { return };
+        net.prefer_reachable(sources);
+        let (holder, copy) = sources.remove(0);
+        let wanted = WantedCopy { stream, copy, compare };
+        match self.errands.iter_mut().rfind(|errand| errand.holder.id == holder.id) {
+            Some(errand) if errand.copies.len() < COPIES_AT_ONCE => errand.copies.push(wanted),
+            _ => self.errands.push_back(Errand { holder, copies: vec![wanted] }),
+        }
+    }
+}
+
+impl Puller<'_> {
+    /// Writes each stream from one of its sources. Returns the streams that none gave, with each holder's fault.
+    ///
+    /// An error is the writer's own.
+    pub async fn pull<W: SegmentWriter>(
+        &self,
+        writer: &Arc<W>,
+        wanted: BTreeMap<usize, Sources>,
+    ) -> Result<BTreeMap<usize, Vec<anyhow::Error>>> {
+        let streams: Vec<_> = wanted.keys().copied().collect();
+        let faults = streams.iter().map(|stream| (*stream, Vec::new())).collect();
+        let mut outstanding = Outstanding { untried: wanted, faults, errands: VecDeque::new() };
+        for stream in streams {
+            outstanding.assign(self.net, stream, writer.has_earlier_bytes(stream));
+        }
+        let most_sessions = if self.bytes_per_second.is_some() { 1 } else { MOST_SESSIONS };
+        let window =
+            (OUTSTANDING_BLOCKS / outstanding.errands.len().clamp(1, most_sessions)).min(MOST_OUTSTANDING_BLOCKS);
+        let mut sessions = FuturesUnordered::new();
+        loop {
+            while sessions.len() < most_sessions
+                && let Some(errand) = outstanding.errands.pop_front()
+            {
+                sessions.push(self.run_errand(writer, errand, window));
+            }
+            let Some(outcomes) = sessions.next().await else { return Ok(outstanding.faults) };
+            for (stream, outcome) in outcomes? {
+                match outcome {
+                    Ok(()) => _ = outstanding.faults.remove(&stream),
+                    Err(fault) => {
+                        outstanding.faults.entry(stream).or_default().push(fault);
+                        outstanding.assign(self.net, stream, writer.has_earlier_bytes(stream));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns what became of each stream.
+    async fn run_errand<W: SegmentWriter>(
+        &self,
+        writer: &Arc<W>,
+        errand: Errand,
+        window: usize,
+    ) -> Result<Vec<(usize, Result<()>)>> {
+        let holder = &errand.holder;
+        let target = Arc::new(Blocks::new(writer.clone()));
+        let reports = RefCell::default();
+        let lost = match self.run_session(&target, &errand, window, &reports).await {
+            Ok(Ended { halt: Some(halt), .. }) => return Err(anyhow!(halt.cause)),
+            Ok(Ended { cause, .. }) => io::Error::other(cause),
+            Err(error) => error,
+        };
+        let mut reports = reports.into_inner();
+        if reports.len() < errand.copies.len() {
+            self.net.note_out_of_reach(&holder.address);
+        }
+        let mut outcomes = Vec::new();
+        for &WantedCopy { stream, copy, .. } in &errand.copies {
+            let is_complete = target.written_bytes(&stream_name(stream)) == Some(W::FORM.stream_bytes(copy.contents));
+            let outcome = match reports.remove(&stream) {
+                None => Err(io::Error::new(lost.kind(), lost.to_string()).into()),
+                Some(Err(SendFault::Miscoded)) => Err(CopyFault::Miscoded.into()),
+                Some(Err(SendFault::Other(cause))) => Err(anyhow!(one_line(&cause))),
+                Some(Ok(())) if is_complete && writer.is_intact(stream) => Ok(()),
+                Some(Ok(())) => {
+                    // The holder rereads its copy and has it replaced. If this fails, a scrub finds the damage again.
+                    let _ = self.net.check(holder, &[copy], Vec::new(), true).await;
+                    Err(CopyFault::Damaged.into())
+                }
+            };
+            outcomes.push((stream, outcome.map_err(|fault: anyhow::Error| fault.context(holder.to_string()))));
+        }
+        Ok(outcomes)
+    }
+
+    /// Runs until the holder has reported on every copy, or fails.
+    async fn run_session<W: SegmentWriter>(
+        &self,
+        target: &Arc<Blocks<W>>,
+        errand: &Errand,
+        window: usize,
+        reports: &RefCell<HashMap<usize, Result<(), SendFault>>>,
+    ) -> io::Result<Ended> {
+        let dialer = self.net.dialer(&errand.holder.address)?;
+        let hello = SendCopies {
+            worker: errand.holder.id,
+            session: crate::config::random().map_err(io::Error::other)?,
+            form: W::FORM,
+            copies: errand.copies.clone(),
+            window,
+            bytes_per_second: self.bytes_per_second,
+            mover: self.mover.map(Into::into),
+        };
+        let (sink, driver) = Sink::new(target.clone(), window, self.receivers.clone());
+        let all_reported = SetOnce::new();
+        let on_note = |CopySent { stream, outcome }| {
+            let mut reports = reports.borrow_mut();
+            reports.insert(stream, outcome);
+            if reports.len() >= errand.copies.len() {
+                let _ = all_reported.set(());
+            }
+        };
+        let told_bytes = Cell::new(0);
+        let tell_progress = |bytes| {
+            told_bytes.update(|told| told + bytes);
+            (self.on_progress)(bytes);
+        };
+        let receiving = async {
+            let (control, ()) = dialer.call(dialer.address.port, &hello, DIAL_PATIENCE).await?;
+            self.net.note_reached(&errand.holder.address);
+            let control = control.with_patience(TRANSFER_SILENCE_LIMIT);
+            let is_stuck = Cell::new(false);
+            let stop = async {
+                tokio::select! {
+                    _ = all_reported.wait() => {}
+                    () = until_stuck(&sink, || true, async |bytes| tell_progress(bytes)) => is_stuck.set(true),
+                }
+            };
+            let ended = driver.run(control, stop, async |call| Err(call.unknown().into()), on_note).await;
+            tell_progress(sink.received_bytes() - told_bytes.get());
+            Ok(if is_stuck.get() { Ended { cause: stuck(), ..ended } } else { ended })
+        };
+        let end = Rc::new(SetOnce::new_with(Some(End::Sink(sink.clone()))));
+        tokio::select! {
+            biased;
+            ended = receiving => ended,
+            never = hold_streams(dialer.clone(), hello.session, StreamPlan::on_one_port(self.stream_count), end) => match never {},
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Publishes a replica's operations that carry bytes: whole files and appends.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::ledger_batch::{ExtendedFile, LedgerBatch};
+use crate::files::target::{Applied, Assembly, FileAttempt, Obstacle};
+use crate::store::{Doing, Error, IntentRecord, Result, Trust, content, stat_of};
+use crate::wire::control::{FileOffer, Offer};
+use crate::wire::{Attributes, Hash, Kind, Stat};
+
+impl LedgerBatch<'_, '_> {
+    pub fn file(&mut self, incoming: &FileAttempt, offer: &FileOffer, assembly: Assembly) -> Result<Applied> {
+        let op = &incoming.offer.op;
+        let Some(basis) = incoming.basis() else { return Ok(Applied::Redo) };
+        self.publisher.check_spelling_above(&op.path)?;
+        let found = if basis.old.is_some() { self.look_at(&op.path)? } else { None };
+        if basis.is_outdated_by(found) {
+            return Ok(Applied::Redo);
+        }
+        let stat = match (assembly, found) {
+            (Assembly::Adopt(file), Some(found)) => {
+                incoming.discard();
+                // The file's name may be no more durable than its bytes.
+                self.publisher.editor.parent(&op.path)?;
+                self.adopt(&incoming.offer, file, &found, &offer.attributes)?
+            }
+            (Assembly::Extend, Some(found)) => {
+                self.publisher.editor.parent(&op.path)?;
+                let stat = self.extend(incoming, &found, basis.size, &offer.attributes)?;
+                incoming.discard();
+                stat
+            }
+            (Assembly::Replace(replacement), _) => {
+                let loses_nothing = replacement.old_is_prefix
+                    && found == basis.old
+                    && found.is_some_and(|found| found.kind == Kind::File);
+                let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op, found)? };
+                let Some(stat) = self.publisher.replace(incoming, offer, replacement, found, obstacle)? else {
+                    return Ok(Applied::Redo);
+                };
+                stat
+            }
+            _ => return Ok(Applied::Redo),
+        };
+        self.vouch(op, Some(stat), offer.version, if offer.version == 0 { Trust::Unchecked } else { Trust::Sound });
+        self.drop_stale_journals(op).map(|()| Applied::Done)
+    }
+
+    /// Takes a file that has the right bytes already.
+    fn adopt(
+        &mut self,
+        Offer { lane, op, .. }: &Offer,
+        file: File,
+        found: &Stat,
+        attributes: &Attributes,
+    ) -> Result<Stat> {
+        self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, found.size))?;
+        self.publisher.finish_in_place(&op.path, Arc::new(file), attributes)
+    }
+
+    /// Adds the staged bytes past the file's end, front to back, so that a reader sees a true prefix.
+    fn extend(&mut self, incoming: &FileAttempt, found: &Stat, size: u64, attributes: &Attributes) -> Result<Stat> {
+        let Offer { lane, op, .. } = &incoming.offer;
+        let staged = incoming.stage(self.publisher.destination)?;
+        self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, size))?;
+        let file = Arc::new(self.publisher.editor.open_for_append(&op.path, found)?);
+        let now = stat_of(&file).doing("look at", &op.path)?;
+        if now.inode != found.inode || now.size != found.size {
+            let cause = io::Error::new(io::ErrorKind::ResourceBusy, "something else is writing it");
+            return Err(Error::new("append to", &op.path, cause));
+        }
+        self.notes.extended.push(ExtendedFile { file: file.clone(), old_size: found.size });
+        let copied = content::copy(&staged.file, &file, found.size..size);
+        // The copy leaves out a hole at the end.
+        let grown = copied.and_then(|()| if stat_of(&file)?.size < size { file.set_len(size) } else { Ok(()) });
+        if grown.is_err() {
+            // What did get written is still the master's, to add to or to delete.
+            self.vouch(op, stat_of(&file).ok(), 0, Trust::Stale);
+        }
+        grown.doing("append to", &op.path)?;
+        self.publisher.finish_in_place(&op.path, file, attributes)
+    }
+
+    pub fn append(
+        &mut self,
+        incoming: &FileAttempt,
+        attributes: &Attributes,
+        range: Range<u64>,
+        guard: Hash,
+    ) -> Result<Applied> {
+        let op = &incoming.offer.op;
+        let (file, found) = match self.tree().open_file(&op.path) {
+            Err(error) if error.may_pass() => return Err(error),
+            Err(_) => return Ok(Applied::Redo),
+            Ok(opened) => opened,
+        };
+        let is_current =
+            self.untouched_record(&op.path, op.lineage, &found)?.is_some_and(|record| record.trust.is_current());
+        if !is_current || found.size < range.start || content::guard(&file, range.start).ok() != Some(guard) {
+            return Ok(Applied::Redo);
+        }
+        let overlap = range.start..range.end.min(found.size);
+        if !overlap.is_empty() {
+            let staged = &incoming.stage(self.publisher.destination)?.file;
+            let is_equal = staged.set_len(range.end).and_then(|()| content::equal(&file, staged, overlap));
+            if !is_equal.doing("compare", &op.path)? {
+                return Ok(Applied::Redo);
+            }
+        }
+        let stat = if found.size < range.end {
+            self.extend(incoming, &found, range.end, attributes)?
+        } else {
+            self.adopt(&incoming.offer, file, &found, attributes)?
+        };
+        self.vouch(op, Some(stat), 0, Trust::Unchecked);
+        self.drop_stale_journals(op).map(|()| Applied::Done)
+    }
+}
