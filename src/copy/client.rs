@@ -10,7 +10,7 @@ use super::directory::Directory;
 use super::dry_run;
 use super::places::Space;
 use super::receive::Receiving;
-use super::send::Sending;
+use super::send::{Parting, Sending};
 use crate::config::Config;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
 use crate::link::{Dialer, GREETING_PATIENCE, Link};
@@ -32,13 +32,13 @@ pub struct Job {
 /// The other end of a copy.
 pub struct Peer {
     pub dialer: Dialer,
-    /// For messages.
+    /// How messages name the peer.
     pub name: String,
-    /// It was started for this copy, and tidies up only when told that the copy is over.
+    /// The peer was started for this copy, and tidies up only when told that the copy is over.
     pub is_guest: bool,
 }
 
-struct Client<'a> {
+struct CopyClient<'a> {
     job: &'a Job,
     config: Config,
     peer: &'a Peer,
@@ -49,14 +49,15 @@ struct Client<'a> {
 
 /// Runs the copy, telling `user` how it goes. `stop` ends it early and tidily.
 pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
-    let (config, session) = (super::config(&job.params)?, crate::config::random()?);
+    let config = super::params::config(&job.params)?;
+    let session = crate::config::random()?;
     let count = match (job.purpose, &peer.dialer.tunnel) {
         (Purpose::DryRun, _) => 0,
         (_, Some(_)) => 1,
         (_, None) => config.sender_threads,
     };
-    let plan = StreamPlan { count, own_ports: false, express: false, clear: !config.encryption };
-    let client = Client { job, config, peer, session, end: Rc::default(), user };
+    let plan = StreamPlan { clear: !config.encryption, ..StreamPlan::on_one_port(count) };
+    let client = CopyClient { job, config, peer, session, end: Rc::default(), user };
     let copying = async {
         if job.push {
             tokio::select! {
@@ -75,7 +76,7 @@ pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<
     }
 }
 
-impl Client<'_> {
+impl CopyClient<'_> {
     async fn call<R: Request<Service = Greeter>>(&self, hello: R) -> Result<(Link, R::Reply)> {
         let Peer { dialer, name, .. } = self.peer;
         dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
@@ -107,13 +108,15 @@ impl Client<'_> {
         let sending = Sending::new(&self.config, items, *shows_progress)?;
         let _ = self.end.set(End::Source(sending.source.clone()));
         let (link, landing) = self.call(request).await?;
-        sending.run(link, landing, Some(self.user), self.peer.is_guest).await.map_err(|error| self.broke_off(&error))
+        let parting = if self.peer.is_guest { Parting::AfterTheSink } else { Parting::AtOnce };
+        sending.run(link, landing, Some(self.user), parting).await.map_err(|error| self.broke_off(&error))
     }
 
     async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
         let Job { sources, destination, params, trust_mtime, shows_progress, purpose, .. } = self.job;
         let receivers = Arc::new(Receivers::new(&Placement::new(&self.config)?));
-        let (mut stop, dry_run) = (std::pin::pin!(stop), *purpose == Purpose::DryRun);
+        let mut stop = std::pin::pin!(stop);
+        let dry_run = *purpose == Purpose::DryRun;
         let request = Pull {
             session: self.session,
             sources: sources.clone(),

@@ -1,5 +1,6 @@
 //! Both ends of `pts copy --dry-run`: they compare, and neither writes anything.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -12,16 +13,17 @@ use crate::config::Patterns;
 use crate::engine::source::Submission;
 use crate::files::target::Guard;
 use crate::io::blocking;
-use crate::link::Link;
+use crate::link::{self, Link};
 use crate::store::{self, Doing, Spelling, Tree, content};
+use crate::wire::Kind;
 use crate::wire::control::{Action, FileOffer, Op};
-use crate::wire::copy::{Failure, Landing, Note, Proposal, Tally, Verdict};
-use crate::wire::{Kind, MAX_MESSAGE_BYTES};
+use crate::wire::copy::{Comparison, Failure, Landing, Note, Propose, Tally};
+use crate::wire::request::{Answer, Call, route};
 
-/// With the longest paths and link targets, this many still fit a message.
-const OPS_AT_ONCE: usize = 200;
+/// With the longest paths and link targets, this many still fit a message beside as many notes.
+const OPS_AT_ONCE: usize = 100;
 
-/// They are not compared, and could overfill a message.
+/// Extended attributes are not compared, and could overfill a message.
 fn without_xattrs(mut op: Op) -> Op {
     if let Action::File(FileOffer { attributes, .. }) | Action::Dir(attributes) = &mut op.action {
         attributes.xattrs.clear();
@@ -30,18 +32,22 @@ fn without_xattrs(mut op: Op) -> Op {
 }
 
 /// What the source has to tell the user about one operation.
-fn conclude(Submission { op, origin, fault, .. }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
+fn conclude(
+    Submission { op, origin, fault, .. }: Submission,
+    comparison: Comparison,
+    tally: &mut Tally,
+) -> Option<Note> {
     let failed = |cause| Some(Note::Failure(Failure { path: op.path.to_string(), cause }));
-    let is_new = matches!(verdict, Verdict::New);
-    let is_same = match (fault, verdict, origin.as_ref().and_then(|origin| origin.file()), &op.action) {
-        (Some(cause), ..) | (_, Verdict::Refused(cause), ..) => return failed(cause),
-        (_, Verdict::Compare(theirs), Some((file, _)), Action::File(offer)) => {
+    let is_new = matches!(comparison, Comparison::New);
+    let is_same = match (fault, comparison, origin.as_ref().and_then(|origin| origin.file()), &op.action) {
+        (Some(cause), ..) | (_, Comparison::Refused(cause), ..) => return failed(cause),
+        (_, Comparison::Compare(theirs), Some((file, _)), Action::File(offer)) => {
             match content::digest(&file.cached, 0..offer.size).doing("read", &op.path) {
                 Ok(ours) => ours == theirs,
                 Err(error) => return failed(error.to_string()),
             }
         }
-        (_, verdict, ..) => matches!(verdict, Verdict::Same),
+        (_, comparison, ..) => matches!(comparison, Comparison::Same),
     };
     match op.action {
         Action::File(_) if is_same => tally.files_unchanged += 1,
@@ -62,12 +68,17 @@ pub(super) async fn propose(
     landing: Landing,
     user: Option<&dyn Fn(Note)>,
 ) -> Result<()> {
-    let tell = async |note: Note| {
-        user.inspect(|user| user(note.clone()));
-        link.send_message(&Proposal::Note(note)).await
+    let exchange = async |notes: Vec<Note>, ops: Vec<Op>| {
+        if let Some(user) = user {
+            notes.iter().cloned().for_each(user);
+        }
+        let op_count = ops.len();
+        let comparisons = link::ask(&link, &Propose { notes, ops }, drop).await?;
+        ensure!(comparisons.len() == op_count, "the other host compared another number of files than it was asked to");
+        Ok(comparisons)
     };
-    for failure in failures {
-        tell(Note::Failure(failure)).await?;
+    for some in failures.chunks(OPS_AT_ONCE) {
+        exchange(some.iter().cloned().map(Note::Failure).collect(), Vec::new()).await?;
     }
     let (listed, mut submissions) = mpsc::channel(OPS_AT_ONCE);
     let take = move |found| match found {
@@ -76,34 +87,20 @@ pub(super) async fn propose(
     };
     drop(blocking(move || list(&items, &exclude, &landing, take)));
     let mut tally = Tally::default();
+    let mut notes = Vec::new();
     while let mut batch = Vec::new()
         && submissions.recv_many(&mut batch, OPS_AT_ONCE).await > 0
     {
-        link.send_message(&Proposal::Ops(
-            batch.iter().map(|submission| without_xattrs(submission.op.clone())).collect(),
-        ))
-        .await?;
-        let verdicts: Vec<Verdict> = link.recv_message(MAX_MESSAGE_BYTES).await?;
-        ensure!(verdicts.len() == batch.len(), "the reply does not fit the question");
-        let notes: Vec<_>;
+        let ops = batch.iter().map(|submission| without_xattrs(submission.op.clone())).collect();
+        let compared = batch.into_iter().zip(exchange(notes, ops).await?);
         (notes, tally) = blocking(move || {
-            (
-                batch
-                    .into_iter()
-                    .zip(verdicts)
-                    .filter_map(|(submission, verdict)| conclude(submission, verdict, &mut tally))
-                    .collect(),
-                tally,
-            )
+            let notes = compared.filter_map(|(submission, comparison)| conclude(submission, comparison, &mut tally));
+            (notes.collect(), tally)
         })
         .await;
-        for note in notes {
-            tell(note).await?;
-        }
     }
-    tell(Note::Done(tally)).await?;
-    link.closed().await;
-    Ok(())
+    notes.push(Note::Done(tally));
+    exchange(notes, Vec::new()).await.map(drop)
 }
 
 fn examine(
@@ -111,25 +108,25 @@ fn examine(
     directory: &Directory,
     spelling: &Spelling,
     Op { path, action, .. }: &Op,
-) -> store::Result<Verdict> {
-    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Verdict::New) };
+) -> store::Result<Comparison> {
+    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Comparison::New) };
     if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
         directory.check_path(path)?;
     }
     spelling.check(tree, path)?;
     Ok(match (action, found.kind) {
-        (Action::Dir(_), Kind::Dir) => Verdict::Same,
+        (Action::Dir(_), Kind::Dir) => Comparison::Same,
         (Action::Dir(_), _) | (_, Kind::Dir)
             if !directory.keeps_obstacles() && !is_empty_dir(tree, path, found.kind) =>
         {
-            Verdict::Refused(format!("something of another kind is in the way of {path}; remove it first"))
+            Comparison::Refused(format!("something of another kind is in the way of {path}; remove it first"))
         }
-        (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Verdict::Same,
+        (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Comparison::Same,
         (Action::File(offer), Kind::File) if offer.size == found.size => match directory {
-            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
-            _ => Verdict::Compare(content::digest(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
+            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Comparison::Same,
+            _ => Comparison::Compare(content::digest(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
         },
-        _ => Verdict::Differs,
+        _ => Comparison::Differs,
     })
 }
 
@@ -137,32 +134,48 @@ fn is_empty_dir(tree: &Tree, path: &crate::wire::RelPath, kind: Kind) -> bool {
     kind == Kind::Dir && store::Walk::everything(tree, path.clone()).next().is_none()
 }
 
-/// The sink's end.
-pub(super) async fn judge(link: Link, spot: Spot, directory: Directory, user: &dyn Fn(Note)) -> Result<()> {
-    let shared = Arc::new((spot.tree, directory, Spelling::default()));
-    loop {
-        match link.recv_message(MAX_MESSAGE_BYTES).await? {
-            Proposal::Note(note @ Note::Done(_)) => break user(note),
-            Proposal::Note(note) => user(note),
-            Proposal::Ops(ops)
-                if ops.len() > OPS_AT_ONCE
-                    || ops.iter().any(|op| op.path.is_reserved() && op.action != Action::Nothing) =>
-            {
-                bail!("the source proposes too much at once, or a name that is pts's own")
-            }
-            Proposal::Ops(ops) => {
-                let shared = shared.clone();
-                let verdicts = blocking(move || {
-                    let verdict = |op: &Op| match &shared.0 {
-                        Some(tree) if op.action != Action::Nothing => examine(tree, &shared.1, &shared.2, op)
-                            .unwrap_or_else(|error| Verdict::Refused(error.to_string())),
-                        _ => Verdict::New,
-                    };
-                    ops.iter().map(verdict).collect::<Vec<_>>()
-                });
-                link.send_message(&verdicts.await).await?;
-            }
+/// The sink's end of a dry run.
+struct Judge {
+    /// `None` if the destination would have to be made.
+    tree: Option<Tree>,
+    directory: Directory,
+    spelling: Spelling,
+}
+
+impl Judge {
+    fn compare(&self, op: &Op) -> Comparison {
+        match &self.tree {
+            Some(tree) if op.action != Action::Nothing => examine(tree, &self.directory, &self.spelling, op)
+                .unwrap_or_else(|error| Comparison::Refused(error.to_string())),
+            _ => Comparison::New,
         }
+    }
+
+    async fn answer(self: Arc<Self>, call: &Call, on_note: impl Fn(Note)) -> Result<Answer> {
+        route!(call, {
+            Propose { notes, ops } => {
+                let is_reserved = |op: &Op| op.path.is_reserved() && op.action != Action::Nothing;
+                if ops.len() > OPS_AT_ONCE || ops.iter().any(is_reserved) {
+                    bail!("the source proposes too much at once, or a name that is pts's own");
+                }
+                notes.into_iter().for_each(on_note);
+                blocking(move || ops.iter().map(|op| self.compare(op)).collect::<Vec<_>>()).await
+            },
+        })
+    }
+}
+
+/// Answers the source until it says that it is done.
+pub(super) async fn judge(link: Link, spot: Spot, directory: Directory, user: &dyn Fn(Note)) -> Result<()> {
+    let judge = Arc::new(Judge { tree: spot.tree, directory, spelling: Spelling::default() });
+    let is_done = Cell::new(false);
+    let on_note = |note: Note| {
+        is_done.set(matches!(note, Note::Done(_)));
+        user(note);
+    };
+    while !is_done.get() {
+        let call = link::next_call(&link).await?;
+        link::send_outcome(&link, Ok(judge.clone().answer(&call, on_note).await?)).await?;
     }
     Ok(())
 }

@@ -14,14 +14,15 @@ use tokio::sync::{RwLock, Semaphore};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::{Host, Space};
+use super::places::Space;
+use super::serve::Host;
 use crate::config::{Config, SetKey};
 use crate::engine::{Placement, Receivers, Switchboard};
 use crate::link::{self, Caller, GREETING_PATIENCE, Keys, Tunnel};
 use crate::wire::hello::{Probe, ProbeReport};
 use crate::wire::request::Call;
 
-/// What comes before the [`Welcome`] on its line. A login script may print anything earlier.
+/// What comes before the [`FarEndPort`] on its line. A login script may print anything earlier.
 pub(super) const MARKER: &str = "pts-far-end ";
 pub(super) const MOST_LINE_BYTES: u64 = 1 << 20;
 const MOST_HANDSHAKES: usize = 256;
@@ -38,7 +39,7 @@ pub(super) struct Invitation {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Welcome {
+pub(super) struct FarEndPort {
     /// The address at which ssh arrived.
     pub address: Option<IpAddr>,
     pub port: Result<u16, String>,
@@ -94,12 +95,13 @@ impl FarEnd {
 
 /// Runs until its input ends.
 pub async fn run() -> Result<()> {
-    let (mut input, mut output, mut line) =
-        (BufReader::with_capacity(1 << 18, tokio::io::stdin()), tokio::io::stdout(), String::new());
+    let mut input = BufReader::with_capacity(1 << 18, tokio::io::stdin());
+    let mut output = tokio::io::stdout();
+    let mut line = String::new();
     (&mut input).take(MOST_LINE_BYTES).read_line(&mut line).await?;
     let Invitation { key, params, port } =
         serde_json::from_str(&line).ok().context("this command is for `pts copy` to start through ssh")?;
-    let config = super::config(&params)?;
+    let config = super::params::config(&params)?;
     let far_end = Rc::new(FarEnd {
         receivers: Arc::new(Receivers::new(&Placement::new(&config)?)),
         config,
@@ -115,7 +117,9 @@ pub async fn run() -> Result<()> {
     let port = listener.as_ref().map_err(|error| format!("it cannot listen on port {port}: {error}"));
     let port =
         port.and_then(|listener| listener.local_addr().map(|bound| bound.port()).map_err(|error| error.to_string()));
-    output.write_all(format!("\n{MARKER}{}\n", serde_json::to_string(&Welcome { address, port })?).as_bytes()).await?;
+    output
+        .write_all(format!("\n{MARKER}{}\n", serde_json::to_string(&FarEndPort { address, port })?).as_bytes())
+        .await?;
     output.flush().await?;
 
     let answer = |socket| drop(spawn_local(far_end.clone().answer(socket)));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::places::Item;
+use super::places::SourceItem;
 use crate::config::Patterns;
 use crate::engine::source::Submission;
 use crate::files::{Coverage, FileOrigin};
@@ -13,7 +13,7 @@ use crate::wire::control::{Action, Op};
 use crate::wire::copy::{Landing, Note};
 use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
 
-fn is_wanted(item: &Item, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {
+fn is_wanted(item: &SourceItem, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {
     let base = if item.contents { &item.top } else { &item.top.parent() };
     let is_excluded = |below: RelPath| exclude.matches(below.as_path(), *kind == Kind::Dir);
     let is_ours = path.as_bytes().starts_with(b".nzptstmp") || path.name().starts_with(OWN_NAME_PREFIX.as_bytes());
@@ -22,10 +22,11 @@ fn is_wanted(item: &Item, exclude: &Patterns, WalkEntry { path, kind }: &WalkEnt
 
 /// The item and all under it that is not excluded, each directory before its entries.
 pub(super) fn entries<'a>(
-    item: &'a Item,
+    item: &'a SourceItem,
     exclude: &'a Patterns,
 ) -> impl Iterator<Item = store::Result<WalkEntry>> + 'a {
-    let (mut walk, mut top) = (Walk::new(&item.tree), Some(WalkEntry { path: item.top.clone(), kind: item.kind }));
+    let mut walk = Walk::new(&item.tree);
+    let mut top = Some(WalkEntry { path: item.top.clone(), kind: item.kind });
     walk.shows_reserved = !item.in_data_dir;
     let wanted = move |found: &WalkEntry| is_wanted(item, exclude, found);
     std::iter::from_fn(move || {
@@ -46,7 +47,7 @@ pub(super) enum Listed {
 
 /// One walk over all the sources.
 struct Lister<'a> {
-    items: &'a [Item],
+    items: &'a [SourceItem],
     exclude: &'a Patterns,
     landing: &'a Landing,
     /// The paths at the destination that a source has claimed. Kept only if there are several sources.
@@ -64,13 +65,13 @@ impl Lister<'_> {
     fn covers(&self, tree: &Tree, path: &RelPath) -> bool {
         let found = WalkEntry { path: path.clone(), kind: Kind::File };
         let inode_of = |tree: &Tree| stat_of(tree.root()).ok().map(|top| top.inode);
-        let holds_it = |item: &&Item| path.is_within(&item.top) && inode_of(&item.tree) == inode_of(tree);
-        self.items.iter().filter(holds_it).any(|item| is_wanted(item, self.exclude, &found))
+        let contains_it = |item: &&SourceItem| path.is_within(&item.top) && inode_of(&item.tree) == inode_of(tree);
+        self.items.iter().filter(contains_it).any(|item| is_wanted(item, self.exclude, &found))
     }
 
     fn describe(
         &mut self,
-        item: &Item,
+        item: &SourceItem,
         WalkEntry { path, kind }: &WalkEntry,
         to: RelPath,
     ) -> store::Result<Submission> {
@@ -98,7 +99,12 @@ impl Lister<'_> {
     }
 
     /// `top` is where the item's own top lands. `None` if there is nothing to send.
-    fn list_one(&mut self, item: &Item, top: Option<&RelPath>, found: store::Result<WalkEntry>) -> Option<Listed> {
+    fn list_one(
+        &mut self,
+        item: &SourceItem,
+        top: Option<&RelPath>,
+        found: store::Result<WalkEntry>,
+    ) -> Option<Listed> {
         let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
         let Some(to) = top.and_then(|top| from.rebased(&item.top, top)) else {
             return Some(refusal(from.clone(), format!("{from} would get a path of over 4095 bytes")));
@@ -133,7 +139,7 @@ impl Lister<'_> {
 }
 
 /// Hands `take` all that there is to send, until it returns false.
-pub(super) fn list(items: &[Item], exclude: &Patterns, landing: &Landing, mut take: impl FnMut(Listed) -> bool) {
+pub(super) fn list(items: &[SourceItem], exclude: &Patterns, landing: &Landing, mut take: impl FnMut(Listed) -> bool) {
     let taken = (items.len() > 1).then(HashSet::new);
     let mut lister = Lister { items, exclude, landing, taken, with_default_acl: HashSet::new() };
     for item in items {

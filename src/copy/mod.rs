@@ -1,4 +1,6 @@
 //! `pts copy`: one session of the engine, in either direction, with no home and no index.
+//!
+//! The origin is a walk of the sources (`listing`, `send`). The target is a plain directory (`directory`, `receive`).
 
 mod client;
 mod directory;
@@ -6,6 +8,7 @@ mod dry_run;
 mod endpoint;
 pub mod far_end;
 mod listing;
+mod params;
 mod places;
 mod receive;
 mod send;
@@ -15,34 +18,7 @@ mod top;
 
 pub use client::{Job, Peer, run};
 pub use endpoint::{Endpoint, Remote};
+pub use params::config;
 pub use places::Space;
 pub use serve::Host;
 pub use ssh::Ssh;
-
-use crate::config::{Config, Invalid, parse_assignments};
-use crate::engine::one_shot_config;
-
-/// The parameters that mean something to a copy.
-const PARAMS: [&str; 9] = [
-    "COMPRESSION_LEVEL",
-    "COMPRESSION_CODEC",
-    "COMPRESSION_THREADS",
-    "SENDER_THREADS",
-    "ENCRYPTION",
-    "BANDWIDTH_LIMIT",
-    "EXCLUDE",
-    "IO_BACKEND",
-    "CPU_AFFINITY",
-];
-
-/// `AUTO` and threads that fit this machine, unless `params` says otherwise.
-pub fn config(params: &str) -> Result<Config, Invalid> {
-    let mut config = one_shot_config();
-    for (param, value) in if params.is_empty() { Vec::new() } else { parse_assignments(params)? } {
-        if !PARAMS.contains(&param.name) {
-            return Err(Invalid(format!("{} does not apply to a copy; these do: {}", param.name, PARAMS.join(", "))));
-        }
-        param.apply(&mut config, &value)?;
-    }
-    Ok(config)
-}

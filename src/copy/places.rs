@@ -3,7 +3,6 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
-
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -26,18 +25,18 @@ pub enum Space {
 
 /// One source.
 #[derive(Clone)]
-pub(super) struct Item {
+pub(super) struct SourceItem {
     pub tree: Tree,
     pub top: RelPath,
     pub kind: Kind,
-    /// Only what is in it is meant.
+    /// Only what is in the directory is meant.
     pub contents: bool,
     pub in_data_dir: bool,
 }
 
 /// The sources that exist, and why the others cannot be copied.
 pub(super) struct Selection {
-    pub items: Vec<Item>,
+    pub items: Vec<SourceItem>,
     pub failures: Vec<Failure>,
 }
 
@@ -95,7 +94,7 @@ fn as_path(typed: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(if typed.is_empty() { b"." } else { typed }))
 }
 
-/// Such as `/dev/null` or `/dev/stdout`, which a rename would replace.
+/// Whether `place` is something such as `/dev/null` or `/dev/stdout`, which a rename would replace.
 fn is_no_file(place: &Path) -> bool {
     place.metadata().is_ok_and(|found| !found.is_file()) || names_a_descriptor(place)
 }
@@ -112,7 +111,7 @@ const NOT_A_FILE: &str =
 impl Space {
     pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Selection> {
         let mut failures = Vec::new();
-        let mut items: Vec<Item> = Vec::with_capacity(sources.len());
+        let mut items: Vec<SourceItem> = Vec::with_capacity(sources.len());
         let mut names = HashSet::new();
         for typed in sources {
             let item = match self.select_one(typed, items.last()) {
@@ -136,7 +135,7 @@ impl Space {
         }
     }
 
-    fn select_one(&self, typed: &[u8], previous: Option<&Item>) -> Result<Item> {
+    fn select_one(&self, typed: &[u8], previous: Option<&SourceItem>) -> Result<SourceItem> {
         let contents = means_contents(typed);
         let (tree, top) = match self {
             Self::Confined(tree) => (tree.clone(), confined(typed)?),
@@ -159,13 +158,14 @@ impl Space {
             Some(Kind::Special) => bail!(NOT_A_FILE),
             Some(Kind::Symlink) if contents => bail!("it is a link, and links under DATA_DIR are not followed"),
             Some(kind) if contents && kind != Kind::Dir => bail!("it is not a directory"),
-            Some(kind) => Ok(Item { tree, top, kind, contents, in_data_dir: matches!(self, Self::Confined(_)) }),
+            Some(kind) => Ok(SourceItem { tree, top, kind, contents, in_data_dir: matches!(self, Self::Confined(_)) }),
         }
     }
 
     /// Finds where the files go. Missing directories are made only with `create`.
     pub(super) fn land(&self, typed: &[u8], single_file: bool, create: bool) -> Result<Spot> {
-        let (wants_dir, place) = (!single_file || means_contents(typed), as_path(typed));
+        let wants_dir = !single_file || means_contents(typed);
+        let place = as_path(typed);
         let open = |dir: &Path| {
             if create {
                 make_dirs(dir)?;

@@ -8,7 +8,7 @@ use super::directory::Directory;
 use super::dry_run;
 use super::places::Space;
 use super::receive::Receiving;
-use super::send::Sending;
+use super::send::{Parting, Sending};
 use crate::config::Config;
 use crate::engine::{End, Receivers, Switchboard};
 use crate::io::blocking;
@@ -28,7 +28,7 @@ pub struct Host<'a> {
     /// Lists the files that a master owns here.
     pub protected: Option<Arc<Ledger>>,
     pub log: Arc<TransferLog>,
-    /// Its own back end and cores stand, whatever the caller asks for.
+    /// The daemon's parameters. Its back end and cores stand, whatever the caller asks for.
     pub own: Option<Config>,
 }
 
@@ -77,7 +77,7 @@ impl Host<'_> {
     /// Sends a copy.
     pub async fn serve_pull(self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
         let Pull { session, sources, params, shows_progress, dry_run } = pull;
-        let mut config = super::config(&params)?;
+        let mut config = super::params::config(&params)?;
         if let Some(own) = self.own {
             config.io_backend = own.io_backend;
             config.cpu_affinity = own.cpu_affinity;
@@ -96,6 +96,6 @@ impl Host<'_> {
         let sending = Sending::new(&config, items, shows_progress)?;
         let _listed = self.switchboard.list(session, End::Source(sending.source.clone()));
         let (link, landing) = begin().await?;
-        sending.run(link, landing, None, true).await
+        sending.run(link, landing, None, Parting::AfterTheSink).await
     }
 }

@@ -11,15 +11,16 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
-use super::Peer;
-use super::far_end::{FAREWELL, Invitation, MARKER, MOST_LINE_BYTES, Welcome};
+use super::client::Peer;
+use super::far_end::{FAREWELL, FarEndPort, Invitation, MARKER, MOST_LINE_BYTES};
 use crate::config::{Address, SetKey};
 use crate::link::{self, Dialer, Keys, Tunnel};
 use crate::wire::hello::{Node, Probe};
 use crate::wire::printable;
 
 /// A firewall that drops packets gives no other sign than this much silence. A slow login earns more.
-const DIRECT_PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
+const LEAST_DIRECT_PATIENCE: Duration = Duration::from_secs(2);
+const MOST_DIRECT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long a program has to say whether it is OpenSSH.
 const VERSION_PATIENCE: Duration = Duration::from_secs(5);
@@ -48,7 +49,7 @@ pub struct Ssh {
 }
 
 /// A running far end. Dropping it kills ssh.
-pub struct Session {
+pub struct SshSession {
     pub peer: Peer,
     /// Why the data goes through ssh, if it does.
     pub detour: Option<String>,
@@ -67,7 +68,7 @@ impl Ssh {
         command
     }
 
-    /// Under another name it may still be OpenSSH, as behind `sshpass` or a script.
+    /// A program of another name may still be OpenSSH, as behind `sshpass` or a script.
     async fn is_openssh(&self) -> bool {
         if Path::new(self.program()).file_name().is_some_and(|name| name == "ssh") {
             return true;
@@ -112,7 +113,7 @@ impl Ssh {
         }
     }
 
-    /// The remote shell sees at most one word of the user's. It starts in the home.
+    /// The remote shell sees at most one word of the user's, and starts in the home.
     fn remote_command(&self) -> Result<String> {
         Ok(match self.remote_pts.strip_prefix("~/") {
             // Only a login shell has cargo's directory on its PATH.
@@ -122,7 +123,7 @@ impl Ssh {
         })
     }
 
-    pub async fn start(&self, destination: &str, params: &str) -> Result<Session> {
+    pub async fn start(&self, destination: &str, params: &str) -> Result<SshSession> {
         let remote_command = self.remote_command()?;
         let is_openssh = self.is_openssh().await;
         let key = SetKey::generate()?;
@@ -144,7 +145,7 @@ impl Ssh {
             let mut lines = (&mut input).take(MOST_LINE_BYTES).split(b'\n');
             loop {
                 if let Some(welcome) = lines.next_segment().await.ok()??.strip_prefix(MARKER.as_bytes()) {
-                    return serde_json::from_slice::<Welcome>(welcome).ok();
+                    return serde_json::from_slice::<FarEndPort>(welcome).ok();
                 }
             }
         };
@@ -153,21 +154,27 @@ impl Ssh {
             bail!(self.explain_early_end(child, destination).await);
         };
 
-        let ((tunnel, calls), keys) = (Tunnel::new(), Arc::new(Keys::new(&[key])?));
+        let (tunnel, calls) = Tunnel::new();
+        let keys = Arc::new(Keys::new(&[key])?);
         let carrying = tokio::task::spawn_local(link::carry(input, output, calls, drop));
-        let patience = began.elapsed().clamp(DIRECT_PATIENCE.0, DIRECT_PATIENCE.1);
+        let patience = began.elapsed().clamp(LEAST_DIRECT_PATIENCE, MOST_DIRECT_PATIENCE);
         let (dialer, detour) = match dial_directly(&host, welcome, &keys, patience).await {
             Ok(dialer) => (dialer, None),
             Err(why) => (Dialer { tunnel: Some(tunnel), ..Dialer::new(Address { host, port: 22 }, keys) }, Some(why)),
         };
-        Ok(Session { peer: Peer { dialer, name: destination.into(), is_guest: true }, detour, child, tunnel: carrying })
+        Ok(SshSession {
+            peer: Peer { dialer, name: destination.into(), is_guest: true },
+            detour,
+            child,
+            tunnel: carrying,
+        })
     }
 }
 
 /// Tries the host's name and the address that it knows itself by. Behind NAT only one of them works.
 async fn dial_directly(
     host: &str,
-    Welcome { address, port }: Welcome,
+    FarEndPort { address, port }: FarEndPort,
     keys: &Arc<Keys>,
     patience: Duration,
 ) -> Result<Dialer, String> {
@@ -190,7 +197,7 @@ async fn dial_directly(
         .map_err(|error| format!("its port {port} cannot be reached ({})", error.kind()))
 }
 
-impl Session {
+impl SshSession {
     /// Returns once the far end has tidied up and gone, with the cause if the tunnel had failed.
     pub async fn close(mut self) -> Option<std::io::Error> {
         self.tunnel.abort();

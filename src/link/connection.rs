@@ -16,7 +16,7 @@ use super::tls::{PublicKey, explain};
 use crate::io::{Buffer, Socket, Stable};
 use crate::wire::{self, Violation};
 
-/// A stranger gets no more than this.
+/// A caller that has shown no key yet gets no larger buffer than this.
 const FIRST_INBOUND_BYTES: usize = 4 << 10;
 /// Large enough to spread a system call's cost, small enough to stay in the core's cache.
 const BULK_BYTES: usize = 256 << 10;
@@ -45,7 +45,7 @@ pub struct Link {
     received: Arc<AtomicU64>,
 }
 
-/// A link on its way to a worker thread.
+/// A link on its way to an I/O thread.
 pub struct Parked {
     fd: Arc<OwnedFd>,
     tls: Option<RefCell<Box<Connection>>>,
@@ -57,7 +57,7 @@ impl Parked {
         self.fd.clone()
     }
 
-    /// Makes it a data stream on this thread, paced by `meter`.
+    /// Makes the link a data stream on this thread, paced by `meter`.
     pub fn resume(mut self, meter: Arc<Meter>) -> io::Result<Link> {
         if self.tls.is_some() {
             self.inbound.bytes.resize(BULK_BYTES, 0);
@@ -117,7 +117,7 @@ impl Link {
         self.read_exact(&mut [0]).await
     }
 
-    /// Makes it a control connection: counted by `meter` but never held back, and not left silent.
+    /// Makes the link a control connection: counted by `meter` but never held back, and not left silent.
     pub(super) fn for_control(&mut self, meter: Arc<Meter>, default_patience: Duration) {
         self.inbound.get_mut().bytes.resize(BULK_BYTES / 4, 0);
         self.meter = meter;
@@ -231,7 +231,8 @@ impl Link {
     /// Hands rustls some more of what has arrived.
     async fn feed(&self, tls: &RefCell<Box<Connection>>) -> io::Result<()> {
         self.fill().await?;
-        let (mut tls, mut inbound) = (tls.borrow_mut(), self.inbound.borrow_mut());
+        let mut tls = tls.borrow_mut();
+        let mut inbound = self.inbound.borrow_mut();
         inbound.unread.start += tls.read_tls(&mut &inbound.bytes[inbound.unread.clone()])?;
         tls.process_new_packets().map(drop).map_err(explain)
     }

@@ -68,7 +68,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_refusal_is_reported_whichever_address_gave_it() {
-        // It is bound, so that nothing else can listen there.
+        // The socket is bound, so that nothing else can listen there.
         let closed = tokio::net::TcpSocket::new_v4().unwrap();
         closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let refusing = closed.local_addr().unwrap();

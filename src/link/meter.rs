@@ -73,7 +73,8 @@ mod tests {
             let idle_since = Instant::now();
             meter.book(1, idle_since);
             let start = idle_since + Duration::from_secs(60);
-            let (mut now, mut sent) = (start, 0);
+            let mut now = start;
+            let mut sent = 0;
             while now < start + Duration::from_secs(1) {
                 now = meter.book(meter.slice_bytes(), now).map_or(now, |due| due + Duration::from_millis(3));
                 sent += meter.slice_bytes();

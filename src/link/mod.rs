@@ -15,4 +15,4 @@ pub use conversation::{HEARTBEAT, Outgoing, converse};
 pub use greeting::{Caller, Dialer, GREETING_PATIENCE, answer, listen, tuned};
 pub use meter::Meter;
 pub use tls::{Keys, PublicKey};
-pub use tunnel::{Calls, Tunnel, carry};
+pub use tunnel::{Tunnel, TunnelCalls, carry};

@@ -99,7 +99,7 @@ struct Accepted {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-type Verdict = Result<HandshakeSignatureValid, Error>;
+type SignatureCheck = Result<HandshakeSignatureValid, Error>;
 
 impl Accepted {
     fn check(&self, key: &CertificateDer<'_>) -> Result<(), Error> {
@@ -111,7 +111,12 @@ impl Accepted {
 /// The methods that the two verifier traits have in common.
 macro_rules! signature_checks {
     () => {
-        fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Verdict {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> SignatureCheck {
             Err(rustls::PeerIncompatible::Tls12NotOffered.into())
         }
 
@@ -120,7 +125,7 @@ macro_rules! signature_checks {
             message: &[u8],
             key: &CertificateDer<'_>,
             signed: &DigitallySignedStruct,
-        ) -> Verdict {
+        ) -> SignatureCheck {
             verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signed, &self.algorithms)
         }
 

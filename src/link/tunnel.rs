@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::HEARTBEAT;
 use crate::wire::Violation;
 
-/// In place of a length. A length of 0 closes the channel, and on channel 0 is a heartbeat.
+/// Stands in place of a length, and opens the channel. A length of 0 closes the channel, and on channel 0 is a heartbeat.
 const OPEN: u32 = u32::MAX;
 const PIECE_BYTES: usize = 64 << 10;
 const MOST_CHANNELS: usize = 128;
@@ -31,14 +31,14 @@ const MOST_UNDELIVERED_BYTES: usize = 128 << 20;
 const SMALLEST_CHARGE: u32 = 128;
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
-type Delivery = (Vec<u8>, OwnedSemaphorePermit);
+type ChargedPiece = (Vec<u8>, OwnedSemaphorePermit);
 
 /// Opens connections through a tunnel.
 #[derive(Clone)]
 pub struct Tunnel(mpsc::UnboundedSender<UnixStream>);
 
 /// The connections that a [`Tunnel`] has opened, for [`carry`].
-pub struct Calls(mpsc::UnboundedReceiver<UnixStream>);
+pub struct TunnelCalls(mpsc::UnboundedReceiver<UnixStream>);
 
 /// One end for the tunnel, and one for a link.
 fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
@@ -47,9 +47,9 @@ fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
 }
 
 impl Tunnel {
-    pub fn new() -> (Self, Calls) {
+    pub fn new() -> (Self, TunnelCalls) {
         let (tunnel, calls) = mpsc::unbounded_channel();
-        (Self(tunnel), Calls(calls))
+        (Self(tunnel), TunnelCalls(calls))
     }
 
     pub(super) fn connect(&self) -> io::Result<OwnedFd> {
@@ -65,7 +65,7 @@ fn piece(channel: u32, length: u32, bytes: &[u8]) -> Vec<u8> {
 async fn relay(
     channel: u32,
     mut socket: UnixStream,
-    mut arrivals: mpsc::UnboundedReceiver<Delivery>,
+    mut arrivals: mpsc::UnboundedReceiver<ChargedPiece>,
     out: &mpsc::Sender<Vec<u8>>,
 ) {
     let (mut reader, mut writer) = socket.split();
@@ -91,14 +91,14 @@ async fn relay(
 pub async fn carry(
     mut input: impl AsyncRead + Unpin,
     mut output: impl AsyncWrite + Unpin,
-    mut calls: Calls,
+    mut calls: TunnelCalls,
     answer: impl Fn(OwnedFd),
 ) -> io::Error {
     let (out, mut pieces) = mpsc::channel(2);
     let (opened, mut to_relay) = mpsc::unbounded_channel();
     let channels = RefCell::new(HashMap::new());
     let open = |channel: u32, socket: UnixStream| {
-        let (deliveries, arrivals) = mpsc::unbounded_channel::<Delivery>();
+        let (deliveries, arrivals) = mpsc::unbounded_channel::<ChargedPiece>();
         channels.borrow_mut().insert(channel, deliveries);
         let _ = opened.send(relay(channel, socket, arrivals, &out));
     };

@@ -112,12 +112,12 @@ impl Auto {
             return if skipped.is_some() || self.effort < 1.0 { Method::STORED } else { zstd(1) };
         }
         let top = (LADDER.len() - 1) as f32;
-        // Cubed, so that it is slow near the balance and quick far from it.
+        // The slack is cubed, so that the drift is slow near the balance and quick far from it.
         let drift = DRIFT * self.slack.powi(3) * bytes as f32 / CHUNK_BYTES as f32;
         let step =
             if self.busy_samples < CALM_SAMPLES { drift.min(0.0) } else { drift } - std::mem::take(&mut self.fall);
         let floor = FLOORS.iter().find(|(slow, _)| self.link_rate.is_some_and(|rate| rate < *slow));
-        // It may sink below the ladder, so that one busy moment on a fast link starts no compression.
+        // Effort may sink below the ladder, so that one busy moment on a fast link starts no compression.
         self.effort = (self.effort + step).clamp(floor.map_or(-1.0, |(_, effort)| *effort), top);
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
@@ -159,13 +159,18 @@ mod tests {
 
     /// Chunks a millisecond through one compressor, a queue and a link.
     fn deliver(link: f32, mut choose: impl FnMut(bool, f32, bool) -> usize) -> f32 {
-        let (mut queue, mut on_wire, mut work_left, mut ratio) = (std::collections::VecDeque::new(), 0.0, 0.0, None);
+        let mut queue = std::collections::VecDeque::new();
+        let mut on_wire = 0.0;
+        let mut work_left = 0.0;
+        let mut ratio = None;
         let mut delivered = 0;
         for _ in 0..200_000 {
             let starts = ratio.is_none() && queue.len() < BUDGET;
             let rung = choose(on_wire > 0.0, queue.len() as f32 / BUDGET as f32, starts);
             if starts {
-                (ratio, work_left) = (Some(RUNGS[rung].0), 1.0 / RUNGS[rung].1);
+                let (rung_ratio, chunks_per_ms) = RUNGS[rung];
+                ratio = Some(rung_ratio);
+                work_left = 1.0 / chunks_per_ms;
             }
             work_left -= 0.05;
             queue.extend(ratio.take_if(|_| work_left <= 0.0));
@@ -173,7 +178,8 @@ mod tests {
             if on_wire <= 0.0
                 && let Some(ratio) = queue.pop_front()
             {
-                (on_wire, delivered) = (on_wire + 1.0 / ratio, delivered + 1);
+                on_wire += 1.0 / ratio;
+                delivered += 1;
             }
         }
         delivered as f32 / 10_000.0
@@ -181,7 +187,8 @@ mod tests {
 
     #[test]
     fn one_controller_keeps_up_with_the_best_rung_as_the_link_changes() {
-        let (mut auto, mut ticks) = (Auto::default(), 0);
+        let mut auto = Auto::default();
+        let mut ticks = 0;
         for link in [0.012, 1.2, 0.12, 3.0, 0.04] {
             let best = (0..RUNGS.len()).map(|rung| deliver(link, |_, _, _| rung)).fold(0.0, f32::max);
             let achieved = deliver(link, |busy, fullness, starts| {

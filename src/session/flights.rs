@@ -15,7 +15,7 @@ const DARK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 enum FlightState {
-    /// Lost, and to be read again.
+    /// The frame was lost, and is to be read again.
     Requeued,
     Packing,
     Sending(StreamId),
@@ -27,9 +27,9 @@ struct Flight<F> {
     pieces: Vec<Piece<F>>,
     bytes: u64,
     state: FlightState,
-    /// The sink could not decode it, so it goes uncompressed from now on.
+    /// The sink could not decode the frame, so it goes uncompressed from now on.
     is_plain: bool,
-    /// Word of that came before the sender had reported the frame as sent.
+    /// The sink's refusal came before the sender had reported the frame as sent.
     is_refused: bool,
 }
 

@@ -29,7 +29,7 @@ impl Layout for Striped {
 }
 
 #[derive(Default)]
-struct Stream {
+struct SimulatedStream {
     frames: VecDeque<(FrameId, Vec<Piece<Striped>>)>,
     delivered: u64,
     dark: bool,
@@ -37,12 +37,12 @@ struct Stream {
     ended: bool,
 }
 
-struct Attempt {
+struct SimulatedAttempt {
     offer: Offer,
     missing: Option<RangeSet<u64>>,
 }
 
-struct World {
+struct SimulatedSession {
     random: Rng,
     faulty: bool,
     now: Instant,
@@ -56,10 +56,10 @@ struct World {
     // The network.
     to_sink: VecDeque<Offer>,
     to_source: VecDeque<ToSource>,
-    streams: BTreeMap<StreamId, Stream>,
+    streams: BTreeMap<StreamId, SimulatedStream>,
     // The sink.
     inbox: Inbox,
-    attempts: HashMap<TransferId, Attempt>,
+    attempts: HashMap<TransferId, SimulatedAttempt>,
     offered: TransferId,
     claimed: HashSet<FrameId>,
     preparing: VecDeque<TransferId>,
@@ -72,30 +72,27 @@ fn whole(size: u64) -> Action {
     Action::File(FileOffer { attributes: Attributes::default(), size, size_now: size, sparse: false, version: 0 })
 }
 
-impl World {
+impl SimulatedSession {
     fn new(seed: u64) -> Self {
-        let (outbox, flights, submitted, packing, reexamining, to_sink, to_source) = Default::default();
-        let (streams, attempts, claimed, preparing, publishing) = Default::default();
-        let (random, now, inbox) = (Rng::with_seed(seed), Instant::now(), Inbox::new(WINDOW));
         Self {
-            random,
+            random: Rng::with_seed(seed),
             faulty: true,
-            now,
-            outbox,
-            flights,
-            submitted,
+            now: Instant::now(),
+            outbox: Outbox::default(),
+            flights: Flights::default(),
+            submitted: Vec::new(),
             finished: 0,
-            packing,
-            reexamining,
-            to_sink,
-            to_source,
-            streams,
-            inbox,
-            attempts,
+            packing: Vec::new(),
+            reexamining: Vec::new(),
+            to_sink: VecDeque::new(),
+            to_source: VecDeque::new(),
+            streams: BTreeMap::new(),
+            inbox: Inbox::new(WINDOW),
+            attempts: HashMap::new(),
             offered: 0,
-            claimed,
-            preparing,
-            publishing,
+            claimed: HashSet::new(),
+            preparing: VecDeque::new(),
+            publishing: Vec::new(),
             published: 0,
             syncing: false,
         }
@@ -142,7 +139,7 @@ impl World {
     fn send_frame(&mut self) {
         let open: Vec<_> = self.streams.iter().filter(|(_, stream)| !stream.ended).map(|(&id, _)| id).collect();
         if open.len() < 3 {
-            self.streams.insert(self.streams.len() as u64 + 1, Stream::default());
+            self.streams.insert(self.streams.len() as u64 + 1, SimulatedStream::default());
         }
         let (Some(stream), Some(index)) = (self.random.choice(open), self.random.choice(0..self.packing.len())) else {
             return;
@@ -191,7 +188,8 @@ impl World {
                 self.end_stream(id)
             };
         }
-        let (stream, offered) = (self.streams.get_mut(&id).unwrap(), self.offered);
+        let stream = self.streams.get_mut(&id).unwrap();
+        let offered = self.offered;
         stream.delivered += 1;
         let Some((frame, pieces)) =
             stream.frames.pop_front_if(|(_, pieces)| pieces.iter().all(|piece| piece.transfer <= offered))
@@ -220,7 +218,7 @@ impl World {
                 Action::Append { from, size, .. } if from < size => Some(std::iter::once(from..size).collect()),
                 _ => Some(RangeSet::new()),
             };
-            self.attempts.insert(offer.transfer, Attempt { offer, missing });
+            self.attempts.insert(offer.transfer, SimulatedAttempt { offer, missing });
         }
     }
 
@@ -257,7 +255,8 @@ impl World {
             self.publishing = self.inbox.next_to_publish().into_iter().map(|(transfer, _)| transfer).collect();
             return;
         }
-        let (mut count, mut redo) = (0, false);
+        let mut count = 0;
+        let mut redo = false;
         for transfer in std::mem::take(&mut self.publishing) {
             let attempt = self.attempts.remove(&transfer).unwrap();
             assert!(attempt.offer.number == self.published && attempt.missing.unwrap().is_empty());
@@ -265,7 +264,8 @@ impl World {
             if redo {
                 break;
             }
-            (count, self.published) = (count + 1, self.published + 1);
+            count += 1;
+            self.published += 1;
         }
         self.inbox.published(count);
         if redo {
@@ -331,7 +331,7 @@ impl World {
 #[test]
 fn every_schedule_converges_once_the_faults_stop() {
     for seed in 0..600 {
-        let mut world = World::new(seed);
+        let mut world = SimulatedSession::new(seed);
         (0..6000).for_each(|_| world.step());
         world.faulty = false;
         let converged = (0..200_000).any(|_| {

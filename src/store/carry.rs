@@ -133,7 +133,12 @@ fn carry_dir(from: Place<'_>, to: Place<'_>) -> io::Result<Carried> {
     sync_dir(&new)?;
     sync_dir(&old)?;
     match fs::unlinkat(from.dir, from.name, AtFlags::REMOVEDIR) {
-        Ok(()) | Err(Errno::BUSY | Errno::NOTEMPTY) => Ok(Carried::Copied),
+        Ok(()) => Ok(Carried::Copied),
+        // The old directory stays, as a mount point does, so it gets its mode back.
+        Err(Errno::BUSY | Errno::NOTEMPTY) => {
+            let _ = fs::fchmod(&old, Mode::from_raw_mode(original.meta.mode));
+            Ok(Carried::Copied)
+        }
         Err(error) => Err(error.into()),
     }
 }

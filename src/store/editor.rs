@@ -105,8 +105,11 @@ impl<'a> Editor<'a> {
         }
         let (file, _) = dir.open(path, OFlags::RDONLY)?;
         fs::fchmod(&file, Mode::from_raw_mode(found.meta.mode | 0o200)).doing("write", path)?;
-        let (writable, _) = dir.open(path, OFlags::RDWR)?;
-        Ok(writable)
+        let opened = dir.open(path, OFlags::RDWR);
+        if opened.is_err() {
+            let _ = fs::fchmod(&file, Mode::from_raw_mode(found.meta.mode));
+        }
+        opened.map(|(writable, _)| writable)
     }
 
     /// Makes the directory, private for now, if it is missing.

@@ -58,7 +58,13 @@ impl Originals {
         let is_unlocked = unlock(dir, stat.meta.mode);
         let dir = match dir.enter(b".", OFlags::RDONLY) {
             Err(Errno::ACCESS) => dir.clone(),
-            opened => opened?,
+            Err(error) => {
+                if is_unlocked {
+                    let _ = fs::chmod(dir.proc_path(), Mode::from_raw_mode(stat.meta.mode));
+                }
+                return Err(error.into());
+            }
+            Ok(opened) => opened,
         };
         let original = originals.entry(id).or_insert(Original { meta: stat.meta, users: 0, is_unlocked });
         original.users += 1;

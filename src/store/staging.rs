@@ -111,7 +111,7 @@ impl Staging {
             staging.remove_all_named(TEMPORARY);
         }
         staging.share();
-        // Its last user may have removed it while we were coming in.
+        // The directory's last user may have removed it while we were coming in.
         if staging.is_in_place() { Ok(staging) } else { Self::open_in(tree, host, owner) }
     }
 
@@ -219,7 +219,7 @@ impl Staging {
         let file = loop {
             match self.lock(&name, OFlags::CREATE) {
                 Ok(Some(file)) => break file,
-                // It was given a read-only mode just before a crash.
+                // The file was given a read-only mode just before a crash.
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied && Instant::now() < deadline => {
                     fs::chmodat(&self.dir, &name, Mode::RUSR | Mode::WUSR, AtFlags::empty())
                         .map_err(|_| Error::new("stage", destination, error))?;

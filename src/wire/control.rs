@@ -67,7 +67,7 @@ pub struct Op {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AbsentCompanion {
     pub suffix: String,
-    /// Its size and mtime, if the source has it but does not send it. Another copy may have brought it.
+    /// The journal's size and mtime, if the source has it but does not send it. Another copy may have brought it.
     pub unsent: Option<(u64, Timestamp)>,
 }
 

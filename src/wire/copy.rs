@@ -10,7 +10,7 @@ use super::{Attributes, Hash, RelPath};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
     Copy,
-    /// Only compare. The source then sends [`Proposal`]s, and no streams are opened.
+    /// Only compare. The source then sends [`Propose`] requests, and no streams are opened.
     DryRun,
     /// Write and sync as usual, in a directory that is then removed.
     Discard,
@@ -93,16 +93,20 @@ pub enum Note {
     },
 }
 
-/// What the source says in a dry run.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Proposal {
-    /// The sink answers with a [`Verdict`] for each.
-    Ops(Vec<Op>),
-    Note(Note),
+/// The service of the sink's end of a dry run.
+pub enum DryRunService {}
+
+/// Compare these operations with what is there. The reply has an entry for each.
+#[derive(Serialize, Deserialize)]
+pub struct Propose {
+    /// What the source has concluded since its last request.
+    pub notes: Vec<Note>,
+    pub ops: Vec<Op>,
 }
+request!(DryRunService: Propose => Vec<Comparison>);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum Comparison {
     New,
     Differs,
     Same,

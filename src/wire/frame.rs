@@ -29,7 +29,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// Its share of the decompressed payload.
+    /// The extent's share of the decompressed payload.
     pub fn data_bytes(&self) -> u64 {
         match self.content {
             Content::Data(_) => self.range.end - self.range.start,
@@ -56,11 +56,12 @@ impl Header {
 
     /// Each extent with its share of the payload as it travelled.
     pub fn shares(&self) -> impl Iterator<Item = (&Extent, u64)> {
-        let (raw, payload) = (self.raw_bytes().max(1) as u64, u64::from(self.payload_bytes));
+        let raw = self.raw_bytes().max(1) as u64;
+        let payload = u64::from(self.payload_bytes);
         self.extents.iter().map(move |extent| (extent, (extent.data_bytes() * payload).div_ceil(raw)))
     }
 
-    /// Delimited, and with a hash of its own, because a clear stream has no other protection.
+    /// The header behind its length, and with a hash of its own, because a clear stream has no other protection.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut body = encode(self);
         body.extend(hash(&body));
@@ -84,7 +85,8 @@ impl Header {
         if header.id == FrameId::MAX || header.extents.len() > MAX_EXTENTS || !header.extents.iter().all(sound) {
             return Err(Violation("a frame lists too many extents, or an impossible one"));
         }
-        let (raw, payload) = (header.raw_bytes(), header.payload_bytes as usize);
+        let raw = header.raw_bytes();
+        let payload = header.payload_bytes as usize;
         if raw > CHUNK_BYTES as usize || payload > raw || (header.codec == Codec::Stored && payload != raw) {
             return Err(Violation("a frame's sizes are too large or disagree"));
         }

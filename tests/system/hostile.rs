@@ -230,7 +230,8 @@ fn a_thousand_endless_handshakes_are_cut_off_and_keep_nobody_out() {
 #[test]
 fn a_pull_takes_only_what_it_asked_for() {
     let node = Node::new("east", "auto", None);
-    let (listener, out) = (std::net::TcpListener::bind((node.ip, node.port)).unwrap(), node.path("wanted"));
+    let listener = std::net::TcpListener::bind((node.ip, node.port)).unwrap();
+    let out = node.path("wanted");
     let keys = Keys::new(&SetKey::load(&node.home.join("set.key")).unwrap()).unwrap();
     let mut pull =
         node.command("pts", &["copy", "--param", "SENDER_THREADS=1", &format!("pts://{}/wanted", node.address())]);

@@ -168,7 +168,7 @@ impl FrameJob {
             Some(packed) => packed,
             None => {
                 let hashed = read_and_hash(&self.pieces).await;
-                // That this sink has the bytes says nothing of the others, so the cell stays empty.
+                // Other sinks may still need the bytes, so the cell stays empty.
                 if matches!(hashed.contents[..], [Ok(Content::Same)]) {
                     return hashed.for_keeping(&self.choice).await;
                 }

@@ -131,7 +131,7 @@ pub(super) async fn write(destination: &Arc<Destination>, frame: ReceivedFrame<F
 
 /// Starts a sync of a large file, if enough of it has arrived since the last one.
 pub(super) fn checkpoint(incoming: &Arc<FileAttempt>, complete_below: u64) {
-    let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.state.basis.get()) else { return };
+    let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis()) else { return };
     let mut progress = incoming.state.progress.lock();
     if complete_below >= basis.size
         || complete_below.saturating_sub(progress.checkpointed) < CHECKPOINT_BYTES

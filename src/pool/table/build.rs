@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::listing::{Body, Entry, Listing};
+use super::listing::{Body, ListedEntry, Listing};
 use super::paths::refuse_streams;
 use crate::io::{Buffer, sys};
 use crate::pool::records::Head;
@@ -133,14 +133,14 @@ impl Build {
         let mut listing = Listing::default();
         let mut meta = Meta::from(head.meta);
         meta.mode = files.top.as_ref().map_or(meta.mode, |listed| listed.meta.mode);
-        listing.push(Entry {
+        listing.push(ListedEntry {
             path: top.clone(),
             meta,
             xattrs: files.top.map(|listed| listed.xattrs).unwrap_or_default(),
             body: if head.is_dir { Body::Dir } else { Body::File(head.data_bytes()) },
         })?;
         for entry in files.entries {
-            listing.push(Entry { path: top.join(entry.path.as_bytes())?, ..entry })?;
+            listing.push(ListedEntry { path: top.join(entry.path.as_bytes())?, ..entry })?;
         }
         ensure!(listing.data_bytes() == head.data_bytes(), "the table's listing does not match its size");
         let with_default_acl = listing.entries.iter().filter(|entry| has_default_acl(&entry.xattrs));
@@ -182,7 +182,7 @@ impl Build {
         }
         // A power cut may have undone some of an earlier run's layout.
         let create = if self.is_resumed { OFlags::CREATE } else { OFlags::CREATE | OFlags::EXCL };
-        for Entry { path, body, .. } in &self.listing.entries {
+        for ListedEntry { path, body, .. } in &self.listing.entries {
             let dir = self.scratch.dir(&path.parent())?;
             match body {
                 // An append may list a directory again.
@@ -259,7 +259,7 @@ impl Build {
         self.site.tidy();
     }
 
-    fn top(&self) -> &Entry {
+    fn top(&self) -> &ListedEntry {
         &self.listing.entries[0]
     }
 
@@ -268,7 +268,7 @@ impl Build {
         path.rebased(&self.top().path, &self.name).context("a path is too long")
     }
 
-    fn attributes_of(&self, entry: &Entry) -> Attributes {
+    fn attributes_of(&self, entry: &ListedEntry) -> Attributes {
         let under_default_acl = !self.with_default_acl.is_empty()
             && entry.path.parent().ancestry().any(|dir| self.with_default_acl.contains(&dir));
         Attributes { meta: entry.meta, xattrs: entry.xattrs.clone(), under_default_acl }
@@ -283,7 +283,7 @@ impl Build {
         let mut warnings = Warnings::default();
         let mut editor = Editor::new(&self.scratch, 0o700);
         let mut unsynced = Unsynced::default();
-        for entry @ Entry { path, .. } in &self.listing.entries {
+        for entry @ ListedEntry { path, .. } in &self.listing.entries {
             match &entry.body {
                 Body::File(_) => {
                     let file = self.open(path)?;

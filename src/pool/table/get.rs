@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::build::Build;
 use super::client::TableClient;
-use super::snapshot::{PlacedSegment, Snapshot, Unreachable};
+use super::snapshot::{PlacedSegment, TableSnapshot, Unreachable};
 use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::io::blocking;
 use crate::pool::catalogue::Lease;
@@ -77,7 +77,7 @@ impl Drop for OpenBuild {
 
 /// Returns the table's size. Without a lease, nothing keeps the table from being dropped meanwhile.
 pub async fn get(client: &TableClient<'_>, lease: Option<Lease>, name: &TableName, destination: &Path) -> Result<u64> {
-    let snapshot = Snapshot::take(client.net, lease, name).await?;
+    let snapshot = TableSnapshot::take(client.net, lease, name).await?;
     let segments = snapshot.data_segments()?;
     let files = snapshot.listing(client, &BTreeSet::new()).await?;
     let cannot_write = || format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()));

@@ -11,7 +11,7 @@ use crate::wire::{MAX_FILE_BYTES, Meta, RelPath, Timestamp, Xattrs};
 
 /// A directory comes before what is in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct ListedEntry {
     pub path: RelPath,
     pub meta: Meta,
     pub xattrs: Xattrs,
@@ -32,7 +32,7 @@ impl From<format::StoredMeta> for Meta {
     }
 }
 
-impl Entry {
+impl ListedEntry {
     fn to_stored(&self) -> stored::Entry {
         stored::Entry {
             path: self.path.as_bytes().into(),
@@ -47,21 +47,21 @@ impl Entry {
     }
 }
 
-pub fn encode<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<u8> {
+pub fn encode<'a>(entries: impl Iterator<Item = &'a ListedEntry>) -> Vec<u8> {
     entries.flat_map(|entry| format::encode(&entry.to_stored())).collect()
 }
 
 #[derive(Default)]
 pub struct Listing {
     /// The table's own file or directory, if it has extended attributes.
-    pub top: Option<Entry>,
-    pub entries: Vec<Entry>,
+    pub top: Option<ListedEntry>,
+    pub entries: Vec<ListedEntry>,
     /// Where each entry's bytes end in the data stream.
     ends: Vec<u64>,
 }
 
 impl Listing {
-    pub fn push(&mut self, entry: Entry) -> Result<()> {
+    pub fn push(&mut self, entry: ListedEntry) -> Result<()> {
         let size = if let Body::File(size) = entry.body { size } else { 0 };
         self.ends.push(
             self.data_bytes()
@@ -80,7 +80,7 @@ impl Listing {
     /// Adds one part's entries, but for the files in the `skipped_bytes` at the start of its data.
     pub fn add_part(&mut self, mut bytes: &[u8], mut skipped_bytes: u64) -> Result<()> {
         while !bytes.is_empty() {
-            let entry = format::take(&mut bytes).map_err(Into::into).and_then(Entry::from_stored);
+            let entry = format::take(&mut bytes).map_err(Into::into).and_then(ListedEntry::from_stored);
             let entry = entry.context("cannot read the table's listing")?;
             match entry.body {
                 _ if entry.path.is_root() => self.top = Some(entry),
@@ -110,8 +110,9 @@ impl Listing {
     /// A path that both have, unless it is a directory in both.
     pub fn clash<'a>(&self, other: &'a Self) -> Option<&'a RelPath> {
         let ours: HashMap<_, _> = self.entries.iter().map(|entry| (&entry.path, &entry.body)).collect();
-        let clashes =
-            |entry: &&Entry| ours.get(&entry.path).is_some_and(|body| (*body, &entry.body) != (&Body::Dir, &Body::Dir));
+        let clashes = |entry: &&ListedEntry| {
+            ours.get(&entry.path).is_some_and(|body| (*body, &entry.body) != (&Body::Dir, &Body::Dir))
+        };
         other.entries.iter().find(clashes).map(|entry| &entry.path)
     }
 }
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_part_that_skips_its_beginning_lists_only_the_later_files() {
-        let entry = |path, body| Entry {
+        let entry = |path, body| ListedEntry {
             path: RelPath::new(path).unwrap(),
             meta: Meta::default(),
             xattrs: Xattrs::new(),

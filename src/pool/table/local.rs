@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
-use super::listing::{Body, Entry, Listing};
+use super::listing::{Body, ListedEntry, Listing};
 use super::paths::refuse_streams;
 use crate::io::Buffer;
 use crate::pool::records;
@@ -52,7 +52,7 @@ fn add_data(stretches: &mut Vec<Stretch>, start: u64, length: u64) {
 pub struct Local {
     tree: Tree,
     /// The file or directory itself, with the empty path.
-    pub top: Entry,
+    pub top: ListedEntry,
     pub listing: Listing,
     /// One for each entry of the listing.
     sightings: Vec<Sighting>,
@@ -64,7 +64,7 @@ fn open(tree: &Tree, path: &RelPath) -> store::Result<(File, Stat)> {
 }
 
 /// `None` for what tables do not hold.
-fn look_at(tree: &Tree, path: RelPath) -> Result<Option<(Entry, Sighting)>> {
+fn look_at(tree: &Tree, path: RelPath) -> Result<Option<(ListedEntry, Sighting)>> {
     let stat = tree.stat(&path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", &path)?;
     let mut sighting = Sighting { stat, trusts_stat: true, may_have_holes: false };
     let mut xattrs = Xattrs::new();
@@ -84,7 +84,7 @@ fn look_at(tree: &Tree, path: RelPath) -> Result<Option<(Entry, Sighting)>> {
         Kind::Symlink => Body::Symlink(tree.read_link(&path)?),
         Kind::Special => return Ok(None),
     };
-    Ok(Some((Entry { path, meta: sighting.stat.meta, xattrs, body }, sighting)))
+    Ok(Some((ListedEntry { path, meta: sighting.stat.meta, xattrs, body }, sighting)))
 }
 
 impl Local {
@@ -102,7 +102,7 @@ impl Local {
         };
         let mut local = Self {
             tree: tree.clone(),
-            top: Entry { path: RelPath::ROOT, ..top.clone() },
+            top: ListedEntry { path: RelPath::ROOT, ..top.clone() },
             listing: Listing::default(),
             sightings: Vec::new(),
             readings: Mutex::default(),
@@ -127,7 +127,7 @@ impl Local {
         Ok(local)
     }
 
-    fn add(&mut self, entry: Entry, sighting: Sighting) -> Result<()> {
+    fn add(&mut self, entry: ListedEntry, sighting: Sighting) -> Result<()> {
         self.sightings.push(sighting);
         self.listing.push(entry)
     }

@@ -18,7 +18,7 @@ pub fn refuse_streams(path: &Path) -> Result<()> {
         Ok(kind) if kind.is_char_device() || kind.is_block_device() => "a device",
         // The file behind it has an offset, and may be open for appending.
         _ if names_a_descriptor(path) => "an open descriptor",
-        // Its files have contents but no size.
+        // Files in /proc have contents but no size.
         _ if statfs(path).is_ok_and(|found| found.f_type == PROC_SUPER_MAGIC) => "an entry of /proc",
         _ => return Ok(()),
     };

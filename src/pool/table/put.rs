@@ -12,7 +12,7 @@ use super::edits::existing;
 use super::holders::Holders;
 use super::listing;
 use super::local::Local;
-use super::snapshot::Snapshot;
+use super::snapshot::TableSnapshot;
 use super::upload::{SourceFault, Uploader};
 use crate::io::{PAGE_BYTES, blocking};
 use crate::pool::catalogue::{Lease, keys};
@@ -189,7 +189,7 @@ pub async fn append(put: &Put<'_>) -> Result<PutSize> {
     let mut check = async |head: &Head| {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
         if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
-            let snapshot = Snapshot::take(net, Some(lease), name).await?;
+            let snapshot = TableSnapshot::take(net, Some(lease), name).await?;
             if let Some(path) = local.listing.clash(&snapshot.listing(client, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
             }

@@ -24,7 +24,7 @@ use crate::pool::world::{RENEW_EVERY, World, persistently};
 use crate::wire::RelPath;
 use crate::wire::control::Block;
 
-pub struct Snapshot {
+pub struct TableSnapshot {
     pub head: Head,
     overview: Overview,
     segments: BTreeMap<SegmentId, Segment>,
@@ -68,7 +68,7 @@ fn has_new_source(now: &Sources, tried: &Sources) -> bool {
     })
 }
 
-impl Snapshot {
+impl TableSnapshot {
     /// There is no lease while etcd is out of space. No part is retired then either.
     pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Self> {
         let key = keys::head(name);

@@ -42,7 +42,7 @@ struct SealedOn {
 }
 
 /// Where one segment is.
-struct Whereabouts {
+struct SegmentWhereabouts {
     index: usize,
     sealed: Vec<SealedOn>,
     /// What `holders` have.
@@ -94,7 +94,7 @@ impl<'a> Uploader<'a> {
     pub async fn upload(self) -> Result<Upload> {
         let send = async |index| {
             let sealed = self.send_segment(index).await?;
-            anyhow::Ok(Whereabouts { index, sealed, contents: Contents::default(), holders: Vec::new() })
+            anyhow::Ok(SegmentWhereabouts { index, sealed, contents: Contents::default(), holders: Vec::new() })
         };
         let sending = stream::iter(0..self.spans.len()).map(send).buffer_unordered(SEGMENTS_AT_ONCE);
         let mut segments: Vec<_> = sending.try_collect().await?;
@@ -111,14 +111,14 @@ impl<'a> Uploader<'a> {
                 .try_for_each_concurrent(FETCHES_AT_ONCE, |segment| self.make_up_for_losses(segment))
                 .await?;
         }
-        let record = |segment: &Whereabouts| Segment {
+        let record = |segment: &SegmentWhereabouts| Segment {
             contents: segment.contents,
             holders: segment.holders.iter().map(|holder| Holder::new(holder.id, self.intent)).collect(),
         };
         Ok(Upload { segments: segments.iter().map(record).collect(), strays: self.strays.take() })
     }
 
-    fn copy_of(&self, segment: &Whereabouts) -> CopyName {
+    fn copy_of(&self, segment: &SegmentWhereabouts) -> CopyName {
         let id = SegmentId { part: self.intent, index: segment.index as u32 };
         CopyName { segment: id, intent: self.intent, contents: segment.contents }
     }
@@ -199,7 +199,7 @@ impl<'a> Uploader<'a> {
     ///
     /// All holders of a segment must have the same bytes. After a resume they may not, because a frame that was
     /// compressed again can differ from the first. The odd ones out are then passed over.
-    fn plan_admissions(&self, segments: &mut [Whereabouts]) -> BTreeMap<Id, Admission> {
+    fn plan_admissions(&self, segments: &mut [SegmentWhereabouts]) -> BTreeMap<Id, Admission> {
         let mut admissions = BTreeMap::new();
         let nothing_for = |worker: &Contact| Admission {
             worker: worker.clone(),
@@ -240,7 +240,7 @@ impl<'a> Uploader<'a> {
     }
 
     /// Afterwards each segment's holders are workers that have just confirmed their copy.
-    async fn admit(&self, segments: &mut [Whereabouts]) {
+    async fn admit(&self, segments: &mut [SegmentWhereabouts]) {
         let admit_on = async |admission: &Admission| {
             if let Err(error) = self.admit_on(admission).await {
                 self.holders.note_failure(&admission.worker, &error);
@@ -256,7 +256,7 @@ impl<'a> Uploader<'a> {
     }
 
     /// Finds new holders for a segment that has too few.
-    async fn make_up_for_losses(&self, segment: &mut Whereabouts) -> Result<()> {
+    async fn make_up_for_losses(&self, segment: &mut SegmentWhereabouts) -> Result<()> {
         if segment.holders.is_empty() {
             if segment.sealed.is_empty() {
                 segment.sealed = self.send_segment(segment.index).await?;

@@ -25,7 +25,7 @@ enum InputState {
     Complete(SpooledCopy),
 }
 
-struct Input {
+struct GatheredInput {
     /// `None` if no worker has a copy.
     expected: Option<Contents>,
     state: Mutex<InputState>,
@@ -35,7 +35,7 @@ struct Input {
 struct Gathering {
     pool_dir: Tree,
     staging: Staging,
-    inputs: Vec<Input>,
+    inputs: Vec<GatheredInput>,
 }
 
 impl Gathering {
@@ -44,8 +44,8 @@ impl Gathering {
     }
 
     /// The segment that these inputs make. Frames carry no offsets, so that is their concatenation.
-    fn join(&self, inputs: &[Input]) -> Result<SpooledCopy> {
-        let take = |input: &Input| match std::mem::replace(&mut *input.state.lock(), InputState::Awaited) {
+    fn join(&self, inputs: &[GatheredInput]) -> Result<SpooledCopy> {
+        let take = |input: &GatheredInput| match std::mem::replace(&mut *input.state.lock(), InputState::Awaited) {
             InputState::Complete(copy) => Some(copy),
             // An empty copy has no blocks.
             InputState::Awaited | InputState::Arriving(_) => None,
@@ -150,7 +150,7 @@ pub(super) async fn gather(
         if expected.is_none_or(|contents| contents.stored_bytes > 0) {
             streams.insert(inputs.len(), sources.clone());
         }
-        inputs.push(Input { expected, state: Mutex::new(InputState::Awaited) });
+        inputs.push(GatheredInput { expected, state: Mutex::new(InputState::Awaited) });
     }
     let gathering = Arc::new(Gathering { pool_dir, staging, inputs });
     let faults = puller.pull(&gathering, streams).await?;

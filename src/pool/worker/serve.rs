@@ -54,7 +54,7 @@ pub(super) struct PoolServer {
     pub net: Net,
     pub worker: Arc<Worker<Disk>>,
     pub placement: Placement,
-    /// Its threads start when the first copy is sent.
+    /// The pipeline's threads start when the first copy is sent.
     pub pipeline: OnceCell<Pipeline>,
     pub traffic: Traffic,
 }

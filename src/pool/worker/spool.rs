@@ -27,7 +27,7 @@ pub(super) struct Spool {
     staged: Staged,
     /// The same file, opened with `O_DIRECT`.
     direct: Option<File>,
-    /// Its first `filled` bytes are not written yet.
+    /// The buffer's first `filled` bytes are not written yet.
     buffer: Option<Buffer>,
     filled: usize,
     written_bytes: u64,

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use tokio::sync::Notify;
 
 use super::replica::Replica;
-use super::troubles::Troubles;
+use super::troubles::ReplicaTroubles;
 use crate::files::target::Destination;
 use crate::replication::requests::{
     Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
@@ -28,7 +28,7 @@ type NameWalk = Box<dyn Iterator<Item = crate::store::Result<WalkEntry>> + Send>
 pub(super) struct Answers {
     destination: Arc<Destination>,
     replica: Arc<Replica>,
-    troubles: Arc<Troubles>,
+    troubles: Arc<ReplicaTroubles>,
     listings: Mutex<BTreeMap<u64, NameWalk>>,
     pub session_ended: AtomicBool,
     /// Raised when the replica turns out to have been wiped or replaced under the session.
@@ -36,7 +36,7 @@ pub(super) struct Answers {
 }
 
 impl Answers {
-    pub fn new(destination: Arc<Destination>, replica: Arc<Replica>, troubles: Arc<Troubles>) -> Self {
+    pub fn new(destination: Arc<Destination>, replica: Arc<Replica>, troubles: Arc<ReplicaTroubles>) -> Self {
         Self {
             destination,
             replica,

@@ -18,7 +18,7 @@ use answers::Answers;
 pub use following::Following;
 use following::clone_refusal;
 use replica::Replica;
-use troubles::Troubles;
+use troubles::ReplicaTroubles;
 
 use super::requests::{Replicate, Resume, Welcome};
 use crate::config::Home;
@@ -36,7 +36,7 @@ use crate::wire::{RelPath, printable};
 
 /// The session that is open.
 #[derive(Clone)]
-struct Connection {
+struct OpenSession {
     /// The address by which the master dialled.
     via: String,
     sink: Sink,
@@ -46,7 +46,7 @@ struct Connection {
 pub struct Subordinate {
     home: Home,
     pub log: Arc<TransferLog>,
-    pub troubles: Arc<Troubles>,
+    pub troubles: Arc<ReplicaTroubles>,
     /// Opened when first needed.
     ledger: Mutex<Option<Arc<Ledger>>>,
     /// Held while a caller is judged, so that two that call at once are told apart.
@@ -55,7 +55,7 @@ pub struct Subordinate {
     turn: Mutex<()>,
     /// Changes whenever the present session must end.
     dismissals: watch::Sender<()>,
-    connection: RefCell<Option<Connection>>,
+    connection: RefCell<Option<OpenSession>>,
 }
 
 /// A master that was let in, and has not been welcomed yet.
@@ -233,7 +233,7 @@ impl Subordinate {
         let window = window_for(1);
         let target = Arc::new(TreeTarget::new(destination, replica.clone()));
         let (sink, driver) = Sink::new(target, window, receivers);
-        self.connection.replace(Some(Connection { via, sink: sink.clone(), replica }));
+        self.connection.replace(Some(OpenSession { via, sink: sink.clone(), replica }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
     }
 

@@ -11,7 +11,7 @@ use crate::wire::control::{Halt, Lane};
 const REFUSAL_LASTS: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
-struct State {
+struct TroubleState {
     halts: [Option<Halt>; 2],
     /// The run of the master that was told of those halts.
     run: u64,
@@ -19,11 +19,11 @@ struct State {
 }
 
 #[derive(Default)]
-pub struct Troubles(Mutex<State>);
+pub struct ReplicaTroubles(Mutex<TroubleState>);
 
-impl Troubles {
+impl ReplicaTroubles {
     pub(super) fn clear(&self) {
-        *self.0.lock() = State::default();
+        *self.0.lock() = TroubleState::default();
     }
 
     /// Call when a caller that may be the master is turned away.

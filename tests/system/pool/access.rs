@@ -1,7 +1,5 @@
 //! A table's files give the access that their source gave, wherever they are written.
 
-mod etcd;
-
 use std::fs;
 use std::process::Command;
 

@@ -1,6 +1,7 @@
 //! The pool, with real workers and a real etcd.
 
 mod access;
+mod etcd_setups;
 mod faults;
 mod formats;
 mod full_etcd;

@@ -11,7 +11,9 @@ use crate::rig::{MIB, Outcome, data, eventually, fresh_address};
 
 /// Puts, appends and gets for as long as `work` takes. None may fail or wait, and no table may lack a copy.
 fn under_load(pool: &mut Pool, work: impl FnOnce(&Pool) + Send) {
-    let (is_done, mut log, mut latest) = (AtomicBool::new(false), pool.tables["live.log"].clone(), Vec::new());
+    let is_done = AtomicBool::new(false);
+    let mut log = pool.tables["live.log"].clone();
+    let mut latest = Vec::new();
     std::thread::scope(|scope| {
         let working = scope.spawn(|| {
             work(pool);

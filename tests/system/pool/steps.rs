@@ -78,7 +78,8 @@ fn during_a_put(victim: Victim) {
         if has_struck {
             revive(&mut pool, victim);
         }
-        let (was_acknowledged, found) = (put.wait().unwrap().success(), pool.get("lib.t"));
+        let was_acknowledged = put.wait().unwrap().success();
+        let found = pool.get("lib.t");
         assert!(found == bytes || (!was_acknowledged && has_struck && found == pool.tables["lib.t"]), "step {step}");
         pool.tables.insert("lib.t".into(), found);
         has_struck

@@ -161,7 +161,8 @@ fn mistakes_are_named_and_change_nothing() {
 #[test]
 fn tables_come_along_from_embedded_to_etcd_and_back() {
     let mut pool = Pool::new(0);
-    let (url, bytes) = (format!("POOL={}", pool.etcd.url()), data::lineitem(5 * MIB));
+    let url = format!("POOL={}", pool.etcd.url());
+    let bytes = data::lineitem(5 * MIB);
     let mut first = Node::new("first", "auto", Some(&pool.client));
     let [source, back] = ["source", "back"].map(|name| pool.file(name).display().to_string());
     let restart = |node: &mut Node, params: &str| {
@@ -245,7 +246,8 @@ fn etcd_may_ask_for_tls_and_a_login() {
         control(&etcd, line);
     }
     fs::write(format!("{dir}/login"), "\u{feff}pts:s:cret\r\n").unwrap();
-    let (node, unreachable) = (Node::new("east", "auto", None), format!("https://{}:1", etcd.ip));
+    let node = Node::new("east", "auto", None);
+    let unreachable = format!("https://{}:1", etcd.ip);
     let steps = [
         (format!("POOL={unreachable},{}", etcd.url()), "ETCD_CA"),
         (format!("ETCD_CA={dir}/ca.pem"), "ETCD_CERT"),

@@ -143,7 +143,8 @@ impl Pool {
                 .flat_map(|file| file.metadata())
                 .map(|found| found.len())
                 .sum();
-            let (status, keys) = (self.status(), self.etcd.control("get --prefix --keys-only /pts/default/records/"));
+            let status = self.status();
+            let keys = self.etcd.control("get --prefix --keys-only /pts/default/records/");
             let sum = |of: fn(&Value) -> u64| status["tables"].as_array().unwrap().iter().map(of).sum::<u64>();
             on_disk == sum(|table| table["stored_bytes"].as_u64().unwrap() * (table["copies"].as_u64().unwrap() + 1))
                 && keys.split_whitespace().count() as u64 == 1 + sum(|table| 1 + table["segments"].as_u64().unwrap())
