@@ -12,11 +12,11 @@ use pts::pool::records::{Contents, Head, Holder, Part, Segment, StoredMeta};
 use pts::pool::settings::Policy;
 use pts::pool::{Access, Net, World};
 
-/// With its head, a table is one transaction.
+/// A table's segments and its head fill one transaction.
 const SEGMENTS_PER_TABLE: usize = MOST_OPS - 1;
 const SEGMENT_BYTES: u64 = 256 << 20;
 
-fn table(net: &Net, number: usize) -> Result<Txn> {
+fn table_txn(net: &Net, number: usize) -> Result<Txn> {
     let segments = SEGMENTS_PER_TABLE as u32;
     let part =
         Part { id: net.fresh_id(), listing_segments: 0, segments, data_bytes: u64::from(segments) * SEGMENT_BYTES };
@@ -31,20 +31,25 @@ fn table(net: &Net, number: usize) -> Result<Txn> {
         policy: Policy::Defer,
         parts: vec![part],
     };
-    Ok(part.segment_ids().fold(Txn::default().put(&keys::head(&head.name), &head), |txn, id| {
+    let mut txn = Txn::default().put(&keys::head(&head.name), &head);
+    for id in part.segment_ids() {
         let contents = Contents { raw_bytes: SEGMENT_BYTES, stored_bytes: SEGMENT_BYTES / 4, hash: net.fresh_id().0 };
-        let holders = [(); 2].map(|()| Holder::new(net.fresh_id(), part.id)).into();
-        txn.put(&keys::segment(id), &Segment { contents, holders })
-    }))
+        let holders = vec![Holder::new(net.fresh_id(), part.id), Holder::new(net.fresh_id(), part.id)];
+        txn = txn.put(&keys::segment(id), &Segment { contents, holders });
+    }
+    Ok(txn)
 }
 
 fn main() -> Result<()> {
     let [home, segments] =
         std::env::args().skip(1).collect::<Vec<_>>().try_into().ok().context("give HOME SEGMENTS")?;
-    let (home, tables) = (Home::new(Path::new(&home))?, segments.parse::<usize>()?.div_ceil(SEGMENTS_PER_TABLE));
-    let keys = tokio::sync::watch::channel(Arc::new(Keys::new(&home.keys()?)?)).1;
+    let home = Home::new(Path::new(&home))?;
+    let tables = segments.parse::<usize>()?.div_ceil(SEGMENTS_PER_TABLE);
+    let (_, keys) = tokio::sync::watch::channel(Arc::new(Keys::new(&home.keys()?)?));
     let net = Access::new(&home, &home.config_file()?.config()?, keys, None)?.net();
-    let writes =
-        futures_util::stream::iter(0..tables).map(async |number| net.attempt(table(&net, number)?).await.map(drop));
+    let writes = futures_util::stream::iter(0..tables).map(async |number| {
+        net.attempt(table_txn(&net, number)?).await?;
+        Ok(())
+    });
     pts::io::run_main(writes.buffer_unordered(4).try_collect())?
 }

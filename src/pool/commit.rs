@@ -1,26 +1,33 @@
-//! How a table changes: record the intent, store the segments, swap the head, tell the witnesses.
+//! The one way in which a command or a merge changes a table. This module calls the catalogue and the workers.
+//!
+//! 1. [`Draft::open`] records an intent, so that whatever is stored next can be found and undone.
+//! 2. The caller stores segments on workers, under that intent.
+//! 3. [`Draft::commit`] records the segments, and then swaps the table's head and turns the intent into a receipt in
+//!    one transaction. The table changes at that moment.
+//! 4. Witnesses record the new head on their shelves, and only then does the commit return.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 
-use super::catalogue::{Lease, MOST_OPS, Txn, keys};
-use super::records::{CopyName, Head, Id, Intent, Phase, Reader, Receipt, Segment, SegmentId};
+use super::catalogue::{Found, Lease, MOST_OPS, Txn, keys};
+use super::records::{CopyName, Head, Id, Intent, Phase, Reader, Receipt, Segment, SegmentId, WorkerCopy};
 use super::settings::TableName;
 use super::view::Overview;
-use super::witness::{vouch, witness};
+use super::witness::{tell_witnesses, vouch};
 use super::world::{World, persistently};
 
-/// A head is compared and written in one request of etcd's.
+/// A table's parts are limited because its head is compared and written in one request to etcd.
 const MOST_PARTS: usize = 10_000;
+/// A commit gives up after so many of its transactions have gone unanswered.
 const MOST_UNKNOWN_OUTCOMES: u32 = 40;
 
 /// An open intent.
 pub struct Draft {
     pub id: Id,
     pub intent: Intent,
-    /// From when it was opened.
+    /// The pool as it was when the intent was opened.
     pub overview: Overview,
 }
 
@@ -29,12 +36,50 @@ pub struct Draft {
 pub struct Upload {
     /// The segments of the part that has the draft's id.
     pub segments: Vec<Segment>,
+    /// Copies that the writer gave up on, each with the worker that may have stored it all the same.
     pub strays: Vec<(Id, CopyName)>,
 }
 
+/// A table's head before and after a commit. `None` means that there is no table of that name.
+struct HeadChange<'a> {
+    name: &'a TableName,
+    old: Option<&'a Head>,
+    new: Option<Head>,
+}
+
+/// A commit that is ready to be sent.
+struct PreparedCommit {
+    txn: Txn,
+    /// The intent as `txn` leaves it, with its receipt.
+    committed: Intent,
+}
+
 impl Draft {
-    /// Without a lease it is the planner's, which knows which of its own are still at work.
-    pub async fn open_from(
+    /// Opens an intent for a command. The planner aborts the intent if `lease` ends first.
+    pub async fn open(world: &impl World, lease: Lease) -> Result<Self> {
+        loop {
+            let overview = Overview::read(world).await?;
+            overview.check_unfrozen()?;
+            // Each attempt has a new id, because a late arrival of an earlier one could open the intent a second time.
+            if let Some(draft) = Self::try_open(world, overview, world.fresh_id(), None, Some(lease)).await? {
+                return Ok(draft);
+            }
+        }
+    }
+
+    /// Opens an intent without a lease, which the planner can do because it knows which of its own are still at work.
+    ///
+    /// Returns `None` if the pool is frozen, or the roster is no longer that of `overview`.
+    pub async fn open_for_planner(
+        world: &impl World,
+        overview: Overview,
+        id: Id,
+        target: Option<Id>,
+    ) -> Result<Option<Self>> {
+        Self::try_open(world, overview, id, target, None).await
+    }
+
+    async fn try_open(
         world: &impl World,
         overview: Overview,
         id: Id,
@@ -47,48 +92,18 @@ impl Draft {
         if let Some(lease) = lease {
             txn = txn.put_leased(&keys::owner(id), &true, lease);
         }
-        Ok(world.attempt(txn).await?.then_some(Self { id, intent, overview }))
+        let is_open = world.attempt(txn).await?;
+        Ok(is_open.then_some(Self { id, intent, overview }))
     }
 
-    pub async fn open(world: &impl World, lease: Lease) -> Result<Self> {
-        loop {
-            let overview = Overview::read(world).await?;
-            overview.check_unfrozen()?;
-            // Each attempt has a new id, for a late copy of an earlier one could open it a second time.
-            if let Some(draft) = Self::open_from(world, overview, world.fresh_id(), None, Some(lease)).await? {
-                return Ok(draft);
-            }
-        }
-    }
-
-    /// A transaction that happens only while the intent is open.
-    pub fn txn(&self) -> Txn {
+    /// Begins a transaction that takes effect only while the intent is open and the pool is not frozen.
+    pub fn while_open(&self) -> Txn {
         Txn::unless_frozen().expect(&keys::intent(self.id), Some(&self.intent))
     }
 
-    async fn explain_abort(&self, world: &impl World) -> anyhow::Error {
-        match world.get(&keys::freeze()).await {
-            Ok(Some(freeze)) => freeze.into(),
-            _ => anyhow!(
-                "the pool gave this command up, after a silence or a recovery, and nothing was changed; run it again"
-            ),
-        }
-    }
-
-    async fn record(&self, world: &impl World, segments: &[Segment]) -> Result<()> {
-        let numbered: Vec<_> =
-            (0..).map(|index| keys::segment(SegmentId { part: self.id, index })).zip(segments).collect();
-        for some in numbered.chunks(MOST_OPS) {
-            let txn = some.iter().fold(self.txn(), |txn, (key, segment)| txn.put(key, segment));
-            if !persistently(async || world.attempt(txn.clone()).await).await? {
-                bail!(self.explain_abort(world).await);
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes the table what `edit` makes of its present head, which may take several tries. Returns
-    /// once workers have the change on their disks.
+    /// Makes the table what `edit` makes of its present head. `edit` is called again whenever a try fails.
+    ///
+    /// Returns once workers have the change on their shelves.
     pub async fn commit(
         &self,
         world: &impl World,
@@ -96,67 +111,94 @@ impl Draft {
         upload: Upload,
         mut edit: impl AsyncFnMut(Option<&Head>) -> Result<Option<Head>>,
     ) -> Result<()> {
-        self.record(world, &upload.segments).await?;
-        let (head_key, intent_key, mut unknown_outcomes) = (keys::head(name), keys::intent(self.id), 0);
-        let undecided = |cause: anyhow::Error| {
-            anyhow!("{name} may or may not have changed, so look at `pts table list` before trying again: {cause:#}")
-        };
-        let committed = loop {
-            let reading = async || {
-                Ok((
-                    world.transact(Txn::default().read(&head_key).read(&intent_key)).await?,
-                    Overview::read(world).await?,
-                ))
-            };
-            let (found, overview) = persistently(reading)
-                .await
-                .map_err(|error| if unknown_outcomes > 0 { undecided(error) } else { error })?;
-            let old = found.get(&head_key)?;
-            match found.get(&intent_key)? {
-                Some(intent @ Intent { phase: Phase::Committed(_), .. }) => break intent,
-                Some(Intent { phase: Phase::Open, .. }) if overview.freeze.is_none() => {}
-                // The planner may have finished it for us.
-                None if unknown_outcomes > 0 => {
-                    bail!(undecided(anyhow!("the catalogue was out of reach for too long")))
-                }
-                _ => bail!(self.explain_abort(world).await),
-            }
-            let prepared = self.prepare(world, &overview, name, old.as_ref(), &upload, &mut edit).await;
-            let (txn, intent) = match prepared {
-                Ok(prepared) => prepared,
-                // An earlier try may still arrive, unless the intent is closed first.
-                Err(error)
-                    if unknown_outcomes == 0
-                        || persistently(async || world.attempt(self.abort()).await).await.map_err(undecided)? =>
-                {
-                    return Err(error);
-                }
-                Err(_) => continue,
-            };
-            match world.attempt(txn).await {
-                Ok(true) => break intent,
-                Ok(false) => {}
-                Err(error) if unknown_outcomes == MOST_UNKNOWN_OUTCOMES => bail!(undecided(error)),
-                Err(_) => unknown_outcomes += 1,
-            }
-            tokio::time::sleep(Duration::from_millis((world.fresh_id().0[0] / 8).into()) * (1 + unknown_outcomes))
-                .await;
-        };
-        let hearing = async || {
-            let mut overview = Overview::read(world).await?;
-            // Only workers that the holders know of can stand in for them.
-            overview
-                .alive
-                .retain(|worker, _| self.overview.roster.members.contains_key(worker) || upload.segments.is_empty());
-            witness(world, &overview, self.id, &committed).await
-        };
-        persistently(hearing).await.map(drop).map_err(|error| {
+        self.record_segments(world, &upload.segments).await?;
+        let committed = self.swap_head(world, name, &upload, &mut edit).await?;
+        persistently(async || self.announce(world, &committed, &upload).await).await.map_err(|error| {
             anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}")
         })
     }
 
-    pub fn abort(&self) -> Txn {
-        self.txn().put(&keys::intent(self.id), &Intent { phase: Phase::Aborted, ..self.intent.clone() })
+    /// Segment records go in ahead of the head, because a part may have more of them than one transaction takes.
+    async fn record_segments(&self, world: &impl World, segments: &[Segment]) -> Result<()> {
+        let mut index = 0;
+        for chunk in segments.chunks(MOST_OPS) {
+            let mut txn = self.while_open();
+            for segment in chunk {
+                txn = txn.put(&keys::segment(SegmentId { part: self.id, index }), segment);
+                index += 1;
+            }
+            if !persistently(async || world.attempt(txn.clone()).await).await? {
+                return Err(explain_abort(world).await);
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries until the commit is in the catalogue, and returns the committed intent.
+    ///
+    /// A transaction that gets no answer may have happened, or may still happen. So each try begins by reading the
+    /// intent, and after such a transaction no error may claim that the table is unchanged unless the intent is closed.
+    async fn swap_head(
+        &self,
+        world: &impl World,
+        name: &TableName,
+        upload: &Upload,
+        edit: &mut impl AsyncFnMut(Option<&Head>) -> Result<Option<Head>>,
+    ) -> Result<Intent> {
+        let mut unknown_outcomes = 0;
+        loop {
+            let is_in_doubt = unknown_outcomes > 0;
+            let (found, overview) = match persistently(async || self.read_for_commit(world, name).await).await {
+                Ok(reading) => reading,
+                Err(error) if is_in_doubt => return Err(explain_unknown_outcome(name, error)),
+                Err(error) => return Err(error),
+            };
+            let old = found.get(&keys::head(name))?;
+            match found.get(&keys::intent(self.id))? {
+                Some(intent @ Intent { phase: Phase::Committed(_), .. }) => return Ok(intent),
+                Some(Intent { phase: Phase::Open, .. }) if overview.freeze.is_none() => {}
+                // The planner deletes a finished intent, whether it was committed or aborted.
+                None if is_in_doubt => {
+                    return Err(explain_unknown_outcome(name, anyhow!("the catalogue was out of reach for too long")));
+                }
+                _ => return Err(explain_abort(world).await),
+            }
+            let prepared = match self.prepare(world, &overview, name, old.as_ref(), upload, edit).await {
+                Ok(prepared) => prepared,
+                Err(error) if !is_in_doubt => return Err(error),
+                // An earlier try may still arrive, unless the intent is aborted first.
+                Err(error) => match self.abort(world).await {
+                    Ok(true) => return Err(error),
+                    Ok(false) => continue,
+                    Err(cause) => return Err(explain_unknown_outcome(name, cause)),
+                },
+            };
+            match world.attempt(prepared.txn).await {
+                Ok(true) => return Ok(prepared.committed),
+                Ok(false) => {}
+                Err(error) if unknown_outcomes == MOST_UNKNOWN_OUTCOMES => {
+                    return Err(explain_unknown_outcome(name, error));
+                }
+                Err(_) => unknown_outcomes += 1,
+            }
+            // A random pause keeps two commits to one table from colliding again.
+            let pause = Duration::from_millis((world.fresh_id().0[0] / 8).into());
+            tokio::time::sleep(pause * (1 + unknown_outcomes)).await;
+        }
+    }
+
+    /// Reads the table's head and this intent at one moment, and then the overview.
+    async fn read_for_commit(&self, world: &impl World, name: &TableName) -> Result<(Found, Overview)> {
+        let found = world.transact(Txn::default().read(&keys::head(name)).read(&keys::intent(self.id))).await?;
+        let overview = Overview::read(world).await?;
+        Ok((found, overview))
+    }
+
+    /// Returns false if the intent was no longer open, or the pool is frozen.
+    async fn abort(&self, world: &impl World) -> Result<bool> {
+        let aborted = Intent { phase: Phase::Aborted, ..self.intent.clone() };
+        let txn = self.while_open().put(&keys::intent(self.id), &aborted);
+        persistently(async || world.attempt(txn.clone()).await).await
     }
 
     async fn prepare(
@@ -167,67 +209,118 @@ impl Draft {
         old: Option<&Head>,
         upload: &Upload,
         edit: &mut impl AsyncFnMut(Option<&Head>) -> Result<Option<Head>>,
-    ) -> Result<(Txn, Intent)> {
-        let mut new = edit(old).await?;
-        let same_table = old.filter(|old| new.as_ref().is_some_and(|new| new.table == old.table));
-        if let Some(new) = &mut new {
-            new.version = same_table.map_or(0, |old| old.version).saturating_add(1);
+    ) -> Result<PreparedCommit> {
+        let change = HeadChange::new(name, old, edit(old).await?)?;
+        let added_part = change.new.iter().flat_map(|new| &new.parts).find(|part| part.id == self.id);
+        let added_segments = added_part.map_or(0, |part| part.segments as usize);
+        assert_eq!(added_segments, upload.segments.len(), "a head lists what was stored");
+        assert!(upload.segments.iter().all(|segment| !segment.holders.is_empty()), "every stored segment has a holder");
+
+        let found = persistently(async || world.segments(old.map(Head::anchor)).await).await?;
+        let witness_segment = found.values().next();
+        if let Some(witness_segment) = witness_segment {
+            vouch(world, overview, witness_segment).await?;
+        }
+
+        let mut txn = self.while_open().swap(&keys::head(name), old, change.new.as_ref());
+        if let Some(new) = &change.new
+            && change.continued().is_none_or(|old| new.copies > old.copies)
+        {
+            txn = self.guard_against_removals(txn, overview, new)?;
+        }
+        let receipt = change.receipt(upload, witness_segment);
+        let committed = Intent { phase: Phase::Committed(receipt), ..self.intent.clone() };
+        Ok(PreparedCommit { txn: txn.put(&keys::intent(self.id), &committed), committed })
+    }
+
+    /// A removal of workers that runs meanwhile does not know that this table needs so many. So the commit fails if the
+    /// removal changes the roster first, and the removal fails if the commit changes the demand first.
+    fn guard_against_removals(&self, mut txn: Txn, overview: &Overview, head: &Head) -> Result<Txn> {
+        let staying =
+            overview.roster.members.values().filter(|member| member.is_serving() && member.weight > 0.0).count();
+        ensure!(
+            staying >= head.holders_wanted(),
+            "COPIES={} needs {} workers, and only {staying} are staying; add workers, or lower COPIES",
+            head.copies,
+            head.holders_wanted()
+        );
+        txn = txn.expect(&keys::roster(), overview.roster.stored());
+        if head.copies > 0 {
+            txn = txn.put(&keys::demand(), &self.id);
+        }
+        Ok(txn)
+    }
+
+    /// Has enough workers record the commit.
+    async fn announce(&self, world: &impl World, committed: &Intent, upload: &Upload) -> Result<()> {
+        let mut overview = Overview::read(world).await?;
+        if !upload.segments.is_empty() {
+            // A recovery finds workers through the holders' rosters, so a stand-in must be one that they know of.
+            overview.alive.retain(|worker, _| self.overview.roster.members.contains_key(worker));
+        }
+        tell_witnesses(world, &overview, self.id, committed).await?;
+        Ok(())
+    }
+}
+
+impl<'a> HeadChange<'a> {
+    /// Gives the new head its version, and refuses one that cannot be stored.
+    fn new(name: &'a TableName, old: Option<&'a Head>, new: Option<Head>) -> Result<Self> {
+        let mut change = Self { name, old, new };
+        let old_version = change.continued().map_or(0, |old| old.version);
+        if let Some(new) = &mut change.new {
+            new.version = old_version.saturating_add(1);
             ensure!(
                 new.parts.len() <= MOST_PARTS,
                 "{name} has {MOST_PARTS} parts that are too large to merge; get it and put it again with --replace"
             );
+            // A part that is listed twice would be read twice.
+            ensure!(BTreeSet::from_iter(new.part_ids()).len() == new.parts.len(), "{name} lists a part twice");
         }
-        let kept: BTreeSet<_> = new.iter().flat_map(|new| &new.parts).map(|part| part.id).collect();
-        // Whatever is not listed is retired, and a part that is listed twice would be read twice.
-        ensure!(kept.len() == new.as_ref().map_or(0, |new| new.parts.len()), "{name} lists a part twice");
-        let added = new.iter().flat_map(|new| &new.parts).find(|part| part.id == self.id);
-        assert_eq!(
-            added.map_or(0, |part| part.segments as usize),
-            upload.segments.len(),
-            "a head lists what was stored"
-        );
-        assert!(upload.segments.iter().all(|segment| !segment.holders.is_empty()), "every stored segment has a holder");
-        let anchors = persistently(async || world.segments(old.map(Head::anchor)).await).await?;
-        for anchor in anchors.values() {
-            vouch(world, overview, anchor).await?;
-        }
-        let holders = upload.segments.iter().chain(anchors.values()).flat_map(|segment| &segment.holders);
-        let receipt = Receipt {
-            name: name.clone(),
-            previous: old.map(|old| Reader { table: old.table, version: old.version }),
-            witnesses: holders.map(|holder| holder.worker).collect::<BTreeSet<_>>().into_iter().collect(),
-            missed: None,
-            quorum: upload
-                .segments
-                .first()
-                .map_or(old.map_or(1, Head::holders_wanted), |segment| segment.holders.len()),
-            has_new_data: !upload.segments.is_empty(),
-            dropped_table: old.filter(|_| same_table.is_none()).map(|old| old.table),
-            obsolete_parts: old
-                .iter()
-                .flat_map(|old| &old.parts)
-                .map(|part| part.id)
-                .filter(|id| !kept.contains(id))
-                .collect(),
-            strays: upload.strays.clone(),
-        };
-        let mut txn = self.txn().swap(&keys::head(name), old, new.as_ref());
-        // A removal that began meanwhile did not know that this table needs so many workers.
-        if let Some(new) = new.filter(|new| same_table.is_none_or(|old| new.copies > old.copies)) {
-            let staying =
-                overview.roster.members.values().filter(|member| member.is_serving() && member.weight > 0.0).count();
-            ensure!(
-                staying >= new.holders_wanted(),
-                "COPIES={} needs {} workers, and only {staying} are staying; add workers, or lower COPIES",
-                new.copies,
-                new.holders_wanted()
-            );
-            txn = txn.expect(&keys::roster(), overview.roster.stored());
-            if new.copies > 0 {
-                txn = txn.put(&keys::demand(), &self.id);
-            }
-        }
-        let intent = Intent { phase: Phase::Committed(receipt), ..self.intent.clone() };
-        Ok((txn.put(&keys::intent(self.id), &intent), intent))
+        Ok(change)
     }
+
+    /// Returns the old head if the new one is a later version of the same table, and not a replacement or a drop.
+    fn continued(&self) -> Option<&'a Head> {
+        let new = self.new.as_ref()?;
+        self.old.filter(|old| old.table == new.table)
+    }
+
+    /// The witnesses are the holders of the new segments, and the holders of the old head's witness segment.
+    fn receipt(&self, upload: &Upload, witness_segment: Option<&Segment>) -> Receipt {
+        let holders = upload.segments.iter().chain(witness_segment).flat_map(|segment| &segment.holders);
+        let witnesses: BTreeSet<_> = holders.map(|holder| holder.worker).collect();
+        let quorum = match upload.segments.first() {
+            Some(segment) => segment.holders.len(),
+            None => self.old.map_or(1, Head::holders_wanted),
+        };
+        let dropped = if self.continued().is_some() { None } else { self.old };
+        let kept_parts: BTreeSet<_> = self.new.iter().flat_map(Head::part_ids).collect();
+        let old_parts = self.old.into_iter().flat_map(Head::part_ids);
+        Receipt {
+            name: self.name.clone(),
+            previous: self.old.map(|old| Reader { table: old.table, version: old.version }),
+            witnesses: Vec::from_iter(witnesses),
+            missed: None,
+            quorum,
+            has_new_data: !upload.segments.is_empty(),
+            dropped_table: dropped.map(|old| old.table),
+            obsolete_parts: old_parts.filter(|part| !kept_parts.contains(part)).collect(),
+            abandoned_copies: upload.strays.iter().map(|&(worker, name)| WorkerCopy { worker, name }).collect(),
+        }
+    }
+}
+
+/// Says why a transaction found its intent closed, or the pool frozen.
+async fn explain_abort(world: &impl World) -> Error {
+    match world.get(&keys::freeze()).await {
+        Ok(Some(freeze)) => freeze.into(),
+        _ => anyhow!(
+            "the pool gave this command up, after a silence or a recovery, and nothing was changed; run it again"
+        ),
+    }
+}
+
+fn explain_unknown_outcome(name: &TableName, cause: Error) -> Error {
+    anyhow!("{name} may or may not have changed, so look at `pts table list` before trying again: {cause:#}")
 }

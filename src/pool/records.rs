@@ -1,4 +1,6 @@
-//! What follows from the catalogue's records. `format/catalogue.rs` has their fields.
+//! What follows from the catalogue's records, whose fields are in `format/catalogue.rs`.
+//!
+//! This file touches nothing outside.
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,13 +25,14 @@ impl FromStr for Id {
 
 impl fmt::Display for CopyName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { segment: SegmentId { part, index }, intent, contents: Contents { raw_bytes, stored_bytes, hash } } =
-            self;
-        write!(out, "{part}-{index}-{intent}-{raw_bytes}-{stored_bytes}-{}", Id(*hash))
+        let SegmentId { part, index } = self.segment;
+        let Contents { raw_bytes, stored_bytes, hash } = self.contents;
+        write!(out, "{part}-{index}-{}-{raw_bytes}-{stored_bytes}-{}", self.intent, Id(hash))
     }
 }
 
 impl CopyName {
+    /// Reads the name of a copy's file.
     pub fn parse(text: &str) -> Option<Self> {
         let [part, index, intent, raw, stored, hash] = text.split('-').collect::<Vec<_>>().try_into().ok()?;
         let contents = Contents {
@@ -46,11 +49,26 @@ impl Holder {
     pub fn new(worker: Id, intent: Id) -> Self {
         Self { worker, intent, is_damaged: false }
     }
+
+    /// Returns whether two holders of one segment stand for the same file.
+    pub fn is_same_copy(&self, other: &Self) -> bool {
+        self.worker == other.worker && self.intent == other.intent
+    }
 }
 
 impl Segment {
+    /// Returns the name of a holder's copy. A record does not know its own id, so `segment` gives that.
     pub fn copy(&self, segment: SegmentId, holder: &Holder) -> CopyName {
         CopyName { segment, intent: holder.intent, contents: self.contents }
+    }
+
+    pub fn worker_copy(&self, segment: SegmentId, holder: &Holder) -> WorkerCopy {
+        WorkerCopy { worker: holder.worker, name: self.copy(segment, holder) }
+    }
+
+    /// Returns the copy of every holder, damaged or not.
+    pub fn worker_copies(&self, segment: SegmentId) -> impl Iterator<Item = WorkerCopy> {
+        self.holders.iter().map(move |holder| self.worker_copy(segment, holder))
     }
 }
 
@@ -78,19 +96,35 @@ impl Head {
         self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.data_bytes))
     }
 
+    pub fn part_ids(&self) -> impl Iterator<Item = Id> {
+        self.parts.iter().map(|part| part.id)
+    }
+
+    pub fn has_part(&self, id: Id) -> bool {
+        self.parts.iter().any(|part| part.id == id)
+    }
+
     pub fn segment_ids(&self) -> impl Iterator<Item = SegmentId> {
         self.parts.iter().flat_map(Part::segment_ids)
     }
 
-    /// The segment whose holders hear of the table's next commit, wherever its data goes.
+    /// Returns the table's witness segment, which is the first of its last part.
+    ///
+    /// The holders of that segment are told of the table's next commit, wherever the commit's data goes. So whoever has
+    /// this head knows which workers to ask whether there was a later one.
     pub fn anchor(&self) -> SegmentId {
         SegmentId { part: self.parts.last().map(|part| part.id).unwrap_or_default(), index: 0 }
     }
 }
 
 impl Member {
+    /// Returns whether the worker is neither draining nor removed.
     pub fn is_serving(&self) -> bool {
         self.service <= Service::Settled
+    }
+
+    pub fn is_draining(&self) -> bool {
+        matches!(self.service, Service::Draining(_))
     }
 
     pub fn is_removed(&self) -> bool {
@@ -98,13 +132,18 @@ impl Member {
     }
 }
 
+impl Receipt {
+    /// Returns whether some witness has yet to hear of the commit.
+    pub fn is_unheard(&self) -> bool {
+        self.missed.as_ref().is_none_or(|missed| !missed.is_empty())
+    }
+}
+
 impl Intent {
-    /// The receipt of a commit that some witness has yet to hear of.
-    pub fn unheard(&self) -> Option<&Receipt> {
+    /// Returns the receipt, if the intent is committed and some witness has yet to hear of that.
+    pub fn unheard_receipt(&self) -> Option<&Receipt> {
         match &self.phase {
-            Phase::Committed(receipt) if receipt.missed.as_ref().is_none_or(|missed| !missed.is_empty()) => {
-                Some(receipt)
-            }
+            Phase::Committed(receipt) if receipt.is_unheard() => Some(receipt),
             _ => None,
         }
     }

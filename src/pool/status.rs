@@ -1,25 +1,25 @@
-//! `pts pool status` and `pts table list`, as their JSON has it.
+//! `pts pool status` and `pts table list`, as their JSON has it. This file reads the catalogue, and calls no worker.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::World;
 use super::catalogue::OutOfSpace;
-use super::planner::jobs::{Hints, jobs};
-use super::records::{Head, Id, Service};
+use super::planner::moves::{PlanHints, plan_moves};
+use super::records::{Head, Id, Member, Service};
 use super::settings::Policy;
-use super::view::View;
+use super::view::{LiveSegment, Overview, View};
+use super::world::World;
 use crate::wire::{one_line, printable};
 
 #[derive(Serialize)]
 pub struct Status {
     pub workers: Vec<WorkerStatus>,
     pub tables: Vec<Table>,
-    /// Stored bytes copied by repairs, drains and balancing, since the pool began.
+    /// The stored bytes that repairs, drains and balancing have copied since the pool began.
     pub bytes_moved: u64,
-    pub progress: Progress,
+    pub progress: MoveStatus,
     /// Why nothing can be committed, moved or deleted.
     pub frozen: Option<String>,
     /// What keeps etcd from taking writes, or will in time.
@@ -33,7 +33,7 @@ pub struct WorkerStatus {
     pub name: String,
     pub id: String,
     pub state: &'static str,
-    /// Of the copies that it holds, as stored.
+    /// The stored bytes of the worker's copies.
     pub bytes: u64,
     pub free_bytes: Option<u64>,
     pub address: String,
@@ -46,21 +46,21 @@ pub struct WorkerStatus {
 pub struct Table {
     pub name: String,
     pub copies: u8,
-    /// -1 if it cannot be read now.
+    /// How many more workers can fail with the table still readable, or -1 if it cannot be read now.
     pub failures_survivable: i64,
-    /// Of whole zones. It is lower where copies have to share one.
+    /// The same count for whole zones, which is lower where copies have to share a zone.
     pub zone_failures_survivable: i64,
     pub bytes: u64,
-    /// Of one copy.
+    /// The stored bytes of one copy of the table.
     pub stored_bytes: u64,
     pub segments: usize,
     pub is_directory: bool,
-    /// The one in force.
+    /// The policy in force, which the table may have inherited.
     pub redist_up_policy: Policy,
 }
 
 #[derive(Serialize)]
-pub struct Progress {
+pub struct MoveStatus {
     pub bytes_left: u64,
     pub bytes_per_second: u64,
     pub seconds_left: Option<f64>,
@@ -70,7 +70,7 @@ pub struct Progress {
     pub stalled: Option<String>,
 }
 
-fn table(view: &View, head: &Head) -> Table {
+fn table_status(view: &View, head: &Head) -> Table {
     let segments = head.parts.iter().flat_map(|part| view.segments_of(part.id));
     Table {
         name: head.name.to_string(),
@@ -85,62 +85,86 @@ fn table(view: &View, head: &Head) -> Table {
     }
 }
 
-fn workers(view: &View) -> Vec<WorkerStatus> {
-    let (overview, mut bytes) = (&view.overview, BTreeMap::<Id, u64>::new());
-    for (_, _, segment) in view.live_segments() {
+fn stored_bytes_by_worker(view: &View) -> BTreeMap<Id, u64> {
+    let mut stored_bytes = BTreeMap::<Id, u64>::new();
+    for LiveSegment { segment, .. } in view.live_segments() {
         for holder in &segment.holders {
-            let sum = bytes.entry(holder.worker).or_default();
+            let sum = stored_bytes.entry(holder.worker).or_default();
             *sum = sum.saturating_add(segment.contents.stored_bytes);
         }
     }
-    let listed =
-        overview.roster.members.iter().filter(|(id, member)| !member.is_removed() || !overview.superseded.contains(id));
-    let mut workers: Vec<_> = listed
-        .map(|(id, member)| WorkerStatus {
-            name: overview.name_of(*id),
+    stored_bytes
+}
+
+fn worker_state(overview: &Overview, id: Id, member: &Member) -> &'static str {
+    match member.service {
+        Service::Removed(_) => "removed",
+        _ if !overview.is_up(id) => "down",
+        Service::Draining(_) => "draining",
+        Service::New | Service::Settled => "up",
+    }
+}
+
+/// Lists the workers by name. A removed worker is left out once another shelf has taken its place.
+fn worker_statuses(view: &View) -> Vec<WorkerStatus> {
+    let overview = &view.overview;
+    let stored_bytes = stored_bytes_by_worker(view);
+    let mut workers = Vec::new();
+    for (&id, member) in &overview.roster.members {
+        if member.is_removed() && overview.superseded.contains(&id) {
+            continue;
+        }
+        workers.push(WorkerStatus {
+            name: overview.name_of(id),
             id: id.to_string(),
-            state: match member.service {
-                Service::Removed(_) => "removed",
-                _ if !overview.is_up(*id) => "down",
-                Service::Draining(_) => "draining",
-                _ => "up",
-            },
-            bytes: bytes.get(id).copied().unwrap_or(0),
-            free_bytes: overview.alive.get(id).map(|alive| alive.free_bytes),
+            state: worker_state(overview, id, member),
+            bytes: stored_bytes.get(&id).copied().unwrap_or(0),
+            free_bytes: overview.alive.get(&id).map(|alive| alive.free_bytes),
             address: printable(&member.address),
             zone: member.zone.as_ref().map(printable),
             weight: member.weight,
-            is_flapping: overview.downtimes.get(id).is_some_and(|downtime| downtime.is_flapping),
-        })
-        .collect();
+            is_flapping: overview.downtimes.get(&id).is_some_and(|downtime| downtime.is_flapping),
+        });
+    }
     workers.sort_by(|one, other| one.name.cmp(&other.name));
     workers
 }
 
+/// The moves are planned here anew, because the planner's own report may be a second old, or missing.
+fn move_status(view: &View) -> MoveStatus {
+    let overview = &view.overview;
+    let bytes_left = plan_moves(view, overview, &PlanHints::default()).iter().map(|planned| planned.bytes).sum();
+    let is_held_up = overview.settings.is_paused || overview.stall().is_some();
+    let bytes_per_second = match &overview.progress {
+        Some(progress) if bytes_left > 0 && !is_held_up => progress.bytes_per_second,
+        _ => 0,
+    };
+    let can_estimate = bytes_left == 0 || bytes_per_second > 0;
+    MoveStatus {
+        bytes_left,
+        bytes_per_second,
+        seconds_left: can_estimate.then(|| bytes_left as f64 / bytes_per_second.max(1) as f64),
+        paused: overview.settings.is_paused,
+        suspended: if is_held_up { None } else { overview.suspending_move() },
+        stalled: overview.stall().map(one_line),
+    }
+}
+
 pub async fn status(world: &impl World) -> Result<Status> {
     let view = View::read(world).await?;
-    let (overview, report) = (&view.overview, view.overview.progress.clone().unwrap_or_default());
-    let bytes_left = jobs(&view, overview, &Hints::default()).iter().map(|job| job.bytes).sum();
-    let paused = overview.settings.is_paused;
-    let bytes_per_second =
-        if bytes_left == 0 || paused || report.stall.is_some() { 0 } else { report.bytes_per_second };
-    let mut catalogue_problems = Vec::from_iter(world.is_out_of_space().await.then(|| OutOfSpace.to_string()));
+    let overview = &view.overview;
+    let mut catalogue_problems = Vec::new();
+    if world.is_out_of_space().await {
+        catalogue_problems.push(OutOfSpace.to_string());
+    }
     catalogue_problems.extend(overview.compaction_refusal.as_deref().map(one_line));
     Ok(Status {
-        catalogue_problems,
-        workers: workers(&view),
-        tables: view.heads.values().map(|head| table(&view, head)).collect(),
+        workers: worker_statuses(&view),
+        tables: view.heads.values().map(|head| table_status(&view, head)).collect(),
         bytes_moved: overview.bytes_moved,
-        progress: Progress {
-            bytes_left,
-            bytes_per_second,
-            seconds_left: (bytes_left == 0 || bytes_per_second > 0)
-                .then(|| bytes_left as f64 / bytes_per_second.max(1) as f64),
-            paused,
-            suspended: overview.suspending_move().filter(|_| !paused && report.stall.is_none()),
-            stalled: report.stall.as_deref().map(one_line),
-        },
+        progress: move_status(&view),
         frozen: overview.freeze.as_ref().map(ToString::to_string),
+        catalogue_problems,
         planner: overview.planner.map(|id| overview.name_of(id)),
         settings: overview.settings.spelled(),
     })

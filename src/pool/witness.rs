@@ -1,6 +1,9 @@
-//! Has workers record commits, and asks them whether the catalogue has lost any.
+//! Has workers record commits on their shelves, and asks them whether the catalogue has lost any.
+//!
+//! A commit that only the catalogue knew of would vanish if etcd were restored from a snapshot. This module calls
+//! workers, and updates the commit's receipt in the catalogue.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 use futures_util::future::join_all;
 
 use super::catalogue::{Txn, keys};
@@ -9,65 +12,131 @@ use super::requests::{Vouch, Witness};
 use super::view::Overview;
 use super::world::World;
 
-/// The holders of a table's anchor have heard of any later commit. This fails if one of them knows of a commit that
-/// the catalogue has lost.
-pub async fn vouch(world: &impl World, overview: &Overview, anchor: &Segment) -> Result<()> {
-    // A worker that starts while etcd is out of space cannot say that it is up.
-    let asked = anchor.holders.iter().filter(|holder| overview.is_up(holder.worker) || overview.is_out_of_space);
-    let contacts: Vec<_> = asked.filter_map(|holder| overview.roster.contact(holder.worker)).collect();
-    for report in join_all(contacts.iter().map(|contact| world.ask(contact, &Vouch))).await {
-        if let Ok(Some(freeze)) = report {
+/// Fails if a holder of the segment finds that the catalogue has lost something. A holder's silence is no failure.
+///
+/// The holders of a table's witness segment are told of the table's next commit, so they are the workers that would
+/// know of a later head than the catalogue shows.
+pub async fn vouch(world: &impl World, overview: &Overview, witness_segment: &Segment) -> Result<()> {
+    let mut contacts = Vec::new();
+    for holder in &witness_segment.holders {
+        // A worker that starts while etcd is out of space cannot say that it is up.
+        if overview.is_up(holder.worker) || overview.is_out_of_space {
+            contacts.extend(overview.roster.contact(holder.worker));
+        }
+    }
+    for reply in join_all(contacts.iter().map(|contact| world.ask(contact, &Vouch))).await {
+        if let Ok(Some(freeze)) = reply {
             return Err(freeze.into());
         }
     }
     Ok(())
 }
 
-/// Has workers record a commit. Any that is staying stands in for a witness that fails, and the planner calls that
-/// one again later. Returns whether every witness that is up has heard.
-pub async fn witness(world: &impl World, overview: &Overview, id: Id, intent: &Intent) -> Result<bool> {
+/// Has workers record the commit of an intent, and notes in its receipt which witnesses missed it.
+///
+/// Another worker stands in for each witness that fails, and the planner calls the witness again later. This function
+/// fails if too few workers have heard. Otherwise it returns whether every witness that is up has heard.
+pub async fn tell_witnesses(world: &impl World, overview: &Overview, id: Id, intent: &Intent) -> Result<bool> {
     let Phase::Committed(receipt) = &intent.phase else { return Ok(true) };
-    let is_staying = |worker: &&Id| overview.roster.members.get(worker).is_some_and(Member::is_serving);
-    let tell = async |worker: &Id| {
-        let contact = overview.roster.contact(*worker).context("a witness has left the pool")?;
-        world.ask(&contact, &Witness { intent: id, table: receipt.name.clone() }).await.map(|_| *worker)
-    };
-    // Those that have heard need no second call, unless some of them may be leaving.
-    let stragglers = receipt.missed.as_ref().filter(|_| intent.roster_version == overview.roster.version);
-    let called = stragglers.unwrap_or(&receipt.witnesses).iter().filter(|worker| overview.is_up(**worker));
-    let mut outcomes = join_all(called.map(tell)).await;
-    if stragglers.is_none() {
-        let wanted = receipt.witnesses.len().max(receipt.quorum);
-        let count = |outcomes: &[Result<Id>]| outcomes.iter().flatten().filter(is_staying).count();
-        let others = overview.alive.keys().filter(is_staying).filter(|worker| !receipt.witnesses.contains(worker));
-        for other in others.take(wanted.saturating_mul(2).saturating_add(1)) {
-            if count(&outcomes) < wanted {
-                outcomes.push(tell(other).await);
-            }
-        }
-        let is_patient = receipt.has_new_data && receipt.missed.is_none();
-        let able =
-            overview.roster.members.keys().filter(is_staying).filter(|worker| is_patient || overview.is_up(**worker));
-        if count(&outcomes) < receipt.quorum.min(able.count()).max(1) {
-            return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(|| anyhow!("too few are up")));
+    let mut announcement = Announcement { world, overview, intent: id, receipt, heard: Vec::new(), first_error: None };
+    match &receipt.missed {
+        // Workers that have heard need no second call, unless the roster has changed and some of them may be leaving.
+        Some(missed) if intent.roster_version == overview.roster.version => announcement.tell_all(missed).await,
+        _ => {
+            announcement.tell_all(&receipt.witnesses).await;
+            announcement.tell_stand_ins().await;
+            announcement.check_quorum()?;
         }
     }
-    let mut missed = receipt.missed.clone().unwrap_or_else(|| receipt.witnesses.clone());
-    missed.retain(|worker| !outcomes.iter().flatten().any(|told| told == worker));
-    let is_heard = !missed.iter().any(|worker| overview.is_up(*worker));
-    let is_over = missed.is_empty() && receipt.obsolete_parts.is_empty() && receipt.strays.is_empty();
-    let rest = (!is_over).then(|| Intent {
+    let mut missed = receipt.missed.as_ref().unwrap_or(&receipt.witnesses).clone();
+    missed.retain(|worker| !announcement.heard.contains(worker));
+    let have_all_heard = !missed.iter().any(|worker| overview.is_up(*worker));
+
+    let has_work_left =
+        !missed.is_empty() || !receipt.obsolete_parts.is_empty() || !receipt.abandoned_copies.is_empty();
+    let updated = has_work_left.then(|| Intent {
         roster_version: overview.roster.version,
         target: intent.target,
         phase: Phase::Committed(Receipt { missed: Some(missed), ..receipt.clone() }),
     });
-    if rest.as_ref() != Some(intent) {
-        // If this fails, the planner does it again.
-        let _ = world
-            .attempt(
-                Txn::unless_frozen().swap(&keys::intent(id), Some(intent), rest.as_ref()).write(&keys::owner(id), None),
-            )
-            .await;
+    if updated.as_ref() != Some(intent) {
+        let txn =
+            Txn::unless_frozen().swap(&keys::intent(id), Some(intent), updated.as_ref()).write(&keys::owner(id), None);
+        // If the update fails, the planner tells the witnesses again.
+        let _ = world.attempt(txn).await;
     }
-    Ok(is_heard)
+    Ok(have_all_heard)
+}
+
+/// One round of telling workers about one commit.
+struct Announcement<'a, W> {
+    world: &'a W,
+    overview: &'a Overview,
+    intent: Id,
+    receipt: &'a Receipt,
+    /// The workers that have recorded the commit in this round.
+    heard: Vec<Id>,
+    first_error: Option<Error>,
+}
+
+impl<W: World> Announcement<'_, W> {
+    /// Only a worker that is staying counts towards the quorum, because a leaver takes its records with it.
+    fn is_staying(&self, worker: Id) -> bool {
+        self.overview.roster.members.get(&worker).is_some_and(Member::is_serving)
+    }
+
+    fn heard_and_staying(&self) -> usize {
+        self.heard.iter().filter(|worker| self.is_staying(**worker)).count()
+    }
+
+    async fn tell(&self, worker: Id) -> Result<Id> {
+        let contact = self.overview.roster.contact(worker).context("a witness has left the pool")?;
+        self.world.ask(&contact, &Witness { intent: self.intent, table: self.receipt.name.clone() }).await?;
+        Ok(worker)
+    }
+
+    fn note(&mut self, outcome: Result<Id>) {
+        match outcome {
+            Ok(worker) => self.heard.push(worker),
+            Err(error) if self.first_error.is_none() => self.first_error = Some(error),
+            Err(_) => {}
+        }
+    }
+
+    /// Tells those of `workers` that are up, all at once.
+    async fn tell_all(&mut self, workers: &[Id]) {
+        let up = workers.iter().filter(|worker| self.overview.is_up(**worker));
+        let outcomes = join_all(up.map(|worker| self.tell(*worker))).await;
+        for outcome in outcomes {
+            self.note(outcome);
+        }
+    }
+
+    /// Tells other workers, one at a time, until as many have heard as the receipt asks for.
+    async fn tell_stand_ins(&mut self) {
+        let wanted = self.receipt.witnesses.len().max(self.receipt.quorum);
+        let most_calls = wanted.saturating_mul(2).saturating_add(1);
+        let is_candidate = |worker: &Id| self.is_staying(*worker) && !self.receipt.witnesses.contains(worker);
+        let candidates: Vec<_> = self.overview.alive.keys().copied().filter(is_candidate).take(most_calls).collect();
+        for candidate in candidates {
+            if self.heard_and_staying() >= wanted {
+                break;
+            }
+            let outcome = self.tell(candidate).await;
+            self.note(outcome);
+        }
+    }
+
+    /// The quorum shrinks to the workers that are staying. Unless new data has yet to be acknowledged, it also shrinks
+    /// to those that are up.
+    fn check_quorum(&mut self) -> Result<()> {
+        let waits_for_down_workers = self.receipt.has_new_data && self.receipt.missed.is_none();
+        let is_able =
+            |worker: &Id| self.is_staying(*worker) && (waits_for_down_workers || self.overview.is_up(*worker));
+        let able = self.overview.roster.members.keys().copied().filter(is_able).count();
+        if self.heard_and_staying() < self.receipt.quorum.min(able).max(1) {
+            return Err(self.first_error.take().unwrap_or_else(|| anyhow!("too few are up")));
+        }
+        Ok(())
+    }
 }

@@ -1,9 +1,12 @@
-//! All that the pool's logic can do to anything outside itself.
+//! [`World`] is all that the pool's logic can do outside itself: call the catalogue, call a worker and draw an id.
+//!
+//! The daemon implements it over the network, and the simulation in memory. The helpers here also use the clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::catalogue::keys::{self, Key};
 use super::catalogue::requests::{CatalogueService, GrantLease, RenewLease, RevokeLease};
@@ -14,19 +17,20 @@ use super::requests::{Check, Condition, Contact, WorkerService};
 use super::settings::TableName;
 use crate::wire::request::{Answer, Call, Request};
 
-/// How long a process may be silent before it counts as gone.
+/// A process that is silent for this long counts as dead.
 pub const LEASE_LENGTH: Duration = Duration::from_secs(8);
+/// Leases are renewed at this interval, which also paces heartbeats and most retries.
 pub const RENEW_EVERY: Duration = Duration::from_secs(1);
-/// Counted from the first failure, however long the attempt before it took.
+/// The time for retries is counted from the first failure, however long the attempt before it took.
 const RETRY_FOR: Duration = Duration::from_secs(20);
 const PAGE_ENTRIES: usize = 5000;
 
 #[expect(async_fn_in_trait, reason = "no task changes threads")]
 pub trait World {
-    /// After an error, a write may have happened, or may still happen.
+    /// Sends an encoded request to the catalogue. After an error, a write may have happened, or may still happen.
     async fn call_catalogue(&self, call: Call) -> Result<Answer>;
 
-    /// `on_update` hears the worker's updates as they come.
+    /// Sends a request to a worker, and passes the worker's updates to `on_update` as they come.
     async fn ask_with_updates<R: Request<Service = WorkerService>>(
         &self,
         worker: &Contact,
@@ -34,27 +38,31 @@ pub trait World {
         on_update: &dyn Fn(R::Update),
     ) -> Result<R::Reply>;
 
+    /// Returns a random id. The logic has no other randomness, so that a seed decides a whole simulation.
     fn fresh_id(&self) -> Id;
 
+    /// Sends a request to the catalogue as it is. Transactions go through [`Self::transact`] instead.
     async fn catalogue<R: Request<Service = CatalogueService>>(&self, request: &R) -> Result<R::Reply> {
-        Ok(self.call_catalogue(Call::new(request)).await?.open::<R>()?)
+        let answer = self.call_catalogue(Call::new(request)).await?;
+        Ok(answer.open::<R>()?)
     }
 
     async fn ask<R: Request<Service = WorkerService>>(&self, worker: &Contact, request: &R) -> Result<R::Reply> {
-        self.ask_with_updates(worker, request, &drop).await
+        self.ask_with_updates(worker, request, &|_| {}).await
     }
 
+    /// Runs a transaction, and has it change the catalogue's clock or generation if it writes what they stand for.
     async fn transact(&self, mut txn: Txn) -> Result<Found> {
         if txn.writes.iter().any(|write| write.key.starts_with(keys::RECORDS)) {
             txn = txn.put(&keys::clock(), &self.fresh_id());
         }
-        if txn.writes.iter().any(|write| [keys::roster().0, keys::settings().0].contains(&write.key)) {
+        if txn.writes.iter().any(|write| write.key == keys::roster().0 || write.key == keys::settings().0) {
             txn = txn.put(&keys::generation(), &self.fresh_id());
         }
         Ok(self.catalogue(&txn).await?.into())
     }
 
-    /// Whether the guards held.
+    /// Runs a transaction, and returns whether its guards held.
     async fn attempt(&self, txn: Txn) -> Result<bool> {
         Ok(self.transact(txn).await?.succeeded)
     }
@@ -63,13 +71,16 @@ pub trait World {
         self.transact(Txn::default().read(key)).await?.get(key)
     }
 
-    /// Those that exist. They are not all read at one moment.
+    /// Reads the records of those segments that exist. A long list is not read at one moment.
     async fn segments(&self, ids: impl IntoIterator<Item = SegmentId>) -> Result<BTreeMap<SegmentId, Segment>> {
-        let (ids, mut segments) = (Vec::from_iter(ids), BTreeMap::new());
-        for some in ids.chunks(MOST_OPS) {
-            let found =
-                self.transact(some.iter().fold(Txn::default(), |txn, id| txn.read(&keys::segment(*id)))).await?;
-            segments.extend(found.segments()?);
+        let ids = Vec::from_iter(ids);
+        let mut segments = BTreeMap::new();
+        for chunk in ids.chunks(MOST_OPS) {
+            let mut txn = Txn::default();
+            for id in chunk {
+                txn = txn.read(&keys::segment(*id));
+            }
+            segments.extend(self.transact(txn).await?.segments()?);
         }
         Ok(segments)
     }
@@ -80,19 +91,22 @@ pub trait World {
         let end = txn.reads[0].to.clone();
         loop {
             let entries = self.catalogue(&txn).await?.entries;
-            entries.iter().try_for_each(&mut visit)?;
+            for entry in &entries {
+                visit(entry)?;
+            }
             let page = &mut txn.reads[0];
             page.from = match entries.get(PAGE_ENTRIES - 1) {
-                Some(last) => format!("{}\0", last.key),
+                Some(last_of_full_page) => format!("{}\0", last_of_full_page.key),
                 None if page.to == end => return Ok(()),
                 None => page.to.clone(),
             };
-            // etcd 3.4 walks every key of a range whatever the limit, so pages to the very end would take quadratic time.
+            // etcd 3.4 walks every key of a range whatever the limit, so pages that all reached to the end would take
+            // quadratic time.
             page.to = keys::segment_slices().find(|start| *start > page.from).unwrap_or_else(|| end.clone());
         }
     }
 
-    /// Has a worker look at copies. Returns a verdict for each.
+    /// Sends a worker a [`Check`], and returns the condition of each copy.
     async fn check(
         &self,
         worker: &Contact,
@@ -108,44 +122,52 @@ pub trait World {
         Ok(conditions)
     }
 
-    /// etcd refuses a write for lack of space before it looks at the guards, so this one is asked for and never made.
+    /// Probes with a write whose guard never holds, because etcd checks for space before it looks at the guards.
     async fn is_out_of_space(&self) -> bool {
         let probe = Txn::default().swap(&keys::probe(), Some(&true), Some(&true));
         self.attempt(probe).await.is_err_and(|error| error.is::<OutOfSpace>())
     }
 
+    /// Takes out a lease of [`LEASE_LENGTH`], under a random number above 0.
     async fn grant(&self) -> Result<Lease> {
-        let lease = ((u128::from_le_bytes(self.fresh_id().0) as u64 >> 1) as Lease).max(1);
-        self.catalogue(&GrantLease { lease, length: LEASE_LENGTH }).await.map(|_| lease)
+        let random = u128::from_le_bytes(self.fresh_id().0) as u64;
+        let lease = ((random >> 1) as Lease).max(1);
+        self.catalogue(&GrantLease { lease, length: LEASE_LENGTH }).await?;
+        Ok(lease)
     }
 }
 
-/// Runs `work` under a lease. Nothing's safety depends on the lease lasting.
+/// Runs `work` under a lease, which is renewed meanwhile and revoked afterwards.
+///
+/// No table's safety depends on the lease lasting, so a failure to renew or revoke it is ignored.
 pub async fn leased<T>(world: &impl World, work: impl AsyncFnOnce(Lease) -> Result<T>) -> Result<T> {
     let lease = world.grant().await?;
     let renewing = async {
         loop {
-            tokio::time::sleep(RENEW_EVERY).await;
+            sleep(RENEW_EVERY).await;
             let _ = world.catalogue(&RenewLease(lease)).await;
         }
     };
     let outcome = tokio::select! {
-     biased;
-     outcome = work(lease) => outcome,
-     never = renewing => never,
+        biased;
+        outcome = work(lease) => outcome,
+        never = renewing => never,
     };
-    let _ = tokio::time::timeout(RENEW_EVERY, world.catalogue(&RevokeLease(lease))).await;
+    let _ = timeout(RENEW_EVERY, world.catalogue(&RevokeLease(lease))).await;
     outcome
 }
 
-/// Tries again for as long as etcd might take to restart, or to elect a leader.
+/// Repeats a failing `attempt` for as long as etcd might take to restart, or to elect a leader.
 pub async fn persistently<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let mut first_failure = None;
+    let mut first_failed_at = None;
     loop {
-        let outcome = attempt().await;
-        if outcome.is_ok() || first_failure.get_or_insert_with(tokio::time::Instant::now).elapsed() >= RETRY_FOR {
-            return outcome;
+        let error = match attempt().await {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        if first_failed_at.get_or_insert_with(Instant::now).elapsed() >= RETRY_FOR {
+            return Err(error);
         }
-        tokio::time::sleep(RENEW_EVERY / 4).await;
+        sleep(RENEW_EVERY / 4).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The catalogue's values. `catalogue/keys.rs` says under which key each is kept.
+//! The catalogue's values, as plain data. `catalogue/keys.rs` says under which key each is kept.
 //!
 //! A guard compares a value's bytes with those of the value as it was read and encoded again. So
 //! whoever adds a format here must also rewrite the stored values, and raise [`CATALOGUE_FORMAT`].
@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::{Policy, TableName};
+use super::settings::Policy;
+use super::table_name::TableName;
 use super::{Checksum, Stored, StoredMeta, first_format};
 
-/// The catalogue as a whole states this, so that a release refuses a later one before it acts.
+/// The catalogue as a whole states its format, so that a release refuses a later format before it acts.
 pub const CATALOGUE_FORMAT: u32 = 1;
-/// The largest put has a quarter as many. A reader makes a list of this length.
+/// A part's segments are limited because a reader makes a list of them. The largest put has a quarter as many.
 const MOST_SEGMENTS_IN_PART: u32 = 1 << 20;
 
 first_format!(bool, u32, u64, String, Id, Segment, Roster, Alive, BTreeMap<Id, Downtime>);
@@ -28,7 +29,7 @@ impl Stored for Head {
     }
 }
 
-/// Random, and never used twice.
+/// Names a worker, a table, an intent or a part. An id is random, and is never used twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub [u8; 16]);
 
@@ -42,24 +43,33 @@ pub struct SegmentId {
 pub struct Contents {
     pub raw_bytes: u64,
     pub stored_bytes: u64,
-    /// Of the stored bytes.
+    /// The checksum of the stored bytes.
     pub hash: Checksum,
 }
 
-/// One copy of a segment. Spelled out, it is the name of its file.
+/// Names a copy of a segment. Spelled out, the fields are the name of the copy's file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CopyName {
     pub segment: SegmentId,
-    /// The intent under which it was written. No intent writes a segment twice to one worker.
+    /// The intent under which the copy was written. No intent writes a segment twice to one worker.
     pub intent: Id,
     pub contents: Contents,
 }
 
+/// One file on one worker's shelf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WorkerCopy {
+    pub worker: Id,
+    pub name: CopyName,
+}
+
+/// A worker that has a copy of a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
     pub worker: Id,
+    /// The intent under which the copy was written.
     pub intent: Id,
-    /// Its worker found it missing or rotten.
+    /// Whether the worker has found the copy missing, rotten or impossible to decode.
     pub is_damaged: bool,
 }
 
@@ -69,43 +79,49 @@ pub struct Segment {
     pub holders: Vec<Holder>,
 }
 
-/// What one put, append or merge stored. A table is two streams, each the concatenation of its
-/// parts: the listing of its files, if it is a directory, and their bytes in that order.
+/// What one put, append or merge stored.
+///
+/// A table is two streams: the listing of its files, and their data in that order. Each stream is the concatenation of
+/// the table's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
-    /// That of the intent which wrote it.
+    /// A part has the id of the intent that wrote it.
     pub id: Id,
-    /// These come first.
+    /// How many of the segments belong to the listing. The listing's segments come first.
     pub listing_segments: u32,
-    /// Of both streams. The data has at least one, even if it is empty.
+    /// The number of segments in both streams. The data has at least one, even if it is empty.
     pub segments: u32,
-    /// The table has the last so many bytes of the data. That is all of it, unless a recovery found the
-    /// beginning of a merged part elsewhere too.
+    /// The table has the last so many bytes of the part's data. Only a recovery makes that less than all, when it finds
+    /// the beginning of a merged part elsewhere too.
     pub data_bytes: u64,
 }
 
+/// A table's current version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     pub name: TableName,
-    /// A replacement is another table.
+    /// The table's identity. A table that replaces this one under the same name has another id.
     pub table: Id,
     pub version: u64,
     pub is_dir: bool,
-    /// If the top has an ACL, this mode is one that is safe without it, and the listing has the true one.
+    /// The metadata of the table's top. If the top has an ACL, the mode here is one that is safe without the ACL, and
+    /// the listing has the true mode.
     pub meta: StoredMeta,
+    /// The value of `COPIES`: how many copies each segment has besides the first.
     pub copies: u8,
     pub policy: Policy,
     pub parts: Vec<Part>,
 }
 
-/// A worker only ever moves down this list.
+/// A worker's stage of life in the pool. A worker only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Service {
-    /// Data has not been spread to it yet.
+    /// Data has not been spread to the worker yet.
     New,
     Settled,
-    /// Since this version of the roster.
+    /// The worker has been giving up its copies since this version of the roster.
     Draining(u64),
+    /// The worker has been empty and out of the pool since this version of the roster.
     Removed(u64),
 }
 
@@ -113,21 +129,21 @@ pub enum Service {
 pub struct Member {
     pub name: String,
     pub address: String,
-    /// Without one it is a zone of its own.
+    /// A worker without a zone is a zone of its own.
     pub zone: Option<String>,
     pub weight: f64,
     pub scrub_every: Option<Duration>,
     pub service: Service,
 }
 
-/// One record, so that a decision about the whole membership is one comparison.
+/// The pool's workers. The roster is one record, so that one comparison guards a decision about the whole membership.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     pub version: u64,
     pub members: BTreeMap<Id, Member>,
 }
 
-/// Kept under a worker's lease.
+/// Shows that a worker is up. The record is kept under the worker's lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Alive {
     pub address: String,
@@ -136,19 +152,20 @@ pub struct Alive {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Downtime {
-    /// It grows while the worker is down, and shrinks slowly while it is up.
-    pub sum: Duration,
+    /// The total grows while the worker is down, and shrinks slowly while it is up.
+    pub total: Duration,
     pub outages: u32,
     pub is_down: bool,
+    /// Whether the worker has been down so often that it is kept empty.
     pub is_flapping: bool,
 }
 
-/// Every write to a worker happens under one of these, so that it can be undone.
+/// Every copy is written under an intent, so that a write which does not finish can be undone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Intent {
-    /// The roster from which it chooses its workers, and later its witnesses.
+    /// The version of the roster from which the writer chooses its workers, and later its witnesses.
     pub roster_version: u64,
-    /// The only worker that it writes to, if that is known.
+    /// The only worker that is written to, if that is known.
     pub target: Option<Id>,
     pub phase: Phase,
 }
@@ -164,58 +181,61 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
     pub name: TableName,
-    /// The table as it was. Readers of this version or an earlier one need the obsolete parts.
+    /// The table's version before the commit. Readers of that version or an earlier one need the obsolete parts.
     pub previous: Option<Reader>,
-    /// The workers that should hear of it.
+    /// The workers that should record the commit.
     pub witnesses: Vec<Id>,
-    /// Those that were out of reach when last called, so that others stood in. `None` until enough have heard.
+    /// The witnesses that were out of reach when last called, so that others stood in. `None` until enough have heard.
     pub missed: Option<Vec<Id>>,
-    /// How many workers must know, so that word of it survives as many failures as the table.
+    /// How many workers must record the commit, so that their records survive as many failures as the table does.
     pub quorum: usize,
-    /// Only then does the acknowledgement wait for workers that are down.
+    /// Only a commit with new data needs its full quorum even while workers are down.
     pub has_new_data: bool,
     pub dropped_table: Option<Id>,
+    /// The parts that the old head listed, and the new one does not.
     pub obsolete_parts: Vec<Id>,
-    /// Copies that may have been stored by a worker whose answer never came.
-    pub strays: Vec<(Id, CopyName)>,
+    /// Copies that the writer gave up on, but that a worker whose answer never came may have stored.
+    pub abandoned_copies: Vec<WorkerCopy>,
 }
 
-/// Kept under a reader's lease.
+/// Pins a version of a table, and all later ones. The record is kept under the reader's lease.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reader {
     pub table: Id,
     pub version: u64,
 }
 
-/// A worker's only licence to unlink anything.
+/// An order to one worker to unlink copies. A worker unlinks no copy without one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Retirement {
     pub copies: Vec<CopyName>,
-    /// All that was written under this aborted intent.
+    /// An aborted intent, all of whose copies are to be unlinked.
     pub aborted: Option<Id>,
-    /// Tables and parts that no longer exist.
+    /// The tables and parts whose end is the reason for the retirement.
     pub tombstones: Vec<Id>,
 }
 
-/// While this exists, nothing is committed, moved or unlinked.
+/// While a freeze exists, nothing is committed, moved or unlinked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Freeze {
     pub cause: String,
+    /// The worker that froze the pool, or a recovery's own random id.
     pub by: Id,
 }
 
-/// The planner's report, under its lease.
+/// The planner's report, which is kept under the planner's lease.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub workers_up: u64,
     pub workers_down: u64,
     pub tables: u64,
-    /// With fewer copies within reach than they should have, or with none of some segment.
+    /// The tables with fewer copies within reach than they should have.
     pub tables_short_of_copies: u64,
+    /// The tables with no copy of some segment within reach.
     pub tables_unreadable: u64,
     pub bytes_moved: u64,
     pub bytes_left: u64,
-    /// Of the latest moves.
+    /// The rate of the latest moves.
     pub bytes_per_second: u64,
     /// Why nothing has moved for a while, although something should.
     pub stall: Option<String>,

@@ -1,4 +1,4 @@
-//! A table's listing: these entries, one after another. After a merge they may be of several formats.
+//! A table's listing, as plain data: entries, one after another. After a merge, one listing may mix several formats.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ first_format!(FirstEntry);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
-    /// With its size. Its bytes follow those of the files before it in the data stream.
+    /// A file of this size. The file's bytes follow those of the files before it in the data stream.
     File(u64),
     Dir,
     Symlink(Vec<u8>),
@@ -22,7 +22,7 @@ pub struct Entry {
     pub path: Vec<u8>,
     pub meta: StoredMeta,
     pub body: Body,
-    /// By name. ACLs are among them, in Linux's encoding.
+    /// The extended attributes by name. ACLs are among them, in Linux's encoding.
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 

@@ -1,5 +1,7 @@
-//! Everything that the pool keeps on a disk or in the catalogue. Messages may carry these types,
-//! but nothing here uses a type of the wire's, so a change of protocol cannot change what is stored.
+//! The encoding of everything that the pool keeps on a disk or in the catalogue. Nothing here does I/O.
+//!
+//! Messages may carry these types, but nothing here uses a type of the wire's, so a change of protocol cannot change
+//! what is stored.
 //!
 //! The order of fields and variants is the format, and a type that was released never changes. To
 //! change one, keep it under another name, make it the [`Stored::Previous`] of the new one, and
@@ -9,14 +11,15 @@ pub mod catalogue;
 pub mod listing;
 pub mod segment;
 pub mod settings;
+pub mod table_name;
 pub mod worker;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// A value of format 2 or later starts with this, and then its format. One of format 1 has neither.
+/// A value of format 2 or later starts with this prefix, and then its format. A value of format 1 has neither.
 const FORMAT_PREFIX: &[u8] = b"\xffpts\0fmt";
 
-/// XXH3-128, least significant byte first.
+/// A checksum is XXH3-128, with the least significant byte first.
 pub type Checksum = [u8; 16];
 
 pub fn checksum(bytes: &[u8]) -> Checksum {
@@ -29,12 +32,13 @@ pub trait Stored: Serialize + DeserializeOwned {
     /// The format before this one. Format 1 names itself.
     type Previous: Stored + Into<Self>;
 
-    /// False for a value that no release writes, and that its readers need not be ready for.
+    /// Returns false for a value that no release writes. Such a value counts as damaged, so its readers never see it.
     fn is_possible(&self) -> bool {
         true
     }
 }
 
+/// Implements [`Stored`] for types that are still in format 1.
 macro_rules! first_format {
     ($($kind:ty),*) => {$(
         impl $crate::pool::format::Stored for $kind {
@@ -80,13 +84,13 @@ fn migrate<T: Stored>(format: u8, bytes: &mut &[u8]) -> Result<T, Unreadable> {
     if value.is_possible() { Ok(value) } else { Err(Unreadable::Damaged) }
 }
 
-/// Like [`take`], for bytes that hold one value and nothing else.
+/// Decodes bytes that hold one value and nothing else, as [`take`] does.
 pub fn decode<T: Stored>(mut bytes: &[u8]) -> Result<T, Unreadable> {
     let value = take(&mut bytes)?;
     if bytes.is_empty() { Ok(value) } else { Err(Unreadable::Damaged) }
 }
 
-/// Encodes a value with a checksum behind it, for a place that has no other.
+/// Encodes a value with a checksum behind it, for a place that has no checksum of its own.
 pub fn seal(value: &impl Stored) -> Vec<u8> {
     let mut bytes = encode(value);
     bytes.extend(checksum(&bytes));
@@ -100,7 +104,7 @@ pub fn unseal<T: Stored>(bytes: &[u8]) -> Result<T, Unreadable> {
     }
 }
 
-/// Since 1970.
+/// A moment, counted from the start of 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time {
     pub seconds: i64,
@@ -118,16 +122,19 @@ pub struct StoredMeta {
 
 #[cfg(test)]
 mod tests {
-    use super::catalogue::{Contents, CopyName, Head, Holder, Id, Part, Segment, SegmentId};
+    use super::catalogue::{Contents, CopyName, Head, Holder, Id, Part, Segment, SegmentId, WorkerCopy};
     use super::settings::Policy;
     use super::*;
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    struct Wide(u64, bool);
+    struct Wide {
+        number: u64,
+        flag: bool,
+    }
 
     impl From<u32> for Wide {
         fn from(number: u32) -> Self {
-            Self(number.into(), false)
+            Self { number: number.into(), flag: false }
         }
     }
 
@@ -138,12 +145,13 @@ mod tests {
 
     #[test]
     fn an_older_format_is_migrated_and_a_newer_one_is_named() {
-        let mixed = [encode(&7u32), encode(&Wide(8, true)), encode(&9u32)].concat();
+        let newer = Wide { number: 8, flag: true };
+        let mixed = [encode(&7u32), encode(&newer), encode(&9u32)].concat();
+        assert_eq!(decode::<u32>(&encode(&newer)), Err(Unreadable::Newer { found: 2, known: 1 }));
         let mut rest = &mixed[..];
-        for expected in [Wide(7, false), Wide(8, true), Wide(9, false)] {
+        for expected in [Wide { number: 7, flag: false }, newer, Wide { number: 9, flag: false }] {
             assert_eq!(take(&mut rest), Ok(expected));
         }
-        assert_eq!(decode::<u32>(&encode(&Wide(8, true))), Err(Unreadable::Newer { found: 2, known: 1 }));
     }
 
     fn head(part: Part) -> Head {
@@ -174,6 +182,13 @@ mod tests {
             encode(&head(Part { id: two, listing_segments: 1, segments: 2, data_bytes: 3 })),
             [&b"\x03a.b"[..], &one.0, &[4, 1, 6, 7, 8, 10, 9, 2, 1, 1], &two.0, &[1, 2, 3]].concat()
         );
+    }
+
+    #[test]
+    fn a_workers_copy_is_spelled_as_its_worker_and_then_its_name() {
+        let copy = WorkerCopy { worker: Id([1; 16]), name: CopyName { intent: Id([2; 16]), ..CopyName::default() } };
+        let expected = [&[1; 16][..], &[0; 16], &[0], &[2; 16], &[0, 0], &[0; 16]].concat();
+        assert_eq!(postcard::to_extend(&copy, Vec::new()), Ok(expected));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A segment is frames, one after another. A frame has no offset, so it means the same wherever it lies.
+//! A segment's file, as plain data: frames, one after another. A frame has no offset, so it means the same anywhere.
 //!
 //! ```text
 //! u32 length of the sealed header, little-endian | the sealed header | the payload
@@ -10,7 +10,7 @@ use super::{Checksum, Stored};
 
 /// No frame holds more data than this. A hole may be longer.
 pub const MOST_FRAME_BYTES: u64 = 1 << 20;
-/// With room for later formats, so that they are named and not taken for damage.
+/// The limit leaves room for later formats, so that such a header is reported as newer and not taken for damage.
 pub const MOST_HEADER_BYTES: usize = 4096;
 /// Format 1 has fields for a frame's number and for several extents, which a segment has no use for.
 const ONE_EXTENT_FROM_ZERO: [u8; 3] = [1, 0, 0];
@@ -26,18 +26,20 @@ pub enum Compression {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum StoredContent {
-    /// With the checksum of the decoded payload.
+    /// The frame has a payload, whose decoded bytes have this checksum.
     Data(Checksum),
-    /// Only holds this place in the numbering.
+    /// No frame has this variant, which is here only to keep the number of the next one.
     Unused,
     Hole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FrameHeader {
+    /// The number is always 0.
     number: u8,
     pub compression: Compression,
     pub payload_bytes: u32,
+    /// The extents are always [`ONE_EXTENT_FROM_ZERO`].
     extents: [u8; 3],
     pub raw_bytes: u64,
     pub content: StoredContent,

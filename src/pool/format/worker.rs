@@ -1,4 +1,4 @@
-//! The files in `POOL_DIR` that are not segments or catalogue records. All but the identity are sealed.
+//! The files in `POOL_DIR` that are not segments or catalogue records, as plain data. All but the identity are sealed.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,17 +6,17 @@ use super::catalogue::{Id, Roster};
 use super::settings::Settings;
 use super::{Unreadable, first_format};
 
-/// Which files the directory has, and how they are named.
+/// The directory's format decides which files it has, and how they are named.
 const DIRECTORY_FORMAT: u32 = 1;
 
 first_format!(PoolDescription, MergeRecord, Epoch);
 
-/// `worker.json`.
+/// The contents of `worker.json`.
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
     format: u32,
     pub id: String,
-    /// `None` in an embedded pool.
+    /// The pool's name, or `None` in an embedded pool.
     pub pool: Option<String>,
 }
 
@@ -28,12 +28,14 @@ impl Identity {
     pub fn parse(json: &[u8]) -> Result<Self, Unreadable> {
         /// The one field that every format has.
         #[derive(Deserialize)]
-        struct Stated {
+        struct StatedFormat {
             format: u32,
         }
         match serde_json::from_slice(json) {
-            Ok(Stated { format: DIRECTORY_FORMAT }) => serde_json::from_slice(json).map_err(|_| Unreadable::Damaged),
-            Ok(Stated { format: found @ 1.. }) => Err(Unreadable::Newer { found, known: DIRECTORY_FORMAT }),
+            Ok(StatedFormat { format: DIRECTORY_FORMAT }) => {
+                serde_json::from_slice(json).map_err(|_| Unreadable::Damaged)
+            }
+            Ok(StatedFormat { format: found @ 1.. }) => Err(Unreadable::Newer { found, known: DIRECTORY_FORMAT }),
             _ => Err(Unreadable::Damaged),
         }
     }
@@ -46,7 +48,8 @@ pub struct PoolDescription {
     pub settings: Settings,
 }
 
-/// How often the worker has acted on the catalogue. Its width is fixed, so it can be written in place.
+/// How often the worker has acted on the catalogue's word. The width is fixed, so that the file can be
+/// written in place.
 #[derive(Serialize, Deserialize)]
 pub struct Epoch([u8; 8]);
 
@@ -64,7 +67,7 @@ impl Epoch {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MergeRecord {
     pub part: Id,
-    /// In their order.
+    /// The parts that were joined, in their order.
     pub inputs: Vec<MergeInput>,
 }
 

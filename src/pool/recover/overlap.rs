@@ -1,8 +1,8 @@
-//! Tells which parts hold the same rows.
+//! Tells which parts hold the same rows. This file touches nothing outside.
 //!
-//! A merge copies parts into a new one. If the catalogue loses the merge, some heads list the inputs and
-//! others the result, and keeping both would keep their rows twice. So parts are compared by the puts and
-//! appends that they are made of, which this file calls their *writes*.
+//! A merge copies parts into a new one. If the catalogue loses the merge, some heads list the inputs and others the
+//! result, and keeping both would keep their rows twice. So parts are compared by their *originals*: the parts, each
+//! from one put or append, of which they were merged. A part that no merge made is its own original.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,78 +10,94 @@ use crate::pool::format::worker::{MergeInput, MergeRecord};
 use crate::pool::records::{Id, Part};
 
 pub struct Overlap<'a> {
+    /// The inputs of each merged part that some worker has a record of.
     inputs: BTreeMap<Id, &'a [MergeInput]>,
     /// The parts that some table has been given.
-    claimed: BTreeSet<Id>,
-    /// The writes in those of them that are known to be on a disk.
-    secured: BTreeSet<Id>,
+    claimed_parts: BTreeSet<Id>,
+    /// The originals of the claimed parts that are known to be on a disk.
+    secured_originals: BTreeSet<Id>,
 }
 
 impl<'a> Overlap<'a> {
     pub fn new(merges: impl Iterator<Item = &'a MergeRecord>) -> Self {
         Self {
             inputs: merges.map(|merge| (merge.part, &merge.inputs[..])).collect(),
-            claimed: BTreeSet::new(),
-            secured: BTreeSet::new(),
+            claimed_parts: BTreeSet::new(),
+            secured_originals: BTreeSet::new(),
         }
     }
 
-    /// In their order, and without those that the part skips.
-    fn writes(&self, part: &Part) -> Vec<MergeInput> {
-        let mut pending = vec![MergeInput { part: part.id, data_bytes: part.data_bytes }];
-        let mut visited = BTreeSet::new();
-        let mut writes = Vec::new();
+    /// Returns the part's originals in their order, without those that the part skips.
+    fn originals(&self, part: &Part) -> Vec<MergeInput> {
+        let whole = MergeInput { part: part.id, data_bytes: part.data_bytes };
+        let mut pending = vec![whole];
+        let mut expanded = BTreeSet::new();
+        let mut originals = Vec::new();
         let mut bytes_left = part.data_bytes;
-        // From the last one backwards, because a part skips only its first.
+        // The walk goes backwards from the last original, because a part skips only its first ones.
         while let Some(input) = pending.pop() {
-            match self.inputs.get(&input.part) {
-                Some(inputs) if visited.insert(input.part) => pending.extend(*inputs),
-                _ => {
-                    let Some(rest) = bytes_left.checked_sub(input.data_bytes) else { break };
-                    bytes_left = rest;
-                    writes.push(input);
-                }
+            // Each merge is expanded once, so that damaged records which form a loop cannot hang the walk.
+            if let Some(inputs) = self.inputs.get(&input.part)
+                && expanded.insert(input.part)
+            {
+                pending.extend(*inputs);
+            } else if input.data_bytes <= bytes_left {
+                bytes_left -= input.data_bytes;
+                originals.push(input);
+            } else {
+                break;
             }
         }
         if bytes_left > 0 {
-            // The records do not account for it, so nothing is known to repeat it.
-            return vec![MergeInput { part: part.id, data_bytes: part.data_bytes }];
+            // The merge records do not account for the part, so nothing is known to repeat it.
+            return vec![whole];
         }
-        writes.reverse();
-        writes
+        originals.reverse();
+        originals
     }
 
-    /// Those of `others` that together hold all that `part` does, if there are such.
-    pub fn substitutes(&self, part: &Part, others: &[Part]) -> Option<Vec<Part>> {
-        let holding: BTreeMap<_, _> = others
-            .iter()
-            .flat_map(|other| self.writes(other).into_iter().map(move |write| (write.part, other)))
-            .collect();
-        let mut found: Vec<_> =
-            self.writes(part).iter().map(|write| holding.get(&write.part).copied().copied()).collect::<Option<_>>()?;
-        found.dedup();
-        Some(found).filter(|found| !found.is_empty())
+    /// Returns those of `candidates` that together hold all the rows of `part`, if there are such.
+    ///
+    /// Of two candidates that hold an original, the later one is chosen.
+    pub fn substitutes(&self, part: &Part, candidates: &[Part]) -> Option<Vec<Part>> {
+        let mut candidate_by_original = BTreeMap::new();
+        for candidate in candidates {
+            for original in self.originals(candidate) {
+                candidate_by_original.insert(original.part, *candidate);
+            }
+        }
+        let mut substitutes = Vec::new();
+        for original in self.originals(part) {
+            substitutes.push(*candidate_by_original.get(&original.part)?);
+        }
+        substitutes.dedup();
+        (!substitutes.is_empty()).then_some(substitutes)
     }
 
-    /// Gives a table what no other has of this part. Two histories of a table differ only at its end, so what
-    /// they share of a part is its beginning.
-    pub fn claim(&mut self, part: Part, is_on_disk: bool) -> Option<Part> {
-        let writes = self.writes(&part);
-        let first_new = writes.iter().position(|write| !self.secured.contains(&write.part))?;
-        if !self.claimed.insert(part.id) {
+    /// Gives a table as much of this part as no table has yet.
+    ///
+    /// Two histories of a table differ only at its end, so what they share of a part is its beginning. The returned
+    /// part skips that beginning.
+    pub fn claim(&mut self, part: Part) -> Option<Part> {
+        let originals = self.originals(&part);
+        let first_new = originals.iter().position(|original| !self.secured_originals.contains(&original.part))?;
+        if !self.claimed_parts.insert(part.id) {
             return None;
         }
-        if is_on_disk {
-            self.secured.extend(writes.iter().map(|write| write.part));
-        }
-        Some(Part { data_bytes: writes[first_new..].iter().map(|write| write.data_bytes).sum(), ..part })
+        Some(Part { data_bytes: originals[first_new..].iter().map(|original| original.data_bytes).sum(), ..part })
     }
 
-    /// Whether no table has it, and other parts that are on a disk hold all that it does.
+    /// Notes that a claimed part is on a disk, so that no later claim repeats its rows.
+    pub fn secure(&mut self, part: &Part) {
+        let originals = self.originals(part);
+        self.secured_originals.extend(originals.iter().map(|original| original.part));
+    }
+
+    /// Returns whether no table has the part, and claimed parts that are on a disk hold all its rows.
     pub fn is_redundant(&self, part: &Part) -> bool {
-        let writes = self.writes(part);
-        !self.claimed.contains(&part.id)
-            && !writes.is_empty()
-            && writes.iter().all(|write| self.secured.contains(&write.part))
+        let originals = self.originals(part);
+        !self.claimed_parts.contains(&part.id)
+            && !originals.is_empty()
+            && originals.iter().all(|original| self.secured_originals.contains(&original.part))
     }
 }

@@ -1,358 +1,320 @@
-//! Works out the catalogue from what it says now and what the workers have. Where they disagree,
-//! data is kept.
+//! Lists the writes that turn the catalogue as it is into the recovered one. This file touches nothing outside.
+//!
+//! Where the catalogue and the workers disagree, data is kept. [`Rebuild::may_retire`] has the only exceptions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::overlap::Overlap;
+use super::evidence::Evidence;
+use super::tables::{RecoveredTables, RenamedTable, choose_tables};
 use crate::pool::catalogue::{Txn, Write, keys};
 use crate::pool::records::{
-    CopyName, Head, Holder, Id, Intent, Member, Part, Phase, Receipt, Retirement, Roster, Segment, SegmentId,
+    CopyName, Head, Holder, Id, Intent, Phase, Receipt, Retirement, Segment, SegmentId, WorkerCopy,
 };
-use crate::pool::requests::Inventory;
-use crate::pool::settings::TableName;
-use crate::pool::view::View;
-
 use crate::wire::printable;
 
 const COPIES_PER_RETIREMENT: usize = 500;
 
-struct Evidence<'a> {
-    view: &'a View,
-    roster: &'a Roster,
-    inventories: &'a BTreeMap<Id, Inventory>,
-    /// Every copy on a worker that answered.
-    found: BTreeMap<SegmentId, Vec<(Id, CopyName)>>,
-    /// Tables and parts that some commit has done away with.
-    tombstones: BTreeSet<Id>,
+/// The recovered catalogue.
+pub struct Rebuild<'a> {
+    evidence: &'a Evidence<'a>,
     fresh_id: &'a dyn Fn() -> Id,
-    notes: Vec<String>,
+    tables: RecoveredTables,
+    /// The records of the recovered tables' segments.
+    segments: BTreeMap<SegmentId, Segment>,
+    /// The parts of the recovered tables, each with the number of holders that its table wants.
+    live_parts: BTreeMap<Id, usize>,
+    /// The intents that wrote a live part, or a copy of one.
+    live_intents: BTreeSet<Id>,
+    /// The parts that some holder does not list as unconfirmed.
+    confirmed_parts: BTreeSet<Id>,
+    /// The names of the workers that did not answer, and may yet come back.
+    silent_workers: Vec<String>,
 }
 
-impl Evidence<'_> {
-    /// A worker that was removed has only leftovers.
-    fn exists(&self, id: SegmentId) -> bool {
-        let is_member = |worker| !self.roster.members.get(worker).is_some_and(Member::is_removed);
-        self.found.get(&id).is_some_and(|copies| copies.iter().any(|(worker, _)| is_member(worker)))
-    }
-
-    /// Whether each of its segments has a holder, which may be one that did not answer.
-    fn is_whole(&self, part: &Part) -> bool {
-        part.segment_ids().all(|id| self.segment(id).is_some_and(|segment| !segment.holders.is_empty()))
-    }
-
-    fn is_on_disk(&self, part: &Part) -> bool {
-        part.segment_ids().all(|id| self.exists(id)) && self.is_whole(part)
-    }
-
-    /// The head's parts, where one that was not found gives way to others with the same rows. Another history may
-    /// have merged it and unlinked it, or undone the merge that made it.
-    fn mended(&self, head: &Head, versions: &[&Head], overlap: &Overlap<'_>) -> Vec<Part> {
-        if head.parts.iter().all(|part| self.is_on_disk(part)) {
-            return head.parts.clone();
-        }
-        let mut others: Vec<_> = versions.iter().flat_map(|other| &other.parts).copied().collect();
-        others.sort_by_key(|part| part.data_bytes);
-        others.retain(|part| self.is_on_disk(part) && !head.parts.iter().any(|own| own.id == part.id));
-        let mend = |part: &Part| {
-            let substitutes = if self.is_on_disk(part) { None } else { overlap.substitutes(part, &others) };
-            substitutes.unwrap_or_else(|| vec![*part])
-        };
-        head.parts.iter().flat_map(mend).collect()
-    }
-
-    /// The tables, and the names of those that workers have yet to hear of in this form.
-    fn tables(&mut self) -> (BTreeMap<TableName, Head>, Vec<TableName>) {
-        let mut versions: BTreeMap<Id, Vec<&Head>> = BTreeMap::new();
-        // The catalogue's come last, and so win a tie.
-        for head in self.inventories.values().flat_map(|inventory| &inventory.heads).chain(self.view.heads.values()) {
-            versions.entry(head.table).or_default().push(head);
-        }
-        let listed: BTreeMap<_, _> = self.view.heads.values().map(|head| (head.table, &head.name)).collect();
-        let mut latest: Vec<_> = versions
-            .values()
-            .filter_map(|heads| heads.iter().copied().max_by_key(|head| head.version).cloned())
-            .collect();
-        latest.retain(|head| !self.tombstones.contains(&head.table));
-        latest.retain(|head| listed.contains_key(&head.table) || head.segment_ids().any(|id| self.exists(id)));
-        // No part may belong to two tables, or dropping one would take it from the other. Nor may any row.
-        let mut overlap = Overlap::new(self.inventories.values().flat_map(|inventory| &inventory.merges));
-        latest.sort_by_key(|head| (head.name.is_set_aside(), std::cmp::Reverse(head.parts.len())));
-        // Whichever table gets a part must not skip more of it than another would have.
-        let mut widest: BTreeMap<Id, u64> = BTreeMap::new();
-        let mended: Vec<_> = latest.iter().map(|head| self.mended(head, &versions[&head.table], &overlap)).collect();
-        for part in mended.iter().flatten() {
-            let data_bytes = widest.entry(part.id).or_default();
-            *data_bytes = part.data_bytes.max(*data_bytes);
-        }
-        for (head, parts) in latest.iter_mut().zip(mended) {
-            let claim =
-                |part: Part| overlap.claim(Part { data_bytes: widest[&part.id], ..part }, self.is_on_disk(&part));
-            let parts: Vec<_> = parts.into_iter().filter_map(claim).collect();
-            if parts != head.parts {
-                head.parts = parts;
-                head.version = head.version.saturating_add(1);
-            }
-        }
-        latest.retain(|head| !head.parts.is_empty());
-        latest.sort_by_key(|head| !listed.contains_key(&head.table));
-
-        // What was appended in a history that the latest head, or the drop, does not descend from.
-        let mut forks = Vec::new();
-        for head in versions.values().flatten() {
-            let kept = head.parts.iter().filter(|part| !self.tombstones.contains(&part.id) && self.is_whole(part));
-            let parts: Vec<_> = kept.filter_map(|part| overlap.claim(*part, self.is_on_disk(part))).collect();
-            forks.extend((!parts.is_empty()).then(|| Head { table: (self.fresh_id)(), parts, ..(*head).clone() }));
-        }
-        let all_parts = versions.values().flatten().flat_map(|head| &head.parts);
-        self.tombstones.extend(all_parts.filter(|part| overlap.is_redundant(part)).map(|part| part.id));
-
-        let dropped: Vec<_> = versions
-            .values()
-            .flatten()
-            .filter(|head| self.tombstones.contains(&head.table))
-            .flat_map(|head| &head.parts)
-            .collect();
-        self.tombstones.extend(dropped.into_iter().map(|part| part.id));
-
-        let (mut tables, mut renamed) = (BTreeMap::new(), Vec::new());
-        let (names, first_fork): (BTreeSet<_>, _) =
-            (latest.iter().map(|head| head.name.clone()).collect(), latest.len());
-        for (index, mut head) in latest.into_iter().chain(forks).enumerate() {
-            head.name = listed.get(&head.table).map_or(head.name, |name| (*name).clone());
-            let name = head.name.clone();
-            while tables.contains_key(&head.name)
-                || (index >= first_fork && head.name == name)
-                || (head.name != name && names.contains(&head.name))
-            {
-                head.name = name.set_aside((self.fresh_id)());
-                head.version = head.version.saturating_add(1);
-            }
-            if head.name != name {
-                self.notes
-                    .push(format!("{name} has two histories; the other one's data is now the table {}", head.name));
-                renamed.push(head.name.clone());
-            }
-            tables.insert(head.name.clone(), head);
-        }
-        (tables, renamed)
-    }
-
-    /// Workers that answered hold what they said. The others hold what the catalogue says.
-    fn segment(&self, id: SegmentId) -> Option<Segment> {
-        let (old, found) = (self.view.segments.get(&id), self.found.get(&id).map_or(&[][..], Vec::as_slice));
-        // A write that failed and was done again may have left the same data compressed differently.
-        let commonest = found
-            .iter()
-            .map(|(_, copy)| copy.contents)
-            .max_by_key(|contents| found.iter().filter(|(_, copy)| copy.contents == *contents).count());
-        let contents = old.map(|old| old.contents).or(commonest)?;
-        let present: Vec<_> = found
-            .iter()
-            .filter(|(_, copy)| copy.contents == contents)
-            .map(|(worker, copy)| Holder::new(*worker, copy.intent))
-            .collect();
-        let is_same = |one: &Holder, other: &Holder| (one.worker, one.intent) == (other.worker, other.intent);
-        let mut holders = old.map(|old| old.holders.clone()).unwrap_or_default();
-        holders.retain(|holder| {
-            !self.inventories.contains_key(&holder.worker) || present.iter().any(|other| is_same(holder, other))
-        });
-        let new: Vec<_> =
-            present.into_iter().filter(|holder| !holders.iter().any(|other| is_same(holder, other))).collect();
-        Some(Segment { contents, holders: [holders, new].concat() })
-    }
+/// A worker remembers a head of this table that lists this part.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RememberedPart {
+    worker: Id,
+    table: Id,
+    part: Id,
 }
 
-/// The writes, in an order after any part of which this can be run again, and a report.
-pub(super) fn rebuild(
-    view: &View,
-    roster: &Roster,
-    inventories: &BTreeMap<Id, Inventory>,
-    fresh_id: &dyn Fn() -> Id,
-) -> (Vec<Write>, Vec<String>) {
-    let mut evidence = Evidence {
-        view,
-        roster,
-        inventories,
-        found: BTreeMap::new(),
-        tombstones: BTreeSet::new(),
-        fresh_id,
-        notes: Vec::new(),
-    };
-    for (worker, inventory) in inventories {
-        evidence.tombstones.extend(&inventory.tombstones);
-        inventory.copies.iter().for_each(|copy| evidence.found.entry(copy.segment).or_default().push((*worker, *copy)));
-    }
-    evidence.tombstones.extend(view.retirements.values().flat_map(|retirement| &retirement.tombstones));
-    for intent in view.intents.values() {
-        if let Phase::Committed(receipt) = &intent.phase {
-            evidence.tombstones.extend(receipt.obsolete_parts.iter().chain(&receipt.dropped_table));
+impl<'a> Rebuild<'a> {
+    pub fn new(evidence: &'a Evidence<'a>, fresh_id: &'a dyn Fn() -> Id) -> Self {
+        let tables = choose_tables(evidence, fresh_id);
+        let mut segments = BTreeMap::new();
+        let mut live_parts = BTreeMap::new();
+        for head in tables.heads.values() {
+            for part in head.part_ids() {
+                let earlier = live_parts.insert(part, head.holders_wanted());
+                assert!(earlier.is_none(), "no part is in two tables");
+            }
+            segments.extend(head.segment_ids().filter_map(|id| Some((id, evidence.segment_record(id)?))));
+        }
+        let holders = segments.values().flat_map(|segment| &segment.holders);
+        let live_intents = holders.map(|holder| holder.intent).chain(live_parts.keys().copied()).collect();
+        Self {
+            evidence,
+            fresh_id,
+            tables,
+            segments,
+            live_parts,
+            live_intents,
+            confirmed_parts: evidence.confirmed_parts(),
+            silent_workers: evidence.silent_workers().iter().map(|member| printable(&member.name)).collect(),
         }
     }
-    let (tables, renamed) = evidence.tables();
-    let segments: BTreeMap<_, _> =
-        tables.values().flat_map(Head::segment_ids).filter_map(|id| Some((id, evidence.segment(id)?))).collect();
-    let Evidence { found, tombstones, mut notes, .. } = evidence;
-    let wanted: BTreeMap<_, _> =
-        tables.values().flat_map(|head| head.parts.iter().map(|part| (part.id, head.holders_wanted()))).collect();
-    assert_eq!(wanted.len(), tables.values().map(|head| head.parts.len()).sum::<usize>(), "no part is in two tables");
-    let is_held = |worker: Id, copy: &CopyName| {
-        segments.get(&copy.segment).is_some_and(|segment| {
-            segment.holders.iter().any(|holder| (holder.worker, segment.copy(copy.segment, holder)) == (worker, *copy))
-        })
-    };
-    // Where a new disk answers, the old one is not expected back.
-    let answering: BTreeSet<_> = inventories.keys().filter_map(|id| Some(&roster.members.get(id)?.address)).collect();
-    let silent = roster.members.values().filter(|member| !answering.contains(&member.address) && !member.is_removed());
-    let silent: Vec<_> = silent.map(|member| printable(&member.name)).collect();
 
-    let in_use: BTreeSet<_> = segments
-        .values()
-        .flat_map(|segment| &segment.holders)
-        .map(|holder| holder.intent)
-        .chain(wanted.keys().copied())
-        .collect();
-
-    // Retirements from another history must be amended before any mark lets a worker act again.
-    let mut txn = Txn::default();
-    for ((worker, id), old) in &view.retirements {
-        let copies = old.copies.iter().copied().filter(|copy| !is_held(*worker, copy)).collect();
-        let new = Retirement {
-            copies,
-            aborted: old.aborted.filter(|intent| !in_use.contains(intent)),
-            tombstones: old.tombstones.clone(),
-        };
-        if new != *old {
-            txn = txn.put(&keys::retirement(*worker, *id), &new);
-        }
+    /// Returns the writes in an order that is safe to cut short: after any prefix, the recovery can be run again.
+    ///
+    /// Retirements from another history must be amended before a restored epoch lets their worker act again.
+    pub fn writes(&self) -> Vec<Write> {
+        let mut txn = Txn::default();
+        txn = self.amend_retirements(txn);
+        txn = self.restore_segments(txn);
+        txn = self.restore_heads(txn);
+        txn = self.retire_unneeded_copies(txn);
+        txn = self.delete_unused_segments(txn);
+        txn = self.close_intents(txn);
+        txn = self.file_receipts(txn);
+        txn = self.restore_epochs(txn);
+        txn.writes
     }
-    for (id, segment) in segments.iter().filter(|(id, segment)| view.segments.get(id) != Some(segment)) {
-        txn = txn.put(&keys::segment(*id), segment);
-    }
-    let changed = tables.values().filter(|head| view.heads.get(&head.name) != Some(head));
-    let restored = changed.clone().count();
-    txn = changed.fold(txn, |txn, head| txn.put(&keys::head(&head.name), head));
-    txn = view
-        .heads
-        .keys()
-        .filter(|name| !tables.contains_key(name))
-        .fold(txn, |txn, name| txn.write(&keys::head(name), None));
 
-    // That no table has a part proves nothing. It must have been dropped, or all who hold it must say
-    // that they never heard of its commit.
-    let claims =
-        found.values().flatten().filter(|(worker, copy)| !inventories[worker].unconfirmed.contains(&copy.segment.part));
-    let confirmed: BTreeSet<_> = claims.map(|(_, copy)| copy.segment.part).collect();
-    let is_doomed = |copy: &CopyName| match wanted.get(&copy.segment.part) {
-        Some(wanted) => segments.get(&copy.segment).is_some_and(|segment| segment.holders.len() >= *wanted),
-        None => {
-            tombstones.contains(&copy.segment.part) || (silent.is_empty() && !confirmed.contains(&copy.segment.part))
+    fn is_live(&self, part: Id) -> bool {
+        self.live_parts.contains_key(&part)
+    }
+
+    fn holders_of(&self, segment: SegmentId) -> &[Holder] {
+        self.segments.get(&segment).map_or(&[], |segment| &segment.holders)
+    }
+
+    /// Returns whether the recovered catalogue counts on this very copy.
+    fn is_listed(&self, copy: WorkerCopy) -> bool {
+        let id = copy.name.segment;
+        self.segments.get(&id).is_some_and(|segment| segment.worker_copies(id).any(|listed| listed == copy))
+    }
+
+    /// Returns whether the catalogue lacks this head, or has another under its name.
+    fn is_restored(&self, head: &Head) -> bool {
+        self.evidence.view.heads.get(&head.name) != Some(head)
+    }
+
+    /// Returns the catalogue's segment records that belong to no recovered table.
+    fn unused_segments(&self) -> impl Iterator<Item = (&SegmentId, &Segment)> {
+        self.evidence.view.segments.iter().filter(|(id, _)| !self.is_live(id.part))
+    }
+
+    /// Takes out of the pending retirements whatever the recovered tables count on.
+    fn amend_retirements(&self, mut txn: Txn) -> Txn {
+        for (key, old) in &self.evidence.view.retirements {
+            let mut new = old.clone();
+            new.copies.retain(|&name| !self.is_listed(WorkerCopy { worker: key.worker, name }));
+            new.aborted = old.aborted.filter(|intent| !self.live_intents.contains(intent));
+            if new != *old {
+                txn = txn.put(&keys::retirement(key.worker, key.id), &new);
+            }
         }
-    };
-    let unused: Vec<_> = view.segments.iter().filter(|(id, _)| !wanted.contains_key(&id.part)).collect();
-    let unseen = unused
-        .iter()
-        .flat_map(|(id, segment)| segment.holders.iter().map(|holder| (holder.worker, segment.copy(**id, holder))));
-    let orphans: Vec<_> =
-        confirmed.iter().filter(|part| !wanted.contains_key(part) && !tombstones.contains(part)).collect();
-    if let Some(first) = orphans.first() {
-        notes.push(format!(
-            "{} part(s) belong to no table that any worker remembers, and are kept: see POOL_DIR/segments/{first}-*",
-            orphans.len()
+        txn
+    }
+
+    fn restore_segments(&self, mut txn: Txn) -> Txn {
+        for (id, segment) in &self.segments {
+            if self.evidence.view.segments.get(id) != Some(segment) {
+                txn = txn.put(&keys::segment(*id), segment);
+            }
+        }
+        txn
+    }
+
+    fn restore_heads(&self, mut txn: Txn) -> Txn {
+        for head in self.tables.heads.values().filter(|head| self.is_restored(head)) {
+            txn = txn.put(&keys::head(&head.name), head);
+        }
+        for name in self.evidence.view.heads.keys().filter(|name| !self.tables.heads.contains_key(name)) {
+            txn = txn.write(&keys::head(name), None);
+        }
+        txn
+    }
+
+    /// Decides whether a recovery has a copy unlinked.
+    fn may_retire(&self, copy: WorkerCopy) -> bool {
+        let segment = copy.name.segment;
+        if self.is_listed(copy) {
+            return false;
+        }
+        if let Some(&holders_wanted) = self.live_parts.get(&segment.part) {
+            // The copy differs from the listed ones, and is not needed if there are enough of those.
+            return self.holders_of(segment).len() >= holders_wanted;
+        }
+        // A part that no table lists may still have been committed, with its head on a shelf that is lost or silent. So
+        // the part must be known to be dropped, or all who hold it must say that they never heard of its commit.
+        let was_never_committed = self.silent_workers.is_empty() && !self.confirmed_parts.contains(&segment.part);
+        self.tables.tombstones.contains(&segment.part) || was_never_committed
+    }
+
+    /// Returns the copies to retire, by worker. For a worker that did not answer, the catalogue's word is taken.
+    fn unneeded_copies(&self) -> BTreeMap<Id, Vec<CopyName>> {
+        let listed_unused = self.unused_segments().flat_map(|(id, segment)| segment.worker_copies(*id));
+        let unseen = listed_unused.filter(|copy| !self.evidence.has_answered(copy.worker));
+        let mut unneeded: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for copy in self.evidence.found_copies().chain(unseen) {
+            if self.may_retire(copy) {
+                unneeded.entry(copy.worker).or_default().push(copy.name);
+            }
+        }
+        unneeded
+    }
+
+    /// Each retirement carries the tombstones that justify it. A worker that unlinks a copy must know why, in case the
+    /// catalogue goes back again.
+    fn retire_unneeded_copies(&self, mut txn: Txn) -> Txn {
+        let mut dropped_table_by_part = BTreeMap::new();
+        for head in self.evidence.heads().filter(|head| self.tables.tombstones.contains(&head.table)) {
+            dropped_table_by_part.extend(head.part_ids().map(|part| (part, head.table)));
+        }
+        for (worker, copies) in self.unneeded_copies() {
+            for chunk in copies.chunks(COPIES_PER_RETIREMENT) {
+                let mut tombstones = BTreeSet::new();
+                for part in chunk.iter().map(|copy| copy.segment.part) {
+                    if self.tables.tombstones.contains(&part) && !self.is_live(part) {
+                        tombstones.insert(part);
+                        tombstones.extend(dropped_table_by_part.get(&part));
+                    }
+                }
+                let retirement =
+                    Retirement { copies: chunk.into(), aborted: None, tombstones: Vec::from_iter(tombstones) };
+                txn = txn.put(&keys::retirement(worker, (self.fresh_id)()), &retirement);
+            }
+        }
+        txn
+    }
+
+    fn delete_unused_segments(&self, mut txn: Txn) -> Txn {
+        for (id, _) in self.unused_segments() {
+            txn = txn.write(&keys::segment(*id), None);
+        }
+        txn
+    }
+
+    /// Leaves no intent open, and none that would have the planner retire what the recovered tables count on.
+    fn close_intents(&self, mut txn: Txn) -> Txn {
+        for (id, intent) in &self.evidence.view.intents {
+            let phase = match intent.phase.clone() {
+                Phase::Committed(mut receipt) => {
+                    receipt.obsolete_parts.retain(|part| !self.is_live(*part));
+                    receipt.abandoned_copies.retain(|copy| !self.is_listed(*copy));
+                    Some(Phase::Committed(receipt))
+                }
+                // The intent may have been committed in the history that the catalogue lost, so it is only deleted.
+                Phase::Open | Phase::Aborted if self.live_intents.contains(id) => None,
+                Phase::Open | Phase::Aborted => Some(Phase::Aborted),
+            };
+            let closed = phase.map(|phase| Intent { phase, ..intent.clone() });
+            txn = txn.write(&keys::intent(*id), closed.as_ref());
+        }
+        txn
+    }
+
+    /// Files receipts that make the planner tell holders of the heads which they lack. A copy whose holder has no head
+    /// for it would belong to no table after the next loss of the catalogue.
+    fn file_receipts(&self, mut txn: Txn) -> Txn {
+        let remembered = self.remembered_parts();
+        for head in self.tables.heads.values() {
+            let witnesses = self.uninformed_holders(head, &remembered);
+            if witnesses.is_empty() {
+                continue;
+            }
+            let receipt = Receipt {
+                name: head.name.clone(),
+                previous: None,
+                witnesses: Vec::from_iter(witnesses),
+                missed: None,
+                quorum: 1,
+                has_new_data: false,
+                dropped_table: None,
+                obsolete_parts: Vec::new(),
+                abandoned_copies: Vec::new(),
+            };
+            let intent =
+                Intent { roster_version: self.evidence.roster.version, target: None, phase: Phase::Committed(receipt) };
+            txn = txn.put(&keys::intent((self.fresh_id)()), &intent);
+        }
+        txn
+    }
+
+    fn remembered_parts(&self) -> BTreeSet<RememberedPart> {
+        let mut remembered = BTreeSet::new();
+        for (&worker, inventory) in self.evidence.inventories {
+            for head in &inventory.heads {
+                remembered.extend(head.part_ids().map(|part| RememberedPart { worker, table: head.table, part }));
+            }
+        }
+        remembered
+    }
+
+    /// Returns the table's holders that may have no head for the part which they hold. If the table was renamed, the
+    /// holders of its witness segment are added, so that the new name is remembered too.
+    fn uninformed_holders(&self, head: &Head, remembered: &BTreeSet<RememberedPart>) -> BTreeSet<Id> {
+        let is_restored = self.is_restored(head);
+        let mut uninformed = BTreeSet::new();
+        for id in head.segment_ids() {
+            for &Holder { worker, .. } in self.holders_of(id) {
+                let may_lack_head = if self.evidence.has_answered(worker) {
+                    !remembered.contains(&RememberedPart { worker, table: head.table, part: id.part })
+                } else {
+                    is_restored
+                };
+                if may_lack_head {
+                    uninformed.insert(worker);
+                }
+            }
+        }
+        if self.tables.renamed.iter().any(|renamed| renamed.new_name == head.name) {
+            uninformed.extend(self.holders_of(head.anchor()).iter().map(|holder| holder.worker));
+        }
+        uninformed
+    }
+
+    /// Sets each worker's epoch in the catalogue to the one on its shelf, so that the worker trusts the
+    /// catalogue again.
+    fn restore_epochs(&self, mut txn: Txn) -> Txn {
+        for (worker, inventory) in self.evidence.inventories {
+            let stored_epoch = (inventory.epoch > 0).then_some(&inventory.epoch);
+            txn = txn.write(&keys::epoch(*worker), stored_epoch);
+        }
+        txn
+    }
+
+    /// Tells the operator, a line at a time, what was found and what is left to do.
+    pub fn report(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for RenamedTable { old_name, new_name } in &self.tables.renamed {
+            lines.push(format!("{old_name} has two histories; the other one's data is now the table {new_name}"));
+        }
+        let is_orphan = |part: &&Id| !self.is_live(**part) && !self.tables.tombstones.contains(part);
+        let orphans: Vec<_> = self.confirmed_parts.iter().filter(is_orphan).collect();
+        if let Some(first) = orphans.first() {
+            lines.push(format!(
+                "{} part(s) belong to no table that any worker remembers, and are kept: see POOL_DIR/segments/{first}-*",
+                orphans.len()
+            ));
+        }
+        if !self.silent_workers.is_empty() {
+            let names = self.silent_workers.join(", ");
+            lines.push(format!("no answer from {names}; run this again once they are back or removed"));
+        }
+        for head in self.tables.heads.values() {
+            if head.segment_ids().any(|id| self.holders_of(id).is_empty()) {
+                lines.push(format!("{} has segments that no worker is known to hold", head.name));
+            }
+        }
+        let restored = self.tables.heads.values().filter(|head| self.is_restored(head)).count();
+        lines.push(format!(
+            "{} table(s) on {} worker(s), of which {restored} had to be restored; the pool is not frozen",
+            self.tables.heads.len(),
+            self.evidence.inventories.len()
         ));
+        lines
     }
-    let mut doomed: BTreeMap<Id, Vec<CopyName>> = BTreeMap::new();
-    for (worker, copy) in
-        found.into_values().flatten().chain(unseen.filter(|(worker, _)| !inventories.contains_key(worker)))
-    {
-        if !is_held(worker, &copy) && is_doomed(&copy) {
-            doomed.entry(worker).or_default().push(copy);
-        }
-    }
-    // Whoever unlinks a copy must know why, in case the catalogue goes back again.
-    let heads = inventories.values().flat_map(|inventory| &inventory.heads).chain(view.heads.values());
-    let owners: BTreeMap<_, _> = heads
-        .filter(|head| tombstones.contains(&head.table))
-        .flat_map(|head| head.parts.iter().map(|part| (part.id, head.table)))
-        .collect();
-    for (worker, copies) in
-        doomed.iter().flat_map(|(worker, copies)| copies.chunks(COPIES_PER_RETIREMENT).map(move |some| (worker, some)))
-    {
-        let parts = copies
-            .iter()
-            .map(|copy| copy.segment.part)
-            .filter(|part| tombstones.contains(part) && !wanted.contains_key(part));
-        let reasons: BTreeSet<_> = parts.flat_map(|part| [Some(part), owners.get(&part).copied()]).flatten().collect();
-        txn = txn.put(
-            &keys::retirement(*worker, fresh_id()),
-            &Retirement { copies: copies.into(), aborted: None, tombstones: reasons.into_iter().collect() },
-        );
-    }
-    txn = unused.iter().fold(txn, |txn, (id, _)| txn.write(&keys::segment(**id), None));
-
-    for (id, intent) in &view.intents {
-        let phase = match intent.phase.clone() {
-            Phase::Committed(mut receipt) => {
-                receipt.obsolete_parts.retain(|part| !wanted.contains_key(part));
-                receipt.strays.retain(|(worker, copy)| !is_held(*worker, copy));
-                Some(Phase::Committed(receipt))
-            }
-            // It may have been committed in the history that the catalogue lost.
-            _ => (!in_use.contains(id)).then_some(Phase::Aborted),
-        };
-        txn = txn.write(&keys::intent(*id), phase.map(|phase| Intent { phase, ..intent.clone() }).as_ref());
-    }
-    // A holder that has no head for its part would not survive the next loss of the catalogue.
-    let remembered =
-        inventories.iter().flat_map(|(worker, inventory)| inventory.heads.iter().map(move |head| (*worker, head)));
-    let known: BTreeSet<_> = remembered
-        .flat_map(|(worker, head)| head.parts.iter().map(move |part| (worker, head.table, part.id)))
-        .collect();
-    for (name, head) in &tables {
-        let is_restored = view.heads.get(name) != Some(head);
-        let must_hear = |id: SegmentId, worker: &Id| match inventories.get(worker) {
-            _ if id == head.anchor() && renamed.contains(name) => true,
-            Some(_) => !known.contains(&(*worker, head.table, id.part)),
-            None => is_restored,
-        };
-        let holders = head.segment_ids().flat_map(|id| {
-            segments.get(&id).into_iter().flat_map(|segment| &segment.holders).map(move |holder| (id, holder.worker))
-        });
-        let witnesses: BTreeSet<_> =
-            holders.filter(|(id, worker)| must_hear(*id, worker)).map(|(_, worker)| worker).collect();
-        if witnesses.is_empty() {
-            continue;
-        }
-        let receipt = Receipt {
-            name: name.clone(),
-            previous: None,
-            witnesses: witnesses.into_iter().collect(),
-            missed: None,
-            quorum: 1,
-            has_new_data: false,
-            dropped_table: None,
-            obsolete_parts: Vec::new(),
-            strays: Vec::new(),
-        };
-        txn = txn.put(
-            &keys::intent(fresh_id()),
-            &Intent { roster_version: roster.version, target: None, phase: Phase::Committed(receipt) },
-        );
-    }
-    for (worker, inventory) in inventories {
-        txn = txn.write(&keys::epoch(*worker), Some(&inventory.epoch).filter(|epoch| **epoch > 0));
-    }
-
-    if !silent.is_empty() {
-        notes.push(format!("no answer from {}; run this again once they are back or removed", silent.join(", ")));
-    }
-    let unreadable = tables
-        .values()
-        .filter(|head| head.segment_ids().any(|id| segments.get(&id).is_none_or(|segment| segment.holders.is_empty())));
-    notes.extend(unreadable.map(|head| format!("{} has segments that no worker is known to hold", head.name)));
-    notes.push(format!(
-        "{} table(s) on {} worker(s), of which {restored} had to be restored; the pool is not frozen",
-        tables.len(),
-        inventories.len()
-    ));
-    (txn.writes, notes)
 }

@@ -1,34 +1,31 @@
 //! Single schedules that chance seldom finds, on the same simulated workers.
 
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::ops::Range;
 use std::time::Duration;
 
-use tokio::task::LocalSet;
 use tokio::time::sleep;
 
-use super::world::{Host, Sim, Wire};
-use super::write;
+use super::cluster::{Cluster, Rows, SimWorld, run_on_paused_clock};
+use super::commands::{WriteKind, run_recovery, write_rows};
+use super::story::Story;
+use crate::pool::admin;
 use crate::pool::catalogue::{Memory, Txn, keys};
 use crate::pool::records::{Head, Id, Intent, Phase, Receipt};
-use crate::pool::settings::TableName;
+use crate::pool::settings::{Settings, TableName};
 use crate::pool::status::status;
-use crate::pool::view::View;
-use crate::pool::{World, admin, leased, recover};
+use crate::pool::view::{LiveSegment, View};
+use crate::pool::world::{World, leased};
 
 const SETTLING_TIME: Duration = Duration::from_secs(12);
 
-fn play(scene: impl AsyncFnOnce(&Wire)) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    LocalSet::new().block_on(&runtime, async {
-        let sim = Rc::new(Sim::default());
-        sim.random.borrow_mut().seed(1);
-        sim.hosts.borrow_mut().resize_with(2, Host::default);
-        sim.start(0);
+/// Plays a scene on two hosts, of which only w0 is started.
+fn play(scene: impl AsyncFnOnce(&SimWorld)) {
+    run_on_paused_clock(async {
+        let cluster = Cluster::new(1, 2, Story::default());
+        cluster.start(0);
         sleep(SETTLING_TIME).await;
-        scene(&Wire { sim: sim.clone(), host: None }).await;
-        // The hosts and the simulation own each other.
-        drop(sim.hosts.take());
+        scene(&SimWorld::of_client(&cluster)).await;
+        cluster.shut_down();
     });
 }
 
@@ -36,62 +33,83 @@ fn name() -> TableName {
     "sim.t".parse().unwrap()
 }
 
-/// Row 0 makes the table, and each other row is an append. Nothing is merged meanwhile.
-async fn add_rows(wire: &Wire, rows: std::ops::Range<u64>) {
-    set_paused(wire, true).await;
+/// Row 0 makes the table, and each other row is an append. The pool is paused, so that nothing is merged.
+async fn add_rows(world: &SimWorld, rows: Range<u64>) {
+    pause(world).await;
     for row in rows {
-        leased(wire, async |lease| write(wire, lease, &name(), row..row + 1, (row == 0).then_some(0)).await)
-            .await
-            .unwrap();
+        let kind = if row == 0 { WriteKind::Put { copies: 0 } } else { WriteKind::Append };
+        leased(world, async |lease| write_rows(world, lease, &name(), row..row + 1, kind).await).await.unwrap();
     }
 }
 
-async fn set_paused(wire: &Wire, is_paused: bool) {
-    let edit = |settings: &mut crate::pool::settings::Settings| {
-        settings.is_paused = is_paused;
+async fn configure(world: &SimWorld, edit: fn(&mut Settings)) {
+    let infallible_edit = |settings: &mut Settings| {
+        edit(settings);
         Ok(())
     };
-    admin::configure(wire, edit).await.unwrap();
+    admin::configure(world, infallible_edit).await.unwrap();
 }
 
-async fn head(wire: &Wire) -> Head {
-    wire.get(&keys::head(&name())).await.unwrap().unwrap()
+async fn pause(world: &SimWorld) {
+    configure(world, |settings| settings.is_paused = true).await;
 }
 
-async fn merge(wire: &Wire) {
-    set_paused(wire, false).await;
+async fn head(world: &SimWorld) -> Head {
+    world.get(&keys::head(&name())).await.unwrap().unwrap()
+}
+
+async fn merge(world: &SimWorld) {
+    configure(world, |settings| settings.is_paused = false).await;
     sleep(5 * SETTLING_TIME).await;
-    assert_eq!(head(wire).await.parts.len(), 1);
+    assert_eq!(head(world).await.parts.len(), 1);
 }
 
-/// Each table's rows, as a `get` would give them. Those of a table that was set aside are under `true`.
-async fn rows(wire: &Wire) -> BTreeMap<bool, Vec<u64>> {
-    let view = View::read(wire).await.unwrap();
-    let mut rows: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (head, id, segment) in view.live_segments() {
-        let hosts = wire.sim.hosts.borrow();
-        let holder = segment.holders.first().expect("every segment has a holder");
-        let host = hosts.iter().find(|host| host.platter.borrow().id == holder.worker).unwrap();
-        let data = &host.platter.borrow().copies[&segment.copy(id, holder)];
-        let part = head.parts.iter().find(|part| part.id == id.part).unwrap();
-        rows.entry(head.name.is_set_aside()).or_default().extend(&data[data.len() - part.data_bytes as usize..]);
+/// The rows that a `get` would give. `None` means that there is no such table.
+#[derive(Debug, Default, PartialEq)]
+struct TableRows {
+    kept: Option<Rows>,
+    set_aside: Option<Rows>,
+}
+
+impl TableRows {
+    fn only(rows: Range<u64>) -> Self {
+        Self { kept: Some(rows.collect()), set_aside: None }
     }
-    rows
 }
 
-/// Has w0 hold `rows`, and w1 a copy of each that the catalogue lists. Returns that catalogue, with w1 stopped.
-async fn snapshot_with_a_second_holder(wire: &Wire, rows: std::ops::Range<u64>) -> Memory {
-    add_rows(wire, rows).await;
-    wire.sim.start(1);
+async fn rows(world: &SimWorld) -> TableRows {
+    let view = View::read(world).await.unwrap();
+    let hosts = world.cluster.hosts.borrow();
+    let mut found = TableRows::default();
+    for LiveSegment { head, id, segment } in view.live_segments() {
+        let holder = segment.holders.first().expect("every segment has a holder");
+        let host = hosts.iter().find(|host| host.disk.borrow().id == holder.worker).unwrap();
+        let stored = &host.disk.borrow().copies[&segment.copy(id, holder)];
+        let part = head.parts.iter().find(|part| part.id == id.part).unwrap();
+        let table = if head.name.is_set_aside() { &mut found.set_aside } else { &mut found.kept };
+        table.get_or_insert_default().extend(&stored[stored.len() - part.data_bytes as usize..]);
+    }
+    found
+}
+
+/// Writes `rows` to w0, and copies them to the disk of w1, which is left stopped.
+///
+/// Returns a snapshot of the catalogue that lists w1 as their holder instead of w0.
+async fn snapshot_with_a_second_holder(world: &SimWorld, rows: Range<u64>) -> Memory {
+    let cluster = &world.cluster;
+    add_rows(world, rows).await;
+    cluster.start(1);
     sleep(SETTLING_TIME).await;
-    wire.sim.hosts.borrow_mut()[1].running = None;
+    cluster.hosts.borrow_mut()[1].kill();
     sleep(SETTLING_TIME).await;
-    let mut snapshot = wire.sim.catalogue.borrow().clone();
-    let view = View::read(wire).await.unwrap();
-    let hosts = wire.sim.hosts.borrow();
-    let mut second = hosts[1].platter.borrow_mut();
-    second.copies = hosts[0].platter.borrow().copies.clone();
-    second.memory.heads = hosts[0].platter.borrow().memory.heads.clone();
+    let mut snapshot = cluster.catalogue.snapshot();
+    let view = View::read(world).await.unwrap();
+
+    let hosts = cluster.hosts.borrow();
+    let first = hosts[0].disk.borrow();
+    let mut second = hosts[1].disk.borrow_mut();
+    second.copies = first.copies.clone();
+    second.inventory.heads = first.inventory.heads.clone();
     let mut txn = Txn::default();
     for (id, mut segment) in view.segments {
         segment.holders[0].worker = second.id;
@@ -101,46 +119,63 @@ async fn snapshot_with_a_second_holder(wire: &Wire, rows: std::ops::Range<u64>) 
     snapshot
 }
 
-/// Rows 0 to 3 are in both histories. w0 alone goes on with rows from 100, and w1 alone with rows from 200.
-/// Returns the rows after a recovery, which a second recovery must leave as they are.
-async fn two_histories(wire: &Wire, appends: [u64; 2], merges: [bool; 2]) -> BTreeMap<bool, Vec<u64>> {
-    let snapshot = snapshot_with_a_second_holder(wire, 0..4).await;
-    for host in 0..2 {
-        if host == 1 {
-            wire.sim.hosts.borrow_mut()[0].running = None;
-            wire.sim.catalogue.replace(snapshot.clone());
-            wire.sim.restores.set(1);
-            wire.sim.start(1);
-            sleep(SETTLING_TIME).await;
-        }
-        let first = 100 * (1 + host as u64);
-        add_rows(wire, first..first + appends[host]).await;
-        if merges[host] {
-            merge(wire).await;
+/// What one worker does to the table, unknown to the other.
+#[derive(Debug)]
+struct Branch {
+    appended: Range<u64>,
+    is_merged: bool,
+}
+
+impl Branch {
+    async fn play(&self, world: &SimWorld) {
+        add_rows(world, self.appended.clone()).await;
+        if self.is_merged {
+            merge(world).await;
         }
     }
-    set_paused(wire, true).await;
-    wire.sim.start(0);
+}
+
+/// Gives the table rows 0 to 3, and then two histories: `first` on w0 alone, and `second` on w1 alone.
+///
+/// Returns the rows after a recovery, which a second recovery from an empty catalogue must leave as they are.
+async fn recover_two_histories(world: &SimWorld, first: &Branch, second: &Branch) -> TableRows {
+    let cluster = &world.cluster;
+    let snapshot = snapshot_with_a_second_holder(world, 0..4).await;
+    first.play(world).await;
+
+    cluster.hosts.borrow_mut()[0].kill();
+    cluster.catalogue.restore(snapshot);
+    cluster.start(1);
     sleep(SETTLING_TIME).await;
-    recover(wire, false).await.unwrap();
+    second.play(world).await;
+
+    pause(world).await;
+    cluster.start(0);
     sleep(SETTLING_TIME).await;
-    let recovered = rows(wire).await;
-    wire.sim.catalogue.take();
+    run_recovery(world).await.unwrap();
     sleep(SETTLING_TIME).await;
-    recover(wire, false).await.unwrap();
-    assert_eq!(rows(wire).await, recovered);
+    let recovered = rows(world).await;
+
+    cluster.catalogue.restore(Memory::default());
+    sleep(SETTLING_TIME).await;
+    run_recovery(world).await.unwrap();
+    assert_eq!(rows(world).await, recovered);
     recovered
 }
 
 #[test]
 fn a_recovery_keeps_each_row_once_whichever_histories_merged_it() {
-    for merges in [[true, false], [false, true], [true, true]] {
-        for appends in [[4, 7], [7, 4]] {
-            play(async |wire| {
-                let own = [Vec::from_iter(100..100 + appends[0]), Vec::from_iter(200..200 + appends[1])];
-                let longer = usize::from(appends[1] > appends[0]);
-                let expected = [(false, [&[0, 1, 2, 3], &own[longer][..]].concat()), (true, own[1 - longer].clone())];
-                assert_eq!(two_histories(wire, appends, merges).await, expected.into(), "{merges:?} {appends:?}");
+    for [is_first_merged, is_second_merged] in [[true, false], [false, true], [true, true]] {
+        for [first_appends, second_appends] in [[4, 7], [7, 4]] {
+            let first = Branch { appended: 100..100 + first_appends, is_merged: is_first_merged };
+            let second = Branch { appended: 200..200 + second_appends, is_merged: is_second_merged };
+            let [longer, shorter] = if first_appends > second_appends { [&first, &second] } else { [&second, &first] };
+            let expected = TableRows {
+                kept: Some((0..4).chain(longer.appended.clone()).collect()),
+                set_aside: Some(shorter.appended.clone().collect()),
+            };
+            play(async |world| {
+                assert_eq!(recover_two_histories(world, &first, &second).await, expected, "{first:?} {second:?}");
             });
         }
     }
@@ -148,23 +183,23 @@ fn a_recovery_keeps_each_row_once_whichever_histories_merged_it() {
 
 #[test]
 fn a_table_whose_parts_a_lost_merge_unlinked_is_read_from_the_merged_part() {
-    play(async |wire| {
-        add_rows(wire, 0..8).await;
-        let mut unmerged = head(wire).await;
-        merge(wire).await;
-        // As if the restored table had been altered a few times before the recovery.
+    play(async |world| {
+        add_rows(world, 0..8).await;
+        let mut unmerged = head(world).await;
+        merge(world).await;
+        // The head is put back as if the restored table had been altered a few times before the recovery.
         unmerged.version += 5;
-        wire.attempt(Txn::default().put(&keys::head(&name()), &unmerged)).await.unwrap();
-        recover(wire, false).await.unwrap();
-        assert_eq!(rows(wire).await, [(false, Vec::from_iter(0..8))].into());
+        world.attempt(Txn::default().put(&keys::head(&name()), &unmerged)).await.unwrap();
+        run_recovery(world).await.unwrap();
+        assert_eq!(rows(world).await, TableRows::only(0..8));
     });
 }
 
 #[test]
 fn no_intent_has_a_part_retired_that_a_table_lists() {
-    play(async |wire| {
-        add_rows(wire, 0..2).await;
-        let parts = head(wire).await.parts;
+    play(async |world| {
+        add_rows(world, 0..2).await;
+        let parts = head(world).await.parts;
         let receipt = Receipt {
             name: name(),
             previous: None,
@@ -174,56 +209,56 @@ fn no_intent_has_a_part_retired_that_a_table_lists() {
             has_new_data: false,
             dropped_table: None,
             obsolete_parts: vec![parts[0].id],
-            strays: Vec::new(),
+            abandoned_copies: Vec::new(),
         };
         for (id, phase) in [(Id([1; 16]), Phase::Committed(receipt)), (parts[1].id, Phase::Aborted)] {
             let intent = Intent { roster_version: 1, target: None, phase };
-            wire.attempt(Txn::default().put(&keys::intent(id), &intent)).await.unwrap();
+            world.attempt(Txn::default().put(&keys::intent(id), &intent)).await.unwrap();
         }
         sleep(SETTLING_TIME).await;
-        assert!(View::read(wire).await.unwrap().intents.is_empty());
-        assert_eq!(rows(wire).await, [(false, vec![0, 1])].into());
+        assert!(View::read(world).await.unwrap().intents.is_empty());
+        assert_eq!(rows(world).await, TableRows::only(0..2));
     });
 }
 
 #[test]
 fn a_refused_compaction_shows_in_the_status_until_one_succeeds() {
-    play(async |wire| {
+    play(async |world| {
         let problems_after_a_busy_time = async || {
             for _ in 0..2 {
                 for _ in 0..1100 {
-                    wire.attempt(Txn::default().put(&keys::demand(), &wire.fresh_id())).await.unwrap();
+                    world.attempt(Txn::default().put(&keys::demand(), &world.fresh_id())).await.unwrap();
                 }
                 sleep(Duration::from_secs(130)).await;
             }
-            status(wire).await.unwrap().catalogue_problems
+            status(world).await.unwrap().catalogue_problems
         };
-        wire.sim.refuses_compaction.set(true);
+        world.cluster.catalogue.refuses_compaction.set(true);
         let problems = problems_after_a_busy_time().await;
         assert!(
             matches!(&problems[..], [problem] if problem.contains("cannot be compacted") && problem.contains("denied"))
         );
-        wire.sim.refuses_compaction.set(false);
+        world.cluster.catalogue.refuses_compaction.set(false);
         assert_eq!(problems_after_a_busy_time().await, [""; 0]);
     });
 }
 
 #[test]
 fn counters_at_their_limits_in_the_catalogue_cause_no_panic() {
-    play(async |wire| {
-        add_rows(wire, 0..1).await;
-        let mut view = View::read(wire).await.unwrap();
-        view.overview.roster.version = u64::MAX;
-        view.overview.settings.version = u64::MAX;
-        let head = Head { version: u64::MAX, ..head(wire).await };
-        let txn = Txn::default().put(&keys::roster(), &view.overview.roster).put(&keys::head(&name()), &head);
-        wire.attempt(txn.put(&keys::settings(), &view.overview.settings)).await.unwrap();
-        add_rows(wire, 1..2).await;
-        let worker = wire.sim.hosts.borrow()[0].platter.borrow().id;
-        wire.attempt(Txn::default().put(&keys::epoch(worker), &u64::MAX)).await.unwrap();
+    play(async |world| {
+        add_rows(world, 0..1).await;
+        let mut overview = View::read(world).await.unwrap().overview;
+        overview.roster.version = u64::MAX;
+        overview.settings.version = u64::MAX;
+        let head = Head { version: u64::MAX, ..head(world).await };
+        let txn = Txn::default().put(&keys::roster(), &overview.roster).put(&keys::head(&name()), &head);
+        world.attempt(txn.put(&keys::settings(), &overview.settings)).await.unwrap();
+        add_rows(world, 1..2).await;
+        let worker = world.cluster.hosts.borrow()[0].disk.borrow().id;
+        world.attempt(Txn::default().put(&keys::epoch(worker), &u64::MAX)).await.unwrap();
         sleep(SETTLING_TIME).await;
-        let error = admin::scrub(wire).await.unwrap().workers.remove(0).damaged.unwrap_err();
+        let error = admin::scrub(world).await.unwrap().workers.remove(0).damaged.unwrap_err();
         assert!(error.to_string().contains("impossible"), "{error}");
-        assert_eq!(rows(wire).await, [(false, vec![0, 1])].into());
+        assert_eq!(rows(world).await, TableRows::only(0..2));
     });
 }

@@ -1,29 +1,37 @@
-//! How a worker answers each request.
+//! How a worker answers each request of `pool/requests.rs`. This file touches the catalogue and the shelf.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::{Shelf, Worker};
+use super::keeper::Worker;
+use super::shelf::Shelf;
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
-use crate::pool::records::{Contents, CopyName, Freeze};
+use crate::pool::records::{Contents, CopyName, Freeze, Segment};
 use crate::pool::requests::{Check, Condition, DropTable, Fetch, TakeInventory, Tidy, Vouch, Witness};
-use crate::pool::settings::TableName;
 use crate::pool::world::World;
 use crate::wire::request::{Answer, Call, Update, route};
+
+fn warn_of_damage(copy: CopyName, condition: Condition) {
+    match condition {
+        Condition::Sound => {}
+        Condition::Damaged => tracing::warn!("the segment {copy} is damaged or missing, and will be replaced"),
+        Condition::Miscoded => tracing::warn!("the segment {copy} does not decode; `pts pool scrub` names its table"),
+    }
+}
 
 impl<S: Shelf> Worker<S> {
     pub async fn answer(&self, world: &S::World, call: &Call, on_update: &dyn Fn(Update)) -> Result<Answer> {
         route!(call, {
-            Vouch => match self.account_for(world, &[], &[]).await {
+            Vouch => match self.check_catalogue(world).await {
                 Ok(()) => None,
                 Err(error) => Some(error.downcast::<Freeze>()?),
             },
             DropTable(head) => self.begin_drop(world, head).await?,
             Tidy => self.tidy(world).await?,
             Witness { intent, table } => self.witness(world, intent, &table).await?,
-            Check { copies, tables, reread }, responder => {
-                self.check(world, &copies, &tables, reread, &|bytes| on_update(responder.update(&bytes))).await?
+            check @ Check { .. }, responder => {
+                self.check(world, check, &|bytes| on_update(responder.update(&bytes))).await?
             },
             TakeInventory => self.inventory().await,
             fetch @ Fetch { .. }, responder => {
@@ -35,10 +43,10 @@ impl<S: Shelf> Worker<S> {
     async fn fetch(
         &self,
         world: &S::World,
-        fetch: Fetch,
+        request: Fetch,
         on_progress: &dyn Fn(u64),
     ) -> Result<Vec<Result<Contents, String>>> {
-        let Fetch { intent, wanted, tables, bytes_per_second, merge } = fetch;
+        let Fetch { intent, wanted, tables, bytes_per_second, merge } = request;
         ensure!(wanted.len().max(tables.len()) <= MOST_OPS, "too much is wanted at once");
         let gathered = self.shelf.gather(world, &wanted, bytes_per_second, on_progress).await;
         let mut staged = Vec::new();
@@ -58,58 +66,66 @@ impl<S: Shelf> Worker<S> {
         Ok(outcomes)
     }
 
-    /// Tells the catalogue which of these copies are sound, where it thinks otherwise.
-    pub async fn testify(&self, world: &S::World, verdicts: &[(CopyName, Condition)]) -> Result<()> {
-        let segments = world.segments(verdicts.iter().map(|(copy, _)| copy.segment).collect::<BTreeSet<_>>()).await?;
-        for (copy, verdict) in verdicts {
-            let is_sound = *verdict == Condition::Sound;
-            let (key, mut listed) = (keys::segment(copy.segment), segments.get(&copy.segment).cloned());
-            // Another holder may be reporting on the same segment.
-            while let Some(old) = listed {
-                let mut new = old.clone();
-                let own =
-                    new.holders.iter_mut().filter(|holder| (holder.worker, holder.intent) == (self.id, copy.intent));
-                own.for_each(|holder| holder.is_damaged = !is_sound);
-                if new == old {
-                    break;
-                }
-                let found = world.transact(Txn::unless_frozen().read(&key).swap(&key, Some(&old), Some(&new))).await?;
-                match verdict {
-                    Condition::Damaged if found.succeeded => {
-                        tracing::warn!("the segment {copy} is damaged or missing, and will be replaced")
-                    }
-                    Condition::Miscoded if found.succeeded => {
-                        tracing::warn!("the segment {copy} does not decode; `pts pool scrub` names its table")
-                    }
-                    _ => {}
-                }
-                listed = found.get(&key)?.filter(|now| *now != old);
+    async fn check(&self, world: &S::World, request: Check, on_progress: &dyn Fn(u64)) -> Result<Vec<Condition>> {
+        let Check { copies, tables, reread } = request;
+        let mut conditions = Vec::new();
+        let mut findings = Vec::new();
+        for &copy in &copies {
+            let condition = self.shelf.examine(copy, reread, on_progress).await?;
+            conditions.push(condition);
+            // Only a reread can clear a copy that the catalogue lists as damaged.
+            if reread || condition != Condition::Sound {
+                findings.push((copy, condition));
+            }
+            // Finding a copy is progress too, although no byte of it is read.
+            on_progress(1);
+        }
+        // The catalogue is checked afterwards, because one that is behind may list a copy that is about to be unlinked.
+        self.account_for(world, &copies, &tables).await?;
+        self.testify(world, &findings).await?;
+        Ok(conditions)
+    }
+
+    /// Corrects the catalogue wherever it is wrong about whether one of these copies is damaged.
+    pub async fn testify(&self, world: &S::World, findings: &[(CopyName, Condition)]) -> Result<()> {
+        let ids: BTreeSet<_> = findings.iter().map(|(copy, _)| copy.segment).collect();
+        let segments = world.segments(ids).await?;
+        for &(copy, condition) in findings {
+            if let Some(segment) = segments.get(&copy.segment) {
+                self.record_condition(world, segment.clone(), copy, condition).await?;
             }
         }
         Ok(())
     }
 
-    async fn check(
+    async fn record_condition(
         &self,
         world: &S::World,
-        copies: &[CopyName],
-        tables: &[TableName],
-        reread: bool,
-        on_progress: &dyn Fn(u64),
-    ) -> Result<Vec<Condition>> {
-        let mut verdicts = Vec::new();
-        for &copy in copies {
-            verdicts.push((copy, self.shelf.examine(copy, reread, on_progress).await?));
-            // Finding a copy is progress too, although no byte of it is read.
-            on_progress(1);
+        mut listed: Segment,
+        copy: CopyName,
+        condition: Condition,
+    ) -> Result<()> {
+        let key = keys::segment(copy.segment);
+        loop {
+            let mut corrected = listed.clone();
+            for holder in &mut corrected.holders {
+                if holder.worker == self.id && holder.intent == copy.intent {
+                    holder.is_damaged = condition != Condition::Sound;
+                }
+            }
+            if corrected == listed {
+                return Ok(());
+            }
+            let txn = Txn::unless_frozen().read(&key).swap(&key, Some(&listed), Some(&corrected));
+            let found = world.transact(txn).await?;
+            if found.succeeded {
+                warn_of_damage(copy, condition);
+            }
+            match found.get(&key)? {
+                // The record had changed, perhaps because another holder is reporting on the same segment.
+                Some(changed) if changed != listed => listed = changed,
+                _ => return Ok(()),
+            }
         }
-        // Afterwards, because a catalogue that is behind may list a copy that is about to be unlinked.
-        self.account_for(world, copies, tables).await?;
-        self.testify(
-            world,
-            &verdicts.iter().copied().filter(|(_, verdict)| reread || *verdict != Condition::Sound).collect::<Vec<_>>(),
-        )
-        .await?;
-        Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
     }
 }

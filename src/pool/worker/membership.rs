@@ -1,18 +1,28 @@
-//! A worker's place in the pool: it joins, shows that it is alive, and does its chores.
+//! A worker's place in the pool: it joins the roster, shows by a heartbeat that it is up, and tidies after each one.
+//!
+//! This file touches the catalogue and the clock. The daemon reads the outcome as a [`Presence`].
 
-use std::cell::Cell;
+use std::convert::Infallible;
+use std::pin::pin;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::time::sleep;
 
-use super::{Shelf, Worker};
-use crate::pool::catalogue::{Lease, MOST_TXN_BYTES, OutOfSpace, Txn, keys};
+use super::keeper::Worker;
+use super::shelf::Shelf;
+use crate::pool::catalogue::{Found, Lease, MOST_TXN_BYTES, OutOfSpace, Txn, keys};
 use crate::pool::format::encode;
 use crate::pool::records::{Alive, CATALOGUE_FORMAT, Id, Member, Progress, Service};
 use crate::pool::view::Overview;
 use crate::pool::world::{RENEW_EVERY, World, leased};
 use crate::wire::printable;
+
+/// The roster is compared and written in one transaction, which needs this much room for a new member and the rest.
+const ROSTER_HEADROOM_BYTES: usize = 4096;
+/// A worker reports its free space again once that has changed by one part in so many.
+const FREE_SPACE_PRECISION: u64 = 16;
 
 /// The pool's part of `pts status`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -32,49 +42,93 @@ pub struct Presence {
 pub struct Membership<'a, S: Shelf> {
     pub keeper: &'a Worker<S>,
     pub world: &'a S::World,
+    /// What the roster should say of this worker, apart from its service.
     pub profile: &'a Member,
     pub presence: &'a watch::Sender<Presence>,
 }
 
+/// Carries the outcome of each heartbeat: its error, or `None` for a success.
+type HeartbeatErrors = watch::Sender<Option<String>>;
+
+enum LeaseHealth {
+    Good,
+    /// A write under the lease failed, so the worker takes a new lease.
+    Suspect,
+}
+
 impl<S: Shelf> Membership<'_, S> {
-    /// Makes the roster say what this worker is now.
-    async fn enrol(&self) -> Result<Service> {
-        let id = self.keeper.id;
-        loop {
-            let overview = Overview::read(self.world).await?;
-            let listed = overview.roster.members.get(&id);
-            let service = match listed {
-                Some(listed) => listed.service,
-                None => {
-                    overview.check_key(self.world, Some(&self.profile.address)).await.context("cannot join")?;
-                    ensure!(
-                        2 * encode(&overview.roster).len() < MOST_TXN_BYTES - 4096,
-                        "cannot join: the pool has as many workers as it can list"
-                    );
-                    self.keeper.remembered_roster().await.members.get(&id).map_or(Service::New, |member| member.service)
-                }
-            };
-            // The lease of a disk that was wiped outlives it, and would make this one look like the one replaced.
-            for (other, alive) in
-                overview.alive.iter().filter(|(other, alive)| **other != id && alive.address == self.profile.address)
-            {
-                self.world.attempt(Txn::default().swap(&keys::alive(*other), Some(alive), None)).await?;
-            }
-            let member = Member { service, ..self.profile.clone() };
-            let txn = || {
-                overview.roster.change(Txn::default().put(&keys::format(), &CATALOGUE_FORMAT), |roster| {
-                    drop(roster.members.insert(id, member.clone()))
-                })
-            };
-            if listed == Some(&member) || self.world.attempt(txn()).await? {
-                return Ok(service);
-            }
-            tokio::time::sleep(RENEW_EVERY * self.world.fresh_id().0[0].into() / 4096).await;
+    /// Runs until `stop` resolves, and then revokes the worker's lease, so that the pool knows at once.
+    pub async fn attend(&self, stop: impl Future<Output = ()>) {
+        let errors = HeartbeatErrors::new(None);
+        // Tidying runs beside the heartbeat, which a slow disk must not delay.
+        tokio::select! {
+            biased;
+            () = self.beat_until(stop, &errors) => {}
+            never = self.tidy_after_each_beat(&errors) => match never {},
         }
     }
 
-    /// Returns whether the lease is still good. `generation` is the one at which this lease last enrolled.
-    async fn beat(&self, lease: Lease, generation: &Cell<Option<Id>>) -> Result<bool> {
+    /// Keeps up the heartbeat under one lease after another.
+    async fn beat_until(&self, stop: impl Future<Output = ()>, errors: &HeartbeatErrors) {
+        let mut stop = pin!(stop);
+        loop {
+            let has_stopped = leased(self.world, async |lease| {
+                tokio::select! {
+                    biased;
+                    () = &mut stop => Ok(true),
+                    () = self.beat_while_lease_is_good(lease, errors) => Ok(false),
+                }
+            });
+            match has_stopped.await {
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(error) => {
+                    errors.send_replace(Some(format!("{error:#}")));
+                }
+            }
+            tokio::select! {
+                biased;
+                () = &mut stop => return,
+                () = sleep(RENEW_EVERY / 2) => {}
+            }
+        }
+    }
+
+    async fn beat_while_lease_is_good(&self, lease: Lease, errors: &HeartbeatErrors) {
+        let mut enrolled_generation = None;
+        loop {
+            let outcome = self.beat(lease, &mut enrolled_generation).await;
+            errors.send_replace(outcome.as_ref().err().map(|error| format!("{error:#}")));
+            if let Ok(LeaseHealth::Suspect) = outcome {
+                return;
+            }
+            sleep(RENEW_EVERY).await;
+        }
+    }
+
+    /// Publishes the heartbeat's error, or else any error of the tidying, as the worker's problem.
+    async fn tidy_after_each_beat(&self, errors: &HeartbeatErrors) -> Infallible {
+        let mut beats = errors.subscribe();
+        loop {
+            // The sender is borrowed, so it cannot have been dropped.
+            let _ = beats.changed().await;
+            let mut problem = beats.borrow_and_update().clone();
+            if problem.is_none()
+                && let Err(error) = self.keeper.tidy(self.world).await
+            {
+                problem = Some(format!("{error:#}"));
+            }
+            if problem != self.presence.borrow().problem {
+                tracing::warn!("pool: {}", problem.as_deref().unwrap_or("all is well again"));
+                self.presence.send_modify(|presence| presence.problem = problem);
+            }
+        }
+    }
+
+    /// Does one heartbeat, which writes only if something has changed.
+    ///
+    /// `enrolled_generation` is the generation at which the worker last checked the roster under this lease.
+    async fn beat(&self, lease: Lease, enrolled_generation: &mut Option<Id>) -> Result<LeaseHealth> {
         let key = keys::alive(self.keeper.id);
         let reads = Txn::default()
             .read(&key)
@@ -83,109 +137,105 @@ impl<S: Shelf> Membership<'_, S> {
             .read(&keys::planner())
             .read(&keys::freeze());
         let found = self.world.transact(reads).await?;
-        let (listed, alive) = (
-            found.get(&key)?,
-            Alive { address: self.profile.address.clone(), free_bytes: self.keeper.shelf.free_bytes() },
-        );
+        let listed = found.get(&key)?;
+        let alive = Alive { address: self.profile.address.clone(), free_bytes: self.keeper.shelf.free_bytes() };
         if let Some(twin) = listed.as_ref().filter(|listed| listed.address != alive.address) {
             bail!(
                 "the worker at {} has this POOL_DIR's identity; if this is a copy of it, empty POOL_DIR",
                 printable(&twin.address)
             );
         }
-        let (is_first, mut state) = (generation.get().is_none(), self.presence.borrow().state.clone());
-        if is_first || generation.get() != found.get(&keys::generation())? {
-            state = match self.enrol().await? {
-                Service::New | Service::Settled => "up",
-                Service::Draining(_) => "draining",
-                Service::Removed(_) => "removed",
-            }
-            .into();
-            if state == "removed" && self.presence.borrow().state != state {
-                tracing::warn!("pool: this worker was removed, and stays out until its POOL_DIR is emptied");
-            }
-            generation.set(Some(found.get(&keys::generation())?.unwrap_or_default()));
+
+        let is_first_beat = enrolled_generation.is_none();
+        let mut state = self.presence.borrow().state.clone();
+        if is_first_beat || *enrolled_generation != found.get(&keys::generation())? {
+            state = self.name_state(self.enrol().await?).into();
+            *enrolled_generation = Some(found.get(&keys::generation())?.unwrap_or_default());
         }
-        let is_news = listed.is_none_or(|listed| listed.free_bytes.abs_diff(alive.free_bytes) > alive.free_bytes / 16);
-        if is_first || is_news {
+
+        let tolerance_bytes = alive.free_bytes / FREE_SPACE_PRECISION;
+        let is_outdated = listed.is_none_or(|listed| listed.free_bytes.abs_diff(alive.free_bytes) > tolerance_bytes);
+        if is_first_beat || is_outdated {
             match self.world.attempt(Txn::default().put_leased(&key, &alive, lease)).await {
                 Ok(_) => {}
                 // A full etcd renews this lease, but would grant no other.
                 Err(error) if error.is::<OutOfSpace>() => return Err(error),
-                Err(_) => return Ok(false),
+                Err(_) => return Ok(LeaseHealth::Suspect),
             }
         }
-        let (is_frozen, is_planner) =
-            (found.entry(&keys::freeze()).is_some(), found.get(&keys::planner())? == Some(self.keeper.id));
-        let progress = found.get(&keys::progress())?;
-        self.presence.send_modify(|presence| {
-            *presence = Presence {
-                state,
-                problem: presence.problem.take(),
-                is_frozen,
-                is_planner,
-                free_bytes: alive.free_bytes,
-                progress,
-            }
-        });
-        Ok(true)
+        self.publish(state, alive.free_bytes, &found)?;
+        Ok(LeaseHealth::Good)
     }
 
-    /// Runs until `stop` resolves, and then lets the pool know at once.
-    pub async fn attend(&self, stop: impl Future<Output = ()>) {
-        let (mut stop, trouble) = (std::pin::pin!(stop), watch::Sender::new(None));
-        let note = |error: Option<anyhow::Error>| drop(trouble.send_replace(error.map(|error| format!("{error:#}"))));
-        let beating = async {
-            loop {
-                let term = leased(self.world, async |lease| {
-                    let generation = Cell::new(None);
-                    let beats = async {
-                        while self
-                            .beat(lease, &generation)
-                            .await
-                            .inspect(|_| note(None))
-                            .map_err(|error| note(Some(error)))
-                            .unwrap_or(true)
-                        {
-                            tokio::time::sleep(RENEW_EVERY).await;
-                        }
-                    };
-                    tokio::select! {
-                     biased;
-                     () = &mut stop => Ok(true),
-                     () = beats => Ok(false),
-                    }
-                });
-                if term.await.map_err(|error| note(Some(error))).unwrap_or(false) {
-                    return;
+    /// Returns the word for [`Presence::state`], and warns if the worker has only now turned out to be removed.
+    fn name_state(&self, service: Service) -> &'static str {
+        match service {
+            Service::New | Service::Settled => "up",
+            Service::Draining(_) => "draining",
+            Service::Removed(_) => {
+                if self.presence.borrow().state != "removed" {
+                    tracing::warn!("pool: this worker was removed, and stays out until its POOL_DIR is emptied");
                 }
-                tokio::select! {
-                 biased;
-                 () = &mut stop => return,
-                 () = tokio::time::sleep(RENEW_EVERY / 2) => {}
-                }
+                "removed"
             }
-        };
-        // Apart from the heartbeat, which a slow disk must not delay.
-        let chores = async {
-            let mut beats = trouble.subscribe();
-            loop {
-                let _ = beats.changed().await;
-                let problem = beats.borrow_and_update().clone();
-                let problem = match problem {
-                    None => self.keeper.tidy(self.world).await.err().map(|error| format!("{error:#}")),
-                    problem => problem,
-                };
-                if problem != self.presence.borrow().problem {
-                    tracing::warn!("pool: {}", problem.as_deref().unwrap_or("all is well again"));
-                    self.presence.send_modify(|presence| presence.problem = problem);
-                }
-            }
-        };
-        tokio::select! {
-         biased;
-         () = beating => {}
-         never = chores => never,
         }
+    }
+
+    fn publish(&self, state: String, free_bytes: u64, found: &Found) -> Result<()> {
+        let is_frozen = found.entry(&keys::freeze()).is_some();
+        let is_planner = found.get(&keys::planner())? == Some(self.keeper.id);
+        let progress = found.get(&keys::progress())?;
+        self.presence.send_modify(|presence| {
+            let problem = presence.problem.take();
+            *presence = Presence { state, problem, is_frozen, is_planner, free_bytes, progress };
+        });
+        Ok(())
+    }
+
+    /// Makes the roster list this worker with its present profile, and returns the worker's service.
+    async fn enrol(&self) -> Result<Service> {
+        loop {
+            let overview = Overview::read(self.world).await?;
+            let listed = overview.roster.members.get(&self.keeper.id);
+            let service = match listed {
+                Some(listed) => listed.service,
+                None => self.service_on_joining(&overview).await?,
+            };
+            self.declare_predecessors_down(&overview).await?;
+
+            let member = Member { service, ..self.profile.clone() };
+            if listed == Some(&member) {
+                return Ok(service);
+            }
+            let txn = overview.roster.change(Txn::default().put(&keys::format(), &CATALOGUE_FORMAT), |roster| {
+                roster.members.insert(self.keeper.id, member);
+            });
+            if self.world.attempt(txn).await? {
+                return Ok(service);
+            }
+            // A random pause keeps workers that start together from colliding again.
+            sleep(RENEW_EVERY * self.world.fresh_id().0[0].into() / 4096).await;
+        }
+    }
+
+    /// Checks that the worker may join. A worker that the catalogue has forgotten keeps the service that it remembers.
+    async fn service_on_joining(&self, overview: &Overview) -> Result<Service> {
+        overview.check_key(self.world, Some(&self.profile.address)).await.context("cannot join")?;
+        ensure!(
+            2 * encode(&overview.roster).len() < MOST_TXN_BYTES - ROSTER_HEADROOM_BYTES,
+            "cannot join: the pool has as many workers as it can list"
+        );
+        let remembered = self.keeper.remembered_roster().await;
+        Ok(remembered.members.get(&self.keeper.id).map_or(Service::New, |member| member.service))
+    }
+
+    /// The lease of a shelf that was wiped outlives the shelf, and would make this worker look like the one replaced.
+    async fn declare_predecessors_down(&self, overview: &Overview) -> Result<()> {
+        for (&other, alive) in &overview.alive {
+            if other != self.keeper.id && alive.address == self.profile.address {
+                self.world.attempt(Txn::default().swap(&keys::alive(other), Some(alive), None)).await?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! What a keeper asks of its disk.
+//! [`Shelf`] is all that a worker's logic can do to its disk. The daemon implements it with files, and
+//! the simulation in memory.
 
 use anyhow::Result;
 
@@ -7,26 +8,32 @@ use crate::pool::records::{Contents, CopyName, Head, Id};
 use crate::pool::requests::{Condition, Wanted};
 use crate::pool::world::World;
 
-/// A worker that was down for more drops than this may bring a dropped table back in a recovery.
+/// A worker keeps at least so many tombstones. One that was down for more drops may bring a dropped table back in a
+/// recovery.
 pub const REMEMBERED_DROPS: usize = 1 << 16;
-/// A recovery can tell the rows of so many of a worker's merges from those of their inputs.
+/// A worker keeps so many merge records. Without its record, a recovery cannot tell that a merged part
+/// repeats its inputs.
 pub const REMEMBERED_MERGES: usize = 4096;
 
 /// A change to what a worker remembers.
 #[derive(Default)]
 pub struct Memo {
+    /// Heads to keep, each in place of its table's earlier one.
     pub heads: Vec<Head>,
-    /// Tables whose heads it no longer needs.
+    /// Tables whose heads the worker no longer needs.
     pub forget: Vec<Id>,
     pub tombstones: Vec<Id>,
     pub description: Option<PoolDescription>,
-    /// Parts that become unconfirmed, and parts that cease to be.
+    /// Parts that become unconfirmed, because the worker takes its first copy of them before their commit.
     pub begun: Vec<Id>,
+    /// Parts that cease to be unconfirmed, because they were committed or their copies were unlinked.
     pub settled: Vec<Id>,
     pub merge: Option<MergeRecord>,
+    /// Merged parts whose records are too old to keep.
     pub forgotten_merges: Vec<Id>,
+    /// The head of a table that the worker is to drop while etcd is out of space.
     pub begun_drop: Option<Head>,
-    /// By its table.
+    /// A table whose drop has got its receipt, or was called off.
     pub ended_drop: Option<Id>,
 }
 
@@ -37,6 +44,7 @@ pub trait Shelf {
     /// Verified, synced bytes that have no name yet, and vanish if dropped.
     type Staged;
 
+    /// Fetches each wanted segment from other workers, and stages it.
     async fn gather(
         &self,
         world: &Self::World,
@@ -44,12 +52,19 @@ pub trait Shelf {
         bytes_per_second: Option<u64>,
         on_progress: &dyn Fn(u64),
     ) -> Vec<Result<(Self::Staged, Contents)>>;
+
+    /// Makes staged bytes into copies, under these names.
     async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
-    /// Without `reread` it only looks for the copy.
+
+    /// Looks for a copy. With `reread`, the copy is also read and decoded.
     async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Condition>;
+
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
-    /// Works on a full disk.
+
+    /// Saving the epoch must work on a full disk, because unlinking waits for it.
     async fn save_epoch(&self, epoch: u64) -> Result<()>;
+
     async fn save(&self, memo: &Memo) -> Result<()>;
+
     fn free_bytes(&self) -> u64;
 }
