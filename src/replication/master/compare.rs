@@ -1,37 +1,40 @@
 //! Reads files on the master and on subordinates at the same time, and compares hashes.
+//! This module reads the tree, asks the subordinates, and sleeps to keep its pace.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use super::index::Node;
+use super::decisions::index::IndexNode;
 use crate::engine::source::Source;
 use crate::replication::requests::{PAGE_ENTRIES, ReadDigests};
 use crate::store::{Tree, attributes, content, digest};
-use crate::wire::Digest;
-use crate::wire::{Attributes, RelPath, Stat};
+use crate::wire::{Attributes, Digest, RelPath, Stat, one_line};
 
-/// About the most that one question makes either end read.
+/// About the most that one request makes either end read.
 const RANGE_BYTES: u64 = 128 << 20;
+/// How often a sleeper looks whether it is cancelled.
+const CANCEL_PATIENCE: Duration = Duration::from_millis(250);
 
+/// A file to compare.
 pub struct Subject<'a> {
-    pub node: &'a Node,
-    /// Its path on the subordinates, which may be behind a rename.
+    pub node: &'a IndexNode,
+    /// The file's path on the subordinates, which may be behind a rename.
     pub replica_path: &'a RelPath,
-    /// How many bytes to compare.
-    pub length: u64,
+    /// How much of the file's start to compare.
+    pub length_bytes: u64,
 }
 
 impl<'a> Subject<'a> {
-    pub fn whole(node: &'a Node) -> Self {
-        Self { node, replica_path: &node.path, length: node.data_bytes() }
+    pub fn whole(node: &'a IndexNode) -> Self {
+        Self { node, replica_path: &node.path, length_bytes: node.data_bytes() }
     }
 }
 
-/// One subject on one subordinate.
+/// How one subject is on one subordinate.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum Comparison {
     /// The bytes agree, and each side's file looked like this.
     Equal {
         ours: Stat,
@@ -46,14 +49,19 @@ pub enum Verdict {
 
 /// How hard to work.
 pub struct Pace<'a> {
-    /// Rest this many times as long as each question took.
-    pub rest: u32,
-    /// Has the subordinates sync each file too.
-    pub sync: bool,
+    /// The rest after each request is this many times as long as the request took.
+    pub rest_multiple: u32,
+    /// The subordinates sync each file too.
+    pub syncs: bool,
     pub cancelled: &'a dyn Fn() -> bool,
 }
 
-impl Pace<'_> {
+impl<'a> Pace<'a> {
+    pub fn full_speed(cancelled: &'a dyn Fn() -> bool) -> Self {
+        Self { rest_multiple: 0, syncs: false, cancelled }
+    }
+
+    /// Fails as soon as the work is cancelled.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         let until = Instant::now() + time;
         loop {
@@ -61,93 +69,112 @@ impl Pace<'_> {
                 bail!("stopped");
             }
             match until.checked_duration_since(Instant::now()) {
-                Some(left) => std::thread::sleep(left.min(Duration::from_millis(250))),
+                Some(left) => std::thread::sleep(left.min(CANCEL_PATIENCE)),
                 None => return Ok(()),
             }
         }
     }
 }
 
-/// The ranges of a subject, each with roughly the bytes that reading it costs.
-fn ranges(tree: &Tree, subject: &Subject<'_>) -> impl Iterator<Item = (Range<u64>, u64)> + use<> {
-    let length = subject.length;
-    let large = (length > RANGE_BYTES).then(|| tree.open_file(&subject.node.path).ok()).flatten();
-    (0..length.div_ceil(RANGE_BYTES).max(1)).map(move |index| {
-        let range = index * RANGE_BYTES..length.min((index + 1) * RANGE_BYTES);
-        let is_hole = large
+/// A range of one subject, which gets one hash.
+struct SubjectRange {
+    /// The subject's place in the list.
+    subject: usize,
+    range: Range<u64>,
+    /// Roughly what reading the range costs, which for a hole is nothing.
+    cost_bytes: u64,
+}
+
+fn ranges_of(tree: &Tree, number: usize, subject: &Subject<'_>) -> impl Iterator<Item = SubjectRange> + use<> {
+    let length = subject.length_bytes;
+    let large_file = if length > RANGE_BYTES { tree.open_file(&subject.node.path).ok() } else { None };
+    (0..length.div_ceil(RANGE_BYTES).max(1)).map(move |step| {
+        let range = step * RANGE_BYTES..length.min((step + 1) * RANGE_BYTES);
+        let is_hole = large_file
             .as_ref()
             .is_some_and(|(file, _)| content::next_data(file, range.start).is_ok_and(|data| data >= range.end));
-        (range.clone(), if is_hole { 0 } else { range.end - range.start })
+        SubjectRange { subject: number, cost_bytes: if is_hole { 0 } else { range.end - range.start }, range }
     })
 }
 
-fn judge(ours: &Result<Option<(Digest, Attributes)>, String>, theirs: Result<Option<Digest>, String>) -> Verdict {
+/// Takes as many ranges as one request should hold.
+fn next_page(ranges: &mut impl Iterator<Item = SubjectRange>) -> Vec<SubjectRange> {
+    let mut page = Vec::new();
+    let mut cost_bytes = 0;
+    while cost_bytes < RANGE_BYTES
+        && page.len() < PAGE_ENTRIES
+        && let Some(range) = ranges.next()
+    {
+        cost_bytes += range.cost_bytes;
+        page.push(range);
+    }
+    page
+}
+
+type OwnDigest = Result<Option<(Digest, Attributes)>, String>;
+
+fn read_own(tree: &Tree, path: &RelPath, range: Range<u64>) -> OwnDigest {
+    let mut found = digest(tree, path, range, false).map_err(|error| error.to_string())?;
+    if let Some((_, attributes)) = &mut found {
+        // The default ACL of `DATA_DIR` itself does not travel.
+        attributes.under_default_acl &= !path.parent().is_root();
+    }
+    Ok(found)
+}
+
+fn judge(ours: &OwnDigest, theirs: Result<Option<Digest>, String>) -> Comparison {
     match (ours, theirs) {
-        (Err(cause), _) => Verdict::Unreadable(format!("on the master: {cause}")),
-        (_, Err(cause)) => Verdict::Unreadable(crate::wire::one_line(&cause)),
-        (_, Ok(None)) => Verdict::Missing,
+        (Err(cause), _) => Comparison::Unreadable(format!("on the master: {cause}")),
+        (_, Err(cause)) => Comparison::Unreadable(one_line(&cause)),
+        (_, Ok(None)) => Comparison::Missing,
         (Ok(Some((ours, attributes))), Ok(Some(theirs)))
-            if ours.hash.is_some() && (ours.hash, ours.stat.kind) == (theirs.hash, theirs.stat.kind) =>
+            if ours.hash.is_some() && ours.hash == theirs.hash && ours.stat.kind == theirs.stat.kind =>
         {
-            Verdict::Equal {
-                ours: ours.stat,
-                theirs: theirs.stat,
-                difference: attributes::difference(attributes, &theirs.outline),
-            }
+            let difference = attributes::difference(attributes, &theirs.outline);
+            Comparison::Equal { ours: ours.stat, theirs: theirs.stat, difference }
         }
-        _ => Verdict::Differs,
+        _ => Comparison::Differs,
     }
 }
 
-/// Returns, for each subject, a verdict for each source. The master's side is read once.
+/// Adds one range's result to what is known of a subject on each source.
+fn fold_in(so_far: &mut Vec<Comparison>, source: usize, next: Comparison) {
+    match so_far.get_mut(source) {
+        None => so_far.push(next),
+        Some(earlier @ Comparison::Equal { .. }) if !matches!(next, Comparison::Equal { .. }) => *earlier = next,
+        // The first range's stats are kept, so that any later change shows against them.
+        Some(_) => {}
+    }
+}
+
+/// Returns, for each subject, a comparison for each source. The master's side is read once.
 pub fn compare(
     tree: &Tree,
     sources: &[&Source],
     subjects: &[Subject<'_>],
     pace: &Pace<'_>,
-) -> Result<Vec<Vec<Verdict>>> {
-    let mut verdicts = vec![Vec::new(); subjects.len()];
-    let numbered = |(index, subject)| ranges(tree, subject).map(move |(range, cost)| (index, range, cost));
-    let mut work = subjects.iter().enumerate().flat_map(numbered).peekable();
-    while work.peek().is_some() {
-        let (started, mut cost) = (Instant::now(), 0);
-        let next = || {
-            let (index, range, more) = work.next_if(|_| cost < RANGE_BYTES)?;
-            cost += more;
-            Some((index, range))
-        };
-        let page: Vec<_> = std::iter::from_fn(next).take(PAGE_ENTRIES).collect();
-        let ranges: Vec<_> =
-            page.iter().map(|(index, range)| (subjects[*index].replica_path.clone(), range.clone())).collect();
-        let asked: Vec<_> =
-            sources.iter().map(|source| source.ask(&ReadDigests { ranges: ranges.clone(), sync: pace.sync })).collect();
-        let read = |(index, range): &(usize, Range<u64>)| {
-            let path = &subjects[*index].node.path;
-            let mut found = digest(tree, path, range.clone(), false).map_err(|error| error.to_string())?;
-            // The default ACL of `DATA_DIR` itself does not travel.
-            found.iter_mut().for_each(|(_, attributes)| attributes.under_default_acl &= !path.parent().is_root());
-            Ok(found)
-        };
-        let ours: Vec<_> = page.iter().map(read).collect();
+) -> Result<Vec<Vec<Comparison>>> {
+    let mut comparisons = vec![Vec::new(); subjects.len()];
+    let mut work = subjects.iter().enumerate().flat_map(|(number, subject)| ranges_of(tree, number, subject));
+    loop {
+        let started = Instant::now();
+        let page = next_page(&mut work);
+        if page.is_empty() {
+            return Ok(comparisons);
+        }
+        let ranges =
+            page.iter().map(|item| (subjects[item.subject].replica_path.clone(), item.range.clone())).collect();
+        let request = ReadDigests { ranges, sync: pace.syncs };
+        let asked: Vec<_> = sources.iter().map(|source| source.ask(&request)).collect();
+        let ours: Vec<_> =
+            page.iter().map(|item| read_own(tree, &subjects[item.subject].node.path, item.range.clone())).collect();
         for (source, asked) in asked.into_iter().enumerate() {
             let theirs = asked.wait()?;
-            anyhow::ensure!(
-                theirs.len() == page.len(),
-                "the subordinate sent another number of digests than it was asked for"
-            );
-            for (((index, _), ours), theirs) in page.iter().zip(&ours).zip(theirs) {
-                let (verdict, so_far) = (judge(ours, theirs), &mut verdicts[*index]);
-                match so_far.get_mut(source) {
-                    None => so_far.push(verdict),
-                    // The first range's looks are kept, so that any later change shows against them.
-                    Some(earlier @ Verdict::Equal { .. }) if !matches!(verdict, Verdict::Equal { .. }) => {
-                        *earlier = verdict
-                    }
-                    Some(_) => {}
-                }
+            ensure!(theirs.len() == page.len(), "the subordinate sent another number of digests than it was asked for");
+            for ((item, ours), theirs) in page.iter().zip(&ours).zip(theirs) {
+                fold_in(&mut comparisons[item.subject], source, judge(ours, theirs));
             }
         }
-        pace.sleep(started.elapsed() * pace.rest)?;
+        pace.sleep(started.elapsed() * pace.rest_multiple)?;
     }
-    Ok(verdicts)
 }

@@ -1,4 +1,4 @@
-//! The index's records as they are stored. See [`stored`] for the rule.
+//! The index's records as they are stored, and their migration. See [`stored`] for the rule.
 //!
 //! Format 2 adds a directory's extended attributes to its node, two kinds of change, and the table of runs in order.
 
@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use redb::{ReadableTable, WriteTransaction};
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Counters, Entry, Fate, Gone, NODES, Node};
+use super::schema::NODES;
+use crate::replication::master::decisions::index::{Change, Counters, Ending, EntryKey, Fate, IndexNode, JournalEntry};
 use crate::store::stored::{self, StatV1, TimeV1};
 use crate::wire::Xattrs;
 use crate::wire::control::Lane;
@@ -14,7 +15,7 @@ use crate::wire::control::Lane;
 pub const FORMAT: u64 = 2;
 
 /// A value that has a stored form.
-pub trait Stored: Sized {
+pub trait StoredForm: Sized {
     fn encode(&self) -> Vec<u8>;
     fn decode(bytes: &[u8]) -> Result<Self>;
 }
@@ -25,8 +26,8 @@ enum PositionV1 {
     Urgent(u64),
 }
 
-impl From<(Lane, u64)> for PositionV1 {
-    fn from((lane, position): (Lane, u64)) -> Self {
+impl From<EntryKey> for PositionV1 {
+    fn from(EntryKey { lane, position }: EntryKey) -> Self {
         match lane {
             Lane::Ordered => Self::Ordered(position),
             Lane::Urgent => Self::Urgent(position),
@@ -34,18 +35,18 @@ impl From<(Lane, u64)> for PositionV1 {
     }
 }
 
-impl From<PositionV1> for (Lane, u64) {
+impl From<PositionV1> for EntryKey {
     fn from(stored: PositionV1) -> Self {
         match stored {
-            PositionV1::Ordered(position) => (Lane::Ordered, position),
-            PositionV1::Urgent(position) => (Lane::Urgent, position),
+            PositionV1::Ordered(position) => Self { lane: Lane::Ordered, position },
+            PositionV1::Urgent(position) => Self { lane: Lane::Urgent, position },
         }
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct GoneV1 {
-    at: u64,
+struct EndingV1 {
+    position: u64,
     vanished: bool,
 }
 
@@ -61,7 +62,7 @@ struct NodeV1 {
     rewritten: u64,
     seen: u64,
     heard: u64,
-    gone: Option<GoneV1>,
+    ending: Option<EndingV1>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +78,7 @@ impl From<NodeV1> for NodeV2 {
     }
 }
 
-impl Stored for Node {
+impl StoredForm for IndexNode {
     fn encode(&self) -> Vec<u8> {
         let base = NodeV1 {
             id: self.id,
@@ -90,7 +91,7 @@ impl Stored for Node {
             rewritten: self.rewritten,
             seen: self.seen,
             heard: self.heard,
-            gone: self.gone.map(|Gone { at, vanished }| GoneV1 { at, vanished }),
+            ending: self.ending.map(|Ending { position, vanished }| EndingV1 { position, vanished }),
         };
         stored::encode(&NodeV2 { base, xattrs: self.xattrs.clone().into_iter().collect() })
     }
@@ -109,7 +110,7 @@ impl Stored for Node {
             rewritten: base.rewritten,
             seen: base.seen,
             heard: base.heard,
-            gone: base.gone.map(|GoneV1 { at, vanished }| Gone { at, vanished }),
+            ending: base.ending.map(|EndingV1 { position, vanished }| Ending { position, vanished }),
         })
     }
 }
@@ -180,7 +181,7 @@ struct EntryV2 {
     supersedes: Option<PositionV1>,
 }
 
-impl Stored for Entry {
+impl StoredForm for JournalEntry {
     fn encode(&self) -> Vec<u8> {
         stored::encode(&EntryV2 {
             node: self.node,
@@ -216,7 +217,7 @@ struct CountersV1 {
     bytes: u64,
 }
 
-impl Stored for Counters {
+impl StoredForm for Counters {
     fn encode(&self) -> Vec<u8> {
         let Self { run, last, heads, floors, bytes } = *self;
         stored::encode(&CountersV1 { run, last, heads, floors, bytes })
@@ -246,7 +247,8 @@ pub fn migrate(from_format: u64, transaction: &WriteTransaction) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use crate::replication::master::index::{Index, Nodes};
+    use crate::replication::master::decisions::index::ReadIndex;
+    use crate::replication::master::index::Index;
     use crate::store::{Ledger, stored};
     use crate::wire::RelPath;
     use crate::wire::control::Lane;
@@ -258,11 +260,11 @@ mod tests {
         assert!(std::process::Command::new("tar").args(["-xf", sample]).current_dir(&dir).status().unwrap().success());
         let ledger = Ledger::open(&dir.path().join("west/state/ledger.redb")).unwrap();
         let (run, positions) = ledger.position().unwrap();
-        // The second time, it is in the newest format already.
+        // The second time, the index is in the newest format already.
         for _ in 0..2 {
             let index = Index::open(&dir.path().join("east/state/index.redb")).unwrap();
             let snapshot = index.read().unwrap();
-            assert_eq!(index.valid_through(run).unwrap(), snapshot.counters.last);
+            assert_eq!(index.valid_through(run).unwrap(), snapshot.counters().last);
             let nodes = snapshot.nodes_under(&RelPath::ROOT, None, 100).unwrap();
             let names: Vec<_> = nodes.iter().map(|node| format!("{} {}", node.path, node.data_bytes())).collect();
             assert_eq!(names, ["beat 5", "dir 0", "dir/link 0", "dir/log 6", "large 41943040", "new-name 8"]);

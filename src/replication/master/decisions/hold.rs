@@ -1,10 +1,14 @@
-//! A lane that waits behind a fault that may pass, and when it tries again.
+//! A lane that waits behind a fault that may pass, and when it tries again. This module touches nothing.
 //!
 //! A try can cost megabytes on the wire. So the subordinate is first asked whether the fault is still
 //! there, and tries that fail all the same come ever more rarely.
 
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+
+use super::index::ReadIndex;
+use crate::replication::requests::CheckReady;
 use crate::wire::control::Halt;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -14,7 +18,6 @@ pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// The room that a file needs is an estimate, so it is not believed for longer than this.
 const TRY_ANYWAY_AFTER: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
 pub struct Hold {
     pub halt: Halt,
     pause: Duration,
@@ -23,10 +26,28 @@ pub struct Hold {
     ended_session_at: Option<Instant>,
 }
 
-pub enum Next {
+/// Whether a lane may offer anything now.
+pub enum Clearance {
+    Go,
     Wait,
-    AskFirst { trusts_estimate: bool },
-    Try,
+    /// The lane may go if the subordinate says that its fault is over.
+    AskFirst(Inquiry),
+}
+
+/// What to ask a subordinate about the fault that holds a lane.
+pub struct Inquiry {
+    halt: Halt,
+    trusts_estimate: bool,
+}
+
+impl Inquiry {
+    pub fn into_request(self, index: &dyn ReadIndex) -> Result<CheckReady> {
+        let Halt { lane, path, lineage, needed_bytes, .. } = self.halt;
+        // A file that is no longer to be sent needs no room.
+        let has_ended = lineage != 0 && index.live_node(lineage)?.is_none();
+        let needed_bytes = if has_ended || !self.trusts_estimate { 0 } else { needed_bytes };
+        Ok(CheckReady { lane, path, needed_bytes })
+    }
 }
 
 impl Hold {
@@ -41,11 +62,17 @@ impl Hold {
         Self { halt, pause: LOOK_EVERY, next_look: now + LOOK_EVERY, ended_session_at: None }
     }
 
-    pub fn next(&mut self, now: Instant) -> Next {
+    pub fn poll_clearance(&mut self, now: Instant) -> Clearance {
         if now < self.next_look {
-            return Next::Wait;
+            return Clearance::Wait;
         }
         self.next_look = now + LOOK_EVERY;
-        self.ended_session_at.map_or(Next::Try, |at| Next::AskFirst { trusts_estimate: now < at + TRY_ANYWAY_AFTER })
+        match self.ended_session_at {
+            Some(ended_at) => Clearance::AskFirst(Inquiry {
+                halt: self.halt.clone(),
+                trusts_estimate: now < ended_at + TRY_ANYWAY_AFTER,
+            }),
+            None => Clearance::Go,
+        }
     }
 }

@@ -1,0 +1,168 @@
+//! The steps with which `wait`, `verify` and `prune` begin: scan some paths, and wait until the subordinates
+//! have them. This module asks the watcher, and blocks on the subordinates' state.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::finding::{Client, Finding};
+use crate::replication::master::compare::{Comparison, Pace, Subject, compare};
+use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
+use crate::replication::master::decisions::watcher::Scanned;
+use crate::replication::master::peer::{PeerHandle, PeerSession};
+use crate::replication::master::shared::Master;
+use crate::wire::control::Lane;
+use crate::wire::{Kind, RelPath};
+
+/// How often a waiting command looks whether its client is still there.
+const CLIENT_PATIENCE: Duration = Duration::from_millis(250);
+
+/// What to do while a fault holds up the watcher or a subordinate.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnTrouble {
+    Wait,
+    Fail,
+}
+
+/// What a subordinate must reach to have some paths as they were scanned.
+pub struct ScanGoal {
+    pub positions: [u64; 2],
+    pub scanned: Scanned,
+}
+
+/// A subordinate that has reached some positions, and its session at that time.
+pub struct Reached {
+    pub peer: Arc<PeerHandle>,
+    pub session: Arc<PeerSession>,
+}
+
+/// Raises `positions` until they cover all the entries of these nodes.
+pub fn cover(positions: &mut [u64; 2], nodes: &[IndexNode]) {
+    for node in nodes {
+        for lane in Lane::ALL {
+            positions[lane] = positions[lane].max(node.touched[lane]);
+        }
+    }
+}
+
+impl Master {
+    pub(super) fn scan_for_goal(
+        &self,
+        tops: &[RelPath],
+        on_trouble: OnTrouble,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<ScanGoal> {
+        let may_go_on = || {
+            if cancelled() {
+                bail!("stopped");
+            }
+            match self.faults.lock().holding.clone() {
+                Some(fault) if on_trouble == OnTrouble::Fail => bail!(fault),
+                _ => Ok(()),
+            }
+        };
+        let scanned = self.watcher.scan(tops, &may_go_on)?;
+        if tops.iter().any(RelPath::is_root) {
+            return Ok(ScanGoal { positions: scanned.heads_after, scanned });
+        }
+        let mut positions = [0; 2];
+        for top in tops {
+            if self.index.read()?.node_at(top)?.is_none() {
+                // The path's delete, if it had one, is somewhere in the journal.
+                positions = scanned.heads_after;
+            }
+            self.each_page(top, |nodes| {
+                cover(&mut positions, &nodes);
+                Ok(())
+            })?;
+        }
+        Ok(ScanGoal { positions, scanned })
+    }
+
+    /// Blocks until the subordinate is connected and has reached the positions. Returns `None` if a reload removes it.
+    pub(in crate::replication::master) fn reach(
+        &self,
+        peer: &Arc<PeerHandle>,
+        positions: [u64; 2],
+        on_trouble: OnTrouble,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Arc<PeerSession>>> {
+        loop {
+            if cancelled() {
+                bail!("stopped");
+            }
+            if self.has_stopped() {
+                return Err(self.watcher.why_stopped());
+            }
+            if !self.peers().iter().any(|listed| Arc::ptr_eq(listed, peer)) {
+                return Ok(None);
+            }
+            let mut state = peer.state.lock();
+            if let Some(session) = &state.session
+                && Lane::ALL.iter().all(|&lane| state.delivery.positions[lane] >= positions[lane])
+                && !session.source.has_ended()
+            {
+                return Ok(Some(session.clone()));
+            }
+            if let Some(trouble) = state.trouble()
+                && on_trouble == OnTrouble::Fail
+            {
+                bail!("subordinate {}: {trouble}", peer.address);
+            }
+            peer.changed.wait_for(&mut state, CLIENT_PATIENCE);
+        }
+    }
+
+    /// Delivers what is pending under these paths to every subordinate, all of which must be up.
+    pub(super) fn deliver(&self, tops: &[RelPath], cancelled: &dyn Fn() -> bool) -> Result<Vec<Reached>> {
+        let goal = self.scan_for_goal(tops, OnTrouble::Fail, cancelled)?;
+        let mut reached = Vec::new();
+        for peer in self.peers() {
+            if let Some(session) = self.reach(&peer, goal.positions, OnTrouble::Fail, cancelled)? {
+                reached.push(Reached { peer, session });
+            }
+        }
+        if reached.is_empty() {
+            bail!("this node has no subordinates");
+        }
+        Ok(reached)
+    }
+
+    /// Returns, for each node, a comparison for each of `reached`.
+    pub(super) fn compare_all(
+        &self,
+        reached: &[Reached],
+        nodes: &[IndexNode],
+        pace: &Pace<'_>,
+    ) -> Result<Vec<Vec<Comparison>>> {
+        let sources: Vec<_> = reached.iter().map(|reached| &reached.session.source).collect();
+        let subjects: Vec<_> = nodes.iter().map(Subject::whole).collect();
+        compare(&self.tree, &sources, &subjects, pace)
+    }
+
+    /// Reports each path that is not replicated at all, or could not be scanned.
+    pub(super) fn report_unscanned(&self, tops: &[RelPath], client: &dyn Client) -> Result<()> {
+        for top in tops.iter().filter(|top| !top.is_root()) {
+            if self.index.read()?.node_at(top)?.is_none() {
+                client.report(Finding::failed(top, self.why_not_indexed(top)));
+            }
+        }
+        let faults = self.faults.lock().all.clone();
+        for fault in faults {
+            if tops.iter().any(|top| fault.path.is_within(top) || top.is_within(&fault.path)) {
+                client.report(Finding::failed(&fault.path, fault.to_string()));
+            }
+        }
+        Ok(())
+    }
+
+    fn why_not_indexed(&self, path: &RelPath) -> String {
+        match self.tree.stat(path) {
+            Ok(None) => "there is no such file in DATA_DIR".into(),
+            Ok(Some(found)) if found.kind == Kind::Special => "FIFOs, sockets and devices are not replicated".into(),
+            Ok(Some(_)) => "it is excluded".into(),
+            Err(error) => error.to_string(),
+        }
+    }
+}

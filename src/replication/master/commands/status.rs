@@ -1,0 +1,134 @@
+//! The master's part of `pts status`. This module reads the index and the subordinates' state.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::replication::master::decisions::delivery::Delivery;
+use crate::replication::master::decisions::index::{JournalEntry, ReadIndex};
+use crate::replication::master::peer::PeerHandle;
+use crate::replication::master::shared::Master;
+use crate::telemetry::Bottleneck;
+use crate::telemetry::latency::Summaries;
+use crate::wire::RelPath;
+use crate::wire::control::Lane;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileError {
+    pub path: String,
+    pub cause: String,
+    pub subordinate: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SubordinateStatus {
+    pub address: String,
+    pub name: Option<String>,
+    pub connected: bool,
+    /// Why the subordinate is not receiving.
+    pub problem: Option<String>,
+    pub streams: usize,
+    /// The codec and level in use, which `AUTO` keeps changing.
+    pub compression: Option<String>,
+    pub bytes_behind: u64,
+    pub seconds_behind: f64,
+    /// The file that the others wait behind.
+    pub waiting_on: Option<String>,
+    pub raw_bytes: u64,
+    pub wire_bytes: u64,
+    pub raw_bytes_per_second: u64,
+    pub wire_bytes_per_second: u64,
+    /// What held the transfer back in the last second, if there was one.
+    pub bottleneck: Option<Bottleneck>,
+    /// The subordinate's own stages, in its latest second of work.
+    pub latency: Summaries,
+}
+
+fn oldest_undelivered(index: &dyn ReadIndex, positions: [u64; 2]) -> Result<Option<JournalEntry>> {
+    let mut firsts = Vec::new();
+    for lane in Lane::ALL {
+        firsts.extend(index.first_entry_after(lane, positions[lane])?);
+    }
+    Ok(firsts.into_iter().min_by_key(|(position, _)| *position).map(|(_, entry)| entry))
+}
+
+/// The bytes of the entries that a subordinate has not reached, less what it holds of those under way.
+fn queued_bytes(index: &dyn ReadIndex, peer: &PeerHandle, delivery: &Delivery) -> u64 {
+    // The counters wrap, and the subordinate's may be ahead of this view of the index.
+    let owed = index.counters().bytes.wrapping_sub(delivery.paid_bytes).cast_signed().max(0).cast_unsigned();
+    // The figure is never 0 while data is still to be made durable.
+    owed.saturating_sub(peer.totals.settled_bytes.load(Relaxed)).max(owed.min(1))
+}
+
+fn errors_of(peer: &PeerHandle, delivery: &Delivery) -> Vec<FileError> {
+    let error = |path: &RelPath, cause: &String| FileError {
+        path: path.to_string(),
+        cause: cause.clone(),
+        subordinate: Some(peer.address.to_string()),
+    };
+    let halts = delivery.halts().map(|halt| error(&halt.path, &halt.cause));
+    halts.chain(delivery.failures.values().map(|failure| error(&failure.path, &failure.cause))).collect()
+}
+
+/// Adds the subordinate's errors to `errors`.
+fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileError>) -> Result<SubordinateStatus> {
+    let state = peer.state.lock();
+    let now = Instant::now();
+    let delivery = &state.delivery;
+    let totals = &peer.totals;
+    errors.extend(errors_of(peer, delivery));
+    let oldest = oldest_undelivered(index, delivery.positions)?;
+    let queued_bytes = if oldest.is_some() { queued_bytes(index, peer, delivery) } else { 0 };
+    let lacked_bytes = delivery.lacks.values().fold(0u64, |sum, lack| sum.saturating_add(lack.bytes));
+    let lacking_since = delivery.lacks.values().map(|lack| lack.since);
+    let oldest_change = lacking_since.chain(oldest.as_ref().map(|entry| entry.seen_at)).min();
+    let held_path = delivery.halts().map(|halt| halt.path.clone()).find(|path| !path.is_root());
+    let raw_bytes = totals.raw_bytes.load(Relaxed);
+    let wire_bytes = totals.wire.bytes();
+    Ok(SubordinateStatus {
+        address: peer.address.to_string(),
+        name: state.name.clone(),
+        // A halt ends the session, and the next is opened at once.
+        connected: state.session.is_some() || (state.problem.is_none() && held_path.is_some()),
+        problem: state.trouble().cloned(),
+        streams: if state.session.is_some() { totals.streams.load(Relaxed) } else { 0 },
+        compression: totals.method.lock().map(|method| method.to_string()),
+        bytes_behind: queued_bytes.saturating_add(lacked_bytes),
+        seconds_behind: oldest_change.map_or(0.0, |seen_at| seen_at.age().as_secs_f64()),
+        waiting_on: held_path.or(oldest.map(|entry| entry.path)).map(|path| path.to_string()),
+        raw_bytes,
+        wire_bytes,
+        raw_bytes_per_second: state.raw_rate.per_second(now, raw_bytes),
+        wire_bytes_per_second: state.wire_rate.per_second(now, wire_bytes),
+        bottleneck: *totals.bottleneck.lock(),
+        latency: totals.sink_latency.lock().clone(),
+    })
+}
+
+impl Master {
+    pub fn status(&self) -> Result<(Vec<SubordinateStatus>, Vec<FileError>)> {
+        let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
+        if let Some(cause) = self.watcher.end_cause() {
+            return Ok((Vec::new(), vec![own_error(&RelPath::ROOT, cause.clone())]));
+        }
+        let index = self.index.read()?;
+        let mut errors = self.faults.lock().all.iter().map(|fault| own_error(&fault.path, fault.to_string())).collect();
+        let mut subordinates = Vec::new();
+        for peer in self.peers() {
+            subordinates.push(status_of(&peer, &index, &mut errors)?);
+        }
+        Ok((subordinates, errors))
+    }
+
+    /// Call once a second.
+    pub fn sample_rates(&self) {
+        for peer in self.peers() {
+            let mut state = peer.state.lock();
+            let now = Instant::now();
+            state.raw_rate.sample(now, peer.totals.raw_bytes.load(Relaxed));
+            state.wire_rate.sample(now, peer.totals.wire.bytes());
+        }
+    }
+}

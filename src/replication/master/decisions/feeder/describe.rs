@@ -1,0 +1,164 @@
+//! Turns a node of the index into the operation that sends it, from the file as it is now.
+//! This module touches only the view and the port that it is given.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::port::{FeederPort, IndexView, Outgoing, Portion, UnsentFile};
+use crate::replication::master::decisions::Opened;
+use crate::replication::master::decisions::index::IndexNode;
+use crate::store::Error;
+use crate::store::attributes::has_default_acl;
+use crate::wire::control::{Action, Lane, Op};
+use crate::wire::{Attributes, Kind, RelPath, Stat, fingerprint};
+
+/// Which bytes of a file the journal asks for.
+pub enum DueBytes {
+    /// The file from its start, up to this size.
+    UpTo(u64),
+    Tail(Range<u64>),
+}
+
+/// A change to one node that is due to be sent.
+pub struct DueChange<'a> {
+    pub node: &'a IndexNode,
+    /// Where the subordinate is to put the node, which may be behind a rename.
+    pub path: &'a RelPath,
+    /// The position that asks for the change.
+    pub since: u64,
+    pub bytes: DueBytes,
+}
+
+impl DueChange<'_> {
+    fn op(&self, action: Action) -> Op {
+        let as_of = self.node.touched[Lane::Ordered].max(self.node.touched[Lane::Urgent]);
+        Op { as_of, ..Op::new(self.path.clone(), self.node.id, action) }
+    }
+
+    fn missed<B>(&self, fault: Option<String>) -> Described<B> {
+        Described::Ready(Outgoing { fault, ..Outgoing::plain(self.op(Action::Missed)) })
+    }
+
+    fn unreadable<B>(&self, error: Error) -> Described<B> {
+        if error.may_pass() { Described::Unavailable(error) } else { self.missed(Some(error.to_string())) }
+    }
+}
+
+pub enum Described<B> {
+    Ready(Outgoing<B>),
+    /// The file cannot be read, for a reason that may pass.
+    Unavailable(Error),
+}
+
+/// Describes the nodes of one batch.
+pub struct Describer<'a, P> {
+    pub view: IndexView<'a>,
+    pub port: &'a mut P,
+    /// The directory that was last asked about, because a batch's files mostly share one.
+    latest_dir: RelPath,
+    latest_dir_has_default_acl: bool,
+}
+
+impl<'a, P: FeederPort> Describer<'a, P> {
+    pub fn new(view: IndexView<'a>, port: &'a mut P) -> Self {
+        Self { view, port, latest_dir: RelPath::ROOT, latest_dir_has_default_acl: false }
+    }
+
+    fn is_under_default_acl(&mut self, node: &IndexNode) -> Result<bool> {
+        let dir = node.path.parent();
+        if dir != self.latest_dir {
+            let above = self.view.index.node_at(&dir)?;
+            self.latest_dir_has_default_acl = above.is_some_and(|above| has_default_acl(&above.xattrs));
+            self.latest_dir = dir;
+        }
+        Ok(self.latest_dir_has_default_acl)
+    }
+
+    pub fn describe(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
+        let node = due.node;
+        let meta = node.stat.meta;
+        let action = match node.stat.kind {
+            Kind::Dir => {
+                let under_default_acl = self.is_under_default_acl(node)?;
+                Action::Dir(Attributes { meta, xattrs: node.xattrs.clone(), under_default_acl })
+            }
+            Kind::Symlink => Action::Symlink { meta, target: node.link_target.clone() },
+            Kind::File | Kind::Special => return self.describe_file(due),
+        };
+        Ok(Described::Ready(Outgoing::plain(due.op(action))))
+    }
+
+    fn open(&mut self, node: &IndexNode) -> Result<Opened<P::File>> {
+        if let Some((file, stat)) = self.port.open_in_place(node) {
+            return Ok(Opened::File(file, stat));
+        }
+        match self.port.open_through_watcher(node.id)? {
+            Opened::Lost { look_at } => {
+                self.port.scan(look_at)?;
+                self.port.open_through_watcher(node.id)
+            }
+            opened => Ok(opened),
+        }
+    }
+
+    fn describe_file(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
+        match self.open(due.node)? {
+            Opened::File(file, stat) => self.describe_open_file(due, file, stat),
+            Opened::Unreadable(error) => Ok(due.unreadable(error)),
+            Opened::Lost { .. } => Ok(due.missed(Some(format!("{} keeps being replaced", due.path)))),
+            Opened::Ended => Ok(due.missed(None)),
+            Opened::Vanished => {
+                let is_only_attributes = matches!(&due.bytes, DueBytes::Tail(tail) if tail.is_empty());
+                if !is_only_attributes {
+                    let delete_position = self.port.end_position(due.node.id)?;
+                    self.note_vanished(due.node, due.path, due.since, delete_position);
+                }
+                Ok(due.missed(None))
+            }
+        }
+    }
+
+    pub fn note_vanished(&mut self, node: &IndexNode, path: &RelPath, change_position: u64, delete_position: u64) {
+        self.port.note_vanished(UnsentFile {
+            node: node.id,
+            path: path.clone(),
+            last_path: node.path.clone(),
+            change_position,
+            delete_position,
+        });
+    }
+
+    fn describe_open_file(&mut self, due: &DueChange<'_>, file: P::File, stat: Stat) -> Result<Described<P::Bytes>> {
+        let node = due.node;
+        let is_same_file = stat.inode == node.stat.inode;
+        let at_rest = stat == node.stat;
+        let portion = match &due.bytes {
+            DueBytes::Tail(tail) if stat.size < tail.end || !is_same_file => return Ok(due.missed(None)),
+            DueBytes::Tail(tail) => {
+                let sharing = fingerprint(&(self.view.run.id, node.id, node.rewritten));
+                Portion::Tail { range: tail.clone(), sharing }
+            }
+            DueBytes::UpTo(size) if is_same_file => Portion::Start { most_bytes: *size, at_rest },
+            // Another file was renamed over the node's, and the old size says nothing about it.
+            DueBytes::UpTo(_) => Portion::Start { most_bytes: u64::MAX, at_rest },
+        };
+        let under_default_acl = self.is_under_default_acl(node)?;
+        let absent_companions = self.port.absent_journals(&node.path, &file, &stat);
+        let (bytes, action) = match self.port.prepare(file, stat, portion, under_default_acl) {
+            Ok(prepared) => prepared,
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                return Ok(due.missed(Some(format!("{} shrank while it was being read", due.path))));
+            }
+            Err(error) => return Ok(due.unreadable(Error::new("read", due.path, error))),
+        };
+        let mut op = Op { absent_companions, ..due.op(action) };
+        if !at_rest {
+            // The journal does not know these bytes yet, nor, before the first scan, when they came.
+            op.as_of = u64::MAX;
+            op.may_replace = !self.view.is_cold || self.view.run.has_seen(node);
+        }
+        Ok(Described::Ready(Outgoing { bytes: Some(bytes), ..Outgoing::plain(op) }))
+    }
+}

@@ -1,0 +1,381 @@
+//! The feeder's state machine: how far a lane has been offered, and what its next entry waits for.
+//! This module touches only the view and the port that it is given.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::iter::Peekable;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::describe::{Described, Describer, DueBytes, DueChange};
+use super::port::{FeederPort, IndexView, Outgoing};
+use super::translate::Translator;
+use crate::replication::master::decisions::Moment;
+use crate::replication::master::decisions::delivery::{Debt, Delivery, FileFailure};
+use crate::replication::master::decisions::hold::{Clearance, Hold, LOOK_EVERY};
+use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntries, JournalEntry, ReadIndex};
+use crate::session::Finished;
+use crate::wire::control::{Action, Halt, Lane, Op};
+use crate::wire::{RelPath, Timestamp};
+
+const OPERATIONS_PER_BATCH: usize = 256;
+/// With this many of one file's appends under way, the next waits and gathers more bytes.
+const MOST_APPENDS_IN_FLIGHT: u32 = 16;
+
+/// Sends a file again. `reply` is handed back with the outcome.
+pub struct Repair<R> {
+    pub node: u64,
+    pub path: RelPath,
+    /// The subordinate may overwrite its bytes, rather than keep them aside.
+    pub may_replace: bool,
+    pub reply: R,
+}
+
+/// Work outside the journal's order.
+pub enum Errand<R> {
+    Repair(Repair<R>),
+    /// An operation on a path that the master does not have.
+    Tidy {
+        op: Box<Op>,
+        reply: Option<R>,
+    },
+}
+
+/// Why an operation was offered.
+enum Motive<R> {
+    Journal(Debt),
+    Repair(Repair<R>),
+    Tidy(Option<R>),
+}
+
+/// An operation that was offered and has not finished.
+struct Outstanding<R> {
+    motive: Motive<R>,
+    weight: usize,
+    /// The node whose bytes the operation carries.
+    carries: Option<u64>,
+}
+
+/// The next operations to submit.
+pub struct FeedBatch<B> {
+    pub operations: Vec<Outgoing<B>>,
+    /// The file on the master at which the batch had to stop.
+    halt: Option<Halt>,
+}
+
+impl<B> FeedBatch<B> {
+    /// Whether the batch was cut at its limit, so that another may follow at once.
+    pub fn is_full(&self) -> bool {
+        self.operations.len() >= OPERATIONS_PER_BATCH
+    }
+}
+
+/// Neighbouring entries of one node, merged into one.
+struct MergedEntry {
+    /// The position of the last of the entries.
+    position: u64,
+    entry: JournalEntry,
+    debt: Debt,
+}
+
+/// Reads one lane of the journal for one session. `R` is the caller's way to reply to an errand.
+///
+/// After each input, and when the journal grows or the other lane advances, the caller asks `poll_clearance`.
+/// If the lane may go, the caller takes `poll_batch`, shows it to `handle_batch`, and submits its operations.
+pub struct Feeder<R> {
+    lane: Lane,
+    /// The most weight that may be outstanding.
+    window: usize,
+    /// Entries up to here have been offered.
+    cursor: u64,
+    translator: Translator,
+    outstanding: VecDeque<Outstanding<R>>,
+    outstanding_weight: usize,
+    /// For each node, how many outstanding operations carry its bytes.
+    in_flight: HashMap<u64, u32>,
+    errands: VecDeque<Errand<R>>,
+    /// Repairs that wait for the cursor to reach the position at which their path is right.
+    parked: BTreeMap<u64, Vec<Repair<R>>>,
+    replies: VecDeque<(R, Option<FileFailure>)>,
+    /// The lane is held, and one operation may try to get past the fault.
+    is_on_trial: bool,
+}
+
+impl<R> Feeder<R> {
+    /// `position` is how far the subordinate has the lane.
+    pub fn new(lane: Lane, window: usize, position: u64) -> Self {
+        Self {
+            lane,
+            window,
+            cursor: position,
+            translator: Translator::default(),
+            outstanding: VecDeque::new(),
+            outstanding_weight: 0,
+            in_flight: HashMap::new(),
+            errands: VecDeque::new(),
+            parked: BTreeMap::new(),
+            replies: VecDeque::new(),
+            is_on_trial: false,
+        }
+    }
+
+    pub fn handle_errand(&mut self, errand: Errand<R>) {
+        self.errands.push_back(errand);
+    }
+
+    /// Returns an errand's reply, with the failure if the errand failed.
+    pub fn poll_reply(&mut self) -> Option<(R, Option<FileFailure>)> {
+        self.replies.pop_front()
+    }
+
+    /// How long the caller may wait for an input. `None` is for ever.
+    pub fn poll_timeout(&self, delivery: &Delivery) -> Option<Duration> {
+        delivery.holds[self.lane].is_some().then_some(LOOK_EVERY)
+    }
+
+    pub fn poll_clearance(&mut self, delivery: &mut Delivery, now: Instant) -> Clearance {
+        let Some(hold) = &mut delivery.holds[self.lane] else { return Clearance::Go };
+        if !self.outstanding.is_empty() {
+            return Clearance::Wait;
+        }
+        let clearance = hold.poll_clearance(now);
+        self.is_on_trial = matches!(clearance, Clearance::Go);
+        clearance
+    }
+
+    /// Call when the subordinate has answered an inquiry by saying that its fault is over. The lane may then go.
+    pub fn handle_fault_over(&mut self) {
+        self.is_on_trial = true;
+    }
+
+    fn end_trial(&mut self, delivery: &mut Delivery) {
+        if std::mem::take(&mut self.is_on_trial) {
+            delivery.holds[self.lane] = None;
+        }
+    }
+
+    pub fn poll_batch<P: FeederPort>(&mut self, view: IndexView<'_>, port: &mut P) -> Result<FeedBatch<P::Bytes>> {
+        let mut batch = FeedBatch { operations: Vec::new(), halt: None };
+        while self.has_room(&batch)
+            && let Some(errand) = self.errands.pop_front()
+        {
+            match errand {
+                Errand::Repair(repair) => self.park(view.index, repair)?,
+                Errand::Tidy { op, reply } => self.offer(&mut batch, Outgoing::plain(*op), Motive::Tidy(reply)),
+            }
+        }
+        self.follow_journal(&mut Describer::new(view, port), &mut batch)?;
+        Ok(batch)
+    }
+
+    /// Whether `handle_batch` has anything to do, which it seldom has.
+    pub fn changes_hold<B>(&self, batch: &FeedBatch<B>) -> bool {
+        batch.halt.is_some() || self.is_on_trial
+    }
+
+    /// Sets or lifts the lane's hold. The step is apart from `poll_batch`, so that nobody waits for
+    /// `delivery` while files are opened.
+    pub fn handle_batch<B>(&mut self, batch: &FeedBatch<B>, delivery: &mut Delivery, now: Instant) {
+        if let Some(halt) = &batch.halt {
+            self.is_on_trial = false;
+            delivery.set_hold(Hold::on_master(halt.clone(), now));
+        } else if batch.operations.is_empty() {
+            // Nothing is left that the fault could stop.
+            self.end_trial(delivery);
+        }
+    }
+
+    fn has_room<B>(&self, batch: &FeedBatch<B>) -> bool {
+        let window = if self.is_on_trial { 1 } else { self.window };
+        self.outstanding_weight < window && !batch.is_full()
+    }
+
+    fn offer<B>(&mut self, batch: &mut FeedBatch<B>, outgoing: Outgoing<B>, motive: Motive<R>) {
+        let carries = outgoing.bytes.is_some().then_some(outgoing.op.lineage);
+        if let Some(node) = carries {
+            *self.in_flight.entry(node).or_default() += 1;
+        }
+        let weight = outgoing.op.weight();
+        self.outstanding_weight += weight;
+        self.outstanding.push_back(Outstanding { motive, weight, carries });
+        batch.operations.push(outgoing);
+    }
+
+    fn offer_at<B>(&mut self, batch: &mut FeedBatch<B>, position: u64, mut outgoing: Outgoing<B>, debt: Debt) {
+        assert!(position > self.cursor, "a lane's positions only rise");
+        self.cursor = position;
+        outgoing.op.position = position;
+        self.offer(batch, outgoing, Motive::Journal(debt));
+    }
+
+    fn follow_journal<P: FeederPort>(
+        &mut self,
+        describer: &mut Describer<'_, P>,
+        batch: &mut FeedBatch<P::Bytes>,
+    ) -> Result<()> {
+        let view = describer.view;
+        let counters = view.index.counters();
+        let head = counters.heads[self.lane];
+        let mut entries = view.index.entries_after(self.lane, self.cursor)?.peekable();
+        while self.has_room(batch) {
+            let next_position = match entries.peek() {
+                Some(Ok((position, _))) => *position,
+                _ => counters.last + 1,
+            };
+            if let Some(repair) = self.take_repair_before(next_position) {
+                self.offer_repair(describer, batch, repair)?;
+                continue;
+            }
+            let Some(MergedEntry { position, entry, debt }) = next_merged(&mut entries)? else {
+                // The last entries were trimmed away.
+                if self.cursor < head {
+                    self.offer_at(batch, head, Outgoing::nothing(0), Debt::default());
+                }
+                break;
+            };
+            let key = EntryKey { lane: self.lane, position };
+            if self.waits_for_own_file(&entry, position, entries.peek().is_none())
+                || self.waits_for_other_lane(view, &entry)?
+                || (position == head && !describer.port.claim_for_sending(key))
+            {
+                break;
+            }
+            match self.translator.translate(describer, key, &entry)? {
+                Described::Ready(outgoing) => self.offer_at(batch, position, outgoing, debt),
+                Described::Unavailable(error) => {
+                    batch.halt = Some(Halt { lineage: entry.node, ..Halt::new(self.lane, &entry.path, error) });
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The sink takes one rewrite of a file at a time. Waiting here instead lets one operation
+    /// stand for all that happened meanwhile, so a file that changes often cannot clog the lane.
+    fn waits_for_own_file(&self, entry: &JournalEntry, position: u64, is_newest: bool) -> bool {
+        let in_flight = self.in_flight.get(&entry.node).copied().unwrap_or(0);
+        match entry.change {
+            Change::Whole { .. } => in_flight > 0 && !self.translator.skips(entry.node, position),
+            Change::Tail { .. } => is_newest && in_flight >= MOST_APPENDS_IN_FLIGHT,
+            _ => false,
+        }
+    }
+
+    fn waits_for_other_lane(&self, view: IndexView<'_>, entry: &JournalEntry) -> Result<bool> {
+        let other = self.lane.other();
+        let durable = view.positions[other];
+        if durable >= entry.after {
+            return Ok(false);
+        }
+        // The entry that `after` names may have been merged or trimmed away.
+        Ok(view.index.first_entry_after(other, durable)?.is_some_and(|(first, _)| first <= entry.after))
+    }
+
+    /// Puts a repair in line behind its node's last entry, since only then is the path right.
+    fn park(&mut self, index: &dyn ReadIndex, repair: Repair<R>) -> Result<()> {
+        match index.node_or_successor(repair.node, &repair.path)? {
+            Some(node) => {
+                let line = self.parked.entry(node.touched[self.lane]).or_default();
+                line.push(Repair { node: node.id, path: node.path, ..repair });
+            }
+            None => self.replies.push_back((repair.reply, None)),
+        }
+        Ok(())
+    }
+
+    fn take_repair_before(&mut self, position: u64) -> Option<Repair<R>> {
+        let mut line = self.parked.first_entry().filter(|line| *line.key() < position)?;
+        let repair = line.get_mut().pop();
+        if line.get().is_empty() {
+            line.remove();
+        }
+        repair
+    }
+
+    fn offer_repair<P: FeederPort>(
+        &mut self,
+        describer: &mut Describer<'_, P>,
+        batch: &mut FeedBatch<P::Bytes>,
+        repair: Repair<R>,
+    ) -> Result<()> {
+        let index = describer.view.index;
+        let Some(node) = index.live_node(repair.node)? else { return self.park(index, repair) };
+        let due = DueChange { node: &node, path: &repair.path, since: node.id, bytes: DueBytes::UpTo(node.stat.size) };
+        let mut outgoing = match describer.describe(&due)? {
+            Described::Ready(outgoing) => outgoing,
+            Described::Unavailable(error) => {
+                let missed = Op::new(repair.path.clone(), node.id, Action::Missed);
+                Outgoing { fault: Some(error.to_string()), ..Outgoing::plain(missed) }
+            }
+        };
+        // A repair has no place in the order, so nothing need wait for it.
+        outgoing.holds_lane = false;
+        outgoing.op.may_replace &= repair.may_replace;
+        self.offer(batch, outgoing, Motive::Repair(repair));
+        Ok(())
+    }
+
+    /// Takes the oldest outstanding operations as finished. Returns when each change among them had been seen.
+    pub fn handle_finished(&mut self, finished: &[Finished], delivery: &mut Delivery, now: Moment) -> Vec<Timestamp> {
+        let mut seen_times = Vec::new();
+        for done in finished {
+            let Some(Outstanding { motive, weight, carries }) = self.outstanding.pop_front() else { break };
+            self.outstanding_weight -= weight;
+            if let Some(node) = carries {
+                self.note_landed(node);
+            }
+            let debt = if let Motive::Journal(debt) = motive { debt } else { Debt::default() };
+            if done.op.action != Action::Nothing {
+                seen_times.extend(debt.seen_at);
+            }
+            delivery.note_outcome(done, debt, now);
+            delivery.positions[self.lane] = delivery.positions[self.lane].max(done.op.position);
+            self.conclude(motive, done);
+        }
+        delivery.activity += 1;
+        self.end_trial(delivery);
+        seen_times
+    }
+
+    fn note_landed(&mut self, node: u64) {
+        let count = self.in_flight.get_mut(&node).expect("each operation with bytes is counted");
+        *count -= 1;
+        if *count == 0 {
+            self.in_flight.remove(&node);
+        }
+    }
+
+    /// Replies to the errand that an operation was for, if it was for one.
+    fn conclude(&mut self, motive: Motive<R>, done: &Finished) {
+        match motive {
+            // The file was replaced before it could be read. Its successor is as good.
+            Motive::Repair(repair) if done.op.action == Action::Missed && done.fault.is_none() => {
+                self.errands.push_back(Errand::Repair(repair));
+            }
+            Motive::Repair(Repair { reply, .. }) | Motive::Tidy(Some(reply)) => {
+                let failure = done.fault.clone().map(|cause| FileFailure { path: done.op.path.clone(), cause });
+                self.replies.push_back((reply, failure));
+            }
+            Motive::Journal(_) | Motive::Tidy(None) => {}
+        }
+    }
+}
+
+/// Takes the next entry, and with it those right after it that one operation can also stand for.
+fn next_merged(entries: &mut Peekable<JournalEntries<'_>>) -> Result<Option<MergedEntry>> {
+    let Some((mut position, mut entry)) = entries.next().transpose()? else { return Ok(None) };
+    let mut debt = Debt { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at) };
+    while let Some(Ok((next_position, next))) = entries.peek()
+        && next.node == entry.node
+        && next.path == entry.path
+        && next.after == entry.after
+        && let Some(merged) = entry.change.merged_with(&next.change)
+    {
+        debt.bytes = debt.bytes.wrapping_add(next.change.bytes());
+        position = *next_position;
+        entry.change = merged;
+        entries.next();
+    }
+    Ok(Some(MergedEntry { position, entry, debt }))
+}

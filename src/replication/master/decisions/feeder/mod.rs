@@ -1,0 +1,12 @@
+//! Decides what to offer next, in one lane of one subordinate's session.
+//!
+//! `machine` says which entry's turn it is, `translate` what the entry has come to mean since it was
+//! journalled, and `describe` which bytes go with it. This folder sees files only through [`FeederPort`].
+
+mod describe;
+mod machine;
+mod port;
+mod translate;
+
+pub use machine::{Errand, Feeder, Repair};
+pub use port::{FeederPort, IndexView, Outgoing, Portion, UnsentFile};

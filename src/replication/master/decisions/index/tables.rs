@@ -1,0 +1,139 @@
+//! The two traits through which decisions reach the index's tables, and the lookups built on them.
+//!
+//! An implementation only stores and fetches. The real one is redb, and the simulation's is a few maps.
+
+use anyhow::Result;
+
+use super::records::{Change, Counters, EntryKey, IndexNode, JournalEntry};
+use crate::wire::control::Lane;
+use crate::wire::{RelPath, Timestamp};
+
+/// Entries with their positions, in order.
+pub type JournalEntries<'a> = Box<dyn Iterator<Item = Result<(u64, JournalEntry)>> + 'a>;
+
+/// One consistent view of the index.
+pub trait ReadIndex {
+    fn counters(&self) -> Counters;
+
+    /// Finds a node that has ended too, until it is trimmed.
+    fn node(&self, id: u64) -> Result<Option<IndexNode>>;
+
+    fn id_at(&self, path: &RelPath) -> Result<Option<u64>>;
+
+    /// The next paths at or under `top`, each before those under it.
+    fn paths_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<RelPath>>;
+
+    /// The entries as they were written. Readers of the journal want [`Self::entries_after`].
+    fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>>;
+
+    fn live_node(&self, id: u64) -> Result<Option<IndexNode>> {
+        Ok(self.node(id)?.filter(|node| node.ending.is_none()))
+    }
+
+    fn node_at(&self, path: &RelPath) -> Result<Option<IndexNode>> {
+        self.id_at(path)?.map_or(Ok(None), |id| self.node(id))
+    }
+
+    /// The node `id` while it lives, and after that whichever node has `path`.
+    fn node_or_successor(&self, id: u64, path: &RelPath) -> Result<Option<IndexNode>> {
+        match self.live_node(id)? {
+            Some(node) => Ok(Some(node)),
+            None => self.node_at(path),
+        }
+    }
+
+    /// The next nodes at or under `top`, each before those under it.
+    fn nodes_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<IndexNode>> {
+        self.paths_under(top, after, most)?.iter().filter_map(|path| self.node_at(path).transpose()).collect()
+    }
+
+    /// The position of a node's `Delete` entry. For one that is not journalled yet, the earliest that it can have.
+    fn end_position(&self, id: u64) -> Result<u64> {
+        let ending = self.node(id)?.and_then(|node| node.ending);
+        Ok(ending.map_or(self.counters().last + 1, |ending| ending.position))
+    }
+
+    /// An entry below the floor is all that is left of its node's history, so it is read as the whole node.
+    fn entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>> {
+        let floor = self.counters().floors[lane];
+        let widen = move |(position, entry): (u64, JournalEntry)| match entry.change.size() {
+            Some(size) if position <= floor => (position, JournalEntry { change: Change::Whole { size }, ..entry }),
+            _ => (position, entry),
+        };
+        Ok(Box::new(self.stored_entries_after(lane, position)?.map(move |entry| entry.map(widen))))
+    }
+
+    fn first_entry_after(&self, lane: Lane, position: u64) -> Result<Option<(u64, JournalEntry)>> {
+        self.entries_after(lane, position)?.next().transpose()
+    }
+
+    /// The bytes of all entries beyond these positions.
+    fn bytes_after(&self, positions: [u64; 2]) -> Result<u64> {
+        let mut sum = 0u64;
+        for lane in Lane::ALL {
+            for entry in self.entries_after(lane, positions[lane])? {
+                let (_, entry) = entry?;
+                sum = sum.wrapping_add(entry.change.bytes());
+            }
+        }
+        Ok(sum)
+    }
+}
+
+/// One transaction on the index. In the `set_` methods, `None` removes the row.
+pub trait WriteIndex: ReadIndex {
+    fn counters_mut(&mut self) -> &mut Counters;
+
+    fn save_node(&mut self, node: &IndexNode) -> Result<()>;
+
+    fn remove_node(&mut self, id: u64) -> Result<()>;
+
+    fn set_name(&mut self, path: &RelPath, id: Option<u64>) -> Result<()>;
+
+    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>>;
+
+    fn set_identity(&mut self, identity: u64, id: Option<u64>) -> Result<()>;
+
+    fn entry(&self, key: EntryKey) -> Result<Option<JournalEntry>>;
+
+    fn set_entry(&mut self, key: EntryKey, entry: Option<&JournalEntry>) -> Result<()>;
+
+    /// The position of the last untrimmed entry of the ordered lane that renamed or deleted `path`, or
+    /// changed who may enter it. Urgent entries at or under the path wait for that entry.
+    fn barrier(&self, path: &RelPath) -> Result<Option<u64>>;
+
+    fn set_barrier(&mut self, path: &RelPath, position: Option<u64>) -> Result<()>;
+
+    /// Notes a path that a scan must journal. The notes are in the index because a million would fill memory.
+    fn push_found(&mut self, scan: u64, mtime: Timestamp, path: &RelPath) -> Result<()>;
+
+    /// Takes a scan's first path by mtime and then by name.
+    fn pop_found(&mut self, scan: u64) -> Result<Option<RelPath>>;
+
+    /// Calls [`super::Claims::claim_for_merging`] on the claims that the feeders share.
+    fn claim_for_merging(&mut self, head: EntryKey, position: u64) -> bool;
+
+    fn node_with_identity(&self, identity: u64) -> Result<Option<IndexNode>> {
+        self.id_with_identity(identity)?.map_or(Ok(None), |id| self.node(id))
+    }
+
+    /// Makes the node findable by its path and identity.
+    fn link(&mut self, node: &IndexNode) -> Result<()> {
+        self.set_name(&node.path, Some(node.id))?;
+        match node.identity {
+            Some(identity) => self.set_identity(identity, Some(node.id)),
+            None => Ok(()),
+        }
+    }
+
+    fn unlink(&mut self, node: &IndexNode) -> Result<()> {
+        self.set_name(&node.path, None)?;
+        // A hard link may have taken the identity over.
+        if let Some(identity) = node.identity
+            && self.id_with_identity(identity)? == Some(node.id)
+        {
+            self.set_identity(identity, None)?;
+        }
+        Ok(())
+    }
+}

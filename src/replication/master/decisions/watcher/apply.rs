@@ -1,0 +1,97 @@
+//! Says what each event means for the index. This module touches only the [`Recorder`] that it is given.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::chores::Chore;
+use super::events::TreeEvent;
+use super::recorder::{Evidence, Farewell, Looked, Occasion, Recorder};
+use super::scan_queue::{PATHS_SCANNED_IN_ORDER, ScanPurpose, ScanQueue};
+use crate::wire::RelPath;
+
+const EVENTS_PER_JOB: usize = 512;
+
+/// What the look at an event's path showed.
+struct EventOutcome {
+    path: RelPath,
+    looked: Looked,
+    /// The path may have entries that the index lacks, although it is no new directory.
+    may_hide_entries: bool,
+}
+
+/// Applies the events that are due. Stops at a path that cannot be looked at for now, and returns that path.
+pub fn apply_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) -> Result<Option<RelPath>> {
+    let mut changed_dirs = BTreeSet::new();
+    let mut unavailable = None;
+    for _ in 0..EVENTS_PER_JOB {
+        let Some((number, event)) = recorder.events.take(recorder.disk) else { break };
+        if matches!(event, TreeEvent::Incomplete) {
+            scan_for_lost_events(recorder, scans);
+            break;
+        }
+        changed_dirs.extend(event.names().map(RelPath::parent).filter(|dir| !dir.is_root()));
+        let Some(EventOutcome { path, looked, may_hide_entries }) = apply(recorder, number, event)? else { continue };
+        if looked == Looked::NewDir || may_hide_entries {
+            let mut scan = scans.new_scan(path.clone());
+            if !scan.advance(recorder, PATHS_SCANNED_IN_ORDER)? {
+                scans.push(ScanPurpose::Events { taken: recorder.events.taken() }, scan);
+            }
+        }
+        if matches!(looked, Looked::NewDir | Looked::Unreadable) && recorder.faults.may_pass_under(&path) {
+            unavailable = Some(path);
+            break;
+        }
+    }
+    // A new or a removed name changes its directory's mtime, and no event reports that.
+    for dir in changed_dirs {
+        if recorder.look(&dir, Occasion::PLAIN)? == Looked::NewDir {
+            scans.push_new(ScanPurpose::Events { taken: recorder.events.taken() }, dir);
+        }
+    }
+    Ok(unavailable)
+}
+
+fn scan_for_lost_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) {
+    recorder.chores.push_back(Chore::LogLostEvents);
+    if !scans.has_unstarted_full_scan() {
+        scans.push_new(ScanPurpose::Events { taken: recorder.events.taken() }, RelPath::ROOT);
+    }
+}
+
+/// Returns `None` for an event that leaves no path to look at.
+fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<Option<EventOutcome>> {
+    Ok(Some(match event {
+        TreeEvent::Changed { path, wrote } => {
+            let looked = recorder.look(&path, Occasion { wrote: wrote.then_some(number), ..Occasion::DEFERRABLE })?;
+            // A directory that could not be listed may have been given a better mode.
+            EventOutcome { may_hide_entries: recorder.faults.contains(&path), path, looked }
+        }
+        TreeEvent::Created(path) => {
+            let looked = recorder.look(&path, Occasion::DEFERRABLE)?;
+            if looked == Looked::Deleted {
+                recorder.chores.push_back(Chore::LogVanished(path.clone()));
+            }
+            EventOutcome { path, looked, may_hide_entries: false }
+        }
+        TreeEvent::Arrived(path) => {
+            let looked = recorder.look(&path, Occasion::REPLACED)?;
+            EventOutcome { path, looked, may_hide_entries: false }
+        }
+        TreeEvent::Moved { from, to } => {
+            let mut is_dir = false;
+            if let Some(node) = recorder.index.node_at(&from)? {
+                is_dir = node.is_dir();
+                recorder.rename(node, &to, Evidence::Event)?;
+            }
+            let looked = recorder.look(&to, Occasion::REPLACED)?;
+            // Scans do not enter a directory while its rename is queued.
+            EventOutcome { path: to, looked, may_hide_entries: is_dir }
+        }
+        TreeEvent::Removed(path) => {
+            recorder.remove(&path, Farewell::Deleted)?;
+            return Ok(None);
+        }
+        TreeEvent::Incomplete => return Ok(None),
+    }))
+}

@@ -1,0 +1,429 @@
+//! Compares a path with what the index says of it, and journals the difference.
+//!
+//! A lineage begins and ends here. A lineage continues only across changes that the master was
+//! running to see, because a subordinate will overwrite bytes for it.
+//! This module touches only the disk and the index that it is given.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+
+use super::chores::Chore;
+use super::disk::{Sight, WatchedDisk};
+use super::events::{EventQueue, Seen, Timing};
+use super::faults::Faults;
+use crate::replication::master::decisions::Rules;
+use crate::replication::master::decisions::index::{
+    Change, Ending, Fate, IndexNode, IndexRun, MOST_TAIL_BYTES, WriteIndex, journal,
+};
+use crate::store::{Error, companions};
+use crate::wire::control::Lane;
+use crate::wire::{Kind, Meta, RelPath, Stat};
+
+/// Growth beyond this, and beyond the old size, is sent as a whole file: that skips holes in one
+/// step, and writes each byte once.
+const LARGE_GROWTH_BYTES: u64 = 4 * MOST_TAIL_BYTES;
+/// Growth beyond this is always sent as a whole file, which bounds the entries that one look makes.
+const MOST_GROWTH_BYTES: u64 = 1024 * MOST_TAIL_BYTES;
+const NODES_PER_READ: usize = 1024;
+
+/// Why a path is being looked at.
+#[derive(Clone, Copy)]
+pub struct Occasion {
+    /// The number of an event that reported a write.
+    pub wrote: Option<u64>,
+    /// An event said that another file was renamed over the path.
+    pub replaced: bool,
+    /// The change may wait for a later event of the same file.
+    pub may_defer: bool,
+}
+
+impl Occasion {
+    pub const PLAIN: Self = Self { wrote: None, replaced: false, may_defer: false };
+    pub const DEFERRABLE: Self = Self { may_defer: true, ..Self::PLAIN };
+    pub const REPLACED: Self = Self { replaced: true, ..Self::PLAIN };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Looked {
+    /// A directory is new at this path, so its entries are unknown.
+    NewDir,
+    Present,
+    /// Nothing is there, and no event says why.
+    Missing,
+    /// A queued event removes the file.
+    Deleted,
+    Unreadable,
+    /// The path is not replicated, or a later event deals with it.
+    Skipped,
+}
+
+/// Why a lineage ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Farewell {
+    /// The file was deleted while the master watched.
+    Deleted,
+    /// The file's replicas stay, whatever `PROPAGATE_DELETES` says.
+    Forgotten,
+}
+
+/// How the master learnt of a rename.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Evidence {
+    /// An event reported the rename, so it was seen to overwrite what had the new name.
+    Event,
+    /// The file was recognised under its new name. What became of an earlier file of that name is unknown.
+    Identity,
+}
+
+/// The parts of the watcher that one transaction works on.
+pub struct Recorder<'a> {
+    pub disk: &'a mut dyn WatchedDisk,
+    pub index: &'a mut dyn WriteIndex,
+    pub events: &'a mut EventQueue,
+    pub faults: &'a mut Faults,
+    pub chores: &'a mut VecDeque<Chore>,
+    pub run: IndexRun,
+    /// Until the first scan is applied, a change may have happened while the master was down.
+    pub is_cold: bool,
+}
+
+/// How many bytes a file gained, if that is best sent as appends. A change of attributes alone gains none.
+fn appended_bytes(old: &Stat, new: &Stat) -> Option<u64> {
+    let growth = new.size.checked_sub(old.size)?;
+    let was_written_in_place = growth == 0 && new.meta.mtime != old.meta.mtime;
+    let is_large = growth > old.size.clamp(LARGE_GROWTH_BYTES, MOST_GROWTH_BYTES);
+    if was_written_in_place || is_large { None } else { Some(growth) }
+}
+
+impl Recorder<'_> {
+    pub fn rules(&self) -> &Rules {
+        &self.events.rules
+    }
+
+    /// Looks at the file that the index has at `path`, wherever it is by now, and journals nothing.
+    pub fn see(&mut self, path: &RelPath) -> Result<Seen<Sight>> {
+        Ok(self.events.probe(self.disk, path, |disk, place| disk.look(place))?)
+    }
+
+    pub fn note_fault(&mut self, error: Error) {
+        if self.faults.note(&error) {
+            self.chores.push_back(Chore::LogFault(error));
+        }
+    }
+
+    fn journal(&mut self, node: &mut IndexNode, lane: Lane, change: Change) -> Result<u64> {
+        journal::append(self.index, node, lane, change, self.events.now.wall)
+    }
+
+    /// Journals how the file at `path` differs from the index. A file that is absent is left to the caller.
+    pub fn look(&mut self, path: &RelPath, occasion: Occasion) -> Result<Looked> {
+        let mut seen = self.see(path)?;
+        if occasion.may_defer && self.defer(path, occasion, &mut seen) {
+            return Ok(Looked::Skipped);
+        }
+        self.events.end_deferral(path);
+        match seen {
+            Seen::There { what, replaced } => {
+                self.reconcile(path, what, Occasion { replaced: replaced || occasion.replaced, ..occasion })
+            }
+            Seen::Missing => Ok(Looked::Missing),
+            Seen::Deleted => Ok(Looked::Deleted),
+            Seen::Superseded => Ok(Looked::Skipped),
+            Seen::Unreadable(error) => {
+                self.note_fault(error);
+                Ok(Looked::Unreadable)
+            }
+        }
+    }
+
+    /// Returns whether the change waits for a later event. If only a part of it does, `seen` is cut back.
+    fn defer(&mut self, path: &RelPath, occasion: Occasion, seen: &mut Seen<Sight>) -> bool {
+        let stat = match seen {
+            Seen::There { what, .. } if what.stat.kind == Kind::Dir => return false,
+            Seen::There { what, .. } => Some(&mut what.stat),
+            _ => None,
+        };
+        match self.events.time_change(path, occasion.wrote.is_some(), stat.as_deref().copied()) {
+            Timing::Later => true,
+            Timing::Now => false,
+            Timing::AsItWas(then) => {
+                if let Some(now) = stat
+                    && then.inode == now.inode
+                    && then.size < now.size
+                {
+                    *now = then;
+                }
+                false
+            }
+        }
+    }
+
+    /// Makes the index agree with `sight`: by continuing the node at `path`, moving one there, or starting one.
+    fn reconcile(&mut self, path: &RelPath, mut sight: Sight, occasion: Occasion) -> Result<Looked> {
+        let kind = sight.stat.kind;
+        if kind == Kind::Special {
+            self.chores.push_back(Chore::LogSpecial(path.clone()));
+        }
+        if kind == Kind::Special || self.rules().excludes(path, kind) {
+            self.remove(path, Farewell::Forgotten)?;
+            return Ok(Looked::Skipped);
+        }
+        if let Some(node) = self.index.node_at(path)? {
+            self.await_append(&node, &mut sight)?;
+            if self.continues_lineage(&node, &sight, occasion) {
+                self.update(node, &sight, occasion.wrote)?;
+                return Ok(Looked::Present);
+            }
+            self.remove(path, Farewell::Forgotten)?;
+        }
+        if let Some(moved) = self.moved_here(path, &sight)? {
+            self.rename(moved, path, Evidence::Identity)?;
+            self.look(path, Occasion::PLAIN)?;
+        } else {
+            self.create(path, sight)?;
+        }
+        Ok(if kind == Kind::Dir { Looked::NewDir } else { Looked::Present })
+    }
+
+    fn continues_lineage(&self, node: &IndexNode, sight: &Sight, occasion: Occasion) -> bool {
+        if sight.stat.kind == Kind::Dir || node.is_dir() {
+            return sight.is_of(node);
+        }
+        let may_have_changed_unwatched = self.is_cold && !self.run.has_seen(node) && !node.stat.matches(&sight.stat);
+        (sight.is_of(node) || occasion.replaced) && !may_have_changed_unwatched
+    }
+
+    /// Lets a write end that has changed the mtime and not the size, to see whether it is an append.
+    fn await_append(&mut self, node: &IndexNode, sight: &mut Sight) -> Result<()> {
+        let old = &node.stat;
+        let new = &sight.stat;
+        if new.kind != Kind::File || !sight.is_of(node) || new.size != old.size || new.meta.mtime == old.meta.mtime {
+            return Ok(());
+        }
+        let seen = self.events.probe(self.disk, &node.path, |disk, place| disk.stat_after_write(place).map(Some))?;
+        if let Seen::There { what, .. } = seen
+            && what.inode == new.inode
+        {
+            sight.stat = what;
+        }
+        Ok(())
+    }
+
+    /// The node that the file at `path` was, if it has left its old path without an event that says so.
+    pub fn moved_here(&mut self, path: &RelPath, sight: &Sight) -> Result<Option<IndexNode>> {
+        let Some(identity) = sight.identity else { return Ok(None) };
+        let Some(node) = self.index.node_with_identity(identity)? else { return Ok(None) };
+        if !sight.is_of(&node) || path.is_within(&node.path) || node.path.is_within(path) {
+            return Ok(None);
+        }
+        Ok(match self.see(&node.path)? {
+            Seen::Missing | Seen::Deleted => Some(node),
+            Seen::There { what, .. } if !what.is_of(&node) => Some(node),
+            _ => None,
+        })
+    }
+
+    fn create(&mut self, path: &RelPath, sight: Sight) -> Result<()> {
+        let id = self.index.counters().last + 1;
+        let mut node = IndexNode {
+            id,
+            path: path.clone(),
+            stat: sight.stat,
+            identity: sight.identity,
+            link_target: sight.link_target,
+            xattrs: sight.xattrs,
+            latest: None,
+            touched: [0; 2],
+            rewritten: 0,
+            seen: id,
+            heard: self.events.heard(),
+            ending: None,
+        };
+        let lane = self.rules().lane_for(path, node.stat.kind);
+        let size = node.data_bytes();
+        self.journal(&mut node, lane, Change::Whole { size })?;
+        self.index.link(&node)?;
+        self.index.save_node(&node)
+    }
+
+    /// Journals a change within a lineage. `wrote` is the number of an event that reported a write.
+    fn update(&mut self, mut node: IndexNode, sight: &Sight, wrote: Option<u64>) -> Result<()> {
+        // One long write sets the file's times when it starts, and is reported when it ends.
+        let is_after_last_look = |number| !self.run.has_seen(&node) || number >= node.heard;
+        let was_written = sight.stat.kind == Kind::File && wrote.is_some_and(is_after_last_look);
+        if node.stat.matches(&sight.stat) && node.xattrs == sight.xattrs && !was_written {
+            return Ok(());
+        }
+        if node.is_dir() {
+            self.journal_dir_change(&mut node, sight)?;
+        } else {
+            self.journal_file_change(&mut node, sight)?;
+        }
+        if node.identity != sight.identity {
+            self.index.unlink(&node)?;
+            node.identity = sight.identity;
+            self.index.link(&node)?;
+        }
+        node.stat = sight.stat;
+        node.seen = self.index.counters().last;
+        node.heard = self.events.heard();
+        node.link_target.clone_from(&sight.link_target);
+        node.xattrs.clone_from(&sight.xattrs);
+        self.index.save_node(&node)
+    }
+
+    fn journal_dir_change(&mut self, node: &mut IndexNode, sight: &Sight) -> Result<()> {
+        let position = self.journal(node, Lane::Ordered, Change::Touch)?;
+        let but_for_mtime = Meta { mtime: node.stat.meta.mtime, ..sight.stat.meta };
+        let changes_access = but_for_mtime != node.stat.meta || node.xattrs != sight.xattrs;
+        if changes_access {
+            self.index.set_barrier(&node.path, Some(position))?;
+        }
+        Ok(())
+    }
+
+    fn journal_file_change(&mut self, node: &mut IndexNode, sight: &Sight) -> Result<()> {
+        let new = &sight.stat;
+        let lane = self.rules().lane_for(&node.path, new.kind);
+        if new.kind == Kind::File
+            && sight.is_of(node)
+            && let Some(growth) = appended_bytes(&node.stat, new)
+        {
+            for step in 0..growth.div_ceil(MOST_TAIL_BYTES).max(1) {
+                let from = node.stat.size + step * MOST_TAIL_BYTES;
+                self.journal(node, lane, Change::Tail { from, size: new.size.min(from + MOST_TAIL_BYTES) })?;
+            }
+        } else {
+            let size = if new.kind == Kind::File { new.size } else { 0 };
+            self.journal(node, lane, Change::Whole { size })?;
+        }
+        Ok(())
+    }
+
+    /// Ends the node at `path` and all under it, deepest first.
+    pub fn remove(&mut self, path: &RelPath, farewell: Farewell) -> Result<()> {
+        let mut dirs = Vec::new();
+        let mut after = None;
+        while let nodes = self.index.nodes_under(path, after.as_ref(), NODES_PER_READ)?
+            && let Some(last) = nodes.last()
+        {
+            after = Some(last.path.clone());
+            for node in nodes {
+                if node.is_dir() {
+                    dirs.push(node);
+                } else {
+                    self.index.unlink(&node)?;
+                    self.end_unlinked(node, farewell)?;
+                }
+            }
+        }
+        for dir in dirs.into_iter().rev() {
+            self.index.unlink(&dir)?;
+            self.end_unlinked(dir, farewell)?;
+        }
+        Ok(())
+    }
+
+    fn end_unlinked(&mut self, node: IndexNode, farewell: Farewell) -> Result<()> {
+        let fate = self.fate_of(&node, farewell)?;
+        self.journal_end(node, fate, farewell)
+    }
+
+    fn fate_of(&mut self, node: &IndexNode, farewell: Farewell) -> Result<Fate> {
+        let is_deleted = farewell == Farewell::Deleted;
+        let propagate = is_deleted && self.rules().propagate_deletes;
+        if node.stat.kind == Kind::File
+            && let Some(database) = companions::database_of(&node.path)
+            && let Seen::There { what: database, .. } = self.see(&database)?
+            && (is_deleted || !self.is_still_replicated(&node.path)?)
+        {
+            let was_watched = is_deleted && self.disk.was_spent(node, &database.stat);
+            return Ok(Fate::Companion { was_watched, propagate });
+        }
+        Ok(if propagate { Fate::Goes } else { Fate::Stays })
+    }
+
+    /// Whether a file at this path is about to start a new lineage.
+    fn is_still_replicated(&mut self, path: &RelPath) -> Result<bool> {
+        Ok(matches!(self.see(path)?, Seen::There { .. }) && !self.rules().excludes(path, Kind::File))
+    }
+
+    fn journal_end(&mut self, mut node: IndexNode, fate: Fate, farewell: Farewell) -> Result<()> {
+        let lane = node.lane();
+        let position = self.journal(&mut node, lane, Change::Delete(fate))?;
+        node.ending = Some(Ending { position, vanished: farewell == Farewell::Deleted });
+        self.index.save_node(&node)
+    }
+
+    pub fn rename(&mut self, mut node: IndexNode, to: &RelPath, evidence: Evidence) -> Result<()> {
+        let lane = node.lane();
+        if lane == Lane::Ordered && self.rules().lane_for(to, node.stat.kind) == Lane::Urgent {
+            return self.supersede(node, to, evidence);
+        }
+        let is_dir = node.is_dir();
+        let victim = match self.index.node_at(to)? {
+            Some(victim) if evidence == Evidence::Event && !is_dir && !victim.is_dir() => {
+                self.index.unlink(&victim)?;
+                Some(victim)
+            }
+            _ => {
+                self.remove(to, Farewell::Forgotten)?;
+                None
+            }
+        };
+        self.index.unlink(&node)?;
+        let from = std::mem::replace(&mut node.path, to.clone());
+        let replaces = victim.as_ref().map_or(0, |victim| victim.id);
+        self.journal(&mut node, lane, Change::Rename { from: from.clone(), is_dir, replaces })?;
+        if let Some(victim) = victim {
+            self.end_unlinked(victim, Farewell::Forgotten)?;
+        }
+        self.settle_moved(node)?;
+        if is_dir {
+            self.move_contents(&from, to)?;
+        }
+        Ok(())
+    }
+
+    fn move_contents(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        while let nodes = self.index.nodes_under(from, None, NODES_PER_READ)?
+            && !nodes.is_empty()
+        {
+            for node in nodes {
+                self.index.unlink(&node)?;
+                match node.path.rebased(from, to) {
+                    Some(path) => self.settle_moved(IndexNode { path, ..node })?,
+                    // The new path is too long.
+                    None => self.end_unlinked(node, Farewell::Forgotten)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Journals a rename to a `PRIORITY` name, which cannot wait for the old name to arrive. The file is sent
+    /// anew, and the old name goes only after that, because it may hold the replica's only copy.
+    fn supersede(&mut self, node: IndexNode, to: &RelPath, evidence: Evidence) -> Result<()> {
+        self.index.unlink(&node)?;
+        let looked = self.look(to, if evidence == Evidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
+        let successor = if looked == Looked::Present { self.index.id_at(to)? } else { None };
+        let propagate = self.rules().propagate_deletes;
+        let fate = match looked {
+            Looked::Deleted if propagate => Fate::Goes,
+            _ => Fate::Superseded { to: to.clone(), successor, propagate },
+        };
+        let farewell = if looked == Looked::Deleted { Farewell::Deleted } else { Farewell::Forgotten };
+        self.journal_end(node, fate, farewell)
+    }
+
+    /// Gives a moved node an entry under its new path. That entry outlives the rename in the journal,
+    /// and mends a replica on which the rename did nothing.
+    fn settle_moved(&mut self, mut node: IndexNode) -> Result<()> {
+        let lane = node.lane();
+        let size = node.data_bytes();
+        self.journal(&mut node, lane, Change::Moved { size })?;
+        self.index.link(&node)?;
+        self.index.save_node(&node)
+    }
+}

@@ -1,0 +1,137 @@
+//! [`WatchedDisk`] over the real tree. This module reads the disk and the clock, and decides nothing.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use rustix::fs::OFlags;
+
+use super::inotify::KernelWatches;
+use super::unlink;
+use crate::replication::master::clock;
+use crate::replication::master::decisions::index::IndexNode;
+use crate::replication::master::decisions::watcher::{
+    DirWalk, EventRead, FoundFile, Glance, ListedName, Sight, WatchId, WatchedDisk, Watching,
+};
+use crate::store::attributes::read_dir_xattrs;
+use crate::store::{Dir, Doing, FileSystem, Result, Tree, Walk, WalkEntry, companions, stat_of, writers};
+use crate::wire::{Kind, RelPath, Stat, Xattrs};
+
+pub struct WatchedTree {
+    tree: Tree,
+    watches: KernelWatches,
+    is_remote: bool,
+    has_unstamped_writes: bool,
+}
+
+impl WatchedTree {
+    pub fn new(tree: Tree) -> Self {
+        Self { is_remote: tree.is_remote(), tree, watches: KernelWatches::new(), has_unstamped_writes: false }
+    }
+
+    /// Readable when events are waiting.
+    pub fn event_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.watches.descriptor()
+    }
+
+    pub fn open_for_feeder(tree: &Tree, path: &RelPath) -> Result<FoundFile<File>> {
+        let dir = tree.dir(&path.parent())?;
+        let (file, stat) = dir.open(path, OFlags::RDONLY)?;
+        Ok(FoundFile { file, stat, identity: dir.identity(path) })
+    }
+}
+
+fn glance_in(dir: &Dir, path: &RelPath) -> Glance {
+    match dir.stat(path) {
+        _ if dir.is_lost_and_found(path) => Glance::LostAndFound,
+        Ok(Some(stat)) => Glance::Found(stat),
+        Ok(None) | Err(_) => Glance::Unknown,
+    }
+}
+
+impl DirWalk for Walk {
+    fn descend(&mut self, dir: RelPath) {
+        Walk::descend(self, dir);
+    }
+
+    fn next_name(&mut self) -> Option<Result<ListedName>> {
+        Some(self.next()?.map(|WalkEntry { path, kind }| ListedName { path, kind }))
+    }
+}
+
+impl WatchedDisk for WatchedTree {
+    fn read_events(&mut self) -> io::Result<EventRead> {
+        Ok(EventRead { events: self.watches.read()?, at: clock::now() })
+    }
+
+    fn watch(&mut self, path: &RelPath) -> Watching {
+        let Ok(dir) = self.tree.dir(path) else { return Watching::Unreachable };
+        self.has_unstamped_writes |= !writers::stamps_every_mapping(FileSystem::of(&dir));
+        self.watches.add(&dir, path).map_or(Watching::Refused, Watching::Watched)
+    }
+
+    fn unwatch(&mut self, watch: WatchId) {
+        self.watches.remove(watch);
+    }
+
+    fn reports_every_change(&self) -> bool {
+        !self.watches.has_gaps && !self.is_remote
+    }
+
+    fn has_unstamped_writes(&self) -> bool {
+        self.has_unstamped_writes
+    }
+
+    fn look(&self, path: &RelPath) -> Result<Option<Sight>> {
+        let dir = self.tree.dir(&path.parent())?;
+        let Some(stat) = dir.stat(path)? else { return Ok(None) };
+        if dir.is_lost_and_found(path) {
+            return Ok(None);
+        }
+        let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
+        // The roots of two file systems can have the same inode number and handle.
+        let mount = if stat.kind == Kind::Dir { dir.mounted_at(path) } else { None };
+        let identity = mount.or_else(|| dir.identity(path));
+        let xattrs = match stat.kind {
+            Kind::Dir => read_dir_xattrs(&dir.child(path)?).doing("read the attributes of", path)?,
+            _ => Xattrs::new(),
+        };
+        Ok(Some(Sight { stat, identity, link_target, xattrs }))
+    }
+
+    fn stat_after_write(&self, path: &RelPath) -> Result<Stat> {
+        let (file, _) = self.tree.open_file(path)?;
+        writers::stat_after_write(&file).doing("look at", path)
+    }
+
+    fn glance(&self, nodes: &[IndexNode]) -> Vec<Glance> {
+        let mut glances = Vec::with_capacity(nodes.len());
+        // Neighbours mostly share their directory, which is then entered once.
+        let mut parent = RelPath::ROOT;
+        let mut dir = Some(self.tree.root().clone());
+        for node in nodes {
+            if node.path.parent() != parent {
+                parent = node.path.parent();
+                dir = self.tree.dir(&parent).ok();
+            }
+            glances.push(dir.as_ref().map_or(Glance::Unknown, |dir| glance_in(dir, &node.path)));
+        }
+        glances
+    }
+
+    fn start_walk(&self) -> Box<dyn DirWalk> {
+        // On NFS a stat drops the names that are cached for the top, as a look does for any other directory.
+        let _ = stat_of(self.tree.root());
+        let mut walk = Walk::new(&self.tree);
+        walk.shows_reserved = true;
+        Box::new(walk)
+    }
+
+    fn restore_if_set_aside(&self, path: &RelPath, path_of: &dyn Fn(u64) -> Option<RelPath>) -> Option<RelPath> {
+        unlink::restore_if_set_aside(&self.tree, path, path_of)
+    }
+
+    fn was_spent(&self, companion: &IndexNode, database: &Stat) -> bool {
+        companions::was_spent(&companion.path, &companion.stat, database)
+    }
+}

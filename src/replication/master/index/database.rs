@@ -1,0 +1,109 @@
+//! Owns the index's file: its runs, its transactions, and when they reach the disk.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
+use redb::{Database, Durability, ReadableDatabase, ReadableTable, WriteTransaction};
+
+use super::format;
+use super::schema::{FOUND, HISTORY, RUNS, position_key};
+use super::tables::{IndexSnapshot, IndexTransaction};
+use crate::replication::master::decisions::index::{Claims, EntryKey, IndexRun, ReadIndex, WriteIndex};
+use crate::replication::master::decisions::watcher::PeerPositions;
+use crate::store::database::{self, NUMBERS};
+use crate::wire::control::Lane;
+
+const MOST_RUNS_IN_HISTORY: u64 = 64;
+
+pub struct Index {
+    database: Database,
+    path: PathBuf,
+    pub run: IndexRun,
+    /// The ids of the latest runs, newest first.
+    pub history: Vec<u64>,
+    claims: Mutex<[Claims; 2]>,
+}
+
+impl Index {
+    /// Begins a new run.
+    pub fn open(path: &Path) -> Result<Self> {
+        let database = database::open_migrating(path, format::FORMAT, format::migrate)?;
+        let id = u64::from_le_bytes(crate::config::random()?);
+        let claims = Mutex::default();
+        let transaction = database.begin_write()?;
+        transaction.delete_table(FOUND)?;
+        let mut tables = IndexTransaction::open(&transaction, &claims)?;
+        let previous = tables.counters();
+        tables.counters_mut().run = id;
+        tables.close()?;
+        transaction.open_table(RUNS)?.insert(previous.run, previous.last)?;
+        let history = add_to_history(&transaction, id)?;
+        transaction.commit()?;
+        *claims.lock() = previous.heads.map(Claims::starting_at);
+        Ok(Self { database, path: path.into(), run: IndexRun { id, start: previous.last }, history, claims })
+    }
+
+    /// See [`Claims::claim_for_sending`].
+    pub fn claim_for_sending(&self, head: EntryKey) -> bool {
+        self.claims.lock()[head.lane].claim_for_sending(head.position)
+    }
+
+    /// The position up to which the journal still has what a subordinate heard in `run`.
+    pub fn valid_through(&self, run: u64) -> Result<u64> {
+        let known = self.database.begin_read()?.open_table(RUNS)?.get(run)?.map_or(0, |end| end.value());
+        Ok(if run == self.run.id { u64::MAX } else { known })
+    }
+
+    /// A subordinate's positions as last saved. Only its own word counts once it is connected.
+    pub fn saved_positions(&self, address: &str) -> Result<[u64; 2]> {
+        let numbers = self.database.begin_read()?.open_table(NUMBERS)?;
+        let position = |lane| database::number(&numbers, &position_key(address, lane));
+        Ok([position(Lane::Ordered)?, position(Lane::Urgent)?])
+    }
+
+    pub fn read(&self) -> Result<IndexSnapshot> {
+        IndexSnapshot::open(&self.database.begin_read()?)
+    }
+
+    /// Changes are visible at once, and on disk after the next `flush`. What a crash loses, the
+    /// first scan finds again.
+    pub fn write<T>(&self, change: impl FnOnce(&mut dyn WriteIndex) -> Result<T>) -> Result<T> {
+        let mut transaction = self.database.begin_write()?;
+        transaction.set_durability(Durability::None)?;
+        let mut tables = IndexTransaction::open(&transaction, &self.claims)?;
+        let result = change(&mut tables)?;
+        tables.close()?;
+        transaction.commit()?;
+        Ok(result)
+    }
+
+    pub fn flush(&self, peers: &[PeerPositions]) -> Result<()> {
+        let transaction = self.database.begin_write()?;
+        for PeerPositions { address, positions } in peers {
+            let mut numbers = transaction.open_table(NUMBERS)?;
+            for lane in Lane::ALL {
+                numbers.insert(&*position_key(address, lane), positions[lane])?;
+            }
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub fn explain_failure(&self, error: &anyhow::Error) -> anyhow::Error {
+        let path = self.path.display();
+        anyhow!(
+            "cannot write the index {path}: {error:#}; if its disk is full, free some space, and replication resumes"
+        )
+    }
+}
+
+/// Returns the history, newest first.
+fn add_to_history(transaction: &WriteTransaction, run: u64) -> Result<Vec<u64>> {
+    let mut history = transaction.open_table(HISTORY)?;
+    let number = history.last()?.map_or(0, |(number, _)| number.value() + 1);
+    history.insert(number, run)?;
+    if let Some(too_old) = number.checked_sub(MOST_RUNS_IN_HISTORY) {
+        history.remove(too_old)?;
+    }
+    history.iter()?.rev().map(|row| Ok(row.map(|(_, run)| run.value())?)).collect()
+}

@@ -1,0 +1,207 @@
+//! A `pts-feed` thread, which runs one [`Feeder`]: it opens the files that the feeder names, and submits
+//! the operations to the session.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossbeam::channel::{Receiver, bounded, select, unbounded};
+use rustix::fs::OFlags;
+
+use crate::engine::source::{AskError, Submission};
+use crate::files::{Coverage, FileOrigin};
+use crate::replication::master::clock;
+use crate::replication::master::decisions::Opened;
+use crate::replication::master::decisions::feeder::{Feeder, FeederPort, IndexView, Outgoing, Portion, UnsentFile};
+use crate::replication::master::decisions::hold::Clearance;
+use crate::replication::master::decisions::index::{EntryKey, IndexNode, ReadIndex};
+use crate::replication::master::peer::{ErrandReply, FeederHandle, FeederInput, PeerHandle, PeerSession};
+use crate::replication::master::shared::Master;
+use crate::session::Finished;
+use crate::store::companions;
+use crate::telemetry::latency::{Stage, record};
+use crate::wire::control::{AbsentCompanion, Action, Lane};
+use crate::wire::{RelPath, Stat};
+
+/// The thread's end of a [`FeederHandle`].
+pub struct FeederInbox {
+    inputs: Receiver<FeederInput>,
+    wakes: Receiver<()>,
+}
+
+pub fn channel() -> (FeederHandle, FeederInbox) {
+    let (input_sender, inputs) = unbounded();
+    let (wake_sender, wakes) = bounded(1);
+    (FeederHandle { inputs: input_sender, wakes: wake_sender }, FeederInbox { inputs, wakes })
+}
+
+pub struct FeedThread {
+    pub peer: Arc<PeerHandle>,
+    pub session: Arc<PeerSession>,
+    pub lane: Lane,
+    pub feeder: Feeder<ErrandReply>,
+    pub inbox: FeederInbox,
+}
+
+impl FeedThread {
+    /// Returns when the session ends.
+    pub fn run(mut self, master: &Master) -> Result<()> {
+        loop {
+            let has_more = self.is_cleared(master)? && self.submit_batch(master)?;
+            let timeout = if has_more {
+                Duration::ZERO
+            } else {
+                self.feeder.poll_timeout(&self.peer.state.lock().delivery).unwrap_or(Duration::MAX)
+            };
+            let mut next = select! {
+                recv(self.inbox.inputs) -> input => Some(input.unwrap_or(FeederInput::Stop)),
+                recv(self.inbox.wakes) -> _ => None,
+                default(timeout) => None,
+            };
+            while let Some(input) = next.take().or_else(|| self.inbox.inputs.try_recv().ok()) {
+                match input {
+                    FeederInput::Finished(finished) => self.finish(master, &finished),
+                    FeederInput::Errand(errand) => self.feeder.handle_errand(errand),
+                    FeederInput::Stop => return Ok(()),
+                }
+            }
+        }
+    }
+
+    /// Returns whether the lane may offer anything now, which may take a question to the subordinate.
+    fn is_cleared(&mut self, master: &Master) -> Result<bool> {
+        let clearance = self.feeder.poll_clearance(&mut self.peer.state.lock().delivery, Instant::now());
+        let request = match clearance {
+            Clearance::Go => return Ok(true),
+            Clearance::Wait => return Ok(false),
+            Clearance::AskFirst(inquiry) => inquiry.into_request(&master.index.read()?)?,
+        };
+        match self.session.source.ask(&request).wait() {
+            Ok(()) => {
+                self.feeder.handle_fault_over();
+                Ok(true)
+            }
+            Err(AskError::Failed(_)) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns whether there may be more to submit at once.
+    fn submit_batch(&mut self, master: &Master) -> Result<bool> {
+        // Both are read before the index, so that neither is ahead of it.
+        let is_cold = master.is_cold();
+        let positions = self.peer.positions();
+        let index = master.index.read()?;
+        let view = IndexView { index: &index, run: master.index.run, is_cold, positions };
+        let batch = self.feeder.poll_batch(view, &mut MasterFiles { master })?;
+        if self.feeder.changes_hold(&batch) {
+            self.peer.update_delivery(|delivery| self.feeder.handle_batch(&batch, delivery, Instant::now()));
+        }
+        self.send_replies();
+        let has_more = batch.is_full();
+        if !batch.operations.is_empty() {
+            self.session.protect_top(&master.tree)?;
+            self.session.source.submit(self.lane, batch.operations.into_iter().map(submission_of).collect());
+        }
+        Ok(has_more)
+    }
+
+    fn finish(&mut self, master: &Master, finished: &[Finished]) {
+        // The log comes first, so that it is complete when `pts wait` returns.
+        master.log.write(finished.iter().filter_map(|done| self.log_line(done)));
+        let now = clock::now();
+        let seen_times = self.peer.update_delivery(|delivery| self.feeder.handle_finished(finished, delivery, now));
+        // The other lane may be waiting for this one's position.
+        self.peer.wake_feeders();
+        self.send_replies();
+        for seen_at in seen_times {
+            record(Stage::EndToEnd, now.age_of(seen_at));
+        }
+    }
+
+    fn log_line(&self, done: &Finished) -> Option<String> {
+        let verb = match done.op.action {
+            _ if done.fault.is_some() => return None,
+            Action::File(_) => "sent",
+            Action::Append { from, size, .. } if from < size => "appended",
+            _ => return None,
+        };
+        Some(format!("{verb} to={} {} path={}", self.peer.address, done.moved, done.op.path))
+    }
+
+    fn send_replies(&mut self) {
+        while let Some((reply, outcome)) = self.feeder.poll_reply() {
+            let _ = reply.send(outcome);
+        }
+    }
+}
+
+fn submission_of(Outgoing { op, bytes, fault, holds_lane }: Outgoing<FileOrigin>) -> Submission {
+    let mut submission = match bytes {
+        Some(origin) => Submission::with_bytes(op, origin),
+        None => Submission::plain(op),
+    };
+    submission.fault = fault;
+    submission.holds_lane = holds_lane;
+    submission
+}
+
+/// [`FeederPort`] over the real tree and the watcher's thread.
+struct MasterFiles<'a> {
+    master: &'a Master,
+}
+
+impl FeederPort for MasterFiles<'_> {
+    type File = File;
+    type Bytes = FileOrigin;
+
+    fn open_in_place(&mut self, node: &IndexNode) -> Option<(File, Stat)> {
+        let dir = self.master.tree.dir(&node.path.parent()).ok()?;
+        let (file, stat) = dir.open(&node.path, OFlags::RDONLY).ok()?;
+        node.is_same_file(&stat, || dir.identity(&node.path)).then_some((file, stat))
+    }
+
+    fn open_through_watcher(&mut self, node: u64) -> Result<Opened<File>> {
+        self.master.watcher.open(node)
+    }
+
+    fn scan(&mut self, top: RelPath) -> Result<()> {
+        self.master.watcher.scan(&[top], &|| Ok(()))?;
+        Ok(())
+    }
+
+    fn end_position(&mut self, node: u64) -> Result<u64> {
+        self.master.index.read()?.end_position(node)
+    }
+
+    fn claim_for_sending(&mut self, head: EntryKey) -> bool {
+        self.master.index.claim_for_sending(head)
+    }
+
+    fn absent_journals(&mut self, path: &RelPath, file: &File, stat: &Stat) -> Vec<AbsentCompanion> {
+        let is_sent = |companion: &RelPath| !self.master.rules().exclude.matches(companion.as_path(), false);
+        companions::absent_journals(&self.master.tree, path, file, stat, is_sent)
+    }
+
+    fn prepare(
+        &mut self,
+        file: File,
+        stat: Stat,
+        portion: Portion,
+        under_default_acl: bool,
+    ) -> io::Result<(FileOrigin, Action)> {
+        let file = Arc::new(file);
+        match portion {
+            Portion::Start { most_bytes, at_rest } => {
+                FileOrigin::whole(file, stat, Coverage::FirstBytes(most_bytes), at_rest, under_default_acl)
+            }
+            Portion::Tail { range, sharing } => FileOrigin::tail(file, stat, range, sharing, under_default_acl),
+        }
+    }
+
+    fn note_vanished(&mut self, file: UnsentFile) {
+        self.master.unsent.note_vanished(file);
+    }
+}

@@ -1,0 +1,11 @@
+//! The master's threads and its dialling task. Each sleeps, reads the clock and does I/O, and leaves the
+//! choices to `decisions/`.
+
+mod check;
+pub mod dial;
+mod feed;
+pub mod scrub;
+mod spawn;
+pub mod watch;
+
+pub use spawn::spawn;
