@@ -2,7 +2,8 @@
 //!
 //! Each round makes changes under one fault, heals it, and then only watches: no command helps the
 //! daemons. The model says what the replica may show on the way, and what it must show in the end.
-//! `PTS_SEEDS=100..200` tries more.
+//! `PTS_SEEDS=100..200` tries more. The daemons and disks here are real, so the seeds are few. The simulation in
+//! `src/replication/master/decisions/` runs hundreds against the master's decisions alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use crate::rig::writer::Writer;
 use crate::rig::{PATIENCE, Pair, data, eventually, trees};
 
-/// It sorts last, as a scan orders files of one mtime by name.
+/// The commit file's name sorts last, because a scan orders files of one mtime by name.
 const COMMITS: &str = "~commits";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,6 +30,12 @@ enum Fault {
     Lease,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Deletes {
+    Propagated,
+    Ignored,
+}
+
 const FAULTS: [Fault; 7] = [
     Fault::None,
     Fault::Stalled,
@@ -39,6 +46,12 @@ const FAULTS: [Fault; 7] = [
     Fault::Lease,
 ];
 
+/// The size that a load file had before one byte of the commit file was written.
+struct Commit {
+    load: String,
+    size_bytes: u64,
+}
+
 struct Model {
     pair: Pair,
     random: fastrand::Rng,
@@ -46,8 +59,8 @@ struct Model {
     last_name: u64,
     /// The files that come and go, as the master has them.
     churn: BTreeMap<String, Vec<u8>>,
-    /// For each byte of the commit file, the load file and the size that it vouches for.
-    commits: Vec<(String, u64)>,
+    /// One for each byte of the commit file.
+    commits: Vec<Commit>,
     /// The first bytes of each file that the master overwrote or had deleted, which may be lost with it.
     given_up: BTreeSet<Vec<u8>>,
     /// What the replica held when the round began.
@@ -62,7 +75,8 @@ fn birthmark(bytes: &[u8]) -> Vec<u8> {
 }
 
 impl Model {
-    fn new(seed: u64, propagates_deletes: bool) -> Self {
+    fn new(seed: u64, deletes: Deletes) -> Self {
+        let propagates_deletes = deletes == Deletes::Propagated;
         let deletes = if propagates_deletes { "on" } else { "off" };
         Self {
             pair: Pair::running("auto", &format!("PROPAGATE_DELETES={deletes},PRIORITY=beat*,EXCLUDE=noise-*")),
@@ -90,8 +104,8 @@ impl Model {
     fn commit(&mut self, load: String) {
         let bytes = self.fresh_bytes();
         self.pair.master.append(&load, bytes);
-        let size = fs::metadata(self.pair.master.path(&load)).unwrap().len();
-        self.commits.push((load, size));
+        let size_bytes = fs::metadata(self.pair.master.path(&load)).unwrap().len();
+        self.commits.push(Commit { load, size_bytes });
         self.pair.master.append(COMMITS, "c");
     }
 
@@ -107,7 +121,9 @@ impl Model {
     fn delete(&mut self, name: &str) {
         self.pair.master.remove(name);
         let bytes = self.churn.remove(name).unwrap();
-        self.given_up.extend(self.propagates_deletes.then(|| birthmark(&bytes)));
+        if self.propagates_deletes {
+            self.given_up.insert(birthmark(&bytes));
+        }
     }
 
     fn rename(&mut self, from: &str, to: String) {
@@ -117,13 +133,16 @@ impl Model {
     }
 
     fn change(&mut self) {
-        let (Some(name), Some(other)) =
-            (self.random.choice(self.churn.keys()).cloned(), self.random.choice(self.churn.keys()).cloned())
-        else {
-            return drop(self.create());
-        };
+        if self.churn.is_empty() {
+            self.create();
+            return;
+        }
+        let name = self.random.choice(self.churn.keys()).unwrap().clone();
+        let other = self.random.choice(self.churn.keys()).unwrap().clone();
         match self.random.u8(..12) {
-            0..=3 => drop(self.create()),
+            0..=3 => {
+                self.create();
+            }
             4 => {
                 let more = self.fresh_bytes();
                 self.pair.master.append(&name, &more);
@@ -168,10 +187,17 @@ impl Model {
     }
 
     fn overflow_events(&self) {
-        let limit = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
-        let files = ["noise-1", "noise-2"].map(|name| fs::File::create(self.pair.master.path(name)).unwrap());
-        (0..=limit).for_each(|turn: usize| files[turn % 2].set_len(0).unwrap());
-        ["noise-1", "noise-2"].iter().for_each(|name| self.pair.master.remove(name));
+        let limit: usize =
+            fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
+        // The kernel merges equal neighbouring events, so two files take turns.
+        let names = ["noise-1", "noise-2"];
+        let files = names.map(|name| fs::File::create(self.pair.master.path(name)).unwrap());
+        for turn in 0..=limit {
+            files[turn % 2].set_len(0).unwrap();
+        }
+        for name in names {
+            self.pair.master.remove(name);
+        }
     }
 
     fn crash_subordinate_while_files_arrive(&mut self) {
@@ -183,7 +209,9 @@ impl Model {
             std::thread::sleep(Duration::from_micros(50));
         }
         self.pair.replica.kill();
-        names.iter().for_each(|name| self.delete(name));
+        for name in &names {
+            self.delete(name);
+        }
     }
 
     fn play(&mut self, fault: Fault) {
@@ -229,9 +257,9 @@ impl Model {
     /// No commit is visible before the bytes that it vouches for.
     fn check_order(&self) {
         let committed = fs::metadata(self.pair.replica.path(COMMITS)).map_or(0, |found| found.len() as usize);
-        for (load, size) in &self.commits[..committed] {
+        for Commit { load, size_bytes } in &self.commits[..committed] {
             let arrived = fs::metadata(self.pair.replica.path(load)).map_or(0, |found| found.len());
-            assert!(arrived >= *size, "order: a commit arrived when {load} had {arrived} of {size} bytes");
+            assert!(arrived >= *size_bytes, "order: a commit arrived when {load} had {arrived} of {size_bytes} bytes");
         }
     }
 
@@ -247,7 +275,7 @@ impl Model {
     /// What is still wrong with the replica.
     fn shortcoming(&self, fault: Fault) -> Option<String> {
         let Pair { master, replica } = &self.pair;
-        let names = self.churn.keys().chain(self.commits.iter().map(|(load, _)| load)).map(String::as_str);
+        let names = self.churn.keys().chain(self.commits.iter().map(|commit| &commit.load)).map(String::as_str);
         if let Some(name) = names.chain([COMMITS]).find(|name| replica.read(name) != master.read(name)) {
             return Some(format!("convergence: {name} differs"));
         }
@@ -255,8 +283,10 @@ impl Model {
             return Some(format!("convergence: the master waits on {waiting_on}"));
         }
         let must_delete = self.propagates_deletes && fault != Fault::MasterCrash;
-        let left = self.extras().difference(&self.excused).next().cloned().filter(|_| must_delete);
-        left.map(|name| format!("deletes: {} is still there", name.display()))
+        if !must_delete {
+            return None;
+        }
+        self.extras().difference(&self.excused).next().map(|name| format!("deletes: {} is still there", name.display()))
     }
 
     fn settle(&mut self, fault: Fault) {
@@ -266,7 +296,7 @@ impl Model {
             assert!(Instant::now() < deadline, "{shortcoming}");
             std::thread::sleep(Duration::from_millis(5));
         }
-        // The last round's faults are over, so this only tells that nothing is still on its way.
+        // The last round's faults are over, so one more commit only tells that nothing is still on its way.
         let end = self.fresh_name("load-");
         self.commit(end);
         eventually("the round is over", || self.shortcoming(fault).is_none());
@@ -283,11 +313,11 @@ impl Model {
     }
 }
 
-fn check_histories(propagates_deletes: bool) {
+fn check_histories(deletes: Deletes) {
     let seeds = std::env::var("PTS_SEEDS").unwrap_or("0..3".into());
     let (first, end) = seeds.split_once("..").unwrap();
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
-        let mut model = Model::new(seed, propagates_deletes);
+        let mut model = Model::new(seed, deletes);
         let mut faults = FAULTS;
         model.random.shuffle(&mut faults);
         for fault in faults {
@@ -300,10 +330,10 @@ fn check_histories(propagates_deletes: bool) {
 
 #[test]
 fn every_history_converges_in_order_and_destroys_nothing() {
-    check_histories(false);
+    check_histories(Deletes::Ignored);
 }
 
 #[test]
 fn every_history_converges_in_order_with_its_deletes() {
-    check_histories(true);
+    check_histories(Deletes::Propagated);
 }

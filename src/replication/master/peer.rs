@@ -7,7 +7,7 @@ use anyhow::Result;
 use crossbeam::channel::Sender;
 use parking_lot::{Condvar, Mutex};
 
-use super::decisions::delivery::{Delivery, DeliveryWarning, FileFailure};
+use super::decisions::delivery::{DeliveryState, DeliveryWarning, FileFailure};
 use super::decisions::feeder::Errand;
 use crate::config::Address;
 use crate::engine::source::{Source, Totals};
@@ -80,7 +80,7 @@ pub struct PeerState {
     pub name: Option<String>,
     /// Why there is no session.
     pub problem: Option<String>,
-    pub delivery: Delivery,
+    pub delivery: DeliveryState,
     pub raw_rate: Rate,
     pub wire_rate: Rate,
 }
@@ -118,7 +118,7 @@ impl PeerHandle {
     }
 
     /// Changes the record of delivery, logs the warnings that this gives, and wakes the commands that wait.
-    pub fn update_delivery<T>(&self, update: impl FnOnce(&mut Delivery) -> T) -> T {
+    pub fn update_delivery<T>(&self, update: impl FnOnce(&mut DeliveryState) -> T) -> T {
         let delivery = &mut self.state.lock().delivery;
         let result = update(delivery);
         while let Some(warning) = delivery.poll_warning() {

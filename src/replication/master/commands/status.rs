@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::replication::master::decisions::delivery::Delivery;
+use crate::replication::master::decisions::delivery::DeliveryState;
 use crate::replication::master::decisions::index::{JournalEntry, ReadIndex};
 use crate::replication::master::peer::PeerHandle;
 use crate::replication::master::shared::Master;
@@ -55,14 +55,14 @@ fn oldest_undelivered(index: &dyn ReadIndex, positions: [u64; 2]) -> Result<Opti
 }
 
 /// The bytes of the entries that a subordinate has not reached, less what it holds of those under way.
-fn queued_bytes(index: &dyn ReadIndex, peer: &PeerHandle, delivery: &Delivery) -> u64 {
+fn queued_bytes(index: &dyn ReadIndex, peer: &PeerHandle, delivery: &DeliveryState) -> u64 {
     // The counters wrap, and the subordinate's may be ahead of this view of the index.
     let owed = index.counters().bytes.wrapping_sub(delivery.paid_bytes).cast_signed().max(0).cast_unsigned();
     // The figure is never 0 while data is still to be made durable.
     owed.saturating_sub(peer.totals.settled_bytes.load(Relaxed)).max(owed.min(1))
 }
 
-fn errors_of(peer: &PeerHandle, delivery: &Delivery) -> Vec<FileError> {
+fn errors_of(peer: &PeerHandle, delivery: &DeliveryState) -> Vec<FileError> {
     let error = |path: &RelPath, cause: &String| FileError {
         path: path.to_string(),
         cause: cause.clone(),

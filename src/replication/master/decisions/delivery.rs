@@ -42,7 +42,7 @@ pub enum DeliveryWarning {
 }
 
 #[derive(Default)]
-pub struct Delivery {
+pub struct DeliveryState {
     /// How far each lane is durable.
     pub positions: [u64; 2],
     /// What the journal's byte counter would read if nothing were owed.
@@ -59,7 +59,7 @@ pub struct Delivery {
     warnings: VecDeque<DeliveryWarning>,
 }
 
-impl Delivery {
+impl DeliveryState {
     pub fn halts(&self) -> impl Iterator<Item = &Halt> {
         self.holds.iter().flatten().map(|hold| &hold.halt)
     }

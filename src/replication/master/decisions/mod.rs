@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | [`watcher::Watcher`] | What to journal | [`watcher::WatchedDisk`], [`index::WriteIndex`] |
 //! | [`feeder::Feeder`] | What to offer in one lane | [`feeder::FeederPort`], [`index::ReadIndex`] |
-//! | [`delivery::Delivery`] | What a subordinate has, lacks and waits behind | values |
+//! | [`delivery::DeliveryState`] | What a subordinate has, lacks and waits behind | values |
 //! | [`doubts::CheckSchedule`] | Which doubts to settle now | values |
 
 pub mod delivery;

@@ -14,7 +14,7 @@ use crate::engine::source::{AskError, Submission};
 use crate::files::{Coverage, FileOrigin};
 use crate::replication::master::clock;
 use crate::replication::master::decisions::Opened;
-use crate::replication::master::decisions::feeder::{Feeder, FeederPort, IndexView, Outgoing, Portion, UnsentFile};
+use crate::replication::master::decisions::feeder::{DueOperation, Feeder, FeederPort, IndexView, Portion, UnsentFile};
 use crate::replication::master::decisions::hold::Clearance;
 use crate::replication::master::decisions::index::{EntryKey, IndexNode, ReadIndex};
 use crate::replication::master::peer::{ErrandReply, FeederHandle, FeederInput, PeerHandle, PeerSession};
@@ -138,7 +138,7 @@ impl FeedThread {
     }
 }
 
-fn submission_of(Outgoing { op, bytes, fault, holds_lane }: Outgoing<FileOrigin>) -> Submission {
+fn submission_of(DueOperation { op, bytes, fault, holds_lane }: DueOperation<FileOrigin>) -> Submission {
     let mut submission = match bytes {
         Some(origin) => Submission::with_bytes(op, origin),
         None => Submission::plain(op),

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::replication::master::clock;
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
-use crate::replication::master::decisions::watcher::{Chore, Scanned, Watcher, Workspace};
+use crate::replication::master::decisions::watcher::{Chore, Scanned, Watcher, WatcherPorts};
 use crate::replication::master::disk::WatchedTree;
 use crate::replication::master::disk::unlink::{PruneTerms, SetAside, Spared};
 use crate::replication::master::mailbox::{Mailbox, WatcherCommand};
@@ -86,7 +86,9 @@ impl<'a> WatchThread<'a> {
         self.watcher.handle_wake(&mut self.disk)?;
         while let Some(job) = self.watcher.poll_job(clock::now()) {
             self.watcher.handle_rules(self.master.rules());
-            self.master.index.write(|index| self.watcher.handle_job(job, Workspace { disk: &mut self.disk, index }))?;
+            self.master
+                .index
+                .write(|index| self.watcher.handle_job(job, WatcherPorts { disk: &mut self.disk, index }))?;
             self.do_chores()?;
         }
         Ok(())
@@ -120,7 +122,7 @@ impl<'a> WatchThread<'a> {
             let mut outcomes = Vec::new();
             for node in nodes {
                 let mut outcome = Err(Spared::InUse);
-                self.watcher.handle_prune(node, Workspace { disk: &mut self.disk, index }, || {
+                self.watcher.handle_prune(node, WatcherPorts { disk: &mut self.disk, index }, || {
                     let aside = SetAside::new(&self.master.tree, node, terms);
                     let has_left_its_name = aside.is_ok();
                     outcome = aside.and_then(SetAside::delete_or_restore);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::port::{FeederPort, IndexView, Outgoing, Portion, UnsentFile};
+use super::port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};
 use crate::replication::master::decisions::Opened;
 use crate::replication::master::decisions::index::IndexNode;
 use crate::store::Error;
@@ -38,7 +38,7 @@ impl DueChange<'_> {
     }
 
     fn missed<B>(&self, fault: Option<String>) -> Described<B> {
-        Described::Ready(Outgoing { fault, ..Outgoing::plain(self.op(Action::Missed)) })
+        Described::Ready(DueOperation { fault, ..DueOperation::plain(self.op(Action::Missed)) })
     }
 
     fn unreadable<B>(&self, error: Error) -> Described<B> {
@@ -47,7 +47,7 @@ impl DueChange<'_> {
 }
 
 pub enum Described<B> {
-    Ready(Outgoing<B>),
+    Ready(DueOperation<B>),
     /// The file cannot be read, for a reason that may pass.
     Unavailable(Error),
 }
@@ -87,7 +87,7 @@ impl<'a, P: FeederPort> Describer<'a, P> {
             Kind::Symlink => Action::Symlink { meta, target: node.link_target.clone() },
             Kind::File | Kind::Special => return self.describe_file(due),
         };
-        Ok(Described::Ready(Outgoing::plain(due.op(action))))
+        Ok(Described::Ready(DueOperation::plain(due.op(action))))
     }
 
     fn open(&mut self, node: &IndexNode) -> Result<Opened<P::File>> {
@@ -159,6 +159,6 @@ impl<'a, P: FeederPort> Describer<'a, P> {
             op.as_of = u64::MAX;
             op.may_replace = !self.view.is_cold || self.view.run.has_seen(node);
         }
-        Ok(Described::Ready(Outgoing { bytes: Some(bytes), ..Outgoing::plain(op) }))
+        Ok(Described::Ready(DueOperation { bytes: Some(bytes), ..DueOperation::plain(op) }))
     }
 }

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::describe::{Described, Describer, DueBytes, DueChange};
-use super::port::{FeederPort, IndexView, Outgoing};
+use super::port::{DueOperation, FeederPort, IndexView};
 use super::translate::Translator;
 use crate::replication::master::decisions::Moment;
-use crate::replication::master::decisions::delivery::{Debt, Delivery, FileFailure};
+use crate::replication::master::decisions::delivery::{Debt, DeliveryState, FileFailure};
 use crate::replication::master::decisions::hold::{Clearance, Hold, LOOK_EVERY};
 use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntries, JournalEntry, ReadIndex};
 use crate::session::Finished;
@@ -58,7 +58,7 @@ struct Outstanding<R> {
 
 /// The next operations to submit.
 pub struct FeedBatch<B> {
-    pub operations: Vec<Outgoing<B>>,
+    pub operations: Vec<DueOperation<B>>,
     /// The file on the master at which the batch had to stop.
     halt: Option<Halt>,
 }
@@ -129,11 +129,11 @@ impl<R> Feeder<R> {
     }
 
     /// How long the caller may wait for an input. `None` is for ever.
-    pub fn poll_timeout(&self, delivery: &Delivery) -> Option<Duration> {
+    pub fn poll_timeout(&self, delivery: &DeliveryState) -> Option<Duration> {
         delivery.holds[self.lane].is_some().then_some(LOOK_EVERY)
     }
 
-    pub fn poll_clearance(&mut self, delivery: &mut Delivery, now: Instant) -> Clearance {
+    pub fn poll_clearance(&mut self, delivery: &mut DeliveryState, now: Instant) -> Clearance {
         let Some(hold) = &mut delivery.holds[self.lane] else { return Clearance::Go };
         if !self.outstanding.is_empty() {
             return Clearance::Wait;
@@ -148,7 +148,7 @@ impl<R> Feeder<R> {
         self.is_on_trial = true;
     }
 
-    fn end_trial(&mut self, delivery: &mut Delivery) {
+    fn end_trial(&mut self, delivery: &mut DeliveryState) {
         if std::mem::take(&mut self.is_on_trial) {
             delivery.holds[self.lane] = None;
         }
@@ -161,7 +161,7 @@ impl<R> Feeder<R> {
         {
             match errand {
                 Errand::Repair(repair) => self.park(view.index, repair)?,
-                Errand::Tidy { op, reply } => self.offer(&mut batch, Outgoing::plain(*op), Motive::Tidy(reply)),
+                Errand::Tidy { op, reply } => self.offer(&mut batch, DueOperation::plain(*op), Motive::Tidy(reply)),
             }
         }
         self.follow_journal(&mut Describer::new(view, port), &mut batch)?;
@@ -175,7 +175,7 @@ impl<R> Feeder<R> {
 
     /// Sets or lifts the lane's hold. The step is apart from `poll_batch`, so that nobody waits for
     /// `delivery` while files are opened.
-    pub fn handle_batch<B>(&mut self, batch: &FeedBatch<B>, delivery: &mut Delivery, now: Instant) {
+    pub fn handle_batch<B>(&mut self, batch: &FeedBatch<B>, delivery: &mut DeliveryState, now: Instant) {
         if let Some(halt) = &batch.halt {
             self.is_on_trial = false;
             delivery.set_hold(Hold::on_master(halt.clone(), now));
@@ -190,7 +190,7 @@ impl<R> Feeder<R> {
         self.outstanding_weight < window && !batch.is_full()
     }
 
-    fn offer<B>(&mut self, batch: &mut FeedBatch<B>, outgoing: Outgoing<B>, motive: Motive<R>) {
+    fn offer<B>(&mut self, batch: &mut FeedBatch<B>, outgoing: DueOperation<B>, motive: Motive<R>) {
         let carries = outgoing.bytes.is_some().then_some(outgoing.op.lineage);
         if let Some(node) = carries {
             *self.in_flight.entry(node).or_default() += 1;
@@ -201,7 +201,7 @@ impl<R> Feeder<R> {
         batch.operations.push(outgoing);
     }
 
-    fn offer_at<B>(&mut self, batch: &mut FeedBatch<B>, position: u64, mut outgoing: Outgoing<B>, debt: Debt) {
+    fn offer_at<B>(&mut self, batch: &mut FeedBatch<B>, position: u64, mut outgoing: DueOperation<B>, debt: Debt) {
         assert!(position > self.cursor, "a lane's positions only rise");
         self.cursor = position;
         outgoing.op.position = position;
@@ -229,7 +229,7 @@ impl<R> Feeder<R> {
             let Some(MergedEntry { position, entry, debt }) = next_merged(&mut entries)? else {
                 // The last entries were trimmed away.
                 if self.cursor < head {
-                    self.offer_at(batch, head, Outgoing::nothing(0), Debt::default());
+                    self.offer_at(batch, head, DueOperation::nothing(0), Debt::default());
                 }
                 break;
             };
@@ -306,7 +306,7 @@ impl<R> Feeder<R> {
             Described::Ready(outgoing) => outgoing,
             Described::Unavailable(error) => {
                 let missed = Op::new(repair.path.clone(), node.id, Action::Missed);
-                Outgoing { fault: Some(error.to_string()), ..Outgoing::plain(missed) }
+                DueOperation { fault: Some(error.to_string()), ..DueOperation::plain(missed) }
             }
         };
         // A repair has no place in the order, so nothing need wait for it.
@@ -317,7 +317,12 @@ impl<R> Feeder<R> {
     }
 
     /// Takes the oldest outstanding operations as finished. Returns when each change among them had been seen.
-    pub fn handle_finished(&mut self, finished: &[Finished], delivery: &mut Delivery, now: Moment) -> Vec<Timestamp> {
+    pub fn handle_finished(
+        &mut self,
+        finished: &[Finished],
+        delivery: &mut DeliveryState,
+        now: Moment,
+    ) -> Vec<Timestamp> {
         let mut seen_times = Vec::new();
         for done in finished {
             let Some(Outstanding { motive, weight, carries }) = self.outstanding.pop_front() else { break };

@@ -9,4 +9,4 @@ mod port;
 mod translate;
 
 pub use machine::{Errand, Feeder, Repair};
-pub use port::{FeederPort, IndexView, Outgoing, Portion, UnsentFile};
+pub use port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};

@@ -30,7 +30,7 @@ pub enum Portion {
 }
 
 /// An operation to offer, with `B` as the origin of its bytes.
-pub struct Outgoing<B> {
+pub struct DueOperation<B> {
     pub op: Op,
     pub bytes: Option<B>,
     /// Why the operation is `Missed`, if that is an error.
@@ -39,7 +39,7 @@ pub struct Outgoing<B> {
     pub holds_lane: bool,
 }
 
-impl<B> Outgoing<B> {
+impl<B> DueOperation<B> {
     pub fn plain(op: Op) -> Self {
         Self { op, bytes: None, fault: None, holds_lane: true }
     }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use super::describe::{Described, Describer, DueBytes, DueChange};
-use super::port::{FeederPort, Outgoing};
+use super::port::{DueOperation, FeederPort};
 use crate::replication::master::decisions::index::{Change, EntryKey, Fate, IndexNode, JournalEntry, ReadIndex};
 use crate::wire::Kind;
 use crate::wire::control::{Action, Op};
@@ -37,7 +37,7 @@ pub struct Translator {
 }
 
 fn without_bytes<B>(entry: &JournalEntry, action: Action) -> Described<B> {
-    Described::Ready(Outgoing::plain(Op::new(entry.path.clone(), entry.node, action)))
+    Described::Ready(DueOperation::plain(Op::new(entry.path.clone(), entry.node, action)))
 }
 
 impl Translator {
@@ -58,14 +58,14 @@ impl Translator {
             &Change::Rename { ref from, is_dir, replaces } => {
                 let rename =
                     Op::new(entry.path.clone(), entry.node, Action::Rename { from: from.clone(), is_dir, replaces });
-                Ok(Described::Ready(Outgoing::plain(Op { as_of: key.position, ..rename })))
+                Ok(Described::Ready(DueOperation::plain(Op { as_of: key.position, ..rename })))
             }
             Change::Delete(fate) => {
                 self.shortcuts.remove(&entry.node);
                 Ok(without_bytes(entry, action_for(fate, index)?))
             }
             change => match index.node(entry.node)? {
-                None => Ok(Described::Ready(Outgoing::nothing(entry.node))),
+                None => Ok(Described::Ready(DueOperation::nothing(entry.node))),
                 // The index has all of a directory or a link, so these can be sent even after their end.
                 Some(node) if node.stat.kind != Kind::File => describe(describer, &node, entry, DueBytes::UpTo(0)),
                 Some(_) if matches!(change, Change::Moved { .. }) => Ok(without_bytes(entry, Action::Expect)),
@@ -88,7 +88,7 @@ impl Translator {
             if matches!(shortcut, Some(Shortcut::Through(end)) if end == key.position) {
                 self.shortcuts.remove(&node.id);
             }
-            return Ok(Described::Ready(Outgoing::nothing(node.id)));
+            return Ok(Described::Ready(DueOperation::nothing(node.id)));
         }
         let mut next_shortcut = None;
         let described = if let Some(ending) = node.ending {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
+use super::gaps;
 use super::tree::{ModelTree, Words};
 use crate::wire::{Kind, RelPath};
 
@@ -12,6 +13,8 @@ pub const PRIORITY: &str = "beat-*";
 pub const EXCLUDE: &str = "*.tmp";
 /// Each word of this file vouches for one append to a load file.
 pub const COMMITS: &str = "~commits";
+/// The load files that are written again and again. Each other one is written once or twice.
+pub const BUSY_LOADS: [&str; 2] = ["load-0", "load-1"];
 
 pub fn path(text: &str) -> RelPath {
     RelPath::new(text).unwrap()
@@ -44,6 +47,11 @@ pub struct Application {
     pub given_up: BTreeSet<u32>,
     /// The same for versions that were lost while the master was down, which a replica must keep.
     lost_unwatched: Vec<u32>,
+    /// The first words of the files that were deleted in this round, and whose replicas are to stay.
+    pub deleted_on_master_only: Vec<u32>,
+    /// In this round, names changed hands while the master was still to find out about earlier changes.
+    pub has_raced_a_scan: bool,
+    pub moved_dirs: u32,
     pub tells_story: bool,
     last_number: u32,
 }
@@ -59,6 +67,9 @@ impl Application {
             commits: Vec::new(),
             given_up: BTreeSet::new(),
             lost_unwatched: Vec::new(),
+            deleted_on_master_only: Vec::new(),
+            has_raced_a_scan: false,
+            moved_dirs: 0,
             tells_story,
             last_number: 0,
         }
@@ -99,8 +110,13 @@ impl Application {
         self.pick_place(prefix)
     }
 
+    fn first_word(&self, file: &RelPath) -> Option<u32> {
+        self.tree.inodes[*self.tree.names.get(file)?].words.first().copied()
+    }
+
     fn give_up(&mut self, file: &RelPath) {
-        let first_word = self.tree.names.get(file).and_then(|&inode| self.tree.inodes[inode].words.first().copied());
+        let first_word = self.first_word(file);
+        self.has_raced_a_scan |= self.vigilance == Vigilance::Starting;
         match self.vigilance {
             Vigilance::Down => self.lost_unwatched.extend(first_word),
             // The master cannot tell that the file which it sees go had replaced another while it was down.
@@ -134,11 +150,13 @@ impl Application {
         self.tree.rename(from, to);
     }
 
-    fn delete(&mut self, top: &RelPath) {
+    pub fn delete(&mut self, top: &RelPath) {
         self.tell(format_args!("delete {top}"));
         for path in self.tree.paths_within(top).iter().rev() {
             if self.propagates_deletes {
                 self.give_up(path);
+            } else {
+                self.deleted_on_master_only.extend(self.first_word(path));
             }
             self.tree.remove(path);
         }
@@ -191,7 +209,9 @@ impl Application {
         let to = self.pick_place("dir");
         if let Some(dir) = self.pick(Kind::Dir)
             && !self.tree.names.contains_key(&to)
+            && !gaps::may_be_overlooked_if_moved(&self.tree, &dir)
         {
+            self.moved_dirs += 1;
             self.rename(&dir, &to);
         }
     }
@@ -240,7 +260,7 @@ impl Application {
                 self.commit(load);
             }
             _ => {
-                let load = path(&format!("load-{}", self.random.u8(..2)));
+                let load = path(BUSY_LOADS[self.random.usize(..2)]);
                 self.commit(load);
             }
         }

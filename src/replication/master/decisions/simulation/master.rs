@@ -11,12 +11,12 @@ use super::application::Vigilance;
 use super::disk::ModelDisk;
 use super::index::ModelIndex;
 use super::tree::Words;
-use crate::replication::master::decisions::delivery::Delivery;
+use crate::replication::master::decisions::delivery::DeliveryState;
 use crate::replication::master::decisions::feeder::{FeederPort, Portion, UnsentFile};
 use crate::replication::master::decisions::index::{Claims, EntryKey, IndexNode, IndexRun, ReadIndex, WriteIndex};
-use crate::replication::master::decisions::watcher::{Chore, PeerPositions, Scanned, Watcher, Workspace};
+use crate::replication::master::decisions::watcher::{Chore, PeerPositions, Scanned, Watcher, WatcherPorts};
 use crate::replication::master::decisions::{Moment, Opened, Rules};
-use crate::wire::control::{AbsentCompanion, Action, FileOffer};
+use crate::wire::control::{AbsentCompanion, Action, FileOffer, Lane};
 use crate::wire::{RelPath, Stat};
 
 /// What survives a crash of the master.
@@ -41,11 +41,14 @@ pub struct ModelMaster {
     wakes_at: Instant,
     wakes_on_events: bool,
     answers: BTreeMap<u64, Scanned>,
+    /// Since when every turn has left work for the next.
+    busy_since: Option<Instant>,
+    pub longest_backlog: Duration,
     pub index: ModelIndex,
     pub saved: SavedIndex,
     pub run: IndexRun,
     pub is_cold: bool,
-    pub delivery: Delivery,
+    pub delivery: DeliveryState,
     /// Which feeders have been woken, and have not run since.
     pub woken_feeders: [bool; 2],
 }
@@ -60,7 +63,7 @@ impl ModelMaster {
         saved.index.claims.replace(previous.heads.map(Claims::starting_at));
         disk.application.borrow_mut().vigilance = Vigilance::Starting;
         let now = disk.application.borrow().tree.now();
-        let mut delivery = Delivery::default();
+        let mut delivery = DeliveryState::default();
         delivery.positions = saved.positions;
         Self {
             disk,
@@ -68,6 +71,8 @@ impl ModelMaster {
             wakes_at: now.instant,
             wakes_on_events: true,
             answers: BTreeMap::new(),
+            busy_since: None,
+            longest_backlog: Duration::ZERO,
             index: saved.index.clone(),
             saved,
             run,
@@ -90,6 +95,10 @@ impl ModelMaster {
         !self.is_cold && self.watcher.is_idle() && self.disk.application.borrow().tree.events.is_empty()
     }
 
+    pub fn has_delivered_all(&self) -> bool {
+        Lane::ALL.iter().all(|&lane| self.delivery.positions[lane] >= self.index.counters().heads[lane])
+    }
+
     /// Gives the watcher a turn if its sleep is over, so that a wrong timeout shows as a stall.
     pub fn run_watcher(&mut self) -> Result<()> {
         let has_events = !self.disk.application.borrow().tree.events.is_empty();
@@ -100,15 +109,18 @@ impl ModelMaster {
     }
 
     fn take_turn<T>(&mut self, command: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let busy_since = self.busy_since.unwrap_or(self.now().instant);
         self.watcher.handle_wake(&mut self.disk)?;
         while let Some(job) = self.watcher.poll_job(self.now()) {
-            self.watcher.handle_job(job, Workspace { disk: &mut self.disk, index: &mut self.index })?;
+            self.watcher.handle_job(job, WatcherPorts { disk: &mut self.disk, index: &mut self.index })?;
             self.do_chores()?;
         }
         let answer = command(self);
         let now = self.now().instant;
         self.watcher.handle_turn_end(&self.disk, &self.positions(), now);
         self.do_chores()?;
+        self.longest_backlog = self.longest_backlog.max(now - busy_since);
+        self.busy_since = (!self.watcher.is_idle()).then_some(busy_since);
         let sleep = self.watcher.poll_sleep(now);
         self.wakes_at = now + sleep.timeout;
         self.wakes_on_events = sleep.wakes_on_events;

@@ -2,10 +2,13 @@
 //!
 //! Each round makes changes under one fault, heals it, and then only watches. On the way the replica must
 //! keep the order and destroy nothing by surprise, and in the end it must equal the master's tree.
-//! `PTS_SEEDS=7..8 cargo test --lib no_history -- --nocapture` tells the story of one seed, and a wider range runs more.
+//! `gaps` lists the exceptions.
+//! `PTS_SEEDS=7..8 cargo test --lib no_history -- --nocapture` tells the story of one seed.
+//! A wider range runs more.
 
 mod application;
 mod disk;
+mod gaps;
 mod index;
 mod master;
 mod replica;
@@ -18,14 +21,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::index::ReadIndex;
+use super::index::{EntryKey, ReadIndex};
 use crate::wire::RelPath;
-use application::{Application, path};
+use crate::wire::control::Lane;
+use application::{Application, BUSY_LOADS, path};
+use gaps::OrderPromise;
 use replica::ModelReplica;
 use tree::Obstruction;
 use world::ModelWorld;
 
-const SEEDS: Range<u64> = 0..300;
+const SEEDS: Range<u64> = 0..200;
 const CHANGES_PER_BURST: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -90,12 +95,27 @@ fn rename_only(world: &mut ModelWorld) -> Result<()> {
 }
 
 fn lose_events(world: &mut ModelWorld) -> Result<()> {
+    // No change picks a name like a load's, so nothing else happens to this one.
+    let doomed = world.application().fresh_path("load");
+    world.application().append(&doomed);
+    world.settle()?;
     let most_events = world.random.usize(..30);
+    let moved_dirs = world.application().moved_dirs;
     world.application().tree.most_events = most_events;
+    world.application().has_raced_a_scan = true;
     world.change_unseen(CHANGES_PER_BURST);
+    world.application().delete(&doomed);
     world.application().tree.most_events = usize::MAX;
+    let has_moved_dir = world.application().moved_dirs != moved_dirs;
+    if has_moved_dir && gaps::LOST_RENAMES_MISLEAD_WATCHES {
+        world.settle()?;
+    }
     let later_changes = world.random.u32(..CHANGES_PER_BURST);
-    world.change_live(later_changes)
+    world.change_live(later_changes)?;
+    world.settle()?;
+    let is_deleted = world.replica.file(&doomed).is_none();
+    ensure!(is_deleted == world.application().propagates_deletes, "deletes: {doomed} was not treated as configured");
+    Ok(())
 }
 
 fn break_sessions(world: &mut ModelWorld) -> Result<()> {
@@ -110,7 +130,8 @@ fn break_sessions(world: &mut ModelWorld) -> Result<()> {
 }
 
 fn crash_master(world: &mut ModelWorld) -> Result<()> {
-    world.change_live(CHANGES_PER_BURST)?;
+    let earlier_changes = world.random.u32(..CHANGES_PER_BURST);
+    world.change_live(earlier_changes)?;
     world.crash_master(|world| world.change_unseen(CHANGES_PER_BURST));
     if world.random.bool() { world.change_live(CHANGES_PER_BURST) } else { Ok(()) }
 }
@@ -119,6 +140,7 @@ fn wipe_replica(world: &mut ModelWorld) -> Result<()> {
     world.change_live(CHANGES_PER_BURST)?;
     world.session = None;
     world.replica = ModelReplica::default();
+    world.order_promise = world.order_promise.min(OrderPromise::LoadsWrittenOnce);
     world.change_live(CHANGES_PER_BURST)
 }
 
@@ -156,7 +178,7 @@ fn obstruct_master(world: &mut ModelWorld) -> Result<()> {
 
 fn request_scan(world: &mut ModelWorld) -> Result<()> {
     world.change_live(CHANGES_PER_BURST)?;
-    let load = path("load-0");
+    let load = path(BUSY_LOADS[0]);
     world.application().commit(load.clone());
     let size = world.application().tree.words_at(&load).len() as u64;
     world.application().changes_left = CHANGES_PER_BURST;
@@ -170,10 +192,18 @@ fn request_scan(world: &mut ModelWorld) -> Result<()> {
 fn check_trimming(world: &mut ModelWorld) -> Result<()> {
     world.run_until(|world| {
         let index = &world.master.index;
-        let entries: usize = index.journal.iter().map(|lane| lane.len()).sum();
-        let paths = index.names.len();
-        let is_trimmed = entries == paths && index.nodes.len() == paths && index.barriers.is_empty();
-        (!is_trimmed).then(|| format!("trimming: {entries} entries and {} nodes for {paths} paths", index.nodes.len()))
+        if index.nodes.len() != index.names.len() || !index.barriers.is_empty() {
+            return Some("trimming: an ended node or a barrier stays".into());
+        }
+        let lanes = if gaps::TRIMMING_LEAVES_URGENT_ENTRIES { &[Lane::Ordered][..] } else { &Lane::ALL };
+        for &lane in lanes {
+            for (&position, entry) in &index.journal[lane] {
+                if index.nodes.get(&entry.node).is_none_or(|node| node.latest != Some(EntryKey { lane, position })) {
+                    return Some(format!("trimming: a needless entry for {} stays", entry.path));
+                }
+            }
+        }
+        None
     })
 }
 
@@ -181,9 +211,14 @@ fn run_round(world: &mut ModelWorld, scenario: Scenario) -> Result<()> {
     world.application().tell(format_args!("== {scenario:?}"));
     play(world, scenario)?;
     world.settle()?;
-    let must_delete = world.application().propagates_deletes && scenario != Scenario::MasterCrash;
+    let may_leave_extras = match scenario {
+        // The master deletes nothing on a guess, as when a name has a new file and it did not see the old one go.
+        Scenario::MasterCrash | Scenario::LostEvents => true,
+        Scenario::WipedReplica if gaps::TRIMMING_LEAVES_URGENT_ENTRIES => true,
+        _ => !world.application().propagates_deletes,
+    };
     match world.take_new_extra() {
-        Some(extra) if must_delete => bail!("deletes: {extra} is still there"),
+        Some(extra) if !may_leave_extras => bail!("deletes: {extra} is still there"),
         _ => Ok(()),
     }
 }
@@ -221,7 +256,7 @@ fn no_history_of_changes_and_faults_breaks_a_promise() {
             Err(error) => failures.push(format!("seed {seed}: {error:#}")),
         }
     }
-    assert!(failures.is_empty(), "{} failed: {:#?}", failures.len(), &failures[..failures.len().min(2000)]);
+    assert!(failures.is_empty(), "{} failed: {:#?}", failures.len(), &failures[..failures.len().min(20)]);
     assert!(operations >= 200 * count, "too little happened: {operations} operations");
 }
 

@@ -1,4 +1,4 @@
-//! A subordinate in memory. Like the real one, it overwrites or deletes a file only if its ledger has
+//! A subordinate in memory, which like the real one overwrites or deletes a file only if its ledger has
 //! the operation's lineage for that file, and keeps aside whatever else is in the way.
 
 use std::collections::BTreeMap;
@@ -35,7 +35,7 @@ pub struct ModelReplica {
     pub items: BTreeMap<RelPath, ReplicaItem>,
     /// The files that were moved to `.nzptskept`.
     kept: Vec<Words>,
-    /// The files that were overwritten or deleted since the checker last looked.
+    /// The files that were overwritten or deleted since the last check.
     pub destroyed: Vec<Words>,
     ledger: BTreeMap<RelPath, LedgerRow>,
     pub run: u64,

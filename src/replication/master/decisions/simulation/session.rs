@@ -10,7 +10,7 @@ use super::master::{ModelMaster, OfferedWords};
 use super::replica::ModelReplica;
 use crate::replication::master::decisions::Moment;
 use crate::replication::master::decisions::doubts::{CheckSchedule, ROUND_EVERY, Remedy, identify};
-use crate::replication::master::decisions::feeder::{Errand, Feeder, IndexView, Outgoing, Repair};
+use crate::replication::master::decisions::feeder::{DueOperation, Errand, Feeder, IndexView, Repair};
 use crate::replication::master::decisions::hold::Clearance;
 use crate::replication::master::decisions::index::ReadIndex;
 use crate::session::Finished;
@@ -22,7 +22,7 @@ struct ModelLane {
     /// When the feeder runs even if nothing wakes it.
     wakes_at: Option<Instant>,
     /// Operations on their way to the replica.
-    offered: VecDeque<Outgoing<OfferedWords>>,
+    offered: VecDeque<DueOperation<OfferedWords>>,
     /// Operations that are durable, of which the master has not heard yet.
     durable: Vec<Finished>,
 }
@@ -56,8 +56,8 @@ impl ModelSession {
         self.unanswered_repairs == 0 && self.lanes.iter().all(|lane| lane.offered.is_empty() && lane.durable.is_empty())
     }
 
-    pub fn has_offers(&self, lane: Lane) -> bool {
-        !self.lanes[lane].offered.is_empty()
+    pub fn next_offer(&self, lane: Lane) -> Option<&Op> {
+        self.lanes[lane].offered.front().map(|offer| &offer.op)
     }
 
     /// Gives a feeder a turn if something has woken it, so that a missing wake shows as a stall.
@@ -114,7 +114,7 @@ impl ModelSession {
         application: &Application,
         leased: Option<&RelPath>,
     ) -> Option<Halt> {
-        let Outgoing { mut op, bytes, fault, .. } = self.lanes[lane].offered.pop_front()?;
+        let DueOperation { mut op, bytes, fault, .. } = self.lanes[lane].offered.pop_front()?;
         if leased == Some(&op.path) {
             return Some(Halt { lineage: op.lineage, ..Halt::new(lane, &op.path, "the replica is leased") });
         }
@@ -156,7 +156,7 @@ impl ModelSession {
             return Ok(());
         }
         let doubts = replica.doubts();
-        let is_caught_up = !master.is_cold && master.delivery.positions == master.index.counters().heads;
+        let is_caught_up = !master.is_cold && master.has_delivered_all();
         self.schedule.handle_round_end((is_caught_up && doubts.is_empty()).then_some(activity));
         for doubt in doubts {
             let subject = identify(&master.index, master.delivery.positions, &doubt)?;

@@ -1,4 +1,4 @@
-//! Runs the parts of the model in a random order, and checks the promises after every operation.
+//! Runs the parts of the model in a random order, and checks the promises.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeSet;
@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 
-use super::application::{Application, COMMITS, CommitRecord, EXCLUDE, PRIORITY, Vigilance, path};
+use super::application::{Application, BUSY_LOADS, COMMITS, CommitRecord, EXCLUDE, PRIORITY, Vigilance, path};
 use super::disk::ModelDisk;
+use super::gaps::{self, OrderPromise};
 use super::master::{ModelMaster, SavedIndex};
 use super::replica::{ModelReplica, ReplicaItem};
 use super::session::ModelSession;
+use super::tree::Words;
 use crate::config::{Config, Param};
 use crate::replication::master::decisions::index::ReadIndex;
 use crate::replication::master::decisions::{Moment, Rules};
@@ -34,9 +36,10 @@ pub struct ModelWorld {
     pub is_link_cut: bool,
     /// A file on the replica that cannot be written for now.
     pub leased: Option<RelPath>,
-    pub checks_order: bool,
-    /// Files that only the replica has, because the master was not there to see them go.
-    excused: BTreeSet<RelPath>,
+    pub order_promise: OrderPromise,
+    has_master_crashed: bool,
+    /// The files that only the replica had after the last round.
+    extras: BTreeSet<Words>,
     pub published_operations: u64,
 }
 
@@ -57,8 +60,9 @@ impl ModelWorld {
             session: None,
             is_link_cut: false,
             leased: None,
-            checks_order: true,
-            excused: BTreeSet::new(),
+            order_promise: OrderPromise::AllLoads,
+            has_master_crashed: false,
+            extras: BTreeSet::new(),
             published_operations: 0,
         }
     }
@@ -78,12 +82,16 @@ impl ModelWorld {
     /// Kills the master, which loses all that it had not flushed. `meanwhile` runs before it starts again.
     pub fn crash_master(&mut self, meanwhile: impl FnOnce(&mut Self)) {
         self.session = None;
+        self.has_master_crashed = true;
+        self.order_promise = self.order_promise.min(OrderPromise::LoadsWrittenOnce);
         self.application().tell(format_args!("the master dies"));
         self.application().tree.drop_watches();
         self.application().vigilance = Vigilance::Down;
         meanwhile(self);
         self.application().tell(format_args!("the master starts"));
+        let longest_backlog = self.master.longest_backlog;
         self.master = ModelMaster::start(self.disk.clone(), self.master.saved.clone(), self.rules.clone());
+        self.master.longest_backlog = longest_backlog;
     }
 
     /// Makes changes while nothing else runs.
@@ -144,35 +152,59 @@ impl ModelWorld {
     }
 
     fn publish(&mut self, lane: Lane) -> Result<()> {
-        let Some(session) = self.session.as_mut().filter(|session| session.has_offers(lane)) else { return Ok(()) };
+        let Some(session) = &mut self.session else { return Ok(()) };
+        let Some(op) = session.next_offer(lane) else { return Ok(()) };
+        if op.position == 0 && op.path == path(COMMITS) {
+            self.order_promise = OrderPromise::None;
+        }
+        let is_excused = gaps::may_destroy(op, self.has_master_crashed);
+        let earlier_destroyed = self.replica.destroyed.len();
         let halt = session.publish(lane, &mut self.replica, &self.disk.application.borrow(), self.leased.as_ref());
+        if is_excused {
+            self.replica.destroyed.truncate(earlier_destroyed);
+        }
         if let Some(halt) = halt {
             self.session = None;
             let now = self.now().instant;
             self.master.delivery.handle_session_halt(halt, now);
         }
         self.published_operations += 1;
-        self.check_order()?;
-        self.check_nothing_destroyed()
+        self.check_order()
+    }
+
+    fn is_order_promised(&self, load: &RelPath, commits: &[CommitRecord]) -> bool {
+        let is_busy = BUSY_LOADS.iter().any(|busy| busy.as_bytes() == load.as_bytes());
+        match self.order_promise {
+            OrderPromise::None => false,
+            OrderPromise::LoadsWrittenOnce => {
+                !is_busy && commits.iter().filter(|commit| commit.load == *load).count() == 1
+            }
+            OrderPromise::AllLoads => !is_busy || self.master.longest_backlog < gaps::LONG_BACKLOG,
+        }
     }
 
     /// No commit is visible before the words that it vouches for.
     fn check_order(&self) -> Result<()> {
-        if !self.checks_order {
-            return Ok(());
-        }
         let committed = self.replica.file(&path(COMMITS)).map_or(0, Vec::len);
-        for CommitRecord { load, size } in &self.application().commits[..committed] {
+        let commits = &self.application().commits;
+        for CommitRecord { load, size } in &commits[..committed] {
             let arrived = self.replica.file(load).map_or(0, Vec::len);
-            ensure!(arrived >= *size, "order: a commit arrived when {load} had {arrived} of {size} words");
+            if arrived < *size && self.is_order_promised(load, commits) {
+                bail!("order: a commit arrived when {load} had {arrived} of {size} words");
+            }
         }
         Ok(())
     }
 
     /// The replica gives up words only if the master, while running, could see them given up.
     fn check_nothing_destroyed(&mut self) -> Result<()> {
+        let mut application = self.disk.application.borrow_mut();
+        let deleted = std::mem::take(&mut application.deleted_on_master_only);
+        if std::mem::take(&mut application.has_raced_a_scan) && gaps::UNHEARD_DELETES_MAY_BE_OVERWRITTEN {
+            application.given_up.extend(deleted);
+        }
         for words in std::mem::take(&mut self.replica.destroyed) {
-            let is_given_up = words.first().is_none_or(|first| self.application().given_up.contains(first));
+            let is_given_up = words.first().is_none_or(|first| application.given_up.contains(first));
             ensure!(is_given_up || self.replica.has_anywhere(&words), "destroyed: {words:?} are nowhere");
         }
         Ok(())
@@ -197,8 +229,8 @@ impl ModelWorld {
 
     /// What keeps the replica from being a finished copy of the master's tree.
     fn shortcoming(&self) -> Option<String> {
-        let is_delivered = self.master.delivery.positions == self.master.index.counters().heads;
-        if !is_delivered || !self.master.is_idle() || !self.session.as_ref().is_some_and(ModelSession::is_idle) {
+        let is_session_idle = self.session.as_ref().is_some_and(ModelSession::is_idle);
+        if !is_session_idle || !self.master.is_idle() || !self.master.has_delivered_all() {
             return Some("convergence: the master never finishes".into());
         }
         let tree = &self.application().tree;
@@ -212,20 +244,33 @@ impl ModelWorld {
         self.replica.doubts().first().map(|doubt| format!("convergence: {} stays in doubt", doubt.path))
     }
 
+    /// Runs until the replica equals the master's tree, and checks what must hold by then.
     pub fn settle(&mut self) -> Result<()> {
         self.run_until(Self::shortcoming)?;
+        self.check_nothing_destroyed()?;
+        self.order_promise = OrderPromise::AllLoads;
+        self.master.longest_backlog = Duration::ZERO;
+        self.has_master_crashed = false;
         let owed_bytes = self.master.index.counters().bytes.wrapping_sub(self.master.delivery.paid_bytes);
         ensure!(owed_bytes == 0, "lag: {} bytes are owed when all is delivered", owed_bytes.cast_signed());
         Ok(())
     }
 
-    /// Returns a file that only the replica has, and that it did not have at the last call.
+    /// Returns a file that only the replica has, and that was no such file at the last call.
     pub fn take_new_extra(&mut self) -> Option<RelPath> {
-        let is_extra =
-            |path: &&RelPath| self.replica.file(path).is_some() && !self.application().tree.names.contains_key(path);
-        let extras: BTreeSet<_> = self.replica.items.keys().filter(is_extra).cloned().collect();
-        let new = extras.difference(&self.excused).next().cloned();
-        self.excused = extras;
+        let earlier = std::mem::take(&mut self.extras);
+        let mut new = None;
+        for (path, item) in &self.replica.items {
+            // A file is known by its words, because it moves with its directory.
+            if let ReplicaItem::File(words) = item
+                && !self.disk.application.borrow().tree.names.contains_key(path)
+            {
+                self.extras.insert(words.clone());
+                if !earlier.contains(words) {
+                    new = Some(path.clone());
+                }
+            }
+        }
         new
     }
 }

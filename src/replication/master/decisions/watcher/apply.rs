@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::chores::Chore;
 use super::events::TreeEvent;
-use super::recorder::{Evidence, Farewell, Looked, Occasion, Recorder};
+use super::recorder::{Farewell, Looked, Occasion, Recorder, RenameEvidence};
 use super::scan_queue::{PATHS_SCANNED_IN_ORDER, ScanPurpose, ScanQueue};
 use crate::wire::RelPath;
 
@@ -82,7 +82,7 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
             let mut is_dir = false;
             if let Some(node) = recorder.index.node_at(&from)? {
                 is_dir = node.is_dir();
-                recorder.rename(node, &to, Evidence::Event)?;
+                recorder.rename(node, &to, RenameEvidence::Event)?;
             }
             let looked = recorder.look(&to, Occasion::REPLACED)?;
             // Scans do not enter a directory while its rename is queued.

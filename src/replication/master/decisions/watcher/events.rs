@@ -320,7 +320,7 @@ impl EventQueue {
     /// Says when to journal what a look at `path` saw, which is `stat`. A look sees all writes so far,
     /// and they must not be published ahead of changes to other files that came between.
     pub fn time_change(&mut self, path: &RelPath, wrote: bool, stat: Option<Stat>) -> Timing {
-        // Those other changes may be among the lost ones. The scan that follows finds this one too.
+        // The changes that came between may be among the lost ones. The scan that follows finds this one too.
         if self.losses_ahead > 0 && stat.is_some() {
             self.end_deferral(path);
             return Timing::Later;

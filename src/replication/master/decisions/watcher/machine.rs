@@ -26,7 +26,7 @@ const PATHS_SCANNED_PER_JOB: usize = 512;
 const ENTRIES_TRIMMED_PER_TURN: usize = 512;
 
 /// The disk and an open transaction, lent to the watcher for one job.
-pub struct Workspace<'a> {
+pub struct WatcherPorts<'a> {
     pub disk: &'a mut dyn WatchedDisk,
     pub index: &'a mut dyn WriteIndex,
 }
@@ -168,22 +168,22 @@ impl Watcher {
         }
     }
 
-    pub fn handle_job(&mut self, job: WatcherJob, workspace: Workspace<'_>) -> Result<()> {
+    pub fn handle_job(&mut self, job: WatcherJob, ports: WatcherPorts<'_>) -> Result<()> {
         match job {
             WatcherJob::Retry(path) => {
-                self.record(workspace, |recorder, scans| scans.new_scan(path.clone()).advance(recorder, usize::MAX))?;
+                self.record(ports, |recorder, scans| scans.new_scan(path.clone()).advance(recorder, usize::MAX))?;
                 self.faults.has_changed = true;
                 if self.faults.may_pass_under(&path) {
                     self.hold_at(path);
                 }
             }
             WatcherJob::ApplyEvents => {
-                if let Some(unavailable) = self.record(workspace, apply_events)? {
+                if let Some(unavailable) = self.record(ports, apply_events)? {
                     self.hold_at(unavailable);
                 }
             }
             WatcherJob::AdvanceScan(QueuedScan { purpose, mut scan }) => {
-                if self.record(workspace, |recorder, _| scan.advance(recorder, PATHS_SCANNED_PER_JOB))? {
+                if self.record(ports, |recorder, _| scan.advance(recorder, PATHS_SCANNED_PER_JOB))? {
                     self.note_scan_end(purpose, scan.started_at);
                 } else {
                     self.scans.push(purpose, scan);
@@ -195,7 +195,7 @@ impl Watcher {
 
     fn record<T>(
         &mut self,
-        Workspace { disk, index }: Workspace<'_>,
+        WatcherPorts { disk, index }: WatcherPorts<'_>,
         work: impl FnOnce(&mut Recorder<'_>, &mut ScanQueue) -> Result<T>,
     ) -> Result<T> {
         let before = index.counters();
@@ -278,10 +278,10 @@ impl Watcher {
     pub fn handle_prune(
         &mut self,
         node: &IndexNode,
-        workspace: Workspace<'_>,
+        ports: WatcherPorts<'_>,
         unlink: impl FnOnce() -> bool,
     ) -> Result<()> {
-        self.record(workspace, |recorder, _| {
+        self.record(ports, |recorder, _| {
             let current = recorder.index.node_at(&node.path)?;
             let is_unchanged = current.is_some_and(|current| current.id == node.id && current.touched == node.touched);
             if is_unchanged && unlink() {

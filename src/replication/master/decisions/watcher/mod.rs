@@ -22,4 +22,4 @@ pub use disk::{
     Watching,
 };
 pub use faults::FaultList;
-pub use machine::{Watcher, Workspace};
+pub use machine::{Watcher, WatcherPorts};

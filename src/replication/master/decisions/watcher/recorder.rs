@@ -69,7 +69,7 @@ pub enum Farewell {
 
 /// How the master learnt of a rename.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Evidence {
+pub enum RenameEvidence {
     /// An event reported the rename, so it was seen to overwrite what had the new name.
     Event,
     /// The file was recognised under its new name. What became of an earlier file of that name is unknown.
@@ -178,7 +178,7 @@ impl Recorder<'_> {
             self.remove(path, Farewell::Forgotten)?;
         }
         if let Some(moved) = self.moved_here(path, &sight)? {
-            self.rename(moved, path, Evidence::Identity)?;
+            self.rename(moved, path, RenameEvidence::Identity)?;
             self.look(path, Occasion::PLAIN)?;
         } else {
             self.create(path, sight)?;
@@ -356,14 +356,14 @@ impl Recorder<'_> {
         self.index.save_node(&node)
     }
 
-    pub fn rename(&mut self, mut node: IndexNode, to: &RelPath, evidence: Evidence) -> Result<()> {
+    pub fn rename(&mut self, mut node: IndexNode, to: &RelPath, evidence: RenameEvidence) -> Result<()> {
         let lane = node.lane();
         if lane == Lane::Ordered && self.rules().lane_for(to, node.stat.kind) == Lane::Urgent {
             return self.supersede(node, to, evidence);
         }
         let is_dir = node.is_dir();
         let victim = match self.index.node_at(to)? {
-            Some(victim) if evidence == Evidence::Event && !is_dir && !victim.is_dir() => {
+            Some(victim) if evidence == RenameEvidence::Event && !is_dir && !victim.is_dir() => {
                 self.index.unlink(&victim)?;
                 Some(victim)
             }
@@ -404,9 +404,10 @@ impl Recorder<'_> {
 
     /// Journals a rename to a `PRIORITY` name, which cannot wait for the old name to arrive. The file is sent
     /// anew, and the old name goes only after that, because it may hold the replica's only copy.
-    fn supersede(&mut self, node: IndexNode, to: &RelPath, evidence: Evidence) -> Result<()> {
+    fn supersede(&mut self, node: IndexNode, to: &RelPath, evidence: RenameEvidence) -> Result<()> {
         self.index.unlink(&node)?;
-        let looked = self.look(to, if evidence == Evidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
+        let looked =
+            self.look(to, if evidence == RenameEvidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
         let successor = if looked == Looked::Present { self.index.id_at(to)? } else { None };
         let propagate = self.rules().propagate_deletes;
         let fate = match looked {

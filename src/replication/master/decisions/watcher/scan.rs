@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::disk::{DirWalk, Glance, ListedName, Watching};
 use super::events::{Seen, Whereabouts};
-use super::recorder::{Evidence, Farewell, Looked, Occasion, Recorder};
+use super::recorder::{Farewell, Looked, Occasion, Recorder, RenameEvidence};
 use crate::wire::{Kind, RelPath, Timestamp};
 
 const NODES_PER_CHECK: usize = 64;
@@ -193,7 +193,7 @@ impl Scan {
             if let Seen::There { what, .. } = recorder.see(&to)?
                 && let Some(node) = recorder.moved_here(&to, &what)?
             {
-                recorder.rename(node, &to, Evidence::Identity)?;
+                recorder.rename(node, &to, RenameEvidence::Identity)?;
             }
         }
         Ok(())
