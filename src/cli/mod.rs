@@ -18,8 +18,4 @@ pub mod ptsconfigure;
 pub mod ptsd;
 mod replicas;
 mod status;
-mod table;
 mod top;
-
-use foreground::{Interruption, block_on};
-use output::{columns, say, warn};

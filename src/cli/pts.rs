@@ -13,7 +13,7 @@ use super::home_option::HomeOption;
 use super::output::{say, say_json};
 use super::ptsconfigure::ConfigureArguments;
 use super::ptsd::PtsdArguments;
-use super::{accept_disk, copy, doctor, follow, histograms, manuals, pool, replicas, status, table, top};
+use super::{accept_disk, copy, doctor, follow, histograms, manuals, pool, replicas, status, top};
 use crate::config::{Home, SetKey, parse_duration};
 use crate::daemon::control::{STATUS_PATIENCE, fetch_status};
 
@@ -65,10 +65,10 @@ enum PtsCommand {
     AcceptDisk,
     /// Store and fetch tables in the pool
     #[command(subcommand)]
-    Table(table::Command),
+    Table(pool::table::TableCommand),
     /// Watch and steer the pool
     #[command(subcommand)]
-    Pool(pool::PoolCommand),
+    Pool(pool::admin::PoolCommand),
     /// The other end of a copy over ssh
     #[command(hide = true)]
     FarEnd,
@@ -89,8 +89,8 @@ fn run(home: &Home, command: PtsCommand) -> Result<Exit> {
         PtsCommand::Wait(arguments) => return block_on(replicas::wait(home, arguments)),
         PtsCommand::Verify(arguments) => return block_on(replicas::verify(home, arguments)),
         PtsCommand::Prune(arguments) => return block_on(replicas::prune(home, arguments)),
-        PtsCommand::Pool(command) => return block_on(pool::run(home, command)),
-        PtsCommand::Table(command) => table::run(home, command)?,
+        PtsCommand::Pool(command) => return block_on(pool::admin::run(home, command)),
+        PtsCommand::Table(command) => block_on(pool::table::run(home, &command))?,
         PtsCommand::Keygen => say(SetKey::generate()?.to_line().trim_end())?,
         PtsCommand::Status { json: true } => say_json(&block_on(fetch_status(home, STATUS_PATIENCE))?)?,
         PtsCommand::Status { json: false } => say(status::render(&block_on(fetch_status(home, STATUS_PATIENCE))?))?,

@@ -1,67 +1,114 @@
-//! `pts status` for people.
+//! The daemon's status in words, for `pts status`, `pts top` and `pts wait`. Touches nothing.
 
-use crate::daemon::Status;
+use crate::daemon::DaemonStatus;
 use crate::pool::records::Progress;
 use crate::pool::worker::{Presence, TransferKind, TransferStatus};
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
+use crate::telemetry::latency::Summaries;
 use crate::wire::one_line;
 
 const MOST_ERRORS_SHOWN: usize = 20;
 
-/// One line on how a subordinate is doing.
-pub fn describe(subordinate: &SubordinateStatus) -> String {
-    let SubordinateStatus { address, streams, bytes_behind, seconds_behind, .. } = subordinate;
-    let link = match (&subordinate.problem, subordinate.connected) {
-        (Some(problem), true) => format!("halted ({problem})"),
-        (Some(problem), false) => format!("not connected ({problem})"),
-        (None, true) => format!("connected, {streams} stream(s)"),
-        (None, false) => "connecting".into(),
-    };
-    let lag = match &subordinate.waiting_on {
-        Some(path) => format!("{} and {seconds_behind:.1} s behind, waiting on {path}", human_bytes(*bytes_behind)),
-        None if *seconds_behind > 0.0 => {
-            format!("{} and {seconds_behind:.1} s behind, in files that were passed over", human_bytes(*bytes_behind))
+pub fn render(status: &DaemonStatus) -> String {
+    let DaemonStatus { node_name, role, io_backend, data_dir, .. } = status;
+    let mut lines = vec![format!("{node_name}: {role}, {io_backend}, {data_dir}")];
+    if let Some(master) = &status.master {
+        let state = if master.connected { "connected" } else { "not connected" };
+        lines.push(format!("master {}: {state}", master.name));
+    } else if role == "subordinate" && status.pool.is_none() {
+        lines.push("no master has connected yet; ptsd logs the calls that it refuses".into());
+    }
+    lines.extend(status.pool.iter().flat_map(describe_pool).map(|line| line.text));
+    lines.extend(status.pool_transfers.iter().map(describe_transfer));
+    if status.scanning {
+        lines.push("the first scan is still running".into());
+    }
+    for subordinate in &status.subordinates {
+        lines.push(describe_subordinate(subordinate));
+        lines.push(describe_traffic(subordinate));
+        if let Some(bottleneck) = subordinate.bottleneck {
+            lines.push(format!("  bottleneck: {}", bottleneck.in_words()));
         }
-        None => "nothing to send".into(),
-    };
-    format!("subordinate {address}: {link}; {lag}")
+    }
+    lines.extend(describe_files(status));
+    lines.extend(latency_table(&status.latency));
+    lines.join("\n")
 }
 
 /// What a `pts wait` that timed out was waiting for.
-pub fn reasons_for_waiting(status: &Status) -> Vec<String> {
-    let own_fault = status.errors.iter().find(|error| error.subordinate.is_none());
-    status.subordinates.iter().map(describe).chain(own_fault.map(|error| error.cause.clone())).collect()
+pub fn reasons_for_waiting(status: &DaemonStatus) -> Vec<String> {
+    let mut reasons: Vec<_> = status.subordinates.iter().map(describe_subordinate).collect();
+    if let Some(own_error) = status.errors.iter().find(|error| error.subordinate.is_none()) {
+        reasons.push(own_error.cause.clone());
+    }
+    reasons
 }
 
-/// Lines on this worker and its pool, each with whether it is bad news.
-pub fn describe_pool(pool: &Presence) -> Vec<(String, bool)> {
-    let post = if pool.is_planner { ", and the planner" } else { "" };
-    let mut lines =
-        vec![(format!("pool: this worker is {}{post}; {} free", pool.state, human_bytes(pool.free_bytes)), false)];
-    lines.extend(pool.problem.iter().map(|problem| (format!("  {}", one_line(problem)), true)));
-    if let Some(progress) = &pool.progress {
-        let Progress {
-            workers_up,
-            workers_down,
-            tables,
-            tables_short_of_copies: short,
-            tables_unreadable: unreadable,
-            ..
-        } = progress;
-        let health = format!(
-            "  {workers_up} worker(s) up, {workers_down} down; {tables} table(s), {short} short of copies, {unreadable} unreadable"
-        );
-        let [moved, left, rate] =
-            [progress.bytes_moved, progress.bytes_left, progress.bytes_per_second].map(human_bytes);
-        lines.push((health, workers_down + short > 0));
-        lines.push(match (&progress.stall, progress.bytes_left) {
-            (Some(stall), _) => (format!("  {left} to move, stalled: {}", one_line(stall)), true),
-            (None, 0) => (format!("  nothing to move; {moved} moved so far"), false),
-            (None, _) => (format!("  {left} to move at {rate}/s; {moved} moved so far"), false),
-        });
+fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
+    let link = match &subordinate.problem {
+        Some(problem) if subordinate.connected => format!("halted ({problem})"),
+        Some(problem) => format!("not connected ({problem})"),
+        None if subordinate.connected => format!("connected, {} stream(s)", subordinate.streams),
+        None => "connecting".into(),
+    };
+    let behind = format!("{} and {:.1} s behind", human_bytes(subordinate.bytes_behind), subordinate.seconds_behind);
+    let lag = match &subordinate.waiting_on {
+        Some(path) => format!("{behind}, waiting on {path}"),
+        None if subordinate.seconds_behind > 0.0 => format!("{behind}, in files that were passed over"),
+        None => "nothing to send".into(),
+    };
+    format!("subordinate {}: {link}; {lag}", subordinate.address)
+}
+
+fn describe_traffic(subordinate: &SubordinateStatus) -> String {
+    format!(
+        "  now {}/s ({}/s on the wire); so far {} ({} on the wire)",
+        human_bytes(subordinate.raw_bytes_per_second),
+        human_bytes(subordinate.wire_bytes_per_second),
+        human_bytes(subordinate.raw_bytes),
+        human_bytes(subordinate.wire_bytes)
+    )
+}
+
+pub struct StatusLine {
+    pub text: String,
+    /// Whether the line tells of something that needs attention.
+    pub is_bad: bool,
+}
+
+/// Describes this worker and its pool.
+pub fn describe_pool(worker: &Presence) -> Vec<StatusLine> {
+    let post = if worker.is_planner { ", and the planner" } else { "" };
+    let text = format!("pool: this worker is {}{post}; {} free", worker.state, human_bytes(worker.free_bytes));
+    let mut lines = vec![StatusLine { text, is_bad: false }];
+    if let Some(problem) = &worker.problem {
+        lines.push(StatusLine { text: format!("  {}", one_line(problem)), is_bad: true });
+    }
+    if let Some(pool) = &worker.progress {
+        lines.push(describe_health(pool));
+        lines.push(describe_moves(pool));
     }
     lines
+}
+
+fn describe_health(pool: &Progress) -> StatusLine {
+    let text = format!(
+        "  {} worker(s) up, {} down; {} table(s), {} short of copies, {} unreadable",
+        pool.workers_up, pool.workers_down, pool.tables, pool.tables_short_of_copies, pool.tables_unreadable
+    );
+    StatusLine { text, is_bad: pool.workers_down > 0 || pool.tables_short_of_copies > 0 }
+}
+
+fn describe_moves(pool: &Progress) -> StatusLine {
+    let moved = human_bytes(pool.bytes_moved);
+    let left = human_bytes(pool.bytes_left);
+    let text = match &pool.stall {
+        Some(stall) => format!("  {left} to move, stalled: {}", one_line(stall)),
+        None if pool.bytes_left == 0 => format!("  nothing to move; {moved} moved so far"),
+        None => format!("  {left} to move at {}/s; {moved} moved so far", human_bytes(pool.bytes_per_second)),
+    };
+    StatusLine { text, is_bad: pool.stall.is_some() }
 }
 
 fn describe_transfer(transfer: &TransferStatus) -> String {
@@ -76,45 +123,8 @@ fn describe_transfer(transfer: &TransferStatus) -> String {
     format!("  {verb} {}: {} stream(s), now {rate}/s, so far {so_far}{bottleneck}", transfer.to, transfer.streams)
 }
 
-pub fn micros(value: u64) -> String {
-    match value {
-        0..1000 => format!("{value} us"),
-        1000..1_000_000 => format!("{:.1} ms", value as f64 / 1e3),
-        _ => format!("{:.2} s", value as f64 / 1e6),
-    }
-}
-
-pub fn render(status: &Status) -> String {
-    let Status { node_name, role, io_backend, data_dir, .. } = status;
-    let mut lines = vec![format!("{node_name}: {role}, {io_backend}, {data_dir}")];
-    match &status.master {
-        Some(master) => lines.push(format!(
-            "master {}: {}",
-            master.name,
-            if master.connected { "connected" } else { "not connected" }
-        )),
-        None if role == "subordinate" && status.pool.is_none() => {
-            lines.push("no master has connected yet; ptsd logs the calls that it refuses".into())
-        }
-        None => {}
-    }
-    lines.extend(status.pool.iter().flat_map(describe_pool).map(|(line, _)| line));
-    lines.extend(status.pool_transfers.iter().map(describe_transfer));
-    if status.scanning {
-        lines.push("the first scan is still running".into());
-    }
-    for subordinate in &status.subordinates {
-        let [rate, wire_rate, raw, wire] = [
-            subordinate.raw_bytes_per_second,
-            subordinate.wire_bytes_per_second,
-            subordinate.raw_bytes,
-            subordinate.wire_bytes,
-        ]
-        .map(human_bytes);
-        lines.push(describe(subordinate));
-        lines.push(format!("  now {rate}/s ({wire_rate}/s on the wire); so far {raw} ({wire} on the wire)"));
-        lines.extend(subordinate.bottleneck.map(|bottleneck| format!("  bottleneck: {}", bottleneck.in_words())));
-    }
+fn describe_files(status: &DaemonStatus) -> Vec<String> {
+    let mut lines = Vec::new();
     for error in status.errors.iter().take(MOST_ERRORS_SHOWN) {
         let place = error.subordinate.as_ref().map(|address| format!(" (subordinate {address})")).unwrap_or_default();
         lines.push(format!("failing: {}{place}", error.cause));
@@ -123,25 +133,39 @@ pub fn render(status: &Status) -> String {
         lines.push(format!("failing: {} more, which --json lists", status.errors.len() - MOST_ERRORS_SHOWN));
     }
     if status.vanished_files > 0 {
-        lines.push(format!(
-            "{} file(s) vanished before they could be sent; sender.log names them",
-            status.vanished_files
-        ));
+        let count = status.vanished_files;
+        lines.push(format!("{count} file(s) vanished before they could be sent; sender.log names them"));
     }
     if status.kept_bytes > 0 {
-        lines
-            .push(format!("{} kept in .nzptskept, for a person to look at and remove", human_bytes(status.kept_bytes)));
+        let kept = human_bytes(status.kept_bytes);
+        lines.push(format!("{kept} kept in .nzptskept, for a person to look at and remove"));
     }
+    lines
+}
+
+/// The table has no lines at all until some stage has been measured.
+fn latency_table(latency: &Summaries) -> Vec<String> {
     let row =
-        |name: &str, [count, p50, p99, max]: [String; 4]| format!("{name:<14}{count:>10}{p50:>11}{p99:>11}{max:>11}");
-    let mut measured = status.latency.iter().filter(|(_, summary)| summary.count > 0).peekable();
-    if measured.peek().is_some() {
-        lines.extend([String::new(), row("stage", ["count", "p50", "p99", "max"].map(String::from))]);
+        |name: &str, [count, p50, p99, max]: [&str; 4]| format!("{name:<14}{count:>10}{p50:>11}{p99:>11}{max:>11}");
+    let mut lines = Vec::new();
+    for (stage, summary) in latency.iter().filter(|(_, summary)| summary.count > 0) {
+        if lines.is_empty() {
+            lines.push(String::new());
+            lines.push(row("stage", ["count", "p50", "p99", "max"]));
+        }
+        let count = summary.count.to_string();
+        let p50 = human_time(summary.p50_us);
+        let p99 = human_time(summary.p99_us);
+        let max = human_time(summary.max_us);
+        lines.push(row(stage.name(), [&count, &p50, &p99, &max]));
     }
-    for (stage, summary) in measured {
-        let figures =
-            [summary.count.to_string(), micros(summary.p50_us), micros(summary.p99_us), micros(summary.max_us)];
-        lines.push(row(stage.name(), figures));
+    lines
+}
+
+pub fn human_time(time_us: u64) -> String {
+    match time_us {
+        0..1000 => format!("{time_us} us"),
+        1000..1_000_000 => format!("{:.1} ms", time_us as f64 / 1e3),
+        _ => format!("{:.2} s", time_us as f64 / 1e6),
     }
-    lines.join("\n")
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::pool::{CatalogueChoice, PoolConfig};
-use super::values::{Address, Patterns, host_name};
+use super::values::{Address, ListenAddress, Patterns, host_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -70,13 +70,17 @@ pub struct Config {
     pub scrub_every: Option<Duration>,
     pub io_backend: BackendChoice,
     pub cpu_affinity: Affinity,
-    pub metrics_listen: Option<(Option<IpAddr>, u16)>,
+    pub metrics_listen: Option<ListenAddress>,
     pub pool: PoolConfig,
 }
 
 impl Config {
     pub fn is_master(&self) -> bool {
         !self.subordinates.is_empty()
+    }
+
+    pub fn listen_address(&self) -> ListenAddress {
+        ListenAddress { ip: self.listen, port: self.port }
     }
 
     /// Whether this is IBM's single-threaded mode, in which one thread reads and sends, on `PORT` alone.

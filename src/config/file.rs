@@ -127,7 +127,8 @@ impl ConfigFile {
         if value.is_empty() { None } else { Some(value) }
     }
 
-    /// Rewrites the parameter's first line, and leaves only the comments of its others. An empty value removes them all.
+    /// Rewrites the parameter's first line, and leaves only the comments of its others.
+    /// An empty value removes them all.
     pub fn set(&mut self, param: &Param, value: &str) -> Result<(), Invalid> {
         let mut unplaced = if value.is_empty() { None } else { Some(format_line(param, value)?) };
         for old in std::mem::take(&mut self.lines) {

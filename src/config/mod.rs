@@ -27,4 +27,4 @@ pub use params::{PARAMS, Param};
 pub use pool::{CatalogueChoice, PoolConfig};
 pub use random::random;
 pub use spelling::intended_name;
-pub use values::{Address, DEFAULT_PORT, Patterns, bandwidth, choice, number, parse_duration, unquoted};
+pub use values::{Address, DEFAULT_PORT, ListenAddress, Patterns, bandwidth, choice, number, parse_duration, unquoted};

@@ -9,7 +9,7 @@ use super::effective::{Affinity, BackendChoice, CodecChoice, Config, Level};
 use super::invalid::Invalid;
 use super::pool::{self, PoolConfig};
 use super::spelling::intended_name;
-use super::values::{self, Address, DEFAULT_PORT, Patterns, choice, host_name, number, switch};
+use super::values::{self, Address, DEFAULT_PORT, ListenAddress, Patterns, choice, host_name, number, switch};
 
 const DEFAULT_COMPRESSION_THREADS: &str = "4";
 const MOST_SUBORDINATES: usize = 32;
@@ -226,15 +226,15 @@ fn listen(text: &str) -> Result<Option<IpAddr>, String> {
 }
 
 /// Metrics are served to anyone, so other hosts get them only if an address says so.
-fn metrics_listen(text: &str) -> Result<(Option<IpAddr>, u16), String> {
+fn metrics_listen(text: &str) -> Result<ListenAddress, String> {
     let cure = |_| "use a port for this host alone, ADDRESS:PORT, or all:PORT for every address".to_owned();
     let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
-    let address = match host {
+    let ip = match host {
         _ if host.is_empty() || host.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
         _ if host.contains(':') && !host.starts_with('[') => return Err("write an IPv6 address like [::1]:9573".into()),
         _ => listen(host).map_err(cure)?,
     };
-    Ok((address, values::port(port).map_err(cure)?))
+    Ok(ListenAddress { ip, port: values::port(port).map_err(cure)? })
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //! Reads only the host's name.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
@@ -156,6 +156,25 @@ impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
         if host.contains(':') { write!(out, "[{host}]:{port}") } else { write!(out, "{host}:{port}") }
+    }
+}
+
+/// Where a daemon listens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ListenAddress {
+    /// `None` means every address.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl ListenAddress {
+    pub fn is_everywhere(self) -> bool {
+        self.ip.is_none_or(|ip| ip.is_unspecified())
+    }
+
+    /// Whether only one of the two can be listened on at a time.
+    pub fn collides_with(self, other: Self) -> bool {
+        self.port == other.port && (self.ip == other.ip || self.is_everywhere() || other.is_everywhere())
     }
 }
 

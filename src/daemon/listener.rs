@@ -1,7 +1,7 @@
-//! A listening socket that a reload can move.
+//! Listening TCP sockets, and how a reload moves one. Accepts connections, and hands each on.
 
-use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,26 +9,42 @@ use anyhow::{Result, anyhow};
 use tokio::net::TcpStream;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::Daemon;
+use crate::config::ListenAddress;
 use crate::link;
 
 /// An accept fails when the process is out of descriptors, and an immediate retry would only spin.
 pub const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// An address, or all of them, and a port.
-pub type Place = (Option<IpAddr>, u16);
+/// Starts a task for one connection, and returns at once.
+pub type OnConnection = Rc<dyn Fn(TcpStream, SocketAddr)>;
 
-/// What a listener is for.
-pub struct Service {
-    /// Starts a task for one connection.
-    pub answer: fn(Rc<Daemon>, TcpStream, SocketAddr),
-    /// The parameters that set its address and its port.
-    pub params: [&'static str; 2],
+/// Dropping a listener closes its socket, and leaves the connections that it accepted open.
+pub struct Listener {
+    address: ListenAddress,
+    accepting: JoinHandle<()>,
 }
 
-pub struct Listener {
-    place: Place,
-    accepting: JoinHandle<()>,
+impl Listener {
+    pub fn open(address: ListenAddress, on_connection: OnConnection) -> io::Result<Self> {
+        let socket = link::listen(address.ip, address.port)?;
+        let accepting = spawn_local(async move {
+            loop {
+                match socket.accept().await {
+                    Ok((stream, caller)) => on_connection(stream, caller),
+                    Err(_) => tokio::time::sleep(ACCEPT_RETRY_PAUSE).await,
+                }
+                // A flood of callers must not keep the thread's other tasks from running.
+                tokio::task::yield_now().await;
+            }
+        });
+        Ok(Self { address, accepting })
+    }
+
+    /// Unlike a drop, this returns only once the port is free.
+    async fn close(mut self) {
+        self.accepting.abort();
+        let _ = (&mut self.accepting).await;
+    }
 }
 
 impl Drop for Listener {
@@ -37,55 +53,66 @@ impl Drop for Listener {
     }
 }
 
-impl Service {
-    pub(super) fn open(&self, daemon: &Rc<Daemon>, place: Place) -> std::io::Result<Listener> {
-        let (listener, daemon, answer) = (link::listen(place.0, place.1)?, daemon.clone(), self.answer);
-        let accepting = spawn_local(async move {
-            loop {
-                match listener.accept().await {
-                    Ok((stream, caller)) => answer(daemon.clone(), stream, caller),
-                    Err(_) => tokio::time::sleep(ACCEPT_RETRY_PAUSE).await,
-                }
-                tokio::task::yield_now().await;
-            }
-        });
-        Ok(Listener { place, accepting })
+/// A listener whose address is set by parameters.
+pub struct MovableListener {
+    on_connection: OnConnection,
+    ip_param: &'static str,
+    port_param: &'static str,
+    current: Option<Listener>,
+}
+
+impl MovableListener {
+    /// A refusal names one of the two parameters in its cure.
+    pub fn new(on_connection: OnConnection, ip_param: &'static str, port_param: &'static str) -> Self {
+        Self { on_connection, ip_param, port_param, current: None }
     }
 
-    /// Moves or closes a listener. If the new place is refused, it stays where it was.
-    pub(super) async fn rebind(
-        &self,
-        current: &mut Option<Listener>,
-        daemon: &Rc<Daemon>,
-        place: Option<Place>,
-    ) -> Result<()> {
-        let old = current.as_ref().map(|listener| listener.place);
-        let Some((address, port)) = place.filter(|_| old != place) else {
-            current.take_if(|_| place.is_none());
+    pub fn close(&mut self) {
+        self.current = None;
+    }
+
+    /// `None` closes the listener. If the new address is refused, the listener stays where it was.
+    pub async fn move_to(&mut self, new: Option<ListenAddress>) -> Result<()> {
+        let old = self.current.as_ref().map(|listener| listener.address);
+        if new == old {
+            return Ok(());
+        }
+        let Some(new) = new else {
+            self.close();
             return Ok(());
         };
         // The same port on a wider or narrower address would collide with our own socket.
-        if let Some(mut listener) = current.take_if(|listener| listener.place.1 == port) {
-            listener.accepting.abort();
-            let _ = (&mut listener.accepting).await;
+        if let Some(colliding) = self.current.take_if(|listener| listener.address.port == new.port) {
+            colliding.close().await;
         }
-        let Err(error) = self.open(daemon, (address, port)).map(|listener| *current = Some(listener)) else {
-            return Ok(());
-        };
-        if let (None, Some(old)) = (&current, old) {
-            *current = self.open(daemon, old).ok();
+        match Listener::open(new, self.on_connection.clone()) {
+            Ok(listener) => {
+                self.current = Some(listener);
+                Ok(())
+            }
+            Err(error) => {
+                if self.current.is_none()
+                    && let Some(old) = old
+                {
+                    self.current = Listener::open(old, self.on_connection.clone()).ok();
+                }
+                Err(self.explain(new, &error))
+            }
         }
-        let [for_address, for_port] = self.params;
-        Err(match (error.kind(), address) {
-            (ErrorKind::AddrInUse, _) => anyhow!(
-                "port {port} is already in use; stop what uses it, or choose another with `ptsconfigure -param {for_port}=...`"
-            ),
-            (ErrorKind::AddrNotAvailable, Some(address)) => anyhow!(
-                "{for_address}={address} is not an address of this host; correct it, or clear it with `ptsconfigure -param {for_address}=`"
-            ),
-            _ => anyhow!(
-                "cannot listen on port {port}: {error}; choose another with `ptsconfigure -param {for_port}=...`"
-            ),
-        })
+    }
+
+    fn explain(&self, ListenAddress { ip, port }: ListenAddress, error: &io::Error) -> anyhow::Error {
+        let Self { ip_param, port_param, .. } = self;
+        let choose_another = format!("choose another with `ptsconfigure -param {port_param}=...`");
+        if error.kind() == ErrorKind::AddrInUse {
+            anyhow!("port {port} is already in use; stop what uses it, or {choose_another}")
+        } else if error.kind() == ErrorKind::AddrNotAvailable
+            && let Some(ip) = ip
+        {
+            let cure = format!("correct it, or clear it with `ptsconfigure -param {ip_param}=`");
+            anyhow!("{ip_param}={ip} is not an address of this host; {cure}")
+        } else {
+            anyhow!("cannot listen on port {port}: {error}; {choose_another}")
+        }
     }
 }

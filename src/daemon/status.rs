@@ -1,25 +1,29 @@
-//! A snapshot of the daemon. `pts status --json` prints it as it is.
+//! The daemon's status, which `pts status --json` prints as it is. Reads the daemon's state, the index and the disk.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Daemon;
+use super::state::Daemon;
+use crate::config::Home;
 use crate::engine::sink::RECEIVED;
 use crate::io::{PATHS, Paths, blocking};
 use crate::pool::worker::{Presence, TransferStatus};
-use crate::replication::master::{FileError, SubordinateStatus};
+use crate::replication::master::{FileError, Master, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{KnownVolumes, Refilled, Tree, kept_bytes};
 use crate::telemetry::latency::{Latencies, Summaries};
 use crate::wire::{RelPath, printable};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct DaemonStatus {
     pub version: String,
     pub node_name: String,
     pub node_id: String,
+    /// `master` or `subordinate`.
     pub role: String,
     pub io_backend: String,
     pub data_dir: String,
@@ -37,7 +41,7 @@ pub struct Status {
     pub received_wire_bytes: u64,
     pub latency: Summaries,
     pub zero_copy: Paths<u64>,
-    /// On a worker of a pool.
+    /// Only a worker of a pool has this part.
     pub pool: Option<Presence>,
     /// What this worker is sending to other workers and to readers.
     pub pool_transfers: Vec<TransferStatus>,
@@ -49,58 +53,120 @@ pub struct MasterStatus {
     pub connected: bool,
 }
 
-impl Daemon {
-    pub(super) async fn status(&self) -> Result<Status> {
-        let (home, node, is_master) = (self.home.clone(), self.node.borrow().clone(), self.is_master());
-        let data_dir = home.data_dir(&self.config.borrow());
-        let master = self.master.borrow().as_ref().map(|role| role.master.clone());
-        let (problem, connected) = (self.problem.borrow().clone(), self.subordinate.is_connected());
-        let (io_backend, uptime_seconds) =
-            (self.placement.borrow().backend.name().into(), self.started.elapsed().as_secs());
-        let pool = self.pool.borrow().as_ref().map(|role| role.presence());
-        let pool_transfers = self.pool.borrow().as_ref().map(|role| role.transfers()).unwrap_or_default();
-        let pool_problem = self.pool_problem.borrow().clone();
-        let faults = if is_master { Vec::new() } else { self.subordinate.faults() };
-        blocking(move || {
-            let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
-            let (subordinates, mut errors) =
-                master.as_ref().map_or(Ok(Default::default()), |master| master.status()).unwrap_or_else(|error| {
-                    (Vec::new(), vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))])
-                });
-            errors.extend(problem.map(|cause| own_error(&RelPath::ROOT, cause)));
-            errors.extend(faults.into_iter().map(|(path, cause)| own_error(&path, cause)));
-            if !is_master && errors.is_empty() {
-                let fallen = KnownVolumes::load(&home, Refilled::DataDir, &data_dir)
-                    .and_then(|volumes| Ok(volumes.check()?))
-                    .err();
-                errors.extend(fallen.map(|error| own_error(&RelPath::ROOT, format!("{error:#}"))));
+/// Copies what the main thread knows, and leaves the rest to a blocking thread, because a disk may hang.
+pub async fn read_status(daemon: &Daemon) -> DaemonStatus {
+    let inputs = StatusInputs::copy_from(daemon);
+    blocking(move || inputs.into_status()).await
+}
+
+/// What only the main thread may look at.
+struct StatusInputs {
+    home: Home,
+    data_dir: PathBuf,
+    node_name: String,
+    node_id: String,
+    io_backend: &'static str,
+    uptime_seconds: u64,
+    is_master: bool,
+    master: Option<Arc<Master>>,
+    is_master_connected: bool,
+    /// Why the master has stopped, or what the subordinate cannot write.
+    replication_errors: Vec<FileError>,
+    worker_problem: Option<String>,
+    pool: Option<Presence>,
+    pool_transfers: Vec<TransferStatus>,
+}
+
+impl StatusInputs {
+    fn copy_from(daemon: &Daemon) -> Self {
+        let mut replication_errors = Vec::new();
+        if let Some(problem) = daemon.master_problem.borrow().clone() {
+            replication_errors.push(own_error(&RelPath::ROOT, problem));
+        }
+        if !daemon.is_master() {
+            for (path, cause) in daemon.subordinate.faults() {
+                replication_errors.push(own_error(&path, cause));
             }
-            errors.extend(pool_problem.map(|cause| own_error(&RelPath::ROOT, cause)));
-            let following = Following::load(&home).ok().filter(|_| !is_master).unwrap_or_default();
-            let followed = following.master.map(|master| master.name).or(following.awaited);
-            Ok(Status {
-                version: env!("CARGO_PKG_VERSION").into(),
-                node_name: node.name,
-                node_id: node.id,
-                role: if is_master { "master" } else { "subordinate" }.into(),
-                io_backend,
-                data_dir: printable(data_dir.as_os_str().as_encoded_bytes()),
-                uptime_seconds,
-                scanning: master.as_ref().is_some_and(|master| master.is_cold()),
-                master: followed.map(|name| MasterStatus { name: printable(name), connected }),
-                subordinates,
-                errors,
-                kept_bytes: Tree::open(&data_dir).map_or(0, |tree| kept_bytes(&tree)),
-                vanished_files: master.map_or(0, |master| master.vanished_count()),
-                free_bytes: Tree::open(&data_dir).and_then(|tree| tree.space()).map_or(0, |(free, _)| free),
-                received_raw_bytes: RECEIVED.raw_bytes.load(Relaxed),
-                received_wire_bytes: RECEIVED.wire_bytes.load(Relaxed),
-                latency: Latencies::now().summaries(),
-                zero_copy: PATHS.snapshot(),
-                pool,
-                pool_transfers,
-            })
-        })
-        .await
+        }
+        let node = daemon.node.borrow();
+        let worker = daemon.worker.borrow();
+        Self {
+            home: daemon.home.clone(),
+            data_dir: daemon.data_dir(),
+            node_name: node.name.clone(),
+            node_id: node.id.clone(),
+            io_backend: daemon.placement().backend.name(),
+            uptime_seconds: daemon.started.elapsed().as_secs(),
+            is_master: daemon.is_master(),
+            master: daemon.master.borrow().as_ref().map(|role| role.master.clone()),
+            is_master_connected: daemon.subordinate.is_connected(),
+            replication_errors,
+            worker_problem: daemon.worker_problem.borrow().clone(),
+            pool: worker.as_ref().map(|role| role.presence()),
+            pool_transfers: worker.as_ref().map(|role| role.transfers()).unwrap_or_default(),
+        }
     }
+
+    fn into_status(mut self) -> DaemonStatus {
+        let (subordinates, mut errors) = self.read_index();
+        errors.append(&mut self.replication_errors);
+        if !self.is_master
+            && errors.is_empty()
+            && let Err(error) = self.check_mounted()
+        {
+            errors.push(own_error(&RelPath::ROOT, format!("{error:#}")));
+        }
+        if let Some(problem) = self.worker_problem.take() {
+            errors.push(own_error(&RelPath::ROOT, problem));
+        }
+        let tree = Tree::open(&self.data_dir).ok();
+        DaemonStatus {
+            master: self.followed_master(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            node_name: self.node_name,
+            node_id: self.node_id,
+            role: if self.is_master { "master" } else { "subordinate" }.into(),
+            io_backend: self.io_backend.into(),
+            data_dir: printable(self.data_dir.as_os_str().as_encoded_bytes()),
+            uptime_seconds: self.uptime_seconds,
+            scanning: self.master.as_ref().is_some_and(|master| master.is_cold()),
+            subordinates,
+            errors,
+            kept_bytes: tree.as_ref().map_or(0, kept_bytes),
+            vanished_files: self.master.map_or(0, |master| master.vanished_count()),
+            free_bytes: tree.and_then(|tree| tree.space().ok()).map_or(0, |(free_bytes, _)| free_bytes),
+            received_raw_bytes: RECEIVED.raw_bytes.load(Relaxed),
+            received_wire_bytes: RECEIVED.wire_bytes.load(Relaxed),
+            latency: Latencies::now().summaries(),
+            zero_copy: PATHS.snapshot(),
+            pool: self.pool,
+            pool_transfers: self.pool_transfers,
+        }
+    }
+
+    /// A running master's subordinates, and its failing files.
+    fn read_index(&self) -> (Vec<SubordinateStatus>, Vec<FileError>) {
+        let Some(master) = &self.master else { return Default::default() };
+        master.status().unwrap_or_else(|error| {
+            (Vec::new(), vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))])
+        })
+    }
+
+    fn check_mounted(&self) -> Result<()> {
+        Ok(KnownVolumes::load(&self.home, Refilled::DataDir, &self.data_dir)?.check()?)
+    }
+
+    fn followed_master(&self) -> Option<MasterStatus> {
+        if self.is_master {
+            return None;
+        }
+        let following = Following::load(&self.home).ok()?;
+        let name = following.master.map(|master| master.name).or(following.awaited)?;
+        Some(MasterStatus { name: printable(name), connected: self.is_master_connected })
+    }
+}
+
+/// An error of this node, as opposed to one of its subordinates.
+fn own_error(path: &RelPath, cause: String) -> FileError {
+    FileError { path: path.to_string(), cause, subordinate: None }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::result::CheckResult;
 use crate::config::Home;
-use crate::daemon::Status;
+use crate::daemon::DaemonStatus;
 use crate::daemon::control::{STATUS_PATIENCE, fetch_status};
 
 /// A subordinate that has just come up is dialled within this time.
@@ -44,7 +44,7 @@ pub(super) async fn check(home: &Home) -> Vec<CheckResult> {
     results
 }
 
-async fn fetch_status_after_redials(home: &Home) -> Result<Status> {
+async fn fetch_status_after_redials(home: &Home) -> Result<DaemonStatus> {
     let began = Instant::now();
     loop {
         let status = fetch_status(home, STATUS_PATIENCE).await?;

@@ -1,14 +1,14 @@
-//! Checks the home, its key, its ports and `DATA_DIR`. Reads the disk and `/proc`, and listens on the ports for a moment.
+//! Checks the home, its key, its ports and `DATA_DIR`.
+//! Reads the disk and `/proc`, and listens on the ports for a moment.
 
 use std::fs;
-use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::Access;
 
 use super::result::CheckResult;
 use super::space::check_space;
-use crate::config::{Config, Home};
+use crate::config::{Config, Home, ListenAddress};
 use crate::daemon::open_data_dir;
 use crate::io::sys::sysctl;
 use crate::store::{Tree, Walk};
@@ -21,12 +21,12 @@ const WANTED_QUEUED_EVENTS: u64 = 16_384;
 pub(super) fn check(home: &Home, config: &Config, daemon_pid: Option<&str>) -> Vec<CheckResult> {
     let mut results = vec![check_running(home, daemon_pid), check_key(home), check_port_is_reserved(config.port)];
     if daemon_pid.is_none() {
-        results.extend(failure_to_listen("PORT", config.listen, config.port));
-        if let Some((address, port)) = config.metrics_listen {
-            results.extend(failure_to_listen("METRICS_LISTEN", address, port));
+        results.extend(failure_to_listen("PORT", config.listen_address()));
+        if let Some(address) = config.metrics_listen {
+            results.extend(failure_to_listen("METRICS_LISTEN", address));
         }
     }
-    match open_data_dir(home, &home.data_dir(config)) {
+    match open_data_dir(home, config) {
         Ok(tree) => results.extend([check_data_dir(home, config, &tree), check_inotify(config, &tree)]),
         Err(error) => results.push(CheckResult::failure("DATA_DIR", error)),
     }
@@ -88,8 +88,8 @@ fn is_reserved(port: u16) -> bool {
     })
 }
 
-fn failure_to_listen(param: &str, address: Option<IpAddr>, port: u16) -> Option<CheckResult> {
-    let error = crate::link::listen(address, port).err()?;
+fn failure_to_listen(param: &str, ListenAddress { ip, port }: ListenAddress) -> Option<CheckResult> {
+    let error = crate::link::listen(ip, port).err()?;
     let cause = format!("ptsd could not listen on port {port}: {error}; change {param}, or free that port");
     Some(CheckResult::failure(param, cause))
 }

@@ -32,10 +32,9 @@ pub async fn examine(home: &Home, link_bytes_per_second: Option<u64>) -> Vec<Che
     results.extend(home::check(home, &config, daemon_pid));
     // A fault of the key has been reported with the home.
     if let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)) {
-        let keys = Arc::new(keys);
-        results.extend(links::check(home, &config, &keys, link_bytes_per_second).await);
+        results.extend(links::check(home, &config, &Arc::new(keys), link_bytes_per_second).await);
         if config.pool.catalogue.is_some() {
-            results.extend(pool::check(home, &config, keys).await);
+            results.extend(pool::check(home, &config).await);
         }
     }
     if daemon_pid.is_some() {

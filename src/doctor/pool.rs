@@ -1,21 +1,18 @@
 //! Checks the pool that this node belongs to. Reads the catalogue, and asks the workers.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 
 use super::result::CheckResult;
 use crate::config::{Config, Home};
-use crate::link::Keys;
-use crate::pool::Access;
+use crate::daemon::pool_access;
 use crate::pool::status::status;
 
-pub(super) async fn check(home: &Home, config: &Config, keys: Arc<Keys>) -> Vec<CheckResult> {
-    try_check(home, config, keys).await.unwrap_or_else(|error| vec![CheckResult::failure("pool", error)])
+pub(super) async fn check(home: &Home, config: &Config) -> Vec<CheckResult> {
+    try_check(home, config).await.unwrap_or_else(|error| vec![CheckResult::failure("pool", error)])
 }
 
-async fn try_check(home: &Home, config: &Config, keys: Arc<Keys>) -> Result<Vec<CheckResult>> {
-    let status = status(&Access::new(home, config, tokio::sync::watch::channel(keys).1, None)?.net()).await?;
+async fn try_check(home: &Home, config: &Config) -> Result<Vec<CheckResult>> {
+    let status = status(&pool_access(home, config)?.net()).await?;
     let up = status.workers.iter().filter(|worker| worker.state == "up").count();
     let down = status.workers.iter().filter(|worker| worker.state == "down").count();
     let short = status.tables.iter().filter(|table| table.failures_survivable < table.copies.into()).count();

@@ -1,4 +1,5 @@
-//! What `pts copy` shows: a progress bar, each failure, and the result. Writes to stdout and stderr, and reads the clock.
+//! What `pts copy` shows: a progress bar, each failure, and the result.
+//! Writes to stdout and stderr, and reads the clock.
 
 use std::time::Instant;
 

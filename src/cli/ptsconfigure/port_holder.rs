@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::IpAddr;
 
-use crate::config::Home;
+use crate::config::{Home, ListenAddress};
 use crate::daemon::running_pid;
 
 // These are columns of `/proc/net/tcp`.
@@ -14,18 +14,18 @@ const LISTENING_STATE: &str = "0A";
 
 /// Whether this home's own daemon is all that is in the way. `pts.conf` cannot tell, for it may have changed since
 /// the daemon read it.
-pub fn is_held_only_by_daemon(home: &Home, address: Option<IpAddr>, port: u16) -> bool {
+pub fn is_held_only_by_daemon(home: &Home, address: ListenAddress) -> bool {
     let Some(pid) = running_pid(home) else { return false };
     // A daemon that cannot be looked into is assumed to be the holder.
     let Ok(descriptors) = fs::read_dir(format!("/proc/{pid}/fd")) else { return true };
     let held: Vec<_> = descriptors.flatten().filter_map(|descriptor| fs::read_link(descriptor.path()).ok()).collect();
-    let inodes = inodes_in_the_way(&pid, address, port);
+    let inodes = inodes_in_the_way(&pid, address);
     !inodes.is_empty() && inodes.iter().all(|inode| held.contains(&format!("socket:[{inode}]").into()))
 }
 
-/// The inodes of the listening sockets that a listener on this address and port would collide with.
-fn inodes_in_the_way(pid: &str, address: Option<IpAddr>, port: u16) -> Vec<String> {
-    let port_suffix = format!(":{port:04X}");
+/// The inodes of the listening sockets that a listener on this address would collide with.
+fn inodes_in_the_way(pid: &str, address: ListenAddress) -> Vec<String> {
+    let port_suffix = format!(":{:04X}", address.port);
     let mut inodes = Vec::new();
     for table in ["tcp", "tcp6"] {
         let sockets = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
@@ -33,7 +33,7 @@ fn inodes_in_the_way(pid: &str, address: Option<IpAddr>, port: u16) -> Vec<Strin
             let columns: Vec<_> = socket.split_whitespace().collect();
             if columns[STATE_COLUMN] == LISTENING_STATE
                 && let Some(bound) = columns[LOCAL_ADDRESS_COLUMN].strip_suffix(&port_suffix)
-                && overlaps(address, bound)
+                && overlaps(address.ip, bound)
             {
                 inodes.push(columns[INODE_COLUMN].to_owned());
             }

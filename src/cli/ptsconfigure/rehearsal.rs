@@ -6,17 +6,14 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::daemon_user::as_daemons_user;
 use super::port_holder::is_held_only_by_daemon;
-use crate::config::{Config, Home, Invalid, Param};
-use crate::daemon::open_data_dir;
+use crate::config::{Config, Home, Invalid, ListenAddress, Param};
+use crate::daemon::{open_data_dir, pool_access};
 use crate::engine::Placement;
-use crate::link::Keys;
-use crate::pool::Access;
 
 pub struct Rehearsal<'a> {
     pub home: &'a Home,
@@ -61,7 +58,7 @@ impl Rehearsal<'_> {
             "DATA_DIR is one directory, and {} is none; to replicate several, mount them under one",
             path.display()
         );
-        open_data_dir(self.home, &path)?;
+        open_data_dir(self.home, self.config)?;
         Ok(())
     }
 
@@ -70,8 +67,7 @@ impl Rehearsal<'_> {
             return Ok(());
         }
         if self.is_any_assigned(&["POOL", "ETCD_CA", "ETCD_CERT", "ETCD_KEY", "ETCD_AUTH_FILE"]) {
-            let keys = Arc::new(Keys::new(&self.home.keys()?)?);
-            Access::new(self.home, self.config, tokio::sync::watch::channel(keys).1, None)?;
+            pool_access(self.home, self.config)?;
         }
         if self.is_any_assigned(&["POOL", "POOL_DIR", "DATA_DIR"]) {
             self.home.check_pool_dir(self.config)?;
@@ -80,54 +76,50 @@ impl Rehearsal<'_> {
         Ok(())
     }
 
-    /// The listeners whose ports are being set.
+    /// The listeners whose addresses or ports are being set.
     fn new_listeners(&self) -> Vec<NewListener> {
-        let param =
-            if self.is_any_assigned(&["LISTEN"]) && !self.is_any_assigned(&["PORT"]) { "LISTEN" } else { "PORT" };
-        let main = NewListener { param, address: self.config.listen, port: self.config.port };
-        let metrics =
-            self.config.metrics_listen.map(|(address, port)| NewListener { param: "METRICS_LISTEN", address, port });
-        [main].into_iter().chain(metrics).filter(|listener| self.is_any_assigned(&[listener.param])).collect()
+        let mut listeners = Vec::new();
+        if let Some(param) = ["PORT", "LISTEN"].into_iter().find(|param| self.is_any_assigned(&[param])) {
+            listeners.push(NewListener { param, address: self.config.listen_address() });
+        }
+        if self.is_any_assigned(&["METRICS_LISTEN"])
+            && let Some(address) = self.config.metrics_listen
+        {
+            listeners.push(NewListener { param: "METRICS_LISTEN", address });
+        }
+        listeners
     }
 
     fn try_listeners(&self) -> Result<()> {
         if self.is_any_assigned(&["LISTEN"]) {
             try_address("LISTEN", self.config.listen)?;
         }
-        let Some((metrics_address, metrics_port)) = self.config.metrics_listen else { return Ok(()) };
+        let Some(metrics) = self.config.metrics_listen else { return Ok(()) };
         if self.is_any_assigned(&["METRICS_LISTEN"]) {
-            try_address("METRICS_LISTEN", metrics_address)?;
+            try_address("METRICS_LISTEN", metrics.ip)?;
         }
-        let is_everywhere = |address: Option<IpAddr>| address.is_none_or(|address| address.is_unspecified());
-        let addresses_overlap = metrics_address == self.config.listen
-            || is_everywhere(metrics_address)
-            || is_everywhere(self.config.listen);
-        if self.is_any_assigned(&["METRICS_LISTEN", "LISTEN", "PORT"]) && addresses_overlap {
-            ensure!(metrics_port != self.config.port, "METRICS_LISTEN and PORT are both {metrics_port}; change one");
+        if self.is_any_assigned(&["METRICS_LISTEN", "LISTEN", "PORT"])
+            && metrics.collides_with(self.config.listen_address())
+        {
+            bail!("METRICS_LISTEN and PORT are both {}; change one", metrics.port);
         }
         Ok(())
     }
 
     fn try_privileged_ports(&self) -> Result<()> {
-        for listener in self.new_listeners() {
-            if listener.refusal() == Some(ErrorKind::PermissionDenied) {
-                bail!(
-                    "{} names port {}, which takes privileges; choose one from 1024 up",
-                    listener.param,
-                    listener.port
-                );
+        for NewListener { param, address } in self.new_listeners() {
+            if refusal_to_listen(address) == Some(ErrorKind::PermissionDenied) {
+                bail!("{param} names port {}, which takes privileges; choose one from 1024 up", address.port);
             }
         }
         Ok(())
     }
 
     fn try_ports_are_free(&self) -> Result<()> {
-        for listener in self.new_listeners() {
-            let NewListener { param, address, port } = listener;
-            if listener.refusal() == Some(ErrorKind::AddrInUse) && !is_held_only_by_daemon(self.home, address, port) {
-                bail!(
-                    "port {port} is already in use; stop what uses it, or choose another with `ptsconfigure -param {param}=...`"
-                );
+        for NewListener { param, address } in self.new_listeners() {
+            if refusal_to_listen(address) == Some(ErrorKind::AddrInUse) && !is_held_only_by_daemon(self.home, address) {
+                let cure = format!("stop what uses it, or choose another with `ptsconfigure -param {param}=...`");
+                bail!("port {} is already in use; {cure}", address.port);
             }
         }
         Ok(())
@@ -135,18 +127,15 @@ impl Rehearsal<'_> {
 }
 
 struct NewListener {
+    /// The parameter that a refusal names.
     param: &'static str,
-    /// `None` means every address.
-    address: Option<IpAddr>,
-    port: u16,
+    address: ListenAddress,
 }
 
-impl NewListener {
-    /// Tries to listen, and returns why the kernel refuses, if it does.
-    fn refusal(&self) -> Option<ErrorKind> {
-        let address = self.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        TcpListener::bind((address, self.port)).err().map(|error| error.kind())
-    }
+/// Tries to listen, and returns why the kernel refuses, if it does.
+fn refusal_to_listen(address: ListenAddress) -> Option<ErrorKind> {
+    let ip = address.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    TcpListener::bind((ip, address.port)).err().map(|error| error.kind())
 }
 
 fn try_address(param: &str, address: Option<IpAddr>) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::daemon::Status;
+use crate::daemon::DaemonStatus;
 use crate::telemetry::Rate;
 use crate::telemetry::latency::{Latencies, Summaries};
 
@@ -12,7 +12,7 @@ const CHART_SECONDS: usize = 400;
 
 /// The latest status, and what only a series of them shows.
 pub struct StatusHistory {
-    pub status: Status,
+    pub status: DaemonStatus,
     /// Why the status is stale, if it is.
     pub trouble: Option<String>,
     pub receiving_raw_bytes_per_second: u64,
@@ -26,7 +26,7 @@ pub struct StatusHistory {
 }
 
 impl StatusHistory {
-    pub fn new(status: Status) -> Self {
+    pub fn new(status: DaemonStatus) -> Self {
         Self {
             status,
             trouble: None,
@@ -39,7 +39,7 @@ impl StatusHistory {
         }
     }
 
-    pub fn add(&mut self, now: Instant, status: Status, latencies: Latencies) {
+    pub fn add(&mut self, now: Instant, status: DaemonStatus, latencies: Latencies) {
         // A daemon that has restarted counts from zero, so its histograms cannot be compared with the earlier ones.
         let may_have_restarted = self.trouble.is_some() || status.uptime_seconds < self.status.uptime_seconds;
         if may_have_restarted {

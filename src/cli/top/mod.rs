@@ -16,7 +16,7 @@ use history::StatusHistory;
 
 use super::foreground::Interruption;
 use crate::config::{Home, Invalid};
-use crate::daemon::Status;
+use crate::daemon::DaemonStatus;
 use crate::daemon::control::{STATUS_PATIENCE, fetch_latencies, fetch_status};
 use crate::telemetry::latency::Latencies;
 
@@ -59,7 +59,7 @@ async fn watch(home: &Home, mut history: StatusHistory, terminal: &mut ratatui::
     }
 }
 
-async fn fetch_after(home: &Home, pause: Duration) -> Result<(Status, Latencies)> {
+async fn fetch_after(home: &Home, pause: Duration) -> Result<(DaemonStatus, Latencies)> {
     tokio::time::sleep(pause).await;
     let status = fetch_status(home, REFRESH_PATIENCE).await?;
     let latencies = fetch_latencies(home).await?;

@@ -10,8 +10,8 @@ use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparklin
 
 use super::history::StatusHistory;
 use super::words::{rate, ratio, sentences};
-use crate::cli::status::micros;
-use crate::daemon::Status;
+use crate::cli::status::human_time;
+use crate::daemon::DaemonStatus;
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
 use crate::telemetry::latency::Summary;
@@ -68,7 +68,7 @@ fn section(heading: String) -> Block<'static> {
     Block::new().borders(Borders::TOP).title(heading)
 }
 
-fn title(status: &Status) -> Line<'static> {
+fn title(status: &DaemonStatus) -> Line<'static> {
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds));
     Line::from(vec![
         status.node_name.clone().bold(),
@@ -110,7 +110,13 @@ fn latency_rows(history: &StatusHistory) -> Vec<[String; 5]> {
 }
 
 fn latency_row(name: String, summary: &Summary) -> [String; 5] {
-    [name, summary.count.to_string(), micros(summary.p50_us), micros(summary.p99_us), micros(summary.max_us)]
+    [
+        name,
+        summary.count.to_string(),
+        human_time(summary.p50_us),
+        human_time(summary.p99_us),
+        human_time(summary.max_us),
+    ]
 }
 
 fn chart(history: &StatusHistory, width: usize) -> Sparkline<'static> {

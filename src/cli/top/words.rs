@@ -5,7 +5,7 @@ use ratatui::text::Line;
 
 use super::history::StatusHistory;
 use crate::cli::status::describe_pool;
-use crate::daemon::Status;
+use crate::daemon::DaemonStatus;
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::human_bytes;
 
@@ -36,8 +36,8 @@ pub fn sentences(history: &StatusHistory) -> Vec<Line<'static>> {
         };
         lines.push(line.into());
     }
-    for (line, is_bad) in status.pool.iter().flat_map(describe_pool) {
-        lines.push(if is_bad { line.red().into() } else { line.into() });
+    for line in status.pool.iter().flat_map(describe_pool) {
+        lines.push(if line.is_bad { line.text.red().into() } else { line.text.into() });
     }
     let raw = history.receiving_raw_bytes_per_second;
     let wire = history.receiving_wire_bytes_per_second;
@@ -62,7 +62,7 @@ fn about_subordinate(peer: &SubordinateStatus) -> Line<'static> {
     format!("Bottleneck to {name}: none, it is {state}").green().into()
 }
 
-fn about_files(status: &Status) -> Vec<Line<'static>> {
+fn about_files(status: &DaemonStatus) -> Vec<Line<'static>> {
     let mut lines = Vec::new();
     for error in status.errors.iter().take(MOST_ERRORS_SHOWN) {
         lines.push(format!("Failing: {}", error.cause).red().into());

@@ -10,7 +10,8 @@ use super::requests::{
     AsJson, AwaitPaths, AwaitReload, FollowMaster, PrunePaths, ReadDataDir, ReadLatencies, ReadStatus, ReadyForSignal,
     VerifyPaths,
 };
-use crate::daemon::Daemon;
+use crate::daemon::state::Daemon;
+use crate::daemon::status::read_status;
 use crate::replication::master::{Client, Finding, Master};
 use crate::replication::subordinate::Following;
 use crate::telemetry::latency::Latencies;
@@ -20,9 +21,9 @@ const MASTER_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) async fn answer(daemon: &Daemon, call: &Call, updates: mpsc::Sender<Update>) -> Result<Answer> {
     route!(call, {
-        ReadStatus => AsJson(daemon.status().await?),
+        ReadStatus => AsJson(read_status(daemon).await),
         ReadLatencies => Latencies::now(),
-        ReadDataDir => daemon.home.data_dir(&daemon.config.borrow()).into_os_string(),
+        ReadDataDir => daemon.data_dir().into_os_string(),
         AwaitPaths { paths }, responder => {
             let client = UpdateSender { responder, updates };
             on_master(daemon, move |master| master.wait(&paths, &client)).await?
@@ -92,7 +93,7 @@ async fn await_master(daemon: &Daemon) -> Result<Arc<Master>> {
         {
             return Ok(role.master.clone());
         }
-        if let Some(problem) = &*daemon.problem.borrow() {
+        if let Some(problem) = &*daemon.master_problem.borrow() {
             bail!("{problem}");
         }
         tokio::time::sleep(MASTER_POLL_INTERVAL).await;

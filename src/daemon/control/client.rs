@@ -1,4 +1,5 @@
-//! A command's end of the control socket. Talks on the socket, reads the clock and the pid file, and signals the daemon.
+//! A command's end of the control socket.
+//! Talks on the socket, reads the clock and the pid file, and signals the daemon.
 
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use super::requests::{AsJson, AwaitReload, DaemonService, ReadLatencies, ReadSta
 use super::socket::{self, MOST_REQUEST_BYTES};
 use crate::config::Home;
 use crate::daemon::lock::running_pid;
-use crate::daemon::status::Status;
+use crate::daemon::status::DaemonStatus;
 use crate::link::{self, CallError, Link};
 use crate::telemetry::latency::Latencies;
 use crate::wire::request::{Call, Request};
@@ -58,7 +59,7 @@ pub async fn ask_with_updates<R: Request<Service = DaemonService>>(
     }
 }
 
-pub async fn fetch_status(home: &Home, patience: Duration) -> Result<Status> {
+pub async fn fetch_status(home: &Home, patience: Duration) -> Result<DaemonStatus> {
     match ask(home, &ReadStatus, Some(Instant::now() + patience)).await {
         Ok(AsJson(status)) => Ok(status),
         Err(error) if error.is::<TimedOut>() => Err(error.context("ptsd is running but does not answer")),

@@ -9,4 +9,4 @@ mod server;
 mod socket;
 
 pub use client::{STATUS_PATIENCE, TimedOut, ask, ask_with_updates, fetch_latencies, fetch_status, reload};
-pub(super) use server::ControlSocket as Socket;
+pub(super) use server::ControlSocket;

@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use crate::daemon::status::Status;
+use crate::daemon::status::DaemonStatus;
 use crate::replication::master::{Finding, PruneTerms};
 use crate::telemetry::latency::Latencies;
 use crate::wire::RelPath;
@@ -19,7 +19,7 @@ pub enum DaemonService {}
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadStatus;
-request!(DaemonService: ReadStatus => AsJson<Status>);
+request!(DaemonService: ReadStatus => AsJson<DaemonStatus>);
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadLatencies;

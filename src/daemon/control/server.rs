@@ -13,8 +13,8 @@ use tokio::task::spawn_local;
 
 use super::answers::answer;
 use super::socket::{self, MOST_REQUEST_BYTES};
-use crate::daemon::Daemon;
 use crate::daemon::listener::ACCEPT_RETRY_PAUSE;
+use crate::daemon::state::Daemon;
 use crate::link;
 
 /// With this many updates unsent, a command that is slow to read holds up the work that makes them.
@@ -24,7 +24,7 @@ const MOST_QUEUED_UPDATES: usize = 256;
 pub struct ControlSocket(PathBuf);
 
 impl ControlSocket {
-    pub(in crate::daemon) fn serve(daemon: Rc<Daemon>) -> Result<Self> {
+    pub fn serve(daemon: Rc<Daemon>) -> Result<Self> {
         let path = socket::path(&daemon.home);
         // A daemon that was killed has left its socket behind.
         let _ = fs::remove_file(&path);

@@ -5,13 +5,13 @@
 use anyhow::Result;
 
 use super::page::MetricsPage;
-use crate::daemon::status::Status;
+use crate::daemon::status::DaemonStatus;
 use crate::pool::records::Progress;
 use crate::pool::worker::Presence;
 use crate::replication::master::SubordinateStatus;
 use crate::telemetry::latency::Latencies;
 
-pub fn render(status: &Status, latencies: &Latencies) -> Result<String> {
+pub fn render(status: &DaemonStatus, latencies: &Latencies) -> Result<String> {
     let mut page = MetricsPage::default();
     add_daemon(&mut page, status);
     for subordinate in &status.subordinates {
@@ -29,8 +29,8 @@ pub fn render(status: &Status, latencies: &Latencies) -> Result<String> {
     page.into_text()
 }
 
-fn add_daemon(page: &mut MetricsPage, status: &Status) {
-    let Status { version, node_name, role, io_backend, .. } = status;
+fn add_daemon(page: &mut MetricsPage, status: &DaemonStatus) {
+    let DaemonStatus { version, node_name, role, io_backend, .. } = status;
     let labels = [("version", &**version), ("node", node_name), ("role", role), ("io_backend", io_backend)];
     page.number("info", "This daemon.", &labels, 1.0);
     page.count("uptime_seconds", "Time since the daemon started.", status.uptime_seconds);

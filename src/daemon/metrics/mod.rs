@@ -3,7 +3,6 @@
 mod figures;
 mod page;
 
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,11 +16,10 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
-use super::Daemon;
-use super::listener::Service;
+use super::listener::OnConnection;
+use super::state::Daemon;
+use super::status::read_status;
 use crate::telemetry::latency::Latencies;
-
-pub const SERVICE: Service = Service { answer: start_answering, params: ["METRICS_LISTEN"; 2] };
 
 // Anyone may call, so callers are few, brief, and served one at a time.
 static CALLERS: Semaphore = Semaphore::const_new(64);
@@ -29,8 +27,10 @@ static SCRAPES: Semaphore = Semaphore::const_new(1);
 const PATIENCE: Duration = Duration::from_secs(10);
 const MOST_REQUEST_BYTES: usize = 16 << 10;
 
-fn start_answering(daemon: Rc<Daemon>, stream: TcpStream, _: SocketAddr) {
-    tokio::task::spawn_local(answer(daemon, stream));
+pub fn on_connection(daemon: Rc<Daemon>) -> OnConnection {
+    Rc::new(move |stream, _| {
+        tokio::task::spawn_local(answer(daemon.clone(), stream));
+    })
 }
 
 async fn answer(daemon: Rc<Daemon>, stream: TcpStream) -> Result<()> {
@@ -56,5 +56,5 @@ async fn respond(daemon: &Daemon, request: Request<Incoming>) -> hyper::http::Re
 
 async fn scrape(daemon: &Daemon) -> Result<String> {
     let _permit = SCRAPES.acquire().await?;
-    figures::render(&daemon.status().await?, &Latencies::now())
+    figures::render(&read_status(daemon).await, &Latencies::now())
 }

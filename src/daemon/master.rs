@@ -1,0 +1,114 @@
+//! Starts, restarts and stops the daemon's role as a master. Opens `DATA_DIR`, and starts the engine's threads.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+use super::preflight::{CheckedConfig, open_data_dir};
+use super::state::Daemon;
+use crate::config::Address;
+use crate::engine::Pipeline;
+use crate::engine::source::Totals;
+use crate::replication::master::{Dialling, Role};
+use crate::store::Tree;
+
+pub struct MasterSupervisor {
+    daemon: Rc<Daemon>,
+    /// Sessions watch this channel for a new pipeline. Only a master has one.
+    pipelines: Option<watch::Sender<Arc<Pipeline>>>,
+    /// The counters outlive the role, so that a restart of the role does not reset the metrics.
+    totals: HashMap<Address, Arc<Totals>>,
+}
+
+impl MasterSupervisor {
+    pub fn new(daemon: Rc<Daemon>) -> Self {
+        Self { daemon, pipelines: None, totals: HashMap::new() }
+    }
+
+    /// Builds the pipeline that the new parameters call for, if they call for a master. No session uses it yet.
+    pub fn build_pipeline(&self, new: &CheckedConfig) -> Result<Option<Arc<Pipeline>>> {
+        if !new.config.is_master() {
+            return Ok(None);
+        }
+        let previous = self.pipelines.as_ref().map(|pipelines| pipelines.borrow().clone());
+        Ok(Some(Arc::new(Pipeline::new(&new.config, &new.placement, previous.as_deref())?)))
+    }
+
+    /// Switches to what [`Self::build_pipeline`] returned, and to the parameters in force.
+    pub async fn apply(&mut self, pipeline: Option<Arc<Pipeline>>, data_dir: Tree) -> Result<()> {
+        self.daemon.master_problem.replace(None);
+        let Some(pipeline) = pipeline else {
+            self.pipelines = None;
+            return Ok(());
+        };
+        match &self.pipelines {
+            Some(pipelines) => pipelines.send_modify(|current| *current = pipeline),
+            None => self.pipelines = Some(watch::Sender::new(pipeline)),
+        }
+        self.start_and_configure(data_dir).await
+    }
+
+    /// Starts the role unless it runs already, and gives it the parameters in force.
+    async fn start_and_configure(&mut self, data_dir: Tree) -> Result<()> {
+        let Some(pipelines) = &self.pipelines else { return Ok(()) };
+        let daemon = &self.daemon;
+        let config = daemon.config();
+        if daemon.master.borrow().is_none() {
+            let dialling = Dialling {
+                node: daemon.node.subscribe(),
+                keys: daemon.keys.subscribe(),
+                pipelines: pipelines.subscribe(),
+            };
+            let role = Role::start(&daemon.home, data_dir, &config, dialling).await?;
+            daemon.master.replace(Some(role));
+        }
+        if let Some(role) = &mut *daemon.master.borrow_mut() {
+            role.configure(&config, &mut self.totals);
+        }
+        Ok(())
+    }
+
+    pub async fn stop(&self) {
+        let Some(role) = self.daemon.master.take() else { return };
+        if let Err(error) = role.stop().await {
+            tracing::error!("{error:#}");
+            self.daemon.master_problem.replace(Some(format!("{error:#}")));
+        }
+    }
+
+    /// Stops a master whose `DATA_DIR` was swapped or whose index failed. The next call starts it again.
+    pub async fn supervise(&mut self) {
+        let is_healthy = self.daemon.master.borrow().as_ref().map(|role| self.look_at(role));
+        match is_healthy {
+            Some(false) => self.stop().await,
+            None if self.daemon.is_master() => self.restart().await,
+            _ => {}
+        }
+    }
+
+    /// Samples the role's rates, notes a recovery, and returns whether the role is healthy.
+    fn look_at(&self, role: &Role) -> bool {
+        if role.master.has_saved_first_scan() && self.daemon.master_problem.take().is_some() {
+            tracing::warn!("replication has started again");
+        }
+        role.master.sample_rates();
+        role.is_healthy()
+    }
+
+    async fn restart(&mut self) {
+        let outcome = match open_data_dir(&self.daemon.home, &self.daemon.config()) {
+            Ok(data_dir) => self.start_and_configure(data_dir).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = outcome {
+            let problem = format!("{error:#}");
+            let previous = self.daemon.master_problem.replace(Some(problem.clone()));
+            if previous.as_ref() != Some(&problem) {
+                tracing::warn!("{problem}");
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Answers other nodes on `PORT` and the sender ports, and hands each connection to what its hello asks for.
+//! Talks on the network, and opens `DATA_DIR`.
+//!
+//! To serve a new kind of connection, give its hello an arm in [`PeerServer::serve`].
+
+mod admission;
+mod sender_ports;
+mod strangers;
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_local;
+
+use admission::{free_bytes_for, refuse_if_master};
+use sender_ports::{HeldPorts, SenderPorts};
+use strangers::Strangers;
+
+use super::listener::OnConnection;
+use super::preflight::open_data_dir;
+use super::state::Daemon;
+use crate::config::{Config, random};
+use crate::copy::{Host, Space};
+use crate::engine::{End, Switchboard};
+use crate::link::{self, Caller, GREETING_PATIENCE, PublicKey};
+use crate::pool::worker::Reception;
+use crate::replication::requests::Replicate;
+use crate::replication::subordinate::open_volumes;
+use crate::wire::copy::{Pull, Push};
+use crate::wire::hello::{AttachStream, OpenPorts, Probe, ProbeReport, ReadClock, Token};
+use crate::wire::request::{Call, Responder, route};
+use crate::wire::{Timestamp, printable};
+
+const MOST_COPIES: usize = 64;
+
+pub struct PeerServer {
+    daemon: Rc<Daemon>,
+    strangers: Strangers,
+    switchboard: Switchboard,
+    sender_ports: SenderPorts,
+    replication: RefCell<Option<ReplicationPorts>>,
+    copy_permits: Semaphore,
+    /// Tells this process from any other, so that a doctor notices one node under two addresses.
+    process: Token,
+}
+
+/// The master's session, and the sender ports that stay open for it.
+struct ReplicationPorts {
+    session: Token,
+    held: HeldPorts,
+}
+
+impl PeerServer {
+    pub fn new(daemon: Rc<Daemon>) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            daemon,
+            strangers: Strangers::default(),
+            switchboard: Switchboard::default(),
+            sender_ports: SenderPorts::default(),
+            replication: RefCell::default(),
+            copy_permits: Semaphore::new(MOST_COPIES),
+            process: random()?,
+        }))
+    }
+
+    pub fn on_connection(self: &Rc<Self>) -> OnConnection {
+        let server = self.clone();
+        Rc::new(move |stream, address| {
+            spawn_local(server.clone().answer(stream, address.ip().to_canonical()));
+        })
+    }
+
+    async fn answer(self: Rc<Self>, stream: TcpStream, ip: IpAddr) {
+        let keys = self.daemon.keys.borrow().clone();
+        let (mut caller, hello) = match self.strangers.authenticate(stream, &keys).await {
+            Ok(greeted) => greeted,
+            Err(error) => return self.note_failed_handshake(ip, &error),
+        };
+        // A data stream takes its connection along to another thread, so it cannot be refused like the others.
+        if let Ok(Some((request, responder))) = hello.open() {
+            return self.attach_stream(caller, request, responder).await;
+        }
+        if let Err(error) = self.serve(&mut caller, &hello, ip).await
+            && !caller.is_accepted()
+        {
+            self.strangers.complain(ip, format_args!("{error:#}"));
+            caller.refuse(error).await;
+        }
+    }
+
+    fn note_failed_handshake(&self, ip: IpAddr, error: &anyhow::Error) {
+        // Only another pts has a wrong key or another protocol. A port scan does not belong in the status.
+        let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+        if matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::Unsupported)) {
+            self.daemon.subordinate.troubles.note_refusal(format!("a call from {ip} was refused: {error}"));
+        }
+        self.strangers.complain(ip, error);
+    }
+
+    /// Hands the connection to whatever its hello is for. The pool's worker knows its own hellos, so it comes last.
+    async fn serve(self: &Rc<Self>, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
+        let key = caller.key.clone();
+        if let Some((request, responder)) = hello.open()? {
+            self.serve_replication(caller, request, responder).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.open_ports(caller, request, responder).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.serve_probe(caller, request, responder).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.while_key_holds(key, self.serve_push(caller, request, responder, ip)).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.while_key_holds(key, self.serve_pull(caller, request, responder)).await
+        } else {
+            self.while_key_holds(key, self.serve_pool(caller, hello, ip)).await
+        }
+    }
+
+    /// Returns when a reload has taken this key out of `set.key`.
+    async fn key_withdrawn(&self, key: Option<PublicKey>) {
+        let mut keys = self.daemon.keys.subscribe();
+        // The wait fails only if the sender is dropped, and `self` keeps the sender alive.
+        let _ = keys.wait_for(|keys| key.as_ref().is_none_or(|key| !keys.accepts(key))).await;
+    }
+
+    async fn while_key_holds(&self, key: Option<PublicKey>, serving: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            served = serving => served,
+            () = self.key_withdrawn(key) => bail!("its key was withdrawn"),
+        }
+    }
+
+    async fn attach_stream(&self, caller: Caller, request: AttachStream, responder: Responder<AttachStream>) {
+        let number = request.number;
+        let may_be_clear = !self.daemon.config().encryption;
+        if let Err(error) = self.switchboard.connect(caller, request, responder, may_be_clear).await
+            && error.kind() == ErrorKind::InvalidData
+        {
+            tracing::warn!("dropped stream {number}, whose frames will be sent again: {error}");
+        }
+    }
+
+    async fn serve_replication(
+        &self,
+        caller: &mut Caller,
+        Replicate { master, via, runs }: Replicate,
+        responder: Responder<Replicate>,
+    ) -> Result<()> {
+        let daemon = &self.daemon;
+        refuse_if_master(daemon, &master)?;
+        let node = daemon.node.borrow().clone();
+        let name = printable(&master.name);
+        let session = random()?;
+        let admitted = match daemon.subordinate.admit(&master, via, &runs, &daemon.data_dir(), daemon.receivers()).await
+        {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                daemon.subordinate.troubles.note_refusal(format!("the master {name} was refused: {error:#}"));
+                return Err(error);
+            }
+        };
+        let key_withdrawn = self.key_withdrawn(caller.key.clone());
+        let _listed = self.switchboard.list(session, End::Sink(admitted.sink.clone()));
+        self.replication.replace(Some(ReplicationPorts { session, held: HeldPorts::default() }));
+        tracing::info!("master {name} connected");
+        let ended = admitted.serve(caller, responder, node, session, key_withdrawn).await;
+        tracing::info!("the session with master {name} ended: {ended:#}");
+        // A later session may have taken this one's place already.
+        self.replication.borrow_mut().take_if(|ports| ports.session == session);
+        Ok(())
+    }
+
+    async fn open_ports(
+        self: &Rc<Self>,
+        caller: &mut Caller,
+        OpenPorts { session, count }: OpenPorts,
+        responder: Responder<OpenPorts>,
+    ) -> Result<()> {
+        let numbers = match &mut *self.replication.borrow_mut() {
+            Some(ports) if ports.session == session => {
+                ports.held = self.hold_ports(count);
+                ports.held.stream_numbers()
+            }
+            _ => bail!("the session is not known here"),
+        };
+        caller.accept(responder, &numbers).await?;
+        Ok(())
+    }
+
+    fn hold_ports(self: &Rc<Self>, count: u8) -> HeldPorts {
+        self.sender_ports.open(self.daemon.config().listen_address(), count, &self.on_connection())
+    }
+
+    /// Answers `pts doctor`. The sender ports stay open until the doctor hangs up, so that it can try them.
+    async fn serve_probe(
+        self: &Rc<Self>,
+        caller: &mut Caller,
+        probe: Probe,
+        responder: Responder<Probe>,
+    ) -> Result<()> {
+        let ports = self.hold_ports(probe.ports);
+        let free_bytes = free_bytes_for(&self.daemon, &probe.caller);
+        let report = ProbeReport {
+            name: self.daemon.node.borrow().name.clone(),
+            objection: free_bytes.as_ref().err().map(|error| format!("{error:#}")),
+            process: self.process,
+            open_ports: ports.stream_numbers(),
+            free_bytes: free_bytes.unwrap_or(0),
+            receive_buffer_bytes: crate::io::sys::sysctl("net/ipv4/tcp_rmem", 2).unwrap_or(0),
+        };
+        let link = caller.accept(responder, &report).await?;
+        loop {
+            let call = tokio::time::timeout(GREETING_PATIENCE, link::next_call(&link)).await??;
+            link::send_outcome(&link, route!(&call, { ReadClock => Timestamp::now() })).await?;
+        }
+    }
+
+    async fn serve_push(&self, caller: &mut Caller, push: Push, responder: Responder<Push>, ip: IpAddr) -> Result<()> {
+        let _permit = self.copy_permit()?;
+        let daemon = &self.daemon;
+        let mut host = self.copy_host()?;
+        // A copy must not fill a replica's unmounted disk, nor overwrite the files that its master owns.
+        if !daemon.is_master() && daemon.subordinate.has_followed() {
+            open_volumes(&daemon.home, &daemon.data_dir())?;
+            host.protected = Some(daemon.subordinate.ledger().await?);
+        }
+        host.serve_push(caller, push, responder, ip.to_string()).await
+    }
+
+    async fn serve_pull(&self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
+        let _permit = self.copy_permit()?;
+        self.copy_host()?.serve_pull(caller, pull, responder).await
+    }
+
+    fn copy_permit(&self) -> Result<tokio::sync::SemaphorePermit<'_>> {
+        self.copy_permits
+            .try_acquire()
+            .map_err(|_| anyhow!("it is serving {MOST_COPIES} copies already; try again later"))
+    }
+
+    fn copy_host(&self) -> Result<Host<'_>> {
+        let config = self.daemon.config();
+        Ok(Host {
+            space: Space::Confined(open_data_dir(&self.daemon.home, &config)?),
+            switchboard: &self.switchboard,
+            receivers: self.daemon.receivers(),
+            protected: None,
+            log: self.daemon.subordinate.log.clone(),
+            own: Some(Config::clone(&config)),
+        })
+    }
+
+    async fn serve_pool(&self, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
+        let worker = self.daemon.worker.borrow().clone();
+        let worker = worker.context("it is no worker of a pool; set its POOL and WEIGHT, and restart it")?;
+        let reception = Reception {
+            switchboard: &self.switchboard,
+            peer: ip.to_string(),
+            bandwidth_limit: self.daemon.config().bandwidth_limit,
+        };
+        worker.serve(caller, hello, reception).await
+    }
+}
