@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow, ensure};
 
 use super::catalogue::{Found, Lease, MOST_OPS, Txn, keys};
-use super::records::{CopyName, Head, Id, Intent, Phase, Reader, Receipt, Segment, SegmentId, WorkerCopy};
+use super::records::{Head, Id, Intent, Phase, Reader, Receipt, Segment, SegmentId, WorkerCopy};
 use super::settings::TableName;
 use super::view::Overview;
 use super::witness::{tell_witnesses, vouch};
@@ -37,7 +37,7 @@ pub struct Upload {
     /// The segments of the part that has the draft's id.
     pub segments: Vec<Segment>,
     /// Copies that the writer gave up on, each with the worker that may have stored it all the same.
-    pub strays: Vec<(Id, CopyName)>,
+    pub abandoned_copies: Vec<WorkerCopy>,
 }
 
 /// A table's head before and after a commit. `None` means that there is no table of that name.
@@ -216,7 +216,7 @@ impl Draft {
         assert_eq!(added_segments, upload.segments.len(), "a head lists what was stored");
         assert!(upload.segments.iter().all(|segment| !segment.holders.is_empty()), "every stored segment has a holder");
 
-        let found = persistently(async || world.segments(old.map(Head::anchor)).await).await?;
+        let found = persistently(async || world.segments(old.map(Head::witness_segment)).await).await?;
         let witness_segment = found.values().next();
         if let Some(witness_segment) = witness_segment {
             vouch(world, overview, witness_segment).await?;
@@ -306,7 +306,7 @@ impl<'a> HeadChange<'a> {
             has_new_data: !upload.segments.is_empty(),
             dropped_table: dropped.map(|old| old.table),
             obsolete_parts: old_parts.filter(|part| !kept_parts.contains(part)).collect(),
-            abandoned_copies: upload.strays.iter().map(|&(worker, name)| WorkerCopy { worker, name }).collect(),
+            abandoned_copies: upload.abandoned_copies.clone(),
         }
     }
 }

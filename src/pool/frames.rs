@@ -52,8 +52,6 @@ pub enum CopyFault {
     Newer(Unreadable),
 }
 
-pub type Fault = CopyFault;
-
 /// The bytes that go before a frame's payload. `None` for a header that no reader would take.
 pub fn header_bytes(header: &FrameHeader) -> Option<Vec<u8>> {
     let sealed = seal(header);

@@ -112,7 +112,7 @@ impl Head {
     ///
     /// The holders of that segment are told of the table's next commit, wherever the commit's data goes. So whoever has
     /// this head knows which workers to ask whether there was a later one.
-    pub fn anchor(&self) -> SegmentId {
+    pub fn witness_segment(&self) -> SegmentId {
         SegmentId { part: self.parts.last().map(|part| part.id).unwrap_or_default(), index: 0 }
     }
 }

@@ -52,7 +52,7 @@ request!(WorkerService: Fetch => Vec<Result<Contents, String>>, updates u64);
 pub struct Check {
     pub copies: Vec<CopyName>,
     pub tables: Vec<TableName>,
-    pub reread: bool,
+    pub depth: CheckDepth,
 }
 request!(WorkerService: Check => Vec<Condition>, updates u64);
 
@@ -89,6 +89,14 @@ pub type Sources = Vec<(Contact, CopyName)>;
 pub struct Wanted {
     pub segment: SegmentId,
     pub inputs: Vec<Sources>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum CheckDepth {
+    /// Only look for each copy.
+    Exists,
+    /// Also read and decode each copy.
+    Reread,
 }
 
 /// What a worker found when it looked at a copy.

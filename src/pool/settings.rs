@@ -190,7 +190,7 @@ impl Settings {
     }
 
     /// Returns the settings as they would be typed, with those of libraries last.
-    pub fn spelled(&self) -> Vec<String> {
+    pub fn to_lines(&self) -> Vec<String> {
         let policy = if self.pool.policy == Policy::Defer { Policy::Rebalance } else { self.pool.policy };
         let scale_up = match self.scale_up {
             Mode::Off => "false",

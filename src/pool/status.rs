@@ -166,6 +166,6 @@ pub async fn status(world: &impl World) -> Result<Status> {
         frozen: overview.freeze.as_ref().map(ToString::to_string),
         catalogue_problems,
         planner: overview.planner.map(|id| overview.name_of(id)),
-        settings: overview.settings.spelled(),
+        settings: overview.settings.to_lines(),
     })
 }

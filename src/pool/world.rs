@@ -13,7 +13,7 @@ use super::catalogue::requests::{CatalogueService, GrantLease, RenewLease, Revok
 use super::catalogue::{Entry, Found, Lease, MOST_OPS, OutOfSpace, Txn};
 use super::format::Stored;
 use super::records::{CopyName, Id, Segment, SegmentId};
-use super::requests::{Check, Condition, Contact, WorkerService};
+use super::requests::{Check, CheckDepth, Condition, Contact, WorkerService};
 use super::settings::TableName;
 use crate::wire::request::{Answer, Call, Request};
 
@@ -112,9 +112,9 @@ pub trait World {
         worker: &Contact,
         copies: &[CopyName],
         tables: Vec<TableName>,
-        reread: bool,
+        depth: CheckDepth,
     ) -> Result<Vec<Condition>> {
-        let conditions = self.ask(worker, &Check { copies: copies.into(), tables, reread }).await?;
+        let conditions = self.ask(worker, &Check { copies: copies.into(), tables, depth }).await?;
         ensure!(
             conditions.len() == copies.len(),
             "{worker}: it reports on another number of copies than it was asked about"

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::{StreamExt, stream};
 
 use super::workers::WORKERS_AT_ONCE;
-use crate::pool::frames::Fault;
+use crate::pool::frames::CopyFault;
 use crate::pool::planner::scrub::{copies_by_worker, reread};
 use crate::pool::records::SegmentId;
 use crate::pool::requests::Condition;
@@ -60,7 +60,7 @@ fn describe_tables(view: &View, unsound: &BTreeMap<SegmentId, Vec<Condition>>) -
         let Some(conditions) = unsound.get(&id) else { continue };
         let name = head.name.clone();
         if conditions.contains(&Condition::Miscoded) {
-            tables.insert(name, Fault::Miscoded.to_string());
+            tables.insert(name, CopyFault::Miscoded.to_string());
         } else if conditions.len() == segment.holders.len() {
             tables.insert(name, "every copy of one of its segments is damaged".into());
         } else {

@@ -125,7 +125,7 @@ impl Memory {
         let Txn { guards, reads, writes } = txn;
         ensure!(guards.len().max(reads.len() + writes.len()) <= ETCD_MOST_OPS, "a transaction has too many operations");
         let entries = reads.into_iter().flat_map(|read| self.read(read)).collect();
-        let succeeded = guards.iter().all(|(key, expected)| self.value(key) == expected.as_deref());
+        let succeeded = guards.iter().all(|guard| self.value(&guard.key) == guard.expected.as_deref());
         if succeeded && !writes.is_empty() {
             for lease in writes.iter().filter_map(|write| write.lease) {
                 ensure!(self.leases.contains_key(&lease), "the lease has run out");

@@ -45,7 +45,7 @@ impl Read {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Txn {
     /// Each guard is a key and the value that it must have. With no value, the key must be absent.
-    pub guards: Vec<(String, Option<Vec<u8>>)>,
+    pub guards: Vec<KeyGuard>,
     pub reads: Vec<Read>,
     pub writes: Vec<Write>,
 }
@@ -66,7 +66,7 @@ impl Txn {
 
     /// Adds a guard. With no `value`, the key must be absent.
     pub fn expect<T: Stored>(mut self, key: &Key<T>, value: Option<&T>) -> Self {
-        self.guards.push((key.0.clone(), value.map(encode)));
+        self.guards.push(KeyGuard { key: key.0.clone(), expected: value.map(encode) });
         self
     }
 
@@ -100,4 +100,11 @@ impl Txn {
         self.reads.push(Read { from: prefix.into(), to: keys::end_of(prefix), limit });
         self
     }
+}
+
+/// A condition of a transaction: that a key has this value, or has none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KeyGuard {
+    pub key: String,
+    pub expected: Option<Vec<u8>>,
 }

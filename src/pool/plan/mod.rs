@@ -6,9 +6,11 @@ mod arrangement;
 mod fullness;
 mod model;
 mod placer;
+mod segment_size;
 #[cfg(test)]
 mod tests;
 
 pub use arrangement::plan;
 pub use model::{Move, MoveReason, SegmentLoad, Standing, WorkerLoad};
 pub use placer::Placer;
+pub use segment_size::segment_bytes;

@@ -43,7 +43,7 @@ impl Placer {
     }
 
     /// Counts the workers that can still be chosen.
-    pub fn usable(&self) -> usize {
+    pub fn usable_workers(&self) -> usize {
         self.usable_candidates().count()
     }
 

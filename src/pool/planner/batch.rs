@@ -15,7 +15,7 @@ use super::settlement::{Settlement, should_stay};
 use crate::pool::catalogue::{Found, Txn, keys};
 use crate::pool::commit::Draft;
 use crate::pool::records::{CopyName, Id, Segment, SegmentId, WorkerCopy};
-use crate::pool::requests::{Condition, Fetch, Wanted};
+use crate::pool::requests::{CheckDepth, Condition, Fetch, Wanted};
 use crate::pool::settings::TableName;
 use crate::pool::view::Overview;
 use crate::pool::world::World;
@@ -185,8 +185,8 @@ impl<W: World> MoveBatch<'_, W> {
     async fn sound_copies_on(&self, overview: &Overview, worker: Id, copies: &[CopyName]) -> Result<Vec<WorkerCopy>> {
         let contact = overview.roster.contact(worker).context("a holder has left the pool")?;
         // A move adds a verified copy for the one that it retires. A trim does not, so those that stay are reread.
-        let reread = self.target.is_none();
-        let conditions = self.world.check(&contact, copies, self.tables(), reread).await?;
+        let depth = if self.target.is_none() { CheckDepth::Reread } else { CheckDepth::Exists };
+        let conditions = self.world.check(&contact, copies, self.tables(), depth).await?;
         let sound = copies.iter().zip(conditions).filter(|(_, condition)| *condition == Condition::Sound);
         Ok(sound.map(|(&name, _)| WorkerCopy { worker, name }).collect())
     }

@@ -11,9 +11,9 @@ use futures_util::future::try_join_all;
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::format::worker::{MergeInput, MergeRecord};
 use crate::pool::plan::Standing;
+use crate::pool::plan::segment_bytes;
 use crate::pool::records::{Contents, Head, Holder, Id, Part, Segment, SegmentId};
 use crate::pool::requests::{Fetch, Sources, Wanted};
-use crate::pool::table::segment_bytes;
 use crate::pool::view::{Overview, View};
 use crate::pool::world::World;
 

@@ -97,7 +97,9 @@ impl MoveScheduler {
 
     /// Returns whether something is to be moved, or would be if its target had not just failed.
     pub fn has_work(&self) -> bool {
-        !self.queue.borrow().is_idle() || !self.inputs.failed_targets.is_empty()
+        let queue = self.queue.borrow();
+        // The queue knows of a failure at once, and the inputs only from the next plan on.
+        !queue.is_idle() || !queue.failed_targets().is_empty() || !self.inputs.failed_targets.is_empty()
     }
 
     /// Returns whether every worker of this roster has been given its share.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use crate::pool::records::{CopyName, Id};
-use crate::pool::requests::{Condition, Contact};
+use crate::pool::requests::{CheckDepth, Condition, Contact};
 use crate::pool::view::View;
 use crate::pool::world::World;
 use crate::wire::fingerprint;
@@ -47,10 +47,9 @@ pub fn copies_by_worker(view: &View, is_due: impl Fn(Id, &CopyName) -> bool) -> 
 
 /// Returns the condition of each copy. The worker tells the catalogue of those that are not sound.
 pub async fn reread(world: &impl World, worker: &Contact, copies: &[CopyName]) -> Result<Vec<Condition>> {
-    let reread = true;
     let mut conditions = Vec::new();
     for chunk in copies.chunks(COPIES_AT_ONCE) {
-        conditions.extend(world.check(worker, chunk, Vec::new(), reread).await?);
+        conditions.extend(world.check(worker, chunk, Vec::new(), CheckDepth::Reread).await?);
     }
     Ok(conditions)
 }

@@ -37,7 +37,10 @@ impl<'a> Settlement<'a> {
     pub fn settle(&mut self, planned: &PlannedMove, old: &Segment, holders_wanted: usize) -> Segment {
         let mut segment = old.clone();
         self.add_new_holder(planned, &mut segment);
-        self.retire_surplus_holders(planned, &mut segment, holders_wanted);
+        // A move's other holders were only looked for, so a move that adds no verified copy may retire none.
+        if planned.to.is_none() || segment.holders.len() > old.holders.len() {
+            self.retire_surplus_holders(planned, &mut segment, holders_wanted);
+        }
         segment
     }
 

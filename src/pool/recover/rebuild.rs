@@ -271,7 +271,7 @@ impl<'a> Rebuild<'a> {
             }
         }
         if self.tables.renamed.iter().any(|renamed| renamed.new_name == head.name) {
-            uninformed.extend(self.holders_of(head.anchor()).iter().map(|holder| holder.worker));
+            uninformed.extend(self.holders_of(head.witness_segment()).iter().map(|holder| holder.worker));
         }
         uninformed
     }

@@ -81,7 +81,8 @@ impl CheckedCatalogue {
         })?;
 
         // A recovery works in a frozen pool. Dropping a table there excuses no lost row.
-        let is_outside_recovery = txn.guards.contains(&(keys::freeze().0, None));
+        let is_outside_recovery =
+            txn.guards.iter().any(|guard| guard.key == keys::freeze().0 && guard.expected.is_none());
         if is_outside_recovery {
             self.note_dropped_tables(&heads_before);
         }

@@ -16,7 +16,7 @@ use super::catalogue::CheckedCatalogue;
 use super::story::{self, Story};
 use crate::pool::planner::campaign;
 use crate::pool::records::{Contents, CopyName, Id, Member, Service, WorkerCopy};
-use crate::pool::requests::{Condition, Contact, Inventory, Wanted, WorkerService};
+use crate::pool::requests::{CheckDepth, Condition, Contact, Inventory, Wanted, WorkerService};
 use crate::pool::worker::{Membership, Memo, Shelf, Worker};
 use crate::pool::world::World;
 use crate::wire::request::{Answer, Call, Request};
@@ -141,7 +141,7 @@ impl Cluster {
 }
 
 async fn run_planner(worker: Rc<Worker<SimShelf>>, world: SimWorld) {
-    campaign(world, worker.id, &worker.news, pending()).await;
+    campaign(world, worker.id, &worker.wake_planner, pending()).await;
 }
 
 async fn run_membership(worker: Rc<Worker<SimShelf>>, world: SimWorld, host: usize) {
@@ -154,7 +154,7 @@ async fn run_membership(worker: Rc<Worker<SimShelf>>, world: SimWorld, host: usi
         service: Service::New,
     };
     let presence = watch::Sender::default();
-    Membership { keeper: &worker, world: &world, profile: &profile, presence: &presence }.attend(pending()).await;
+    Membership { worker: &worker, world: &world, profile: &profile, presence: &presence }.attend(pending()).await;
 }
 
 /// One process's way to the others.
@@ -277,7 +277,7 @@ async fn fetch(world: &SimWorld, sources: &[(Contact, CopyName)]) -> Result<Rows
             if let Some(rows) = worker.shelf.read(copy) {
                 return Ok(rows);
             }
-            worker.testify(world, &[(copy, Condition::Damaged)]).await?;
+            worker.report_conditions(world, &[(copy, Condition::Damaged)]).await?;
             bail!("its copy is damaged")
         });
         if let Ok(rows) = reading.await {
@@ -318,8 +318,12 @@ impl Shelf for SimShelf {
         Ok(())
     }
 
-    async fn examine(&self, copy: CopyName, reread: bool, _on_progress: &dyn Fn(u64)) -> Result<Condition> {
-        let is_sound = if reread { self.read(copy).is_some() } else { self.disk.borrow().copies.contains_key(&copy) };
+    async fn examine(&self, copy: CopyName, depth: CheckDepth, _on_progress: &dyn Fn(u64)) -> Result<Condition> {
+        let is_sound = if depth == CheckDepth::Reread {
+            self.read(copy).is_some()
+        } else {
+            self.disk.borrow().copies.contains_key(&copy)
+        };
         Ok(if is_sound { Condition::Sound } else { Condition::Damaged })
     }
 
@@ -348,14 +352,14 @@ impl Shelf for SimShelf {
         let inventory = &mut self.disk.borrow_mut().inventory;
         inventory.heads.retain(|old| memo.heads.iter().all(|new| new.table != old.table));
         inventory.heads.extend_from_slice(&memo.heads);
-        inventory.heads.retain(|head| !memo.forget.contains(&head.table));
+        inventory.heads.retain(|head| !memo.forgotten_tables.contains(&head.table));
         inventory.tombstones.extend(&memo.tombstones);
         inventory.merges.extend(memo.merge.clone());
         inventory.merges.retain(|merge| !memo.forgotten_merges.contains(&merge.part));
         inventory.drops.extend(memo.begun_drop.clone());
         inventory.drops.retain(|head| Some(head.table) != memo.ended_drop);
-        inventory.unconfirmed.extend(&memo.begun);
-        inventory.unconfirmed.retain(|part| !memo.settled.contains(part));
+        inventory.unconfirmed.extend(&memo.unconfirmed_parts);
+        inventory.unconfirmed.retain(|part| !memo.settled_parts.contains(part));
         if let Some(description) = &memo.description {
             inventory.roster = description.roster.clone();
             inventory.settings = description.settings.clone();

@@ -85,7 +85,7 @@ async fn store_rows(world: &SimWorld, draft: &Draft, rows: Range<u64>, copies: u
                 holders.push(contact.id);
             } else {
                 placer.rule_out(contact.id);
-                upload.strays.push((contact.id, copy));
+                upload.abandoned_copies.push(crate::pool::records::WorkerCopy { worker: contact.id, name: copy });
             }
         }
         let holders = holders.into_iter().map(|worker| Holder::new(worker, intent)).collect();

@@ -102,16 +102,18 @@ pub fn change(write: &Write) -> Option<String> {
 
 /// Describes what a worker saves, unless it concerns no table or part.
 pub fn memo(worker: Id, memo: &Memo) -> Option<String> {
-    let Memo { forget, tombstones, begun, settled, .. } = memo;
-    if memo.heads.is_empty() && [forget, tombstones, begun, settled].iter().all(|ids| ids.is_empty()) {
+    let Memo { forgotten_tables, tombstones, unconfirmed_parts, settled_parts, .. } = memo;
+    if memo.heads.is_empty()
+        && [forgotten_tables, tombstones, unconfirmed_parts, settled_parts].iter().all(|ids| ids.is_empty())
+    {
         return None;
     }
     Some(format!(
         "{worker:.4} notes {} forget={} tombstones={} begun={} settled={}",
         heads(&memo.heads),
-        ids(forget),
+        ids(forgotten_tables),
         ids(tombstones),
-        ids(begun),
-        ids(settled)
+        ids(unconfirmed_parts),
+        ids(settled_parts)
     ))
 }

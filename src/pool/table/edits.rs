@@ -45,8 +45,8 @@ pub async fn drop_through_workers(world: &impl World, name: &TableName) -> Resul
         overview.is_out_of_space = true;
         overview.check_unfrozen()?;
         let head = existing(name, world.get(&keys::head(name)).await?.as_ref())?.clone();
-        for anchor in world.segments([head.anchor()]).await?.values() {
-            vouch(world, &overview, anchor).await?;
+        for witness_segment in world.segments([head.witness_segment()]).await?.values() {
+            vouch(world, &overview, witness_segment).await?;
         }
         let mut staying: Vec<_> =
             overview.roster.members.iter().filter(|(_, member)| member.is_serving()).map(|(id, _)| *id).collect();

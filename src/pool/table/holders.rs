@@ -81,7 +81,7 @@ impl Holders<'_> {
             };
             // This put's other sessions may be what crowds the link.
             let is_crowded = self.written_blocks.get() != written_before;
-            let is_needed = self.placer.borrow().usable() <= self.wanted_count;
+            let is_needed = self.placer.borrow().usable_workers() <= self.wanted_count;
             if !(is_timeout(&error) && is_crowded && is_needed) {
                 self.note_failure(worker, &error);
                 return None;

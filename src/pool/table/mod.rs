@@ -15,4 +15,4 @@ mod upload;
 
 pub use client::TableClient;
 pub use get::get;
-pub use put::{Put, append, put, segment_bytes};
+pub use put::{Put, append, put};

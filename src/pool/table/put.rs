@@ -14,22 +14,17 @@ use super::listing;
 use super::local::Local;
 use super::snapshot::TableSnapshot;
 use super::upload::{SourceFault, Uploader};
-use crate::io::{PAGE_BYTES, blocking};
+use crate::io::blocking;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
-use crate::pool::plan::Placer;
+use crate::pool::plan::{Placer, segment_bytes};
 use crate::pool::records::{Head, Id, Part, StoredMeta};
 use crate::pool::settings::{Scope, TableName};
 use crate::pool::world::World;
-use crate::wire::{CHUNK_BYTES, encode, fingerprint, hash, printable};
+use crate::wire::{encode, fingerprint, hash, printable};
 
 /// 64 TiB of data.
 const MOST_SEGMENTS: u64 = 1 << 18;
-
-/// How much of a table goes into one segment.
-pub fn segment_bytes(table_bytes: u64) -> u64 {
-    table_bytes.div_ceil(128).clamp(4 * CHUNK_BYTES, 256 * CHUNK_BYTES).next_multiple_of(PAGE_BYTES as u64)
-}
 
 pub struct Put<'a> {
     pub client: &'a TableClient<'a>,

@@ -78,8 +78,8 @@ impl TableSnapshot {
             overview.is_out_of_space = lease.is_none();
             overview.check_unfrozen()?;
             let head = existing(name, net.get(&key).await?.as_ref())?.clone();
-            for anchor in net.segments([head.anchor()]).await?.values() {
-                vouch(net, &overview, anchor).await?;
+            for witness_segment in net.segments([head.witness_segment()]).await?.values() {
+                vouch(net, &overview, witness_segment).await?;
             }
             // Any version from this one on is then kept, so the one read in the same step is safe.
             let mut pin = Txn::unless_frozen().read(&key);

@@ -17,8 +17,8 @@ use crate::io::blocking;
 use crate::pool::commit::Upload;
 use crate::pool::format::Checksum;
 use crate::pool::frames::DataHash;
-use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId};
-use crate::pool::requests::{Condition, Contact, Fetch, Wanted};
+use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId, WorkerCopy};
+use crate::pool::requests::{CheckDepth, Condition, Contact, Fetch, Wanted};
 use crate::pool::transfer::HolderSession;
 use crate::pool::transfer::messages::{AdmitSegments, COPIES_AT_ONCE, SealSegment, stream_name};
 use crate::pool::world::World;
@@ -74,19 +74,19 @@ pub struct Uploader<'a> {
     /// Only so many segments are read at a time, which keeps the reads mostly sequential and every worker busy.
     readers: Semaphore,
     /// Copies that a worker which failed may have made.
-    strays: RefCell<Vec<(Id, CopyName)>>,
+    abandoned_copies: RefCell<Vec<WorkerCopy>>,
 }
 
 impl<'a> Uploader<'a> {
     pub fn new(intent: Id, spans: &'a [SegmentSpan], holders: &'a Holders<'a>) -> Self {
-        let readers = Semaphore::new(holders.placer.borrow().usable().clamp(1, SEGMENTS_AT_ONCE / 2));
+        let readers = Semaphore::new(holders.placer.borrow().usable_workers().clamp(1, SEGMENTS_AT_ONCE / 2));
         Self {
             intent,
             spans,
             holders,
             unwritten_blocks: Semaphore::new(MOST_UNWRITTEN_BLOCKS),
             readers,
-            strays: RefCell::default(),
+            abandoned_copies: RefCell::default(),
         }
     }
 
@@ -115,7 +115,7 @@ impl<'a> Uploader<'a> {
             contents: segment.contents,
             holders: segment.holders.iter().map(|holder| Holder::new(holder.id, self.intent)).collect(),
         };
-        Ok(Upload { segments: segments.iter().map(record).collect(), strays: self.strays.take() })
+        Ok(Upload { segments: segments.iter().map(record).collect(), abandoned_copies: self.abandoned_copies.take() })
     }
 
     fn copy_of(&self, segment: &SegmentWhereabouts) -> CopyName {
@@ -233,7 +233,7 @@ impl<'a> Uploader<'a> {
             }
         }
         for copies in admission.old_copies.chunks(COPIES_AT_ONCE) {
-            let conditions = self.holders.net.check(&admission.worker, copies, Vec::new(), false).await?;
+            let conditions = self.holders.net.check(&admission.worker, copies, Vec::new(), CheckDepth::Exists).await?;
             ensure!(conditions.iter().all(|condition| *condition == Condition::Sound), "it has lost a segment");
         }
         Ok(())
@@ -250,7 +250,9 @@ impl<'a> Uploader<'a> {
         for segment in segments {
             let copy = self.copy_of(segment);
             let failed = segment.holders.extract_if(.., |holder| self.holders.has_failed(holder.id));
-            self.strays.borrow_mut().extend(failed.map(|holder| (holder.id, copy)));
+            self.abandoned_copies
+                .borrow_mut()
+                .extend(failed.map(|holder| WorkerCopy { worker: holder.id, name: copy }));
             segment.sealed.retain(|sealed| !self.holders.has_failed(sealed.session.worker.id));
         }
     }
@@ -272,7 +274,7 @@ impl<'a> Uploader<'a> {
                 Ok(()) => segment.holders.push(stand_in),
                 Err(error) => {
                     self.holders.note_failure(&stand_in, &error);
-                    self.strays.borrow_mut().push((stand_in.id, copy));
+                    self.abandoned_copies.borrow_mut().push(WorkerCopy { worker: stand_in.id, name: copy });
                 }
             }
         }

@@ -19,7 +19,7 @@ use crate::engine::source::Ended;
 use crate::engine::{End, Receivers, StreamPlan, hold_streams};
 use crate::pool::frames::CopyFault;
 use crate::pool::net::{DIAL_PATIENCE, Net, stuck};
-use crate::pool::requests::{Contact, Sources};
+use crate::pool::requests::{CheckDepth, Contact, Sources};
 use crate::pool::world::World;
 use crate::wire::one_line;
 
@@ -148,7 +148,7 @@ impl Puller<'_> {
                 Some(Ok(())) if is_complete && writer.is_intact(stream) => Ok(()),
                 Some(Ok(())) => {
                     // The holder rereads its copy and has it replaced. If this fails, a scrub finds the damage again.
-                    let _ = self.net.check(holder, &[copy], Vec::new(), true).await;
+                    let _ = self.net.check(holder, &[copy], Vec::new(), CheckDepth::Reread).await;
                     Err(CopyFault::Damaged.into())
                 }
             };

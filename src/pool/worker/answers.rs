@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::keeper::Worker;
 use super::shelf::Shelf;
+use super::state::Worker;
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
 use crate::pool::records::{Contents, CopyName, Freeze, Segment};
-use crate::pool::requests::{Check, Condition, DropTable, Fetch, TakeInventory, Tidy, Vouch, Witness};
+use crate::pool::requests::{Check, CheckDepth, Condition, DropTable, Fetch, TakeInventory, Tidy, Vouch, Witness};
 use crate::pool::world::World;
 use crate::wire::request::{Answer, Call, Update, route};
 
@@ -67,14 +67,14 @@ impl<S: Shelf> Worker<S> {
     }
 
     async fn check(&self, world: &S::World, request: Check, on_progress: &dyn Fn(u64)) -> Result<Vec<Condition>> {
-        let Check { copies, tables, reread } = request;
+        let Check { copies, tables, depth } = request;
         let mut conditions = Vec::new();
         let mut findings = Vec::new();
         for &copy in &copies {
-            let condition = self.shelf.examine(copy, reread, on_progress).await?;
+            let condition = self.shelf.examine(copy, depth, on_progress).await?;
             conditions.push(condition);
             // Only a reread can clear a copy that the catalogue lists as damaged.
-            if reread || condition != Condition::Sound {
+            if depth == CheckDepth::Reread || condition != Condition::Sound {
                 findings.push((copy, condition));
             }
             // Finding a copy is progress too, although no byte of it is read.
@@ -82,12 +82,12 @@ impl<S: Shelf> Worker<S> {
         }
         // The catalogue is checked afterwards, because one that is behind may list a copy that is about to be unlinked.
         self.account_for(world, &copies, &tables).await?;
-        self.testify(world, &findings).await?;
+        self.report_conditions(world, &findings).await?;
         Ok(conditions)
     }
 
     /// Corrects the catalogue wherever it is wrong about whether one of these copies is damaged.
-    pub async fn testify(&self, world: &S::World, findings: &[(CopyName, Condition)]) -> Result<()> {
+    pub async fn report_conditions(&self, world: &S::World, findings: &[(CopyName, Condition)]) -> Result<()> {
         let ids: BTreeSet<_> = findings.iter().map(|(copy, _)| copy.segment).collect();
         let segments = world.segments(ids).await?;
         for &(copy, condition) in findings {

@@ -25,7 +25,7 @@ use crate::pool::format::{Stored, Unreadable, seal, unseal};
 use crate::pool::frames::{CopyFault, SegmentReader};
 use crate::pool::net::Net;
 use crate::pool::records::{Contents, CopyName, Id};
-use crate::pool::requests::{Condition, Inventory, Wanted};
+use crate::pool::requests::{CheckDepth, Condition, Inventory, Wanted};
 use crate::pool::transfer::Puller;
 
 use crate::store::{self, Editor, Owner, StagedEntry, Staging, Tree, Unsynced};
@@ -327,10 +327,10 @@ impl Shelf for Disk {
         self.with_files(move |files| Ok(files.publish(&placed)?)).await
     }
 
-    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Condition> {
+    async fn examine(&self, copy: CopyName, depth: CheckDepth, on_progress: &dyn Fn(u64)) -> Result<Condition> {
         match self.open_copy(copy).await? {
             None => Ok(Condition::Damaged),
-            Some(file) if reread => examine(file, copy.contents, on_progress).await,
+            Some(file) if depth == CheckDepth::Reread => examine(file, copy.contents, on_progress).await,
             Some(_) => Ok(Condition::Sound),
         }
     }
@@ -360,7 +360,7 @@ impl Shelf for Disk {
         for head in &memo.heads {
             written.push((place(TABLES, head.table)?, seal(head)));
         }
-        for part in &memo.begun {
+        for part in &memo.unconfirmed_parts {
             written.push((place(UNCONFIRMED, part)?, Vec::new()));
         }
         if let Some(description) = &memo.description {
@@ -372,8 +372,8 @@ impl Shelf for Disk {
         if let Some(head) = &memo.begun_drop {
             written.push((place(DROPS, head.table)?, seal(head)));
         }
-        let mut removed = Vec::from_iter(memo.forget.iter().map(|table| place(TABLES, table)));
-        removed.extend(memo.settled.iter().map(|part| place(UNCONFIRMED, part)));
+        let mut removed = Vec::from_iter(memo.forgotten_tables.iter().map(|table| place(TABLES, table)));
+        removed.extend(memo.settled_parts.iter().map(|part| place(UNCONFIRMED, part)));
         removed.extend(memo.forgotten_merges.iter().map(|part| place(MERGES, part)));
         removed.extend(memo.ended_drop.map(|table| place(DROPS, table)));
         let tombstones = memo.tombstones.clone();

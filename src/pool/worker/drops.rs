@@ -6,8 +6,9 @@
 
 use anyhow::{Result, bail};
 
-use super::keeper::{EpochStep, ShelfState, Worker};
+use super::epoch::EpochStep;
 use super::shelf::{Memo, Shelf};
+use super::state::{ShelfState, Worker};
 use crate::pool::catalogue::{Txn, keys};
 use crate::pool::records::{Freeze, Head, Intent, Phase, Reader, Receipt};
 use crate::pool::world::World;
@@ -66,7 +67,7 @@ impl<S: Shelf> Worker<S> {
 
     /// Each worker that noted the drop files a receipt. The later receipts find nothing left to retire.
     async fn file_receipt(&self, world: &S::World, state: &mut ShelfState, head: &Head) -> Result<()> {
-        let witness_segment = world.segments([head.anchor()]).await?;
+        let witness_segment = world.segments([head.witness_segment()]).await?;
         let holders = witness_segment.values().flat_map(|segment| &segment.holders);
         let receipt = Receipt {
             name: head.name.clone(),

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::keeper::Worker;
 use super::shelf::Shelf;
+use super::state::Worker;
 use crate::pool::catalogue::{Found, Lease, MOST_TXN_BYTES, OutOfSpace, Txn, keys};
 use crate::pool::format::encode;
 use crate::pool::records::{Alive, CATALOGUE_FORMAT, Id, Member, Progress, Service};
@@ -40,7 +40,7 @@ pub struct Presence {
 }
 
 pub struct Membership<'a, S: Shelf> {
-    pub keeper: &'a Worker<S>,
+    pub worker: &'a Worker<S>,
     pub world: &'a S::World,
     /// What the roster should say of this worker, apart from its service.
     pub profile: &'a Member,
@@ -114,7 +114,7 @@ impl<S: Shelf> Membership<'_, S> {
             let _ = beats.changed().await;
             let mut problem = beats.borrow_and_update().clone();
             if problem.is_none()
-                && let Err(error) = self.keeper.tidy(self.world).await
+                && let Err(error) = self.worker.tidy(self.world).await
             {
                 problem = Some(format!("{error:#}"));
             }
@@ -129,7 +129,7 @@ impl<S: Shelf> Membership<'_, S> {
     ///
     /// `enrolled_generation` is the generation at which the worker last checked the roster under this lease.
     async fn beat(&self, lease: Lease, enrolled_generation: &mut Option<Id>) -> Result<LeaseHealth> {
-        let key = keys::alive(self.keeper.id);
+        let key = keys::alive(self.worker.id);
         let reads = Txn::default()
             .read(&key)
             .read(&keys::generation())
@@ -138,7 +138,7 @@ impl<S: Shelf> Membership<'_, S> {
             .read(&keys::freeze());
         let found = self.world.transact(reads).await?;
         let listed = found.get(&key)?;
-        let alive = Alive { address: self.profile.address.clone(), free_bytes: self.keeper.shelf.free_bytes() };
+        let alive = Alive { address: self.profile.address.clone(), free_bytes: self.worker.shelf.free_bytes() };
         if let Some(twin) = listed.as_ref().filter(|listed| listed.address != alive.address) {
             bail!(
                 "the worker at {} has this POOL_DIR's identity; if this is a copy of it, empty POOL_DIR",
@@ -183,7 +183,7 @@ impl<S: Shelf> Membership<'_, S> {
 
     fn publish(&self, state: String, free_bytes: u64, found: &Found) -> Result<()> {
         let is_frozen = found.entry(&keys::freeze()).is_some();
-        let is_planner = found.get(&keys::planner())? == Some(self.keeper.id);
+        let is_planner = found.get(&keys::planner())? == Some(self.worker.id);
         let progress = found.get(&keys::progress())?;
         self.presence.send_modify(|presence| {
             let problem = presence.problem.take();
@@ -196,7 +196,7 @@ impl<S: Shelf> Membership<'_, S> {
     async fn enrol(&self) -> Result<Service> {
         loop {
             let overview = Overview::read(self.world).await?;
-            let listed = overview.roster.members.get(&self.keeper.id);
+            let listed = overview.roster.members.get(&self.worker.id);
             let service = match listed {
                 Some(listed) => listed.service,
                 None => self.service_on_joining(&overview).await?,
@@ -208,7 +208,7 @@ impl<S: Shelf> Membership<'_, S> {
                 return Ok(service);
             }
             let txn = overview.roster.change(Txn::default().put(&keys::format(), &CATALOGUE_FORMAT), |roster| {
-                roster.members.insert(self.keeper.id, member);
+                roster.members.insert(self.worker.id, member);
             });
             if self.world.attempt(txn).await? {
                 return Ok(service);
@@ -225,14 +225,14 @@ impl<S: Shelf> Membership<'_, S> {
             2 * encode(&overview.roster).len() < MOST_TXN_BYTES - ROSTER_HEADROOM_BYTES,
             "cannot join: the pool has as many workers as it can list"
         );
-        let remembered = self.keeper.remembered_roster().await;
-        Ok(remembered.members.get(&self.keeper.id).map_or(Service::New, |member| member.service))
+        let remembered = self.worker.remembered_roster().await;
+        Ok(remembered.members.get(&self.worker.id).map_or(Service::New, |member| member.service))
     }
 
     /// The lease of a shelf that was wiped outlives the shelf, and would make this worker look like the one replaced.
     async fn declare_predecessors_down(&self, overview: &Overview) -> Result<()> {
         for (&other, alive) in &overview.alive {
-            if other != self.keeper.id && alive.address == self.profile.address {
+            if other != self.worker.id && alive.address == self.profile.address {
                 self.world.attempt(Txn::default().swap(&keys::alive(other), Some(alive), None)).await?;
             }
         }

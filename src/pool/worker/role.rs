@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
 
 use super::disk::{Disk, OpenedDisk};
-use super::keeper::Worker;
 use super::membership::{Membership, Presence};
 use super::serve::{PoolServer, Reception};
+use super::state::Worker;
 use super::traffic::TransferStatus;
 use crate::config::{CatalogueChoice, Config, Home};
 use crate::engine::{Placement, Receivers};
@@ -182,7 +182,7 @@ impl WorkerRole {
         let worker = self.server.worker.clone();
         let mut stop = self.stop.subscribe();
         self.membership_thread.spawn(async move || {
-            Membership { keeper: &worker, world: &access.net(), profile: &profile, presence: &report }
+            Membership { worker: &worker, world: &access.net(), profile: &profile, presence: &report }
                 .attend(stopped(&mut stop))
                 .await;
         });
@@ -192,8 +192,9 @@ impl WorkerRole {
         let access = self.server.net.access.clone();
         let worker = self.server.worker.clone();
         let mut stop = self.stop.subscribe();
-        self.planner_thread
-            .spawn(async move || planner::campaign(access.net(), worker.id, &worker.news, stopped(&mut stop)).await);
+        self.planner_thread.spawn(async move || {
+            planner::campaign(access.net(), worker.id, &worker.wake_planner, stopped(&mut stop)).await
+        });
     }
 
     fn start_upkeep(&self, entering: Option<String>) {

@@ -10,8 +10,8 @@ use tokio::sync::{Semaphore, mpsc};
 
 use super::disk::Disk;
 use super::intake::Intake;
-use super::keeper::Worker;
 use super::shelf::Shelf;
+use super::state::Worker;
 use super::supply::Supply;
 use super::traffic::{Traffic, TransferKind};
 use crate::codec::{Codec, Method};
@@ -25,7 +25,7 @@ use crate::link::{Caller, next_call, respond};
 use crate::pool::catalogue::requests::RenewLease;
 use crate::pool::net::{CallPool, IDLE_LIFE, Net, stuck};
 use crate::pool::records::{CopyName, Id};
-use crate::pool::requests::Condition;
+use crate::pool::requests::{CheckDepth, Condition};
 use crate::pool::transfer::messages::{
     AdmitSegments, CopyForm, CopySent, DiscardSegments, ReadyToStore, SealSegment, SendCopies, SendFault,
     StoreSegments, WantedCopy, stream_name,
@@ -253,10 +253,10 @@ impl PoolServer {
 
     /// Rereads a copy that could not be sent, and has it replaced if it is damaged.
     async fn diagnose(&self, copy: CopyName, error: anyhow::Error) -> SendFault {
-        match self.worker.shelf.examine(copy, true, &drop).await {
+        match self.worker.shelf.examine(copy, CheckDepth::Reread, &drop).await {
             Ok(Condition::Miscoded) => return SendFault::Miscoded,
             // If the catalogue is out of reach, the next read or the scrub finds the damage again.
-            Ok(Condition::Damaged) => _ = self.worker.testify(&self.net, &[(copy, Condition::Damaged)]).await,
+            Ok(Condition::Damaged) => _ = self.worker.report_conditions(&self.net, &[(copy, Condition::Damaged)]).await,
             Ok(Condition::Sound) | Err(_) => {}
         }
         SendFault::Other(format!("{error:#}"))

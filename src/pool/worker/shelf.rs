@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use crate::pool::format::worker::{MergeRecord, PoolDescription};
 use crate::pool::records::{Contents, CopyName, Head, Id};
-use crate::pool::requests::{Condition, Wanted};
+use crate::pool::requests::{CheckDepth, Condition, Wanted};
 use crate::pool::world::World;
 
 /// A worker keeps at least so many tombstones. One that was down for more drops may bring a dropped table back in a
@@ -21,13 +21,13 @@ pub struct Memo {
     /// Heads to keep, each in place of its table's earlier one.
     pub heads: Vec<Head>,
     /// Tables whose heads the worker no longer needs.
-    pub forget: Vec<Id>,
+    pub forgotten_tables: Vec<Id>,
     pub tombstones: Vec<Id>,
     pub description: Option<PoolDescription>,
     /// Parts that become unconfirmed, because the worker takes its first copy of them before their commit.
-    pub begun: Vec<Id>,
+    pub unconfirmed_parts: Vec<Id>,
     /// Parts that cease to be unconfirmed, because they were committed or their copies were unlinked.
-    pub settled: Vec<Id>,
+    pub settled_parts: Vec<Id>,
     pub merge: Option<MergeRecord>,
     /// Merged parts whose records are too old to keep.
     pub forgotten_merges: Vec<Id>,
@@ -56,8 +56,7 @@ pub trait Shelf {
     /// Makes staged bytes into copies, under these names.
     async fn shelve(&self, staged: Vec<(Self::Staged, CopyName)>) -> Result<()>;
 
-    /// Looks for a copy. With `reread`, the copy is also read and decoded.
-    async fn examine(&self, copy: CopyName, reread: bool, on_progress: &dyn Fn(u64)) -> Result<Condition>;
+    async fn examine(&self, copy: CopyName, depth: CheckDepth, on_progress: &dyn Fn(u64)) -> Result<Condition>;
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()>;
 

@@ -14,6 +14,7 @@ use super::messages::{
 use crate::pool::catalogue::entry::Entry;
 use crate::pool::catalogue::keys;
 use crate::pool::catalogue::requests::{Compact, GrantLease, ListChanges, OutOfSpace, RenewLease, RevokeLease};
+use crate::pool::catalogue::txn::KeyGuard;
 use crate::pool::catalogue::txn::{Lease, Read, Txn, TxnReply, Write};
 use crate::wire::request::{Answer, Call, route};
 
@@ -62,7 +63,7 @@ impl Keyspace {
         for read in &txn.reads {
             reply.entries.extend(self.read_at(read, &mut revision).await?);
         }
-        for (key, expected) in &txn.guards {
+        for KeyGuard { key, expected } in &txn.guards {
             let found = self.read_at(&Read::one(key), &mut revision).await?.pop();
             reply.succeeded &= found.and_then(|entry| entry.value) == *expected;
         }
@@ -149,7 +150,11 @@ impl Keyspace {
         let reads: Vec<_> = txn.reads.iter().map(|read| self.read_op(read)).collect();
         let writes = txn.writes.iter().map(|write| self.write_op(write));
         TxnRequest {
-            compare: txn.guards.iter().map(|(key, expected)| self.comparison(key, expected.as_deref())).collect(),
+            compare: txn
+                .guards
+                .iter()
+                .map(|KeyGuard { key, expected }| self.comparison(key, expected.as_deref()))
+                .collect(),
             success: reads.iter().cloned().chain(writes).collect(),
             failure: reads,
         }

@@ -64,7 +64,7 @@ impl<S: Shelf> Worker<S> {
             }
         }
         if begins_part {
-            memo.begun.push(intent);
+            memo.unconfirmed_parts.push(intent);
         }
         self.remember(state, memo).await?;
 
@@ -89,7 +89,7 @@ impl<S: Shelf> Worker<S> {
     }
 
     /// Records a commit: the table's present head, and tombstones for what the commit did away with.
-    pub(crate) async fn witness(&self, world: &S::World, intent: Id, table: &TableName) -> Result<()> {
+    pub(super) async fn witness(&self, world: &S::World, intent: Id, table: &TableName) -> Result<()> {
         let state = &mut *self.state.lock().await;
         let reads = Txn::default().read(&keys::intent(intent)).read(&keys::head(table));
         let found = self.consult(world, state, reads, EpochStep::Raise).await?;
@@ -103,16 +103,16 @@ impl<S: Shelf> Worker<S> {
         if state.has_copy_of(intent) && !is_part_listed(&heads, intent) {
             tombstones.push(intent);
         }
-        self.remember(state, Memo { heads, tombstones, settled: vec![intent], ..Memo::default() }).await
+        self.remember(state, Memo { heads, tombstones, settled_parts: vec![intent], ..Memo::default() }).await
     }
 
     /// Fails if the pool is frozen, or the catalogue has lost something that this worker knows.
-    pub(crate) async fn check_catalogue(&self, world: &S::World) -> Result<()> {
+    pub(super) async fn check_catalogue(&self, world: &S::World) -> Result<()> {
         self.account_for(world, &[], &[]).await
     }
 
     /// Checks the catalogue, and records the heads of `tables` if this worker has missed the commit of any of `copies`.
-    pub(crate) async fn account_for(&self, world: &S::World, copies: &[CopyName], tables: &[TableName]) -> Result<()> {
+    pub(super) async fn account_for(&self, world: &S::World, copies: &[CopyName], tables: &[TableName]) -> Result<()> {
         let state = &mut *self.state.lock().await;
         let has_missed_commit = copies.iter().any(|copy| state.unconfirmed.contains(&copy.segment.part));
         if tables.is_empty() || !has_missed_commit {

@@ -25,7 +25,7 @@ impl<S: Shelf> Worker<S> {
     /// Runs `txn`, but only on a catalogue that is not frozen and has lost nothing that this worker knows.
     ///
     /// Otherwise the error is a [`Freeze`], unless this worker was removed.
-    pub(crate) async fn consult(
+    pub(super) async fn consult(
         &self,
         world: &S::World,
         state: &mut ShelfState,
@@ -87,7 +87,7 @@ impl<S: Shelf> Worker<S> {
 
     /// Copies the catalogue's roster and settings to the shelf, from where a recovery can restore them.
     pub(super) async fn learn_roster_and_settings(&self, world: &S::World, state: &mut ShelfState) -> Result<()> {
-        self.news.notify_one();
+        self.wake_planner.notify_one();
         let reads = Txn::default().read(&keys::generation()).read(&keys::roster()).read(&keys::settings());
         let found = self.consult(world, state, reads, EpochStep::Raise).await?;
         let description = PoolDescription {

@@ -67,11 +67,15 @@ impl<S: Shelf> Worker<S> {
         }
 
         let unlinked_parts: BTreeSet<_> = copies.iter().map(|copy| copy.segment.part).collect();
-        let forget = self.tables_to_forget(world, state, &unlinked_parts).await?;
+        let forgotten_tables = self.tables_to_forget(world, state, &unlinked_parts).await?;
         let aborted_parts = retirements.values().filter_map(|retirement| retirement.aborted);
-        let settled =
+        let settled_parts =
             unlinked_parts.into_iter().chain(aborted_parts).filter(|part| !state.has_copy_of(*part)).collect();
-        self.remember(state, Memo { forget, settled, tombstones: unsaved_tombstones, ..Memo::default() }).await?;
+        self.remember(
+            state,
+            Memo { forgotten_tables, settled_parts, tombstones: unsaved_tombstones, ..Memo::default() },
+        )
+        .await?;
 
         let mut deletion = Txn::default();
         for id in retirements.keys() {

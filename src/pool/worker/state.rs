@@ -15,9 +15,9 @@ pub struct Worker<S> {
     pub id: Id,
     pub shelf: S,
     /// Wakes the planner when this worker finds that the roster or the settings have changed.
-    pub news: Notify,
+    pub wake_planner: Notify,
     /// The lock is held from asking the catalogue until the shelf has been changed accordingly.
-    pub(crate) state: Mutex<ShelfState>,
+    pub(super) state: Mutex<ShelfState>,
 }
 
 /// What is on the shelf, mirrored in memory.
@@ -70,11 +70,11 @@ impl ShelfState {
     /// Adds to `memo` what follows from it, and takes out what is on the shelf already.
     fn complete(&self, memo: &mut Memo) {
         // A head that lists a part shows that the part was committed.
-        memo.settled.extend(memo.heads.iter().flat_map(Head::part_ids));
-        memo.settled.retain(|part| self.unconfirmed.contains(part));
+        memo.settled_parts.extend(memo.heads.iter().flat_map(Head::part_ids));
+        memo.settled_parts.retain(|part| self.unconfirmed.contains(part));
 
         memo.heads.retain(|head| self.heads.get(&head.table) != Some(head));
-        memo.forget.extend(memo.tombstones.iter().filter(|id| self.heads.contains_key(id)));
+        memo.forgotten_tables.extend(memo.tombstones.iter().filter(|id| self.heads.contains_key(id)));
 
         // A recovery keeps any copy that it cannot account for, so a part that loses its head needs a tombstone.
         let unlisted = self.parts_losing_their_head(memo);
@@ -87,7 +87,7 @@ impl ShelfState {
     /// Returns the parts with a copy here whose head `memo` replaces or forgets, and which `memo` does not account for.
     fn parts_losing_their_head(&self, memo: &Memo) -> BTreeSet<Id> {
         let still_listed: BTreeSet<_> = memo.heads.iter().flat_map(Head::part_ids).collect();
-        let changed_tables = memo.heads.iter().map(|head| &head.table).chain(&memo.forget);
+        let changed_tables = memo.heads.iter().map(|head| &head.table).chain(&memo.forgotten_tables);
         let old_parts = changed_tables.filter_map(|table| self.heads.get(table)).flat_map(Head::part_ids);
         old_parts
             .filter(|part| !still_listed.contains(part) && self.has_copy_of(*part) && !memo.tombstones.contains(part))
@@ -105,14 +105,14 @@ impl ShelfState {
         }
 
         self.heads.extend(by_table(memo.heads));
-        for table in &memo.forget {
+        for table in &memo.forgotten_tables {
             self.heads.remove(table);
         }
 
-        for part in &memo.settled {
+        for part in &memo.settled_parts {
             self.unconfirmed.remove(part);
         }
-        self.unconfirmed.extend(memo.begun);
+        self.unconfirmed.extend(memo.unconfirmed_parts);
 
         self.tombstones.extend(memo.tombstones);
         if self.tombstones.len() > 2 * REMEMBERED_DROPS {
@@ -128,7 +128,7 @@ impl ShelfState {
 
 impl<S: Shelf> Worker<S> {
     pub fn new(id: Id, shelf: S, inventory: Inventory) -> Self {
-        Self { id, shelf, news: Notify::new(), state: Mutex::new(ShelfState::new(inventory)) }
+        Self { id, shelf, wake_planner: Notify::new(), state: Mutex::new(ShelfState::new(inventory)) }
     }
 
     pub async fn remembered_roster(&self) -> Roster {
@@ -136,14 +136,14 @@ impl<S: Shelf> Worker<S> {
     }
 
     /// Saves a change on the shelf, and only then makes it in memory.
-    pub(crate) async fn remember(&self, state: &mut ShelfState, mut memo: Memo) -> Result<()> {
+    pub(super) async fn remember(&self, state: &mut ShelfState, mut memo: Memo) -> Result<()> {
         state.complete(&mut memo);
         self.shelf.save(&memo).await?;
         state.apply(memo);
         Ok(())
     }
 
-    pub(crate) async fn inventory(&self) -> Inventory {
+    pub(super) async fn inventory(&self) -> Inventory {
         let state = self.state.lock().await;
         Inventory {
             epoch: state.epoch,
