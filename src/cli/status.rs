@@ -118,8 +118,10 @@ fn describe_transfer(transfer: &TransferStatus) -> String {
     };
     let rate = human_bytes(transfer.wire_bytes_per_second);
     let so_far = human_bytes(transfer.wire_bytes);
-    let bottleneck =
-        transfer.bottleneck.map(|bottleneck| format!("; bottleneck: {}", bottleneck.in_words())).unwrap_or_default();
+    let bottleneck = transfer
+        .bottleneck
+        .map(|bottleneck| format!("; bottleneck: {}", bottleneck.in_words_for_worker()))
+        .unwrap_or_default();
     format!("  {verb} {}: {} stream(s), now {rate}/s, so far {so_far}{bottleneck}", transfer.to, transfer.streams)
 }
 

@@ -8,13 +8,13 @@ use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::dry_run;
+use super::messages::{Note, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::{Parting, Sending};
 use crate::config::Config;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
 use crate::link::{Dialer, GREETING_PATIENCE, Link};
-use crate::wire::copy::{Note, Pull, Pulled, Purpose, Push};
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::Request;
 

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 
 use super::directory::Directory;
 use super::listing::{Listed, list};
+use super::messages::{Failure, Landing, Note, Propose, Tally, Verdict};
 use super::places::{Selection, Spot};
 use crate::config::Patterns;
 use crate::engine::source::Submission;
@@ -17,7 +18,6 @@ use crate::link::{self, Link};
 use crate::store::{self, Doing, Spelling, Tree, content};
 use crate::wire::Kind;
 use crate::wire::control::{Action, FileOffer, Op};
-use crate::wire::copy::{Comparison, Failure, Landing, Note, Propose, Tally};
 use crate::wire::request::{Answer, Call, route};
 
 /// With the longest paths and link targets, this many still fit a message beside as many notes.
@@ -32,22 +32,18 @@ fn without_xattrs(mut op: Op) -> Op {
 }
 
 /// What the source has to tell the user about one operation.
-fn conclude(
-    Submission { op, origin, fault, .. }: Submission,
-    comparison: Comparison,
-    tally: &mut Tally,
-) -> Option<Note> {
+fn conclude(Submission { op, origin, fault, .. }: Submission, verdict: Verdict, tally: &mut Tally) -> Option<Note> {
     let failed = |cause| Some(Note::Failure(Failure { path: op.path.to_string(), cause }));
-    let is_new = matches!(comparison, Comparison::New);
-    let is_same = match (fault, comparison, origin.as_ref().and_then(|origin| origin.file()), &op.action) {
-        (Some(cause), ..) | (_, Comparison::Refused(cause), ..) => return failed(cause),
-        (_, Comparison::Compare(theirs), Some((file, _)), Action::File(offer)) => {
-            match content::digest(&file.cached, 0..offer.size).doing("read", &op.path) {
+    let is_new = matches!(verdict, Verdict::New);
+    let is_same = match (fault, verdict, origin.as_ref().and_then(|origin| origin.file()), &op.action) {
+        (Some(cause), ..) | (_, Verdict::Refused(cause), ..) => return failed(cause),
+        (_, Verdict::Compare(theirs), Some((file, _)), Action::File(offer)) => {
+            match content::hash_range(&file.cached, 0..offer.size).doing("read", &op.path) {
                 Ok(ours) => ours == theirs,
                 Err(error) => return failed(error.to_string()),
             }
         }
-        (_, comparison, ..) => matches!(comparison, Comparison::Same),
+        (_, verdict, ..) => matches!(verdict, Verdict::Same),
     };
     match op.action {
         Action::File(_) if is_same => tally.files_unchanged += 1,
@@ -73,9 +69,9 @@ pub(super) async fn propose(
             notes.iter().cloned().for_each(user);
         }
         let op_count = ops.len();
-        let comparisons = link::ask(&link, &Propose { notes, ops }, drop).await?;
-        ensure!(comparisons.len() == op_count, "the other host compared another number of files than it was asked to");
-        Ok(comparisons)
+        let verdicts = link::ask(&link, &Propose { notes, ops }, drop).await?;
+        ensure!(verdicts.len() == op_count, "the other host compared another number of files than it was asked to");
+        Ok(verdicts)
     };
     for some in failures.chunks(OPS_AT_ONCE) {
         exchange(some.iter().cloned().map(Note::Failure).collect(), Vec::new()).await?;
@@ -94,7 +90,7 @@ pub(super) async fn propose(
         let ops = batch.iter().map(|submission| without_xattrs(submission.op.clone())).collect();
         let compared = batch.into_iter().zip(exchange(notes, ops).await?);
         (notes, tally) = blocking(move || {
-            let notes = compared.filter_map(|(submission, comparison)| conclude(submission, comparison, &mut tally));
+            let notes = compared.filter_map(|(submission, verdict)| conclude(submission, verdict, &mut tally));
             (notes.collect(), tally)
         })
         .await;
@@ -108,25 +104,25 @@ fn examine(
     directory: &Directory,
     spelling: &Spelling,
     Op { path, action, .. }: &Op,
-) -> store::Result<Comparison> {
-    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Comparison::New) };
+) -> store::Result<Verdict> {
+    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Verdict::New) };
     if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
         directory.check_path(path)?;
     }
     spelling.check(tree, path)?;
     Ok(match (action, found.kind) {
-        (Action::Dir(_), Kind::Dir) => Comparison::Same,
+        (Action::Dir(_), Kind::Dir) => Verdict::Same,
         (Action::Dir(_), _) | (_, Kind::Dir)
             if !directory.keeps_obstacles() && !is_empty_dir(tree, path, found.kind) =>
         {
-            Comparison::Refused(format!("something of another kind is in the way of {path}; remove it first"))
+            Verdict::Refused(format!("something of another kind is in the way of {path}; remove it first"))
         }
-        (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Comparison::Same,
+        (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Verdict::Same,
         (Action::File(offer), Kind::File) if offer.size == found.size => match directory {
-            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Comparison::Same,
-            _ => Comparison::Compare(content::digest(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
+            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
+            _ => Verdict::Compare(content::hash_range(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
         },
-        _ => Comparison::Differs,
+        _ => Verdict::Differs,
     })
 }
 
@@ -143,11 +139,11 @@ struct Judge {
 }
 
 impl Judge {
-    fn compare(&self, op: &Op) -> Comparison {
+    fn compare(&self, op: &Op) -> Verdict {
         match &self.tree {
             Some(tree) if op.action != Action::Nothing => examine(tree, &self.directory, &self.spelling, op)
-                .unwrap_or_else(|error| Comparison::Refused(error.to_string())),
-            _ => Comparison::New,
+                .unwrap_or_else(|error| Verdict::Refused(error.to_string())),
+            _ => Verdict::New,
         }
     }
 

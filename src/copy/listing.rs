@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::messages::{Landing, Note};
 use super::places::SourceItem;
 use crate::config::Patterns;
 use crate::engine::source::Submission;
@@ -10,7 +11,6 @@ use crate::files::{Coverage, FileOrigin};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
 use crate::store::{self, Doing, Tree, Walk, WalkEntry, companions, outlast_lease, stat_of};
 use crate::wire::control::{Action, Op};
-use crate::wire::copy::{Landing, Note};
 use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
 
 fn is_wanted(item: &SourceItem, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {

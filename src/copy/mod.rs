@@ -8,6 +8,7 @@ mod dry_run;
 mod endpoint;
 pub mod far_end;
 mod listing;
+pub mod messages;
 mod params;
 mod places;
 mod receive;

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::messages::{Failure, Landing};
 use super::top::is_unused;
 use crate::store::{Tree, make_dirs, names_a_descriptor, parent_and_name};
-use crate::wire::copy::{Failure, Landing};
 use crate::wire::{Kind, RelPath, printable};
 
 /// Where typed paths lead.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use tokio::sync::SetOnce;
 
 use super::directory::Directory;
+use super::messages::{Landing, Note};
 use super::places::Space;
 use super::top::Top;
 use crate::engine::sink::{Sink, SinkDriver};
@@ -16,7 +17,6 @@ use crate::io::blocking;
 use crate::link::Link;
 use crate::store::{Owner, Spelling, StagingAreas, Walk};
 use crate::telemetry::TransferLog;
-use crate::wire::copy::{Landing, Note};
 use crate::wire::{Kind, RelPath};
 
 /// A copy that nobody has resumed for this long is abandoned.

@@ -10,6 +10,7 @@ use crossbeam::channel::{Receiver, Sender, bounded};
 use tokio::sync::Notify;
 
 use super::listing::{Listed, entries, list};
+use super::messages::{Failure, Landing, Note, Tally};
 use super::places::{Selection, SourceItem};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Source, SourceDriver, Totals};
@@ -19,7 +20,6 @@ use crate::link::Link;
 use crate::session::Finished;
 use crate::wire::Kind;
 use crate::wire::control::{Action, Lane};
-use crate::wire::copy::{Failure, Landing, Note, Tally};
 
 const OFFERS_AT_ONCE: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::directory::Directory;
 use super::dry_run;
+use super::messages::{Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::{Parting, Sending};
@@ -16,7 +17,6 @@ use crate::link::{Caller, GREETING_PATIENCE};
 use crate::store::{Ledger, Owner, Staging};
 use crate::telemetry::TransferLog;
 use crate::wire::RelPath;
-use crate::wire::copy::{Pull, Pulled, Purpose, Push};
 use crate::wire::hello::MAX_GREETING_BYTES;
 use crate::wire::request::Responder;
 

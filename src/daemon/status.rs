@@ -134,7 +134,7 @@ impl StatusInputs {
             errors,
             kept_bytes: tree.as_ref().map_or(0, kept_bytes),
             vanished_files: self.master.map_or(0, |master| master.vanished_count()),
-            free_bytes: tree.and_then(|tree| tree.space().ok()).map_or(0, |(free_bytes, _)| free_bytes),
+            free_bytes: tree.and_then(|tree| tree.capacity().ok()).map_or(0, |capacity| capacity.free_bytes),
             received_raw_bytes: RECEIVED.raw_bytes.load(Relaxed),
             received_wire_bytes: RECEIVED.wire_bytes.load(Relaxed),
             latency: Latencies::now().summaries(),

@@ -1,7 +1,7 @@
 //! Judges free space, here or on a subordinate. Asks the file system for its size.
 
 use super::result::CheckResult;
-use crate::store::Tree;
+use crate::store::{Capacity, Tree};
 use crate::telemetry::human_bytes;
 
 pub(super) fn is_short_of_space(free_bytes: u64) -> bool {
@@ -14,8 +14,8 @@ pub(super) fn is_full(free_bytes: u64) -> bool {
 
 pub(super) fn check_space(check: &str, tree: &Tree) -> CheckResult {
     let place = tree.location().display();
-    let (free_bytes, size_bytes) = match tree.space() {
-        Ok(space) => space,
+    let Capacity { free_bytes, size_bytes } = match tree.capacity() {
+        Ok(capacity) => capacity,
         Err(error) => return CheckResult::failure(check, format!("cannot look at {place}: {error}")),
     };
     let is_low = is_short_of_space(free_bytes) || free_bytes < size_bytes / 20;

@@ -49,8 +49,8 @@ pub trait Origin: Send + Sync {
     }
 
     /// Hears the hash of a piece that is about to be sent, or `None` for a hole.
-    fn note_packed(&self, _piece: &OriginPiece, _hash: Option<Hash>) -> Clearance {
-        Clearance::Granted
+    fn note_packed(&self, _piece: &OriginPiece, _hash: Option<Hash>) -> Permission {
+        Permission::Granted
     }
 
     /// Returns whether a piece that needed confirmation may be sent. It may block for long.
@@ -92,7 +92,7 @@ pub enum Sharing<'a> {
 }
 
 /// Whether a packed piece may be sent.
-pub enum Clearance {
+pub enum Permission {
     Granted,
     /// [`Origin::confirm`] decides.
     NeedsConfirmation,

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::readings::Readings;
-use crate::engine::origin::{Clearance, Origin, OriginPiece, ReadableFile, Renewal, Sharing, Spoil};
+use crate::engine::origin::{Origin, OriginPiece, Permission, ReadableFile, Renewal, Sharing, Spoil};
 use crate::io::{Buffer, PAGE_BYTES};
 use crate::store::attributes::read_xattrs;
 use crate::store::{FileSystem, cache, content, stat_of, stored, writers};
@@ -132,7 +132,7 @@ impl FileOrigin {
         let data = map_data(&file, 0..stat.size)?;
         let mut source = Self::new(file, stat, Some(scope), data);
         source.sharing = version;
-        source.trusts_stat = is_quiet && writers::stamps_every_mapping(FileSystem::of(&source.file.cached));
+        source.trusts_stat = is_quiet && writers::times_show_every_mapping(FileSystem::of(&source.file.cached));
         if is_large || !at_rest {
             source.guard = Some((stat.size, content::guard(&source.file.cached, stat.size)?));
         }
@@ -297,7 +297,7 @@ impl Origin for FileOrigin {
     }
 
     /// Holds the file's last piece back until all of them are known to be of one version.
-    fn note_packed(&self, piece: &OriginPiece, hash: Option<Hash>) -> Clearance {
+    fn note_packed(&self, piece: &OriginPiece, hash: Option<Hash>) -> Permission {
         let mut is_last = false;
         if self.scope.is_some() && !is_lone(piece) {
             let mut readings = self.readings.lock();
@@ -307,11 +307,11 @@ impl Origin for FileOrigin {
             is_last = readings.covers(&piece.wanted);
         }
         if self.is_spoiled() {
-            Clearance::Refused
+            Permission::Refused
         } else if is_last && !self.is_confirmed.load(Relaxed) {
-            Clearance::NeedsConfirmation
+            Permission::NeedsConfirmation
         } else {
-            Clearance::Granted
+            Permission::Granted
         }
     }
 

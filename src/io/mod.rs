@@ -18,5 +18,5 @@ pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 pub use paths::{PATHS, Paths};
 pub use queue::Queue;
 pub use ring::submit_queued;
-pub use socket::{Backlog, Socket, Stable, backlog, is_local};
+pub use socket::{Backlog, Socket, Stable, is_local, send_state};
 pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main};

@@ -163,12 +163,19 @@ pub enum Backlog {
     Receiver,
 }
 
-/// Asks the kernel what holds the socket's bytes back. For TCP, the second result is how many bytes the peer has
-/// acknowledged, modulo 2^32.
-pub fn backlog(socket: &OwnedFd) -> (Backlog, Option<u32>) {
+/// How a socket's sending goes.
+pub struct SendState {
+    pub backlog: Backlog,
+    /// How many bytes the peer has acknowledged, modulo 2^32. Only TCP knows.
+    pub acknowledged_bytes: Option<u32>,
+}
+
+/// Asks the kernel what holds the socket's bytes back.
+pub fn send_state(socket: &OwnedFd) -> SendState {
     if is_local(socket) {
         let has_room = poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0);
-        return (if has_room { Backlog::None } else { Backlog::Link }, None);
+        let backlog = if has_room { Backlog::None } else { Backlog::Link };
+        return SendState { backlog, acknowledged_bytes: None };
     }
     let state = TcpState::of(socket);
     let backlog = if state.unsent_bytes == 0 {
@@ -178,7 +185,7 @@ pub fn backlog(socket: &OwnedFd) -> (Backlog, Option<u32>) {
     } else {
         Backlog::Link
     };
-    (backlog, Some(state.acknowledged_bytes))
+    SendState { backlog, acknowledged_bytes: Some(state.acknowledged_bytes) }
 }
 
 /// The fields of the kernel's `struct tcp_info` that pts uses. libc lacks the newer ones.

@@ -27,5 +27,5 @@ pub mod worker;
 mod world;
 
 pub use net::{Access, Net};
-pub use recover::recover;
+pub use recover::{RecoveryCause, recover};
 pub use world::{World, leased};

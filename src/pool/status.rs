@@ -14,9 +14,9 @@ use super::world::World;
 use crate::wire::{one_line, printable};
 
 #[derive(Serialize)]
-pub struct Status {
+pub struct PoolStatus {
     pub workers: Vec<WorkerStatus>,
-    pub tables: Vec<Table>,
+    pub tables: Vec<TableStatus>,
     /// The stored bytes that repairs, drains and balancing have copied since the pool began.
     pub bytes_moved: u64,
     pub progress: MoveStatus,
@@ -43,7 +43,7 @@ pub struct WorkerStatus {
 }
 
 #[derive(Serialize)]
-pub struct Table {
+pub struct TableStatus {
     pub name: String,
     pub copies: u8,
     /// How many more workers can fail with the table still readable, or -1 if it cannot be read now.
@@ -70,9 +70,9 @@ pub struct MoveStatus {
     pub stalled: Option<String>,
 }
 
-fn table_status(view: &View, head: &Head) -> Table {
+fn table_status(view: &View, head: &Head) -> TableStatus {
     let segments = head.parts.iter().flat_map(|part| view.segments_of(part.id));
-    Table {
+    TableStatus {
         name: head.name.to_string(),
         copies: head.copies,
         failures_survivable: view.failures_survivable(head),
@@ -150,7 +150,7 @@ fn move_status(view: &View) -> MoveStatus {
     }
 }
 
-pub async fn status(world: &impl World) -> Result<Status> {
+pub async fn status(world: &impl World) -> Result<PoolStatus> {
     let view = View::read(world).await?;
     let overview = &view.overview;
     let mut catalogue_problems = Vec::new();
@@ -158,7 +158,7 @@ pub async fn status(world: &impl World) -> Result<Status> {
         catalogue_problems.push(OutOfSpace.to_string());
     }
     catalogue_problems.extend(overview.compaction_refusal.as_deref().map(one_line));
-    Ok(Status {
+    Ok(PoolStatus {
         workers: worker_statuses(&view),
         tables: view.heads.values().map(|head| table_status(&view, head)).collect(),
         bytes_moved: overview.bytes_moved,

@@ -106,7 +106,7 @@ fn visit_chunks_with_data(
 }
 
 /// A hash of a range that is the same whether its zeros are written or are holes.
-pub fn digest(file: &File, range: Range<u64>) -> io::Result<Hash> {
+pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Hash> {
     let mut buffer = Buffer::take();
     let mut sum = twox_hash::XxHash3_128::new();
     visit_chunks_with_data(&[file], range, |piece| {
@@ -185,10 +185,10 @@ mod tests {
         }
         copied.set_len(size).unwrap();
         copy(&sparse, &copied, 0..size).unwrap();
-        assert_eq!(digest(&dense, 7..size).unwrap(), digest(&sparse, 7..size).unwrap());
+        assert_eq!(hash_range(&dense, 7..size).unwrap(), hash_range(&sparse, 7..size).unwrap());
         assert!(equal(&dense, &copied, 0..size).unwrap());
         dense.write_all_at(b"y", size - 1).unwrap();
-        assert_ne!(digest(&dense, 0..size).unwrap(), digest(&sparse, 0..size).unwrap());
+        assert_ne!(hash_range(&dense, 0..size).unwrap(), hash_range(&sparse, 0..size).unwrap());
         assert!(!equal(&sparse, &dense, 0..size).unwrap());
     }
 }

@@ -23,7 +23,11 @@ pub fn digest(tree: &Tree, path: &RelPath, range: Range<u64>, sync: bool) -> Res
                 tree.sync_name(path)?;
             }
             xattrs = read_xattrs(&file).doing("read the attributes of", path)?;
-            hash = if range.end <= stat.size { Some(content::digest(&file, range).doing("read", path)?) } else { None };
+            hash = if range.end <= stat.size {
+                Some(content::hash_range(&file, range).doing("read", path)?)
+            } else {
+                None
+            };
         }
         Kind::Dir => xattrs = read_dir_xattrs(&tree.dir(path)?).doing("read the attributes of", path)?,
         Kind::Symlink => hash = Some(crate::wire::hash(&tree.read_link(path)?)),

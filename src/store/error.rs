@@ -38,6 +38,7 @@ impl Error {
         self.is_one_of(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
     }
 
+    /// Whether the path's own name, or a directory above it, does not exist. Narrower than [`Self::is_absence`].
     pub fn is_missing(&self) -> bool {
         self.is_one_of(&[Errno::NOENT])
     }

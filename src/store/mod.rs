@@ -37,7 +37,7 @@ pub use known_volumes::{KnownVolumes, Refilled};
 pub use ledger::{IntentRecord, Ledger, LedgerChange, Record, Trust};
 pub use spelling::{Clash, Spelling};
 pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};
-pub use tree::{Tree, make_dirs, outlast_lease, parent_and_name};
+pub use tree::{Capacity, Tree, make_dirs, outlast_lease, parent_and_name};
 pub use unsynced::Unsynced;
 pub use volume::{FileSystem, Mount};
 pub use walk::{Walk, WalkEntry};

@@ -139,10 +139,12 @@ impl Tree {
         sys::sync_dir(dir).doing("sync the name of", path)
     }
 
-    /// The bytes that an ordinary user may still write, and the size of the file system.
-    pub fn space(&self) -> io::Result<(u64, u64)> {
+    pub fn capacity(&self) -> io::Result<Capacity> {
         let found = fs::fstatvfs(&self.root)?;
-        Ok((found.f_bavail.saturating_mul(found.f_frsize), found.f_blocks.saturating_mul(found.f_frsize)))
+        Ok(Capacity {
+            free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
+            size_bytes: found.f_blocks.saturating_mul(found.f_frsize),
+        })
     }
 
     /// Whether other hosts may change the tree without this kernel's knowledge.
@@ -153,4 +155,11 @@ impl Tree {
     pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
         self.dir(&path.parent())?.read_link(path)
     }
+}
+
+/// The room on a tree's file system.
+pub struct Capacity {
+    /// What an ordinary user may still write.
+    pub free_bytes: u64,
+    pub size_bytes: u64,
 }

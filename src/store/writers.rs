@@ -36,7 +36,7 @@ pub fn has_writer(file: &File) -> Option<bool> {
 }
 
 /// Whether every change to the bytes from now on will change `stat`. In a file system in memory,
-/// that leaves out a mapping that is made later: see [`stamps_every_mapping`].
+/// that leaves out a mapping that is made later: see [`times_show_every_mapping`].
 pub fn is_quiet(file: &File, stat: &Stat) -> bool {
     let age = stat.ctime.age();
     let tick = if stat.ctime.nanos == 0 { COARSE_TICK } else { CLOCK_TICK };
@@ -56,7 +56,7 @@ pub fn is_quiet(file: &File, stat: &Stat) -> bool {
 
 /// Whether the first write through a new mapping always sets the file's times. On tmpfs it does not if the page was
 /// read first.
-pub fn stamps_every_mapping(file_system: FileSystem) -> bool {
+pub fn times_show_every_mapping(file_system: FileSystem) -> bool {
     file_system != FileSystem::Memory
 }
 

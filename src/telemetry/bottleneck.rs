@@ -17,7 +17,7 @@ pub enum Bottleneck {
 }
 
 impl Bottleneck {
-    /// Names the bottleneck, and says what would help.
+    /// Names the bottleneck of a master's session, and says what would help.
     pub fn in_words(self) -> &'static str {
         match self {
             Self::Read => "reading from this host's disk",
@@ -29,6 +29,18 @@ impl Bottleneck {
             Self::Write => "writing to the subordinate's disk",
             Self::Prepare => "the subordinate creating files, or comparing those that it has",
             Self::Sync => "the subordinate syncing to disk, and the round trip to it",
+        }
+    }
+
+    /// Names the bottleneck of a worker's session. A worker sends frames as they are stored, so no codec would help.
+    pub fn in_words_for_worker(self) -> &'static str {
+        match self {
+            Self::Read | Self::Compress => "reading from this host's disk",
+            Self::Send => "sending on this host's CPU",
+            Self::Limit => "BANDWIDTH_LIMIT, or for a move the pool's REBALANCE_LIMIT",
+            Self::Network => "the network",
+            Self::Receive => "the receiving host's CPU",
+            Self::Write | Self::Prepare | Self::Sync => "the receiving host's disk",
         }
     }
 }

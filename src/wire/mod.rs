@@ -3,7 +3,6 @@
 
 mod attributes;
 pub mod control;
-pub mod copy;
 pub mod frame;
 pub mod hello;
 mod path;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use pts::codec::{Codec, Encoder, Method};
 use pts::config::SetKey;
+use pts::copy::messages::{Pull, Pulled};
 use pts::link::{Dialer, Keys, Link};
 use pts::replication::requests::{ListNames, ReadDigests, Replicate, Resume};
 use pts::wire::control::{Action, FileOffer, Lane, Offer, Op, ToSink, ToSource};
-use pts::wire::copy::{Pull, Pulled};
 use pts::wire::frame::{Content, Extent, Header};
 use pts::wire::hello::{self, Token};
 use pts::wire::request::{Call, Request};

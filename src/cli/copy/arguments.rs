@@ -5,8 +5,8 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use crate::config::Invalid;
+use crate::copy::messages::Purpose;
 use crate::copy::{self, Endpoint, Job, Remote, Ssh};
-use crate::wire::copy::Purpose;
 
 #[derive(clap::Args)]
 pub struct CopyArguments {

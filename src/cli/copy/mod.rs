@@ -15,9 +15,9 @@ use super::exit::Exit;
 use super::foreground::Interruption;
 use super::output::warn;
 use crate::config::{Address, Home, SetKey};
+use crate::copy::messages::{Note, Purpose};
 use crate::copy::{self, Job, Peer, Remote};
 use crate::link::{Dialer, Keys};
-use crate::wire::copy::{Note, Purpose};
 
 pub(super) async fn run(home: &Home, arguments: &CopyArguments) -> Result<Exit> {
     let (remote, job) = arguments.plan()?;

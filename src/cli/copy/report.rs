@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use crate::cli::exit::Exit;
 use crate::cli::output::{say, say_json, warn};
+use crate::copy::messages::{Failure, Note, Purpose, Tally};
 use crate::telemetry::human_bytes;
-use crate::wire::copy::{Failure, Note, Purpose, Tally};
 use crate::wire::one_line;
 
 /// Further failures are shown as they happen, but are not kept for the JSON.

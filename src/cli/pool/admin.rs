@@ -15,7 +15,7 @@ use crate::daemon::pool_access;
 use crate::pool::admin::{self, Removal, WorkerScrub};
 use crate::pool::settings::Setting;
 use crate::pool::status::status;
-use crate::pool::{Net, recover};
+use crate::pool::{Net, RecoveryCause, recover};
 use crate::wire::printable;
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(5);
@@ -83,7 +83,7 @@ pub async fn run(home: &Home, command: PoolCommand) -> Result<Exit> {
         }
         PoolCommand::Remove { nodes, dry_run: true } => say_each(&Removal::check(net, &nodes).await?.preview)?,
         PoolCommand::Remove { nodes, dry_run: false } => remove(net, &nodes).await?,
-        PoolCommand::Recover => say_each(&recover(net, false).await?)?,
+        PoolCommand::Recover => say_each(&recover(net, RecoveryCause::Loss).await?)?,
     }
     Ok(Exit::Done)
 }

@@ -1,10 +1,10 @@
 //! The pool's status in words, for `pts pool status` and `pts table list`. Touches nothing.
 
 use crate::cli::output::columns;
-use crate::pool::status::{Status, Table, WorkerStatus};
+use crate::pool::status::{PoolStatus, TableStatus, WorkerStatus};
 use crate::telemetry::human_bytes;
 
-pub fn render_pool(status: &Status) -> String {
+pub fn render_pool(status: &PoolStatus) -> String {
     let worker_header = ["WORKER", "STATE", "HOLDS", "FREE", "WEIGHT", "ZONE", "ADDRESS"];
     let mut lines = vec![
         columns(worker_header, status.workers.iter().map(worker_row)),
@@ -43,7 +43,7 @@ fn worker_row(worker: &WorkerStatus) -> [String; 7] {
     ]
 }
 
-fn describe_moves(status: &Status) -> String {
+fn describe_moves(status: &PoolStatus) -> String {
     let progress = &status.progress;
     let left = human_bytes(progress.bytes_left);
     let moved = human_bytes(status.bytes_moved);
@@ -57,11 +57,11 @@ fn describe_moves(status: &Status) -> String {
     }
 }
 
-pub fn render_tables(tables: &[Table]) -> String {
+pub fn render_tables(tables: &[TableStatus]) -> String {
     columns(["TABLE", "SIZE", "STORED", "COPIES", "SURVIVES", "POLICY"], tables.iter().map(table_row))
 }
 
-fn table_row(table: &Table) -> [String; 6] {
+fn table_row(table: &TableStatus) -> [String; 6] {
     let survives = if table.failures_survivable < 0 {
         "UNREADABLE".into()
     } else if table.zone_failures_survivable < table.failures_survivable {

@@ -12,10 +12,10 @@ use crate::cli::foreground::Interruption;
 use crate::cli::output::{say, say_json, warn};
 use crate::config::{Home, Invalid};
 use crate::daemon::pool_access;
-use crate::pool::admin::{await_turn, check_key};
+use crate::pool::admin::{await_end_of_suspension, check_key};
 use crate::pool::catalogue::{Lease, OutOfSpace};
 use crate::pool::settings::{Scope, Setting, TableName};
-use crate::pool::status::{Table, status};
+use crate::pool::status::{TableStatus, status};
 use crate::pool::table::{self, Put, TableClient, edits};
 use crate::pool::{Net, leased};
 use crate::telemetry::human_bytes;
@@ -86,7 +86,7 @@ pub async fn run(home: &Home, command: &TableCommand) -> Result<()> {
     let mut scope = Scope::default().with(&settings)?;
     if !matches!(command, TableCommand::Drop { .. }) {
         check_copies(net, scope.copies)?;
-        await_turn(net, &|why| warn("pts", why)).await?;
+        await_end_of_suspension(net, &|why| warn("pts", why)).await?;
     }
     // The other commands call a worker anyway, and so find out if their key is wrong.
     if matches!(command, TableCommand::Alter { .. } | TableCommand::Drop { .. }) {
@@ -127,7 +127,7 @@ fn check_params(command: &TableCommand, params: &TableParams) -> Result<(), Inva
 }
 
 /// Returns the tables, and warns if the list cannot be trusted.
-async fn list(net: &Net) -> Result<Vec<Table>> {
+async fn list(net: &Net) -> Result<Vec<TableStatus>> {
     let status = status(net).await?;
     if let Some(why) = &status.frozen {
         warn("pts", format_args!("this list may be incomplete: {why}"));

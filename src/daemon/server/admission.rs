@@ -27,6 +27,5 @@ pub fn free_bytes_for(daemon: &Daemon, caller: &Node) -> Result<u64> {
     let cure = "give that to ptsd's user, and under systemd add it to ReadWritePaths";
     rustix::fs::access(tree.location(), Access::WRITE_OK)
         .map_err(|error| anyhow!("it cannot write in its DATA_DIR: {error}; {cure}"))?;
-    let (free_bytes, _) = tree.space()?;
-    Ok(free_bytes)
+    Ok(tree.capacity()?.free_bytes)
 }

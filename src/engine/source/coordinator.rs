@@ -20,7 +20,7 @@ use super::retry::retry;
 use crate::codec::Method;
 use crate::engine::limits::PROGRESS_EVERY;
 use crate::engine::origin::{Origin, Renewal, Spoil};
-use crate::io::{Backlog, Queue, backlog, blocking, is_local};
+use crate::io::{Backlog, Queue, blocking, is_local, send_state};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Auto, Finished, Flights, Outbox, Proposed, Suspended};
 use crate::telemetry::TransferLog;
@@ -334,9 +334,9 @@ impl<'a> SourceCoordinator<'a> {
         let mut worst = Backlog::None;
         let mut delivered_bytes = 0.0;
         for stream in self.streams.values_mut().filter(|stream| !stream.is_express) {
-            let (backlog, acked_bytes) = backlog(&stream.socket);
-            worst = worst.max(backlog);
-            delivered_bytes += match acked_bytes {
+            let state = send_state(&stream.socket);
+            worst = worst.max(state.backlog);
+            delivered_bytes += match state.acknowledged_bytes {
                 Some(acked) => acked.wrapping_sub(std::mem::replace(&mut stream.acked_bytes, acked)) as f32,
                 // A tunnel's socket has no acknowledgements.
                 None => sent_bytes as f32,
@@ -362,7 +362,12 @@ impl<'a> SourceCoordinator<'a> {
         let packing = self.flights.packing_count();
         let observation = Observation {
             is_limited: self.source.totals.wire.is_limiting(now),
-            backlog: self.streams.values().map(|stream| backlog(&stream.socket).0).max().unwrap_or(Backlog::None),
+            backlog: self
+                .streams
+                .values()
+                .map(|stream| send_state(&stream.socket).backlog)
+                .max()
+                .unwrap_or(Backlog::None),
             queued: self.source.frames[Lane::Ordered].waiting(),
             sending: self.flights.unsent_count() - packing,
             packing,

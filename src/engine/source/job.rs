@@ -12,7 +12,7 @@ use super::encode::{MethodChoice, encode_for_the_wire, encode_to_keep};
 use super::events::FrameClaim;
 use super::read::{RawPieces, read};
 use crate::codec::{Codec, Method};
-use crate::engine::origin::{Clearance, FrameCell, OriginPiece, Packed, Payload, Sharing, Spoil};
+use crate::engine::origin::{FrameCell, OriginPiece, Packed, Payload, Permission, Sharing, Spoil};
 use crate::io::{Buffer, Queue, blocking};
 use crate::session::Treatment;
 use crate::telemetry::latency::{Stage, record};
@@ -195,9 +195,9 @@ impl FrameJob {
                 (Ok(_), _) => None,
             };
             are_all_cleared &= match piece.origin.note_packed(piece, hash) {
-                Clearance::Granted => true,
-                Clearance::Refused => false,
-                Clearance::NeedsConfirmation => {
+                Permission::Granted => true,
+                Permission::Refused => false,
+                Permission::NeedsConfirmation => {
                     let piece = piece.clone();
                     blocking(move || piece.origin.confirm(&piece)).await
                 }

@@ -12,6 +12,6 @@ pub use configure::configure;
 pub use messages::Tell;
 pub use remove::Removal;
 pub use scrub::{WorkerScrub, scrub};
-pub use suspension::await_turn;
+pub use suspension::await_end_of_suspension;
 pub use wait::wait;
 pub use workers::check_key;

@@ -14,7 +14,7 @@ use crate::wire::one_line;
 const POLL_EVERY: Duration = Duration::from_millis(200);
 
 /// Returns when a table command may start.
-pub async fn await_turn(world: &impl World, tell: Tell<'_>) -> Result<()> {
+pub async fn await_end_of_suspension(world: &impl World, tell: Tell<'_>) -> Result<()> {
     let mut overview = Overview::read(world).await?;
     let mut planner_seen_at = Instant::now();
     let mut has_told = false;

@@ -17,7 +17,7 @@ pub enum Body {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
+pub struct StoredEntry {
     /// Names joined by `/`, from the table's top. The top itself is listed only if it has extended attributes.
     pub path: Vec<u8>,
     pub meta: StoredMeta,
@@ -26,7 +26,7 @@ pub struct Entry {
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
-impl Stored for Entry {
+impl Stored for StoredEntry {
     const FORMAT: u8 = 2;
     type Previous = FirstEntry;
 }
@@ -39,7 +39,7 @@ pub struct FirstEntry {
     body: Body,
 }
 
-impl From<FirstEntry> for Entry {
+impl From<FirstEntry> for StoredEntry {
     fn from(FirstEntry { path, meta, body }: FirstEntry) -> Self {
         Self { path, meta, body, xattrs: BTreeMap::new() }
     }

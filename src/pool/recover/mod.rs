@@ -27,11 +27,18 @@ use super::world::{LEASE_LENGTH, World};
 
 const OVERTAKEN: &str = "another recovery has taken over, or the catalogue went back again; run this once more";
 
+/// Why a recovery runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RecoveryCause {
+    /// The catalogue has lost records.
+    Loss,
+    /// A worker arrives from an embedded pool. The newcomer brings its tables, but does not impose its settings on
+    /// other workers.
+    Newcomer,
+}
+
 /// Rebuilds the catalogue, and returns a report in lines.
-///
-/// A newcomer is a worker that arrives from an embedded pool. A newcomer brings its tables, but does not impose its
-/// settings on other workers.
-pub async fn recover(world: &impl World, is_newcomer: bool) -> Result<Vec<String>> {
+pub async fn recover(world: &impl World, cause: RecoveryCause) -> Result<Vec<String>> {
     let freeze = Freeze { cause: "a recovery is running, or was cut short".into(), by: world.fresh_id() };
     let earlier_freeze = Overview::read(world).await?.freeze;
     world.attempt(Txn::default().put(&keys::freeze(), &freeze)).await?;
@@ -52,7 +59,8 @@ pub async fn recover(world: &impl World, is_newcomer: bool) -> Result<Vec<String
     write_in_order(world, &freeze, rebuild.writes()).await?;
 
     let has_other_workers = roster.members.values().filter(|member| !member.is_removed()).count() > 1;
-    let settings = if is_newcomer && has_other_workers { None } else { latest_settings(&inventories) };
+    let settings =
+        if cause == RecoveryCause::Newcomer && has_other_workers { None } else { latest_settings(&inventories) };
     unfreeze(world, &freeze, &roster, settings).await?;
     await_workers(world, &inventories).await;
     Ok(rebuild.report())

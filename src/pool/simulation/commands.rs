@@ -9,7 +9,7 @@ use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::Placer;
 use crate::pool::records::{CopyName, Head, Holder, Id, Part, Segment, SegmentId, StoredMeta};
-use crate::pool::recover::recover;
+use crate::pool::recover::{RecoveryCause, recover};
 use crate::pool::settings::{Policy, TableName};
 use crate::pool::world::World;
 
@@ -107,7 +107,6 @@ pub async fn drop_table(world: &SimWorld, draft: &Draft, name: &TableName) -> Re
 
 /// Recovers as `pts pool recover` does.
 pub async fn run_recovery(world: &SimWorld) -> Result<()> {
-    let is_newcomer = false;
-    recover(world, is_newcomer).await?;
+    recover(world, RecoveryCause::Loss).await?;
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 
 use super::local::{Local, Stretch};
-use crate::engine::origin::{Clearance, FrameCell, Origin, OriginPiece, Sharing, Spoil};
+use crate::engine::origin::{FrameCell, Origin, OriginPiece, Permission, Sharing, Spoil};
 use crate::wire::{CHUNK_BYTES, Hash};
 
 /// The bytes that go into one segment.
@@ -71,10 +71,10 @@ impl Origin for TableBlock {
         Sharing::Kept(&self.cell)
     }
 
-    fn note_packed(&self, _piece: &OriginPiece, hash: Option<Hash>) -> Clearance {
+    fn note_packed(&self, _piece: &OriginPiece, hash: Option<Hash>) -> Permission {
         if let Some(hash) = hash {
             self.hash.get_or_init(|| hash);
         }
-        Clearance::Granted
+        Permission::Granted
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 
 pub use crate::pool::format::listing::Body;
-use crate::pool::format::{self, listing as stored};
+use crate::pool::format::{self, listing::StoredEntry};
 use crate::wire::{MAX_FILE_BYTES, Meta, RelPath, Timestamp, Xattrs};
 
 /// A directory comes before what is in it.
@@ -33,8 +33,8 @@ impl From<format::StoredMeta> for Meta {
 }
 
 impl ListedEntry {
-    fn to_stored(&self) -> stored::Entry {
-        stored::Entry {
+    fn to_stored(&self) -> StoredEntry {
+        StoredEntry {
             path: self.path.as_bytes().into(),
             meta: self.meta.into(),
             body: self.body.clone(),
@@ -42,7 +42,7 @@ impl ListedEntry {
         }
     }
 
-    fn from_stored(entry: stored::Entry) -> Result<Self> {
+    fn from_stored(entry: StoredEntry) -> Result<Self> {
         Ok(Self { path: RelPath::new(entry.path)?, meta: entry.meta.into(), xattrs: entry.xattrs, body: entry.body })
     }
 }

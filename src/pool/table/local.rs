@@ -71,7 +71,8 @@ fn look_at(tree: &Tree, path: RelPath) -> Result<Option<(ListedEntry, Sighting)>
     let body = match stat.kind {
         Kind::File => {
             let (file, stat) = open(tree, &path)?;
-            let trusts_stat = writers::is_quiet(&file, &stat) && writers::stamps_every_mapping(FileSystem::of(&file));
+            let trusts_stat =
+                writers::is_quiet(&file, &stat) && writers::times_show_every_mapping(FileSystem::of(&file));
             let may_have_holes = file.metadata().doing("look at", &path)?.blocks().saturating_mul(512) < stat.size;
             sighting = Sighting { stat, trusts_stat, may_have_holes };
             xattrs = read_xattrs(&file).doing("read the attributes of", &path)?;

@@ -55,28 +55,28 @@ pub struct Puller<'a> {
 }
 
 /// What one session is to fetch.
-struct Errand {
+struct Assignment {
     holder: Contact,
     copies: Vec<WantedCopy>,
 }
 
 /// The streams that are not in yet.
-struct Outstanding {
+struct MissingStreams {
     untried: BTreeMap<usize, Sources>,
     faults: BTreeMap<usize, Vec<anyhow::Error>>,
-    errands: VecDeque<Errand>,
+    assignments: VecDeque<Assignment>,
 }
 
-impl Outstanding {
+impl MissingStreams {
     /// Gives the stream to its best untried holder, if it has one.
     fn assign(&mut self, net: &Net, stream: usize, compare: bool) {
         let Some(sources) = self.untried.get_mut(&stream).filter(|sources| !sources.is_empty()) else { return };
         net.prefer_reachable(sources);
         let (holder, copy) = sources.remove(0);
         let wanted = WantedCopy { stream, copy, compare };
-        match self.errands.iter_mut().rfind(|errand| errand.holder.id == holder.id) {
-            Some(errand) if errand.copies.len() < COPIES_AT_ONCE => errand.copies.push(wanted),
-            _ => self.errands.push_back(Errand { holder, copies: vec![wanted] }),
+        match self.assignments.iter_mut().rfind(|assignment| assignment.holder.id == holder.id) {
+            Some(assignment) if assignment.copies.len() < COPIES_AT_ONCE => assignment.copies.push(wanted),
+            _ => self.assignments.push_back(Assignment { holder, copies: vec![wanted] }),
         }
     }
 }
@@ -92,27 +92,27 @@ impl Puller<'_> {
     ) -> Result<BTreeMap<usize, Vec<anyhow::Error>>> {
         let streams: Vec<_> = wanted.keys().copied().collect();
         let faults = streams.iter().map(|stream| (*stream, Vec::new())).collect();
-        let mut outstanding = Outstanding { untried: wanted, faults, errands: VecDeque::new() };
+        let mut missing = MissingStreams { untried: wanted, faults, assignments: VecDeque::new() };
         for stream in streams {
-            outstanding.assign(self.net, stream, writer.has_earlier_bytes(stream));
+            missing.assign(self.net, stream, writer.has_earlier_bytes(stream));
         }
         let most_sessions = if self.bytes_per_second.is_some() { 1 } else { MOST_SESSIONS };
         let window =
-            (OUTSTANDING_BLOCKS / outstanding.errands.len().clamp(1, most_sessions)).min(MOST_OUTSTANDING_BLOCKS);
+            (OUTSTANDING_BLOCKS / missing.assignments.len().clamp(1, most_sessions)).min(MOST_OUTSTANDING_BLOCKS);
         let mut sessions = FuturesUnordered::new();
         loop {
             while sessions.len() < most_sessions
-                && let Some(errand) = outstanding.errands.pop_front()
+                && let Some(assignment) = missing.assignments.pop_front()
             {
-                sessions.push(self.run_errand(writer, errand, window));
+                sessions.push(self.run_assignment(writer, assignment, window));
             }
-            let Some(outcomes) = sessions.next().await else { return Ok(outstanding.faults) };
+            let Some(outcomes) = sessions.next().await else { return Ok(missing.faults) };
             for (stream, outcome) in outcomes? {
                 match outcome {
-                    Ok(()) => _ = outstanding.faults.remove(&stream),
+                    Ok(()) => _ = missing.faults.remove(&stream),
                     Err(fault) => {
-                        outstanding.faults.entry(stream).or_default().push(fault);
-                        outstanding.assign(self.net, stream, writer.has_earlier_bytes(stream));
+                        missing.faults.entry(stream).or_default().push(fault);
+                        missing.assign(self.net, stream, writer.has_earlier_bytes(stream));
                     }
                 }
             }
@@ -120,26 +120,26 @@ impl Puller<'_> {
     }
 
     /// Returns what became of each stream.
-    async fn run_errand<W: SegmentWriter>(
+    async fn run_assignment<W: SegmentWriter>(
         &self,
         writer: &Arc<W>,
-        errand: Errand,
+        assignment: Assignment,
         window: usize,
     ) -> Result<Vec<(usize, Result<()>)>> {
-        let holder = &errand.holder;
+        let holder = &assignment.holder;
         let target = Arc::new(Blocks::new(writer.clone()));
         let reports = RefCell::default();
-        let lost = match self.run_session(&target, &errand, window, &reports).await {
+        let lost = match self.run_session(&target, &assignment, window, &reports).await {
             Ok(Ended { halt: Some(halt), .. }) => return Err(anyhow!(halt.cause)),
             Ok(Ended { cause, .. }) => io::Error::other(cause),
             Err(error) => error,
         };
         let mut reports = reports.into_inner();
-        if reports.len() < errand.copies.len() {
+        if reports.len() < assignment.copies.len() {
             self.net.note_out_of_reach(&holder.address);
         }
         let mut outcomes = Vec::new();
-        for &WantedCopy { stream, copy, .. } in &errand.copies {
+        for &WantedCopy { stream, copy, .. } in &assignment.copies {
             let is_complete = target.written_bytes(&stream_name(stream)) == Some(W::FORM.stream_bytes(copy.contents));
             let outcome = match reports.remove(&stream) {
                 None => Err(io::Error::new(lost.kind(), lost.to_string()).into()),
@@ -161,16 +161,16 @@ impl Puller<'_> {
     async fn run_session<W: SegmentWriter>(
         &self,
         target: &Arc<Blocks<W>>,
-        errand: &Errand,
+        assignment: &Assignment,
         window: usize,
         reports: &RefCell<HashMap<usize, Result<(), SendFault>>>,
     ) -> io::Result<Ended> {
-        let dialer = self.net.dialer(&errand.holder.address)?;
+        let dialer = self.net.dialer(&assignment.holder.address)?;
         let hello = SendCopies {
-            worker: errand.holder.id,
+            worker: assignment.holder.id,
             session: crate::config::random().map_err(io::Error::other)?,
             form: W::FORM,
-            copies: errand.copies.clone(),
+            copies: assignment.copies.clone(),
             window,
             bytes_per_second: self.bytes_per_second,
             mover: self.mover.map(Into::into),
@@ -180,7 +180,7 @@ impl Puller<'_> {
         let on_note = |CopySent { stream, outcome }| {
             let mut reports = reports.borrow_mut();
             reports.insert(stream, outcome);
-            if reports.len() >= errand.copies.len() {
+            if reports.len() >= assignment.copies.len() {
                 let _ = all_reported.set(());
             }
         };
@@ -191,7 +191,7 @@ impl Puller<'_> {
         };
         let receiving = async {
             let (control, ()) = dialer.call(dialer.address.port, &hello, DIAL_PATIENCE).await?;
-            self.net.note_reached(&errand.holder.address);
+            self.net.note_reached(&assignment.holder.address);
             let control = control.with_patience(TRANSFER_SILENCE_LIMIT);
             let is_stuck = Cell::new(false);
             let stop = async {

@@ -154,7 +154,7 @@ impl ShelfFiles {
     }
 
     fn reclaim_partial_puts(&self) {
-        let is_nearly_full = self.tree.space().is_ok_and(|(free, size)| free < size / 10);
+        let is_nearly_full = self.tree.capacity().is_ok_and(|disk| disk.free_bytes < disk.size_bytes / 10);
         self.staging.reclaim_dirs(if is_nearly_full { Duration::ZERO } else { PARTIAL_LIFE });
     }
 

@@ -21,7 +21,7 @@ use crate::pool::records::{Id, Member, Service};
 use crate::pool::requests::Inventory;
 use crate::pool::view::Overview;
 use crate::pool::world::RENEW_EVERY;
-use crate::pool::{planner, recover};
+use crate::pool::{RecoveryCause, planner, recover};
 use crate::wire::printable;
 use crate::wire::request::Call;
 
@@ -113,7 +113,10 @@ async fn rebuild_alone(
         let net = access.net();
         let rebuilding = async {
             if entering.is_some() || Overview::read(&net).await?.freeze.is_some_and(|freeze| freeze.by == worker.id) {
-                recover(&net, entering.is_some()).await?.iter().for_each(|line| tracing::info!("pool: {line}"));
+                let cause = if entering.is_some() { RecoveryCause::Newcomer } else { RecoveryCause::Loss };
+                for line in recover(&net, cause).await? {
+                    tracing::info!("pool: {line}");
+                }
             }
             entering.as_deref().map_or(Ok(()), |pool| worker.shelf.move_to(worker.id, Some(pool)))
         };

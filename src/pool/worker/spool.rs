@@ -18,7 +18,9 @@ const MOST_RESERVED_BYTES: u64 = 64 << 20;
 
 /// The room for copies under `POOL_DIR`.
 pub(super) fn free_bytes(pool_dir: &Tree) -> u64 {
-    pool_dir.space().map_or(0, |(free, size)| free.saturating_sub(MOST_RESERVED_BYTES.min(size / 20)))
+    let Ok(disk) = pool_dir.capacity() else { return 0 };
+    let reserved_bytes = MOST_RESERVED_BYTES.min(disk.size_bytes / 20);
+    disk.free_bytes.saturating_sub(reserved_bytes)
 }
 
 /// A copy that is being written.

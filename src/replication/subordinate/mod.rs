@@ -36,7 +36,7 @@ use crate::wire::{RelPath, printable};
 
 /// The session that is open.
 #[derive(Clone)]
-struct OpenSession {
+struct CurrentSession {
     /// The address by which the master dialled.
     via: String,
     sink: Sink,
@@ -55,7 +55,7 @@ pub struct Subordinate {
     turn: Mutex<()>,
     /// Changes whenever the present session must end.
     dismissals: watch::Sender<()>,
-    connection: RefCell<Option<OpenSession>>,
+    connection: RefCell<Option<CurrentSession>>,
 }
 
 /// A master that was let in, and has not been welcomed yet.
@@ -233,7 +233,7 @@ impl Subordinate {
         let window = window_for(1);
         let target = Arc::new(TreeTarget::new(destination, replica.clone()));
         let (sink, driver) = Sink::new(target, window, receivers);
-        self.connection.replace(Some(OpenSession { via, sink: sink.clone(), replica }));
+        self.connection.replace(Some(CurrentSession { via, sink: sink.clone(), replica }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
     }
 

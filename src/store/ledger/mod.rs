@@ -213,7 +213,7 @@ impl Ledger {
     }
 
     /// Makes a record visible before it is committed.
-    pub fn note(&self, path: &RelPath, record: Option<Record>) {
+    pub fn set_pending(&self, path: &RelPath, record: Option<Record>) {
         self.pending.lock().insert(path.clone(), record);
     }
 

@@ -89,9 +89,9 @@ fn ends_soon(session: &PeerSession) -> bool {
 }
 
 /// Whether someone may be writing to the file through a mapping that leaves its times unchanged.
-fn may_change_unstamped(tree: &Tree, node: &IndexNode) -> bool {
+fn may_change_unseen(tree: &Tree, node: &IndexNode) -> bool {
     tree.open_file(&node.path).is_ok_and(|(file, _)| {
-        !writers::stamps_every_mapping(FileSystem::of(&file)) && writers::has_writer(&file) != Some(false)
+        !writers::times_show_every_mapping(FileSystem::of(&file)) && writers::has_writer(&file) != Some(false)
     })
 }
 
@@ -113,7 +113,7 @@ fn confirm(
         settler.settle(top, &Pace::full_speed(cancelled), is_due, |failure| failures.push(failure))?;
         if goal.scanned.has_unstamped_writes {
             master.each_page(top, |mut nodes| {
-                nodes.retain(|node| needs_rereading(node) && may_change_unstamped(&master.tree, node));
+                nodes.retain(|node| needs_rereading(node) && may_change_unseen(&master.tree, node));
                 failures.extend(repair(session, &nodes, OldBytes::MayBeReplaced)?);
                 Ok(())
             })?;

@@ -66,7 +66,7 @@ impl WatchedDisk for WatchedTree {
 
     fn watch(&mut self, path: &RelPath) -> Watching {
         let Ok(dir) = self.tree.dir(path) else { return Watching::Unreachable };
-        self.has_unstamped_writes |= !writers::stamps_every_mapping(FileSystem::of(&dir));
+        self.has_unstamped_writes |= !writers::times_show_every_mapping(FileSystem::of(&dir));
         self.watches.add(&dir, path).map_or(Watching::Refused, Watching::Watched)
     }
 

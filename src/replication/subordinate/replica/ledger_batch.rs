@@ -71,7 +71,7 @@ impl<'p> LedgerBatch<'_, 'p> {
     }
 
     pub fn set(&mut self, path: &RelPath, record: Option<Record>) {
-        self.ledger.note(path, record);
+        self.ledger.set_pending(path, record);
         self.notes.changes.push(LedgerChange::Set(path.clone(), record));
     }
 

@@ -1,11 +1,11 @@
-//! What the two ends of a one-shot copy say besides operations.
+//! What the two ends of a one-shot copy say besides operations. Touches nothing.
 
 use serde::{Deserialize, Serialize};
 
-use super::control::Op;
-use super::hello::{Greeter, Token};
-use super::request::request;
-use super::{Attributes, Hash, RelPath};
+use crate::wire::control::Op;
+use crate::wire::hello::{Greeter, Token};
+use crate::wire::request::request;
+use crate::wire::{Attributes, Hash, RelPath};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -103,10 +103,10 @@ pub struct Propose {
     pub notes: Vec<Note>,
     pub ops: Vec<Op>,
 }
-request!(DryRunService: Propose => Vec<Comparison>);
+request!(DryRunService: Propose => Vec<Verdict>);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Comparison {
+pub enum Verdict {
     New,
     Differs,
     Same,
