@@ -62,7 +62,12 @@ impl Translator {
             }
             Change::Delete(fate) => {
                 self.shortcuts.remove(&entry.node);
-                Ok(without_bytes(entry, action_for(fate, index)?))
+                let action = match action_for(fate, index)? {
+                    // The file was renamed back, and the replica would take its old copy for the new one.
+                    Action::Supersede { by, .. } if by == entry.path => Action::Forget,
+                    action => action,
+                };
+                Ok(without_bytes(entry, action))
             }
             change => match index.node(entry.node)? {
                 None => Ok(Described::Ready(DueOperation::nothing(entry.node))),

@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::gaps;
 use super::tree::{ModelTree, Words};
 use crate::wire::{Kind, RelPath};
 
@@ -209,7 +208,6 @@ impl Application {
         let to = self.pick_place("dir");
         if let Some(dir) = self.pick(Kind::Dir)
             && !self.tree.names.contains_key(&to)
-            && !gaps::may_be_overlooked_if_moved(&self.tree, &dir)
         {
             self.moved_dirs += 1;
             self.rename(&dir, &to);

@@ -3,10 +3,6 @@
 
 use std::time::Duration;
 
-use super::tree::ModelTree;
-use crate::wire::RelPath;
-use crate::wire::control::{Action, Op};
-
 /// Which load files are sure to arrive before their commits, for the rest of a round.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OrderPromise {
@@ -21,23 +17,6 @@ pub enum OrderPromise {
 /// In a backlog this long, the commit file's deferral may run out while that of a busy load file, which
 /// began later, has not. The commit is then journalled first.
 pub const LONG_BACKLOG: Duration = Duration::from_millis(50);
-
-/// Whether the operation may delete the replica's only copy of a file that was renamed to a `PRIORITY` name.
-pub fn may_destroy(op: &Op, has_master_crashed: bool) -> bool {
-    match &op.action {
-        // If the file was renamed back, the replica takes its old copy for the new one.
-        Action::Supersede { by, .. } if *by == op.path => true,
-        // If the file was also rewritten while the master was down, its old copy is not kept.
-        Action::Supersede { .. } => has_master_crashed,
-        _ => false,
-    }
-}
-
-/// A directory that leaves an unwatched one is heard of only as an arrival. If a scan meets the directory
-/// before that event is applied, neither of the two enters it, and its files wait for the next routine scan.
-pub fn may_be_overlooked_if_moved(tree: &ModelTree, dir: &RelPath) -> bool {
-    !dir.ancestry().all(|level| tree.is_watched(&level.parent()))
-}
 
 /// Trimming can leave an old entry in the urgent lane for a file that has since lost its `PRIORITY` name.
 /// A replica that starts from position 0 then gets the file under its old name too.

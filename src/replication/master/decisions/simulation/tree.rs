@@ -125,10 +125,6 @@ impl ModelTree {
         }
     }
 
-    pub fn is_watched(&self, dir: &RelPath) -> bool {
-        self.inodes[self.names[dir]].watch.is_some()
-    }
-
     pub fn watch(&mut self, dir: &RelPath) -> WatchId {
         self.last_watch += 1;
         *self.inodes[self.names[dir]].watch.get_or_insert(WatchId(self.last_watch))

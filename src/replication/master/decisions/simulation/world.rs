@@ -37,7 +37,6 @@ pub struct ModelWorld {
     /// A file on the replica that cannot be written for now.
     pub leased: Option<RelPath>,
     pub order_promise: OrderPromise,
-    has_master_crashed: bool,
     /// The files that only the replica had after the last round.
     extras: BTreeSet<Words>,
     pub published_operations: u64,
@@ -61,7 +60,6 @@ impl ModelWorld {
             is_link_cut: false,
             leased: None,
             order_promise: OrderPromise::AllLoads,
-            has_master_crashed: false,
             extras: BTreeSet::new(),
             published_operations: 0,
         }
@@ -82,7 +80,6 @@ impl ModelWorld {
     /// Kills the master, which loses all that it had not flushed. `meanwhile` runs before it starts again.
     pub fn crash_master(&mut self, meanwhile: impl FnOnce(&mut Self)) {
         self.session = None;
-        self.has_master_crashed = true;
         self.order_promise = self.order_promise.min(OrderPromise::LoadsWrittenOnce);
         self.application().tell(format_args!("the master dies"));
         self.application().tree.drop_watches();
@@ -157,12 +154,7 @@ impl ModelWorld {
         if op.position == 0 && op.path == path(COMMITS) {
             self.order_promise = OrderPromise::None;
         }
-        let is_excused = gaps::may_destroy(op, self.has_master_crashed);
-        let earlier_destroyed = self.replica.destroyed.len();
         let halt = session.publish(lane, &mut self.replica, &self.disk.application.borrow(), self.leased.as_ref());
-        if is_excused {
-            self.replica.destroyed.truncate(earlier_destroyed);
-        }
         if let Some(halt) = halt {
             self.session = None;
             let now = self.now().instant;
@@ -250,7 +242,6 @@ impl ModelWorld {
         self.check_nothing_destroyed()?;
         self.order_promise = OrderPromise::AllLoads;
         self.master.longest_backlog = Duration::ZERO;
-        self.has_master_crashed = false;
         let owed_bytes = self.master.index.counters().bytes.wrapping_sub(self.master.delivery.paid_bytes);
         ensure!(owed_bytes == 0, "lag: {} bytes are owed when all is delivered", owed_bytes.cast_signed());
         Ok(())

@@ -76,7 +76,9 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
         }
         TreeEvent::Arrived(path) => {
             let looked = recorder.look(&path, Occasion::REPLACED)?;
-            EventOutcome { path, looked, may_hide_entries: false }
+            // A scan may have indexed a directory while its arrival was queued, and did not enter it then.
+            let is_dir = looked == Looked::Present && recorder.index.node_at(&path)?.is_some_and(|node| node.is_dir());
+            EventOutcome { path, looked, may_hide_entries: is_dir }
         }
         TreeEvent::Moved { from, to } => {
             let mut is_dir = false;

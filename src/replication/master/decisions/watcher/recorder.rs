@@ -408,7 +408,10 @@ impl Recorder<'_> {
         self.index.unlink(&node)?;
         let looked =
             self.look(to, if evidence == RenameEvidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
-        let successor = if looked == Looked::Present { self.index.id_at(to)? } else { None };
+        // Without a successor, the replica keeps its old copy unless the new file starts with the same bytes.
+        let may_have_changed_unwatched = self.is_cold && !self.run.has_seen(&node);
+        let successor =
+            if looked == Looked::Present && !may_have_changed_unwatched { self.index.id_at(to)? } else { None };
         let propagate = self.rules().propagate_deletes;
         let fate = match looked {
             Looked::Deleted if propagate => Fate::Goes,
