@@ -84,7 +84,7 @@ impl Config {
     }
 
     /// Whether this is IBM's single-threaded mode, in which one thread reads and sends, on `PORT` alone.
-    pub fn single_threaded(&self) -> bool {
+    pub fn is_single_threaded(&self) -> bool {
         self.compression_level == Level::Fixed(0) && self.sender_threads == 1
     }
 

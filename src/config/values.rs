@@ -186,7 +186,11 @@ pub struct Patterns {
 }
 
 impl Patterns {
+    /// The word `none` means no patterns, as it does for other parameters. `**/none` matches a file of that name.
     pub(super) fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("none") {
+            return Ok(Self::default());
+        }
         let mut builder = GitignoreBuilder::new(".");
         for pattern in list(text) {
             builder
@@ -225,6 +229,13 @@ impl PartialEq for Patterns {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_word_none_is_no_pattern() {
+        let file = Path::new("none");
+        assert!(!Patterns::parse("none").unwrap().matches(file, false));
+        assert!(Patterns::parse("**/none").unwrap().matches(file, false));
+    }
 
     #[test]
     fn bandwidth_tells_bits_from_bytes_or_asks() {

@@ -12,7 +12,7 @@ use super::state::Daemon;
 use crate::config::Address;
 use crate::engine::Pipeline;
 use crate::engine::source::Totals;
-use crate::replication::master::{Dialling, Role};
+use crate::replication::master::{Dialling, MasterRole};
 use crate::store::Tree;
 
 pub struct MasterSupervisor {
@@ -62,7 +62,7 @@ impl MasterSupervisor {
                 keys: daemon.keys.subscribe(),
                 pipelines: pipelines.subscribe(),
             };
-            let role = Role::start(&daemon.home, data_dir, &config, dialling).await?;
+            let role = MasterRole::start(&daemon.home, data_dir, &config, dialling).await?;
             daemon.master.replace(Some(role));
         }
         if let Some(role) = &mut *daemon.master.borrow_mut() {
@@ -90,7 +90,7 @@ impl MasterSupervisor {
     }
 
     /// Samples the role's rates, notes a recovery, and returns whether the role is healthy.
-    fn look_at(&self, role: &Role) -> bool {
+    fn look_at(&self, role: &MasterRole) -> bool {
         if role.master.has_saved_first_scan() && self.daemon.master_problem.take().is_some() {
             tracing::warn!("replication has started again");
         }

@@ -16,7 +16,7 @@ use crate::config::{Config, Home};
 use crate::engine::{Placement, Receivers};
 use crate::link::Keys;
 use crate::pool::worker::WorkerRole;
-use crate::replication::master::Role;
+use crate::replication::master::MasterRole;
 use crate::replication::subordinate::{Following, Subordinate};
 use crate::wire::hello::Node;
 
@@ -31,7 +31,7 @@ pub struct Daemon {
     /// The outcome of the latest reload.
     pub reloads: watch::Sender<Result<(), String>>,
     pub subordinate: Subordinate,
-    pub master: RefCell<Option<Role>>,
+    pub master: RefCell<Option<MasterRole>>,
     /// Why the master last failed. A new master can fail the same way, so the cause stays until one has saved its
     /// first scan.
     pub master_problem: RefCell<Option<String>>,

@@ -94,7 +94,7 @@ impl LinkChecker<'_> {
     }
 
     fn sender_port_count(&self) -> u8 {
-        if self.config.single_threaded() { 0 } else { self.config.sender_threads }
+        if self.config.is_single_threaded() { 0 } else { self.config.sender_threads }
     }
 
     async fn check_sender_ports(&self, dialer: &Dialer, report: &ProbeReport) -> CheckResult {

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use crate::codec::Codec;
 use crate::io::Buffer;
 use crate::store;
-use crate::telemetry::Moved;
+use crate::telemetry::TransferFigures;
 use crate::wire::Violation;
 use crate::wire::control::{Action, Halt, Lane, Offer, Op, Want};
 use crate::wire::frame::Extent;
@@ -87,7 +87,7 @@ pub trait Wants<S> {
 /// How much of an operation has arrived, and since when.
 #[derive(Clone, Copy, Default)]
 pub struct Inflow {
-    pub moved: Moved,
+    pub moved: TransferFigures,
     pub started: Option<Instant>,
 }
 

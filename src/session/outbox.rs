@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
 use super::plan::{Layout, Piece, Plan};
-use crate::telemetry::Moved;
+use crate::telemetry::TransferFigures;
 use crate::wire::control::{Action, Lane, Offer, Op, TransferId, Want};
 use crate::wire::frame::MAX_EXTENTS;
 use crate::wire::{CHUNK_BYTES, RelPath, Violation};
@@ -25,7 +25,7 @@ struct Outbound<F> {
     volatile_before: u64,
     attempts: u32,
     fault: Option<String>,
-    moved: Moved,
+    moved: TransferFigures,
     started: Option<Instant>,
     unchanged: bool,
     /// The part of the file that the sink is known to hold.
@@ -60,7 +60,7 @@ pub struct Proposed<F> {
 /// The first operation of a lane, while its bytes are on their way.
 pub struct Underway<'a> {
     pub path: &'a RelPath,
-    pub moved: Moved,
+    pub moved: TransferFigures,
     pub left_bytes: u64,
 }
 
@@ -68,7 +68,7 @@ pub struct Underway<'a> {
 pub struct Finished {
     pub op: Op,
     pub fault: Option<String>,
-    pub moved: Moved,
+    pub moved: TransferFigures,
     /// The sink had the same bytes there already.
     pub unchanged: bool,
 }
@@ -110,7 +110,7 @@ impl<F: Layout> Outbox<F> {
             volatile_before: queue.volatile_total,
             attempts: 0,
             fault: None,
-            moved: Moved::default(),
+            moved: TransferFigures::default(),
             started: None,
             settled_bytes: 0,
             unchanged: false,
@@ -252,7 +252,7 @@ impl<F: Layout> Outbox<F> {
     pub fn underway(&self, now: Instant) -> impl Iterator<Item = Underway<'_>> {
         self.lanes.iter().filter_map(move |queue| {
             let slot = queue.slots.front()?;
-            let moved = Moved { took: now - slot.started?, ..slot.moved };
+            let moved = TransferFigures { took: now - slot.started?, ..slot.moved };
             Some(Underway { path: &slot.op.path, moved, left_bytes: slot.plan.as_ref()?.remaining() })
         })
     }
@@ -304,7 +304,7 @@ impl<F: Layout> Outbox<F> {
             if let Some(transfer) = slot.transfer {
                 self.transfers.remove(&transfer);
             }
-            let moved = Moved { took: now - slot.started.unwrap_or(now), ..slot.moved };
+            let moved = TransferFigures { took: now - slot.started.unwrap_or(now), ..slot.moved };
             self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
             Finished { op: slot.op, fault: slot.fault, moved, unchanged: slot.unchanged }
         };

@@ -52,7 +52,7 @@ impl Stage {
         }
     }
 
-    pub fn is_the_sinks(self) -> bool {
+    pub fn is_on_sink(self) -> bool {
         (Self::Decompress..=Self::Sync).contains(&self)
     }
 }

@@ -8,5 +8,5 @@ mod units;
 
 pub use bottleneck::Bottleneck;
 pub use rate::Rate;
-pub use transfer_log::{Moved, TransferLog};
+pub use transfer_log::{TransferFigures, TransferLog};
 pub use units::human_bytes;

@@ -15,13 +15,13 @@ const ROTATE_BYTES: u64 = 8 << 20;
 
 /// The figures of a log line.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Moved {
+pub struct TransferFigures {
     pub raw_bytes: u64,
     pub wire_bytes: u64,
     pub took: Duration,
 }
 
-impl Display for Moved {
+impl Display for TransferFigures {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { raw_bytes, wire_bytes, took } = *self;
         let ratio = if wire_bytes == 0 { 1.0 } else { raw_bytes as f64 / wire_bytes as f64 };

@@ -402,7 +402,7 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
     fn tell_latencies(&mut self) {
         let before = std::mem::replace(&mut self.told_latencies, Latencies::now());
         let mut recent = self.told_latencies.since(&before).summaries();
-        recent.retain(|stage, summary| stage.is_the_sinks() && summary.count > 0);
+        recent.retain(|stage, summary| stage.is_on_sink() && summary.count > 0);
         if !recent.is_empty() {
             self.outgoing.push(&ToSource::Latency(recent));
         }

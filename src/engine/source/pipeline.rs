@@ -105,7 +105,7 @@ pub struct Pipeline {
 impl Pipeline {
     /// Takes over the threads of `previous` if they are the ones needed.
     pub fn new(config: &Config, placement: &Placement, previous: Option<&Self>) -> Result<Self> {
-        let compressor_count = if config.single_threaded() { 0 } else { config.compression_threads.into() };
+        let compressor_count = if config.is_single_threaded() { 0 } else { config.compression_threads.into() };
         let sender_count = config.sender_threads.into();
         let threads = match previous {
             Some(old) if old.threads.fit(placement, compressor_count, sender_count) => old.threads.clone(),
@@ -117,7 +117,7 @@ impl Pipeline {
             method: fixed_method(config),
             streams: StreamPlan {
                 count: config.sender_threads,
-                own_ports: !config.single_threaded(),
+                own_ports: !config.is_single_threaded(),
                 express: !config.priority.is_empty(),
                 clear: !config.encryption,
             },

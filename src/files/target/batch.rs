@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::destination::Destination;
 use super::state::FileAttempt;
 use crate::store::Unsynced;
-use crate::telemetry::Moved;
+use crate::telemetry::TransferFigures;
 use crate::wire::RelPath;
 use crate::wire::control::Action;
 
@@ -14,7 +14,7 @@ pub(super) struct Arrival {
     verb: &'static str,
     path: RelPath,
     size_bytes: u64,
-    moved: Moved,
+    moved: TransferFigures,
     started: Instant,
 }
 
@@ -34,7 +34,7 @@ impl Arrival {
     }
 
     pub fn kept(place: RelPath, size_bytes: u64) -> Self {
-        Self { verb: "kept", path: place, size_bytes, moved: Moved::default(), started: Instant::now() }
+        Self { verb: "kept", path: place, size_bytes, moved: TransferFigures::default(), started: Instant::now() }
     }
 }
 
@@ -48,7 +48,7 @@ pub struct Unacknowledged<N> {
 
 pub(super) fn log_arrivals(destination: &Destination, arrivals: &[Arrival]) {
     destination.log.write(arrivals.iter().map(|Arrival { verb, path, size_bytes, moved, started }| {
-        let moved = Moved { took: started.elapsed(), ..*moved };
+        let moved = TransferFigures { took: started.elapsed(), ..*moved };
         format!("{verb} from={} size={size_bytes} {moved} path={path}", destination.peer)
     }));
 }

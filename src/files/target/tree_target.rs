@@ -15,7 +15,7 @@ use super::{prepare, write};
 use crate::engine::target::{PassedOver, Published, ReceivedFrame, Stop, Target, Wants};
 use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::store::{Error, Result, Unsynced};
-use crate::telemetry::Moved;
+use crate::telemetry::TransferFigures;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, Halt, Lane, Op};
 use crate::wire::{RelPath, Violation};
@@ -239,7 +239,7 @@ impl<R: TreeRules> Target for TreeTarget<R> {
         let describe = |incoming: &Arc<FileAttempt>| {
             let size = incoming.basis()?.size;
             let inflow = incoming.inflow();
-            let moved = Moved { took: inflow.started?.elapsed(), ..inflow.moved };
+            let moved = TransferFigures { took: inflow.started?.elapsed(), ..inflow.moved };
             let line =
                 format!("receiving from={} size={size} {moved} path={}", self.destination.peer, incoming.offer.op.path);
             incoming.staged()?.is_resumable().then_some(line)

@@ -28,6 +28,6 @@ mod unsent;
 
 pub use commands::{Client, FileError, Finding, SubordinateStatus};
 pub use disk::unlink::PruneTerms;
-pub use role::Role;
+pub use role::MasterRole;
 pub use shared::Master;
 pub use threads::dial::Dialling;

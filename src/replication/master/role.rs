@@ -25,14 +25,14 @@ use crate::telemetry::TransferLog;
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A running master, which lives on the daemon's thread.
-pub struct Role {
+pub struct MasterRole {
     pub master: Arc<Master>,
     dialling: Dialling,
     dial_tasks: HashMap<Address, AbortHandle>,
     watcher: JoinHandle<Result<()>>,
 }
 
-impl Role {
+impl MasterRole {
     /// Starts watching. `configure` then brings in the subordinates.
     pub async fn start(home: &Home, tree: Tree, config: &Config, dialling: Dialling) -> Result<Self> {
         let index_path = home.state("index.redb");
