@@ -6,11 +6,8 @@ use crate::config::Invalid;
 use crate::wire::RelPath;
 
 /// A relative path is taken from the working directory if that leads into `DATA_DIR`, and from
-/// `DATA_DIR` otherwise. No paths mean all of `DATA_DIR`.
+/// `DATA_DIR` otherwise.
 pub fn under_data_dir(data_dir: &Path, typed: &[PathBuf]) -> Result<Vec<RelPath>, Invalid> {
-    if typed.is_empty() {
-        return Ok(vec![RelPath::ROOT]);
-    }
     let data_dir = data_dir.canonicalize().unwrap_or_else(|_| data_dir.into());
     typed.iter().map(|path| resolve(&data_dir, path)).collect()
 }

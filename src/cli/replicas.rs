@@ -92,7 +92,11 @@ pub(super) async fn prune(home: &Home, arguments: PruneArguments) -> Result<Exit
 }
 
 /// The daemon is asked for `DATA_DIR`, because `pts.conf` may have changed since the daemon read it.
+/// No paths mean all of `DATA_DIR`.
 async fn resolve(home: &Home, typed: &[PathBuf], deadline: Option<Instant>) -> Result<Vec<RelPath>> {
+    if typed.is_empty() {
+        return Ok(vec![RelPath::ROOT]);
+    }
     let data_dir = ask(home, &ReadDataDir, deadline).await?;
     Ok(under_data_dir(data_dir.as_ref(), typed)?)
 }

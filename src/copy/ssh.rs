@@ -49,7 +49,7 @@ pub struct Ssh {
 }
 
 /// A running far end. Dropping it kills ssh.
-pub struct SshSession {
+pub struct SshFarEnd {
     pub peer: Peer,
     /// Why the data goes through ssh, if it does.
     pub detour: Option<String>,
@@ -123,7 +123,7 @@ impl Ssh {
         })
     }
 
-    pub async fn start(&self, destination: &str, params: &str) -> Result<SshSession> {
+    pub async fn start(&self, destination: &str, params: &str) -> Result<SshFarEnd> {
         let remote_command = self.remote_command()?;
         let is_openssh = self.is_openssh().await;
         let key = SetKey::generate()?;
@@ -162,7 +162,7 @@ impl Ssh {
             Ok(dialer) => (dialer, None),
             Err(why) => (Dialer { tunnel: Some(tunnel), ..Dialer::new(Address { host, port: 22 }, keys) }, Some(why)),
         };
-        Ok(SshSession {
+        Ok(SshFarEnd {
             peer: Peer { dialer, name: destination.into(), is_guest: true },
             detour,
             child,
@@ -197,7 +197,7 @@ async fn dial_directly(
         .map_err(|error| format!("its port {port} cannot be reached ({})", error.kind()))
 }
 
-impl SshSession {
+impl SshFarEnd {
     /// Returns once the far end has tidied up and gone, with the cause if the tunnel had failed.
     pub async fn close(mut self) -> Option<std::io::Error> {
         self.tunnel.abort();

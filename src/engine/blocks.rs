@@ -1,6 +1,6 @@
-//! Streams of bytes that are no files, such as segments and pipes, sent as blocks.
+//! Sequences of bytes that are no files, such as segments and pipes, sent as blocks.
 //!
-//! A block is one operation of at most one frame, and the operation's path names its stream. Frames may
+//! A block is one operation of at most one frame, and the operation's path names its sequence. Frames may
 //! arrive in any order, but operations are published in theirs. So [`Blocks`] only has to hold each block
 //! in memory until it is published, and the window bounds that memory. [`Feed`] is the sending half.
 
@@ -39,34 +39,41 @@ pub enum BlockData<'a> {
     Hole,
 }
 
-/// A target that takes each stream's blocks in order, one at a time. Its methods may block.
+/// A target that takes each sequence's blocks in order, one at a time. Its methods may block.
 pub trait BlockWriter: Send + Sync + 'static {
     /// See [`Target::KEEPS_FRAMES`].
     const KEEPS_FRAMES: bool = false;
 
     /// The hash of what an earlier transfer left in the block's place.
-    fn held_hash(&self, _stream: &RelPath, _block: &Block) -> Option<Hash> {
+    fn held_hash(&self, _sequence: &RelPath, _block: &Block) -> Option<Hash> {
         None
     }
 
     /// An error ends the session with a [`Halt`]. Written blocks are acknowledged as they are, so
-    /// whoever needs them durable syncs them when the stream is complete.
-    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()>;
+    /// whoever needs them durable syncs them when the sequence is complete.
+    fn write(&self, sequence: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()>;
 }
 
 /// A block between its arrival and its turn.
-pub struct HeldBlock {
+pub struct WaitingBlock {
     content: Content,
     codec: Codec,
     buffer: Arc<Buffer>,
     place: Range<usize>,
 }
 
+#[derive(Clone, Copy)]
+enum NextOffset {
+    At(u64),
+    /// The source missed one of the sequence's blocks, so the rest are dropped.
+    Spoiled,
+}
+
 /// Makes a [`Target`] of a [`BlockWriter`].
 pub struct Blocks<W> {
     writer: Arc<W>,
-    /// Where each stream's next block starts. `None` once the source has missed one of its blocks.
-    next_offsets: Mutex<HashMap<RelPath, Option<u64>>>,
+    /// Where each sequence's next block starts. A sequence that is absent has not begun.
+    next_offsets: Mutex<HashMap<RelPath, NextOffset>>,
 }
 
 impl<W: BlockWriter> Blocks<W> {
@@ -74,35 +81,39 @@ impl<W: BlockWriter> Blocks<W> {
         Self { writer, next_offsets: Mutex::default() }
     }
 
-    /// How much of a stream was written. `None` if part of it was missed.
-    pub fn written_bytes(&self, stream: &RelPath) -> Option<u64> {
-        self.next_offsets.lock().get(stream).copied().unwrap_or(Some(0))
+    /// How much of a sequence was written. `None` if part of it was missed.
+    pub fn written_bytes(&self, sequence: &RelPath) -> Option<u64> {
+        match self.next_offsets.lock().get(sequence) {
+            None => Some(0),
+            Some(NextOffset::At(offset)) => Some(*offset),
+            Some(NextOffset::Spoiled) => None,
+        }
     }
 
-    fn publish_one(&self, op: &Op, held: Option<&HeldBlock>) -> Result<()> {
-        let stream = &op.path;
+    fn publish_one(&self, op: &Op, waiting: Option<&WaitingBlock>) -> Result<()> {
+        let sequence = &op.path;
         let Action::Block(block) = &op.action else {
-            self.next_offsets.lock().insert(stream.clone(), None);
+            self.next_offsets.lock().insert(sequence.clone(), NextOffset::Spoiled);
             return Ok(());
         };
-        let Some(offset) = self.written_bytes(stream) else { return Ok(()) };
+        let Some(offset) = self.written_bytes(sequence) else { return Ok(()) };
         ensure!(offset == block.offset, Violation("a block is out of sequence"));
-        let held = held.ok_or(Violation("a block did not come in one piece"))?;
-        let data = match held.content {
+        let waiting = waiting.ok_or(Violation("a block did not come in one piece"))?;
+        let data = match waiting.content {
             Content::Data(hash) => {
-                BlockData::Bytes { codec: held.codec, bytes: &held.buffer[held.place.clone()], hash }
+                BlockData::Bytes { codec: waiting.codec, bytes: &waiting.buffer[waiting.place.clone()], hash }
             }
             Content::Same => BlockData::Held,
             Content::Hole => BlockData::Hole,
         };
-        self.writer.write(stream, block, data)?;
-        self.next_offsets.lock().insert(stream.clone(), Some(block.range().end));
+        self.writer.write(sequence, block, data)?;
+        self.next_offsets.lock().insert(sequence.clone(), NextOffset::At(block.range().end));
         Ok(())
     }
 }
 
 impl<W: BlockWriter> Target for Blocks<W> {
-    type State = OnceLock<HeldBlock>;
+    type State = OnceLock<WaitingBlock>;
     type Unsynced = ();
 
     const KEEPS_FRAMES: bool = W::KEEPS_FRAMES;
@@ -133,8 +144,9 @@ impl<W: BlockWriter> Target for Blocks<W> {
         for delivery in frame.deliveries {
             if delivery.incoming.bounds() == Some(delivery.extent.range) {
                 let content = delivery.extent.content;
-                let held = HeldBlock { content, codec: frame.codec, buffer: buffer.clone(), place: delivery.place };
-                delivery.incoming.state.get_or_init(|| held);
+                let waiting =
+                    WaitingBlock { content, codec: frame.codec, buffer: buffer.clone(), place: delivery.place };
+                delivery.incoming.state.get_or_init(|| waiting);
             }
         }
     }
@@ -173,13 +185,13 @@ pub struct Feed {
     pub source: Source,
     places: Semaphore,
     /// One for each outstanding block, oldest first.
-    receipts: RefCell<VecDeque<oneshot::Sender<Option<String>>>>,
+    tickets: RefCell<VecDeque<oneshot::Sender<Option<String>>>>,
 }
 
 /// Word that a block was written, once it is.
-pub struct BlockReceipt(oneshot::Receiver<Option<String>>);
+pub struct BlockTicket(oneshot::Receiver<Option<String>>);
 
-impl BlockReceipt {
+impl BlockTicket {
     /// `Failed` means that the block's origin could not be read.
     pub async fn written(self) -> Result<(), AskError> {
         match self.0.await {
@@ -193,35 +205,35 @@ impl BlockReceipt {
 impl Feed {
     /// `window` is the sink's.
     pub fn new(source: Source, window: usize) -> Self {
-        Self { source, places: Semaphore::new(window.clamp(1, MOST_OUTSTANDING_BLOCKS)), receipts: RefCell::default() }
+        Self { source, places: Semaphore::new(window.clamp(1, MOST_OUTSTANDING_BLOCKS)), tickets: RefCell::default() }
     }
 
     /// Waits for a place in the window. The origin's offsets count from the block's first byte.
-    pub async fn offer(&self, stream: &RelPath, block: Block, origin: Arc<dyn Origin>) -> BlockReceipt {
-        let (written, receipt) = oneshot::channel();
+    pub async fn offer(&self, sequence: &RelPath, block: Block, origin: Arc<dyn Origin>) -> BlockTicket {
+        let (written, ticket) = oneshot::channel();
         if let Ok(place) = self.places.acquire().await {
             place.forget();
-            self.receipts.borrow_mut().push_back(written);
-            let op = Op::new(stream.clone(), 0, Action::Block(block));
+            self.tickets.borrow_mut().push_back(written);
+            let op = Op::new(sequence.clone(), 0, Action::Block(block));
             self.source
                 .submit(Lane::Ordered, vec![Submission { op, origin: Some(origin), fault: None, holds_lane: false }]);
         }
-        BlockReceipt(receipt)
+        BlockTicket(ticket)
     }
 
     /// Pass on what the session's driver says has finished.
     pub fn note_finished(&self, finished: Vec<Finished>) {
         self.places.add_permits(finished.len());
         for operation in finished {
-            if let Some(receipt) = self.receipts.borrow_mut().pop_front() {
-                let _ = receipt.send(operation.fault);
+            if let Some(ticket) = self.tickets.borrow_mut().pop_front() {
+                let _ = ticket.send(operation.fault);
             }
         }
     }
 
-    /// Call when the session has ended. Every receipt, now and later, then says so.
+    /// Call when the session has ended. Every ticket, now and later, then says so.
     pub fn close(&self) {
         self.places.close();
-        self.receipts.borrow_mut().clear();
+        self.tickets.borrow_mut().clear();
     }
 }

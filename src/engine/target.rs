@@ -9,7 +9,7 @@
 //! | `publish`: make complete operations visible | The lane's | Blocking, one batch at a time |
 //! | `sync`: make what is published durable | The lane's | Blocking, while the next batch is published |
 //!
-//! A target that only needs its bytes in order can implement the smaller `blocks::BlockWriter` instead.
+//! A target that is sent only blocks, and no files, can implement the smaller `blocks::BlockWriter` instead.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

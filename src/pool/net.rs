@@ -26,6 +26,8 @@ pub(super) const DIAL_PATIENCE: Duration = Duration::from_secs(4);
 const SILENCE_LIMIT: Duration = Duration::from_secs(8);
 /// How long a worker may be alive and get nowhere.
 pub(super) const STUCK_AFTER: Duration = Duration::from_secs(120);
+/// A worker that fetches from a stuck holder gives that holder up first, and so gets this much longer.
+const FAILOVER_GRACE: Duration = Duration::from_secs(10);
 /// A worker closes a connection that has been idle for twice this.
 pub(super) const IDLE_LIFE: Duration = Duration::from_secs(30);
 
@@ -117,8 +119,9 @@ pub(super) fn stuck() -> String {
 async fn exchange(link: &Link, call: &Call, on_update: &dyn Fn(Update)) -> Result<Answer, CallError> {
     let advanced_at = Cell::new(Instant::now());
     let watching = async {
-        while advanced_at.get().elapsed() < STUCK_AFTER {
-            tokio::time::sleep_until((advanced_at.get() + STUCK_AFTER).into()).await;
+        let patience = STUCK_AFTER + FAILOVER_GRACE;
+        while advanced_at.get().elapsed() < patience {
+            tokio::time::sleep_until((advanced_at.get() + patience).into()).await;
         }
     };
     let answering = forward(link, call, |update| {

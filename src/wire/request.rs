@@ -4,7 +4,8 @@
 //! link (`link::ask`), or inside a session (`Source::ask`).
 //!
 //! To add a request, declare its struct and a [`request!`] line beside the others of its service, and
-//! add an arm to that service's [`route!`]. There is no central list.
+//! add an arm to that service's [`route!`]. There is no central list. `PROTOCOL` stays as it is,
+//! because a peer that lacks the request says so by name.
 
 use std::marker::PhantomData;
 
@@ -15,7 +16,7 @@ use super::{Violation, decode, encode};
 pub trait Request: Serialize + DeserializeOwned {
     /// Tells this request from the others of its service.
     const NAME: &'static str;
-    /// A marker for who answers, so that a request cannot be sent to the wrong party.
+    /// A marker for who answers, so that a caller such as `World::ask` can take only its own service's requests.
     type Service;
     type Reply: Serialize + DeserializeOwned;
     /// What the caller may hear, any number of times, before the reply.

@@ -57,7 +57,7 @@ async fn receive(listener: TcpListener, keys: Arc<Keys>, placement: &Placement, 
 async fn offer_all(feed: &Feed, input: PipeReader) {
     let input = Arc::new(input);
     let name = RelPath::new("pipe").unwrap();
-    let mut receipts = Vec::new();
+    let mut tickets = Vec::new();
     let mut offset = 0;
     loop {
         let input = input.clone();
@@ -71,10 +71,10 @@ async fn offer_all(feed: &Feed, input: PipeReader) {
         }
         let block = Block { offset, bytes: chunk.len() as u64, compare: false };
         offset = block.range().end;
-        receipts.push(feed.offer(&name, block, Arc::new(chunk)).await);
+        tickets.push(feed.offer(&name, block, Arc::new(chunk)).await);
     }
-    for receipt in receipts {
-        receipt.written().await.unwrap();
+    for ticket in tickets {
+        ticket.written().await.unwrap();
     }
 }
 

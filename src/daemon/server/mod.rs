@@ -105,15 +105,15 @@ impl PeerServer {
     /// Hands the connection to whatever its hello is for. The pool's worker knows its own hellos, so it comes last.
     async fn serve(self: &Rc<Self>, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
         let key = caller.key.clone();
-        if let Some((request, responder)) = hello.open()? {
+        if let Some((request, responder)) = hello.open::<Replicate>()? {
             self.serve_replication(caller, request, responder).await
-        } else if let Some((request, responder)) = hello.open()? {
+        } else if let Some((request, responder)) = hello.open::<OpenPorts>()? {
             self.open_ports(caller, request, responder).await
-        } else if let Some((request, responder)) = hello.open()? {
+        } else if let Some((request, responder)) = hello.open::<Probe>()? {
             self.serve_probe(caller, request, responder).await
-        } else if let Some((request, responder)) = hello.open()? {
+        } else if let Some((request, responder)) = hello.open::<Push>()? {
             self.while_key_holds(key, self.serve_push(caller, request, responder, ip)).await
-        } else if let Some((request, responder)) = hello.open()? {
+        } else if let Some((request, responder)) = hello.open::<Pull>()? {
             self.while_key_holds(key, self.serve_pull(caller, request, responder)).await
         } else {
             self.while_key_holds(key, self.serve_pool(caller, hello, ip)).await

@@ -1,5 +1,6 @@
 //! The receiver stage: one task for each stream, which decodes and checks frames and hands them to the target.
 
+use std::collections::hash_map::Entry;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
@@ -50,7 +51,10 @@ pub(super) async fn receive_frames<T: Target>(
 ) -> io::Result<Infallible> {
     let activity = Arc::<StreamActivity>::default();
     link.count_received_in(activity.received_bytes.clone());
-    state.streams.lock().insert(id, activity.clone());
+    match state.streams.lock().entry(id) {
+        Entry::Vacant(place) => place.insert(activity.clone()),
+        Entry::Occupied(_) => return Err(Violation("two streams have one id").into()),
+    };
     let _listed = ListedStream { state: state.clone(), id };
     let mut decoder = Decoder::default();
     let mut offered = state.offered.subscribe();

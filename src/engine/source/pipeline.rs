@@ -110,7 +110,9 @@ impl Pipeline {
         let threads = match previous {
             Some(old) if old.threads.fit(placement, compressor_count, sender_count) => old.threads.clone(),
             _ => SendingThreads::start(placement, compressor_count, sender_count)
-                .context("cannot start the worker threads; use fewer, or raise the limit on open files")?
+                .context(
+                    "cannot start the threads that compress and send; use fewer, or raise the limit on open files",
+                )?
                 .into(),
         };
         Ok(Self {

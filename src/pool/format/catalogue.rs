@@ -81,7 +81,7 @@ pub struct Segment {
 
 /// What one put, append or merge stored.
 ///
-/// A table is two streams: the listing of its files, and their data in that order. Each stream is the concatenation of
+/// A table is two sections: the listing of its files, and their data in that order. Each section is the concatenation of
 /// the table's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
@@ -89,7 +89,7 @@ pub struct Part {
     pub id: Id,
     /// How many of the segments belong to the listing. The listing's segments come first.
     pub listing_segments: u32,
-    /// The number of segments in both streams. The data has at least one, even if it is empty.
+    /// The number of segments in both sections. The data has at least one, even if it is empty.
     pub segments: u32,
     /// The table has the last so many bytes of the part's data. Only a recovery makes that less than all, when it finds
     /// the beginning of a merged part elsewhere too.

@@ -10,7 +10,7 @@ first_format!(FirstEntry);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
-    /// A file of this size. The file's bytes follow those of the files before it in the data stream.
+    /// A file of this size. The file's bytes follow those of the files before it in the table's data.
     File(u64),
     Dir,
     Symlink(Vec<u8>),

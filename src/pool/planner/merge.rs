@@ -44,7 +44,7 @@ fn range_to_merge(sizes: &[Option<u64>], most_bytes: u64) -> Option<Range<usize>
     None
 }
 
-/// Returns the raw bytes of a part that can be merged, which is one with a single segment for each stream of its table.
+/// Returns the raw bytes of a part that can be merged, which is one with a single segment for each section of its table.
 fn mergeable_bytes(view: &View, head: &Head, part: &Part) -> Option<u64> {
     if part.listing_segments != u32::from(head.is_dir) || part.segments != part.listing_segments + 1 {
         return None;

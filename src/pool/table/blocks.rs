@@ -12,12 +12,12 @@ use crate::wire::{CHUNK_BYTES, Hash};
 /// The bytes that go into one segment.
 #[derive(Clone)]
 pub struct SegmentSpan {
-    pub stream: TableStream,
+    pub section: TableSection,
     pub range: Range<u64>,
 }
 
 #[derive(Clone)]
-pub enum TableStream {
+pub enum TableSection {
     Listing(Arc<Vec<u8>>),
     Data(Arc<Local>),
 }
@@ -25,9 +25,9 @@ pub enum TableStream {
 impl SegmentSpan {
     /// The span's frames and holes, in order. It may block.
     pub fn stretches(&self) -> Result<Vec<Stretch>> {
-        match &self.stream {
-            TableStream::Data(local) => local.stretches(self.range.clone()),
-            TableStream::Listing(_) => {
+        match &self.section {
+            TableSection::Data(local) => local.stretches(self.range.clone()),
+            TableSection::Listing(_) => {
                 let frame = |start| Stretch { range: start..self.range.end.min(start + CHUNK_BYTES), is_hole: false };
                 Ok(self.range.clone().step_by(CHUNK_BYTES as usize).map(frame).collect())
             }
@@ -37,7 +37,7 @@ impl SegmentSpan {
 
 /// One frame or hole of a segment.
 pub struct TableBlock {
-    stream: TableStream,
+    section: TableSection,
     pub stretch: Stretch,
     cell: FrameCell,
     /// The hash of the bytes, once they have been read.
@@ -47,17 +47,17 @@ pub struct TableBlock {
 }
 
 impl TableBlock {
-    pub fn new(stream: TableStream, stretch: Stretch) -> Self {
-        Self { stream, stretch, cell: FrameCell::default(), hash: OnceLock::new(), fault: OnceLock::new() }
+    pub fn new(section: TableSection, stretch: Stretch) -> Self {
+        Self { section, stretch, cell: FrameCell::default(), hash: OnceLock::new(), fault: OnceLock::new() }
     }
 }
 
 impl Origin for TableBlock {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Spoil> {
         let start = self.stretch.range.start + offset;
-        match &self.stream {
-            TableStream::Listing(listing) => listing.read(start, bytes),
-            TableStream::Data(local) => local
+        match &self.section {
+            TableSection::Listing(listing) => listing.read(start, bytes),
+            TableSection::Data(local) => local
                 .read(start, bytes)
                 .map_err(|error| Spoil::lasting(self.fault.get_or_init(|| format!("{error:#}")))),
         }

@@ -20,6 +20,7 @@ use super::paths::refuse_streams;
 use crate::io::{Buffer, sys};
 use crate::pool::records::Head;
 use crate::store::attributes::{self, Inheritance, Shortfalls, has_default_acl};
+use crate::store::carry::{self, Place};
 use crate::store::{
     self, Doing, Editor, Owner, PartialDir, Staging, Tree, Unsynced, Walk, content, make_dirs, parent_and_name, stat_of,
 };
@@ -70,6 +71,9 @@ impl Warnings {
     }
 }
 
+/// A get's files on their way to the destination. Whoever begins a build must `close` it.
+///
+/// `close` keeps the scratch directory for a resume if bytes were written and nobody called `give_up`.
 pub struct Build {
     /// With paths under [`TOP`], which is the first entry.
     listing: Listing,
@@ -166,12 +170,25 @@ impl Build {
             site,
             name,
         };
-        if let Err(error) = build.lay_out(&flag) {
+        if let Err(error) = build.check_reserved_names().and_then(|()| build.lay_out(&flag)) {
             build.give_up();
             build.close();
             return Err(error);
         }
         Ok(build)
+    }
+
+    /// An empty directory that is filled also holds the staging directory, whose name the table may have too.
+    fn check_reserved_names(&self) -> Result<()> {
+        if !self.name.is_root() {
+            return Ok(());
+        }
+        for entry in self.listing.entries.iter().filter(|entry| entry.path.name().starts_with(b".nzpts")) {
+            let path = self.final_path(&entry.path)?;
+            let is_taken = path.parent().is_root() && self.site.parent.stat(&path)?.is_some();
+            ensure!(!is_taken, "the table has {path}, which pts needs there; name a directory that does not exist yet");
+        }
+        Ok(())
     }
 
     /// Makes every directory, and every file at its size. Links come last of all, so that no path leads through one.
@@ -203,7 +220,7 @@ impl Build {
         Ok(self.scratch.dir(&path.parent())?.open(path, OFlags::RDWR)?.0)
     }
 
-    /// Writes bytes of the table's data stream into the files that they belong to.
+    /// Writes bytes of the table's data into the files that they belong to.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.is_worth_keeping.store(true, Relaxed);
         let mut rest = bytes;
@@ -220,7 +237,7 @@ impl Build {
         Ok(())
     }
 
-    /// Makes a range of the data stream read as zeros.
+    /// Makes a range of the table's data read as zeros.
     pub fn clear(&self, range: Range<u64>) -> Result<()> {
         for (index, piece) in self.listing.pieces(range) {
             let path = &self.listing.entries[index].path;
@@ -229,7 +246,7 @@ impl Build {
         Ok(())
     }
 
-    /// The hash of at most one frame of the data stream. `None` if some of it was never written.
+    /// The hash of at most one frame of the table's data. `None` if some of it was never written.
     pub fn hash_of(&self, offset: u64, length: usize) -> Result<Option<Hash>> {
         let mut buffer = Buffer::take();
         let mut filled = 0;
@@ -349,8 +366,12 @@ impl Build {
         let mut after = Editor::new(parent, 0o700);
         for from in moved {
             let to = self.final_path(from)?;
-            fs::renameat(self.scratch.dir(&from.parent())?, from.name(), after.parent(&to)?, to.name())
-                .doing("rename into place", &to)?;
+            let old_place = Place { dir: &self.scratch.dir(&from.parent())?, name: from.name() };
+            let new_place = Place { dir: &after.parent(&to)?, name: to.name() };
+            // A directory that was empty may have been given files since.
+            let may_replace = !self.name.is_root();
+            let is_moved = carry::rename(old_place, new_place, may_replace).doing("rename into place", &to)?;
+            ensure!(is_moved, "{to} has appeared in it meanwhile; name a new directory");
             if let Some(entry) = dirs.get(from) {
                 let (shortfalls, _) = after.set_dir(&to, &self.attributes_of(entry), inherited)?;
                 warnings.tell(&to, shortfalls);

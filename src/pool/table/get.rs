@@ -15,38 +15,38 @@ use crate::io::blocking;
 use crate::pool::catalogue::Lease;
 use crate::pool::settings::TableName;
 use crate::pool::transfer::SegmentWriter;
-use crate::pool::transfer::messages::{CopyForm, stream_number};
+use crate::pool::transfer::messages::{CopyForm, sequence_number};
 use crate::wire::control::Block;
 use crate::wire::{Hash, RelPath, printable};
 
 struct TableWriter {
     build: Arc<Build>,
-    /// One stream for each.
+    /// One sequence for each.
     segments: Vec<PlacedSegment>,
     /// For each segment: some holder has begun to send it.
     is_begun: Vec<AtomicBool>,
 }
 
 impl TableWriter {
-    fn segment_of(&self, stream: usize, block: &Block) -> Result<&PlacedSegment> {
+    fn segment_of(&self, sequence: usize, block: &Block) -> Result<&PlacedSegment> {
         self.segments
-            .get(stream)
+            .get(sequence)
             .filter(|segment| block.range().end <= segment.raw_bytes)
             .context("a worker sends what was not asked for")
     }
 }
 
 impl BlockWriter for TableWriter {
-    fn held_hash(&self, stream: &RelPath, block: &Block) -> Option<Hash> {
-        let segment = self.segment_of(stream_number(stream).ok()?, block).ok()?;
+    fn held_hash(&self, sequence: &RelPath, block: &Block) -> Option<Hash> {
+        let segment = self.segment_of(sequence_number(sequence).ok()?, block).ok()?;
         let offset = block.offset.checked_sub(segment.skipped_bytes)?;
         self.build.hash_of(segment.start + offset, block.bytes as usize).ok()?
     }
 
-    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
-        let stream = stream_number(stream)?;
-        let segment = self.segment_of(stream, block)?;
-        self.is_begun[stream].store(true, Relaxed);
+    fn write(&self, sequence: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        let sequence = sequence_number(sequence)?;
+        let segment = self.segment_of(sequence, block)?;
+        self.is_begun[sequence].store(true, Relaxed);
         let skipped_bytes = segment.skipped_bytes.saturating_sub(block.offset).min(block.bytes);
         let start = segment.start + block.offset.saturating_sub(segment.skipped_bytes);
         match data {
@@ -61,8 +61,8 @@ impl BlockWriter for TableWriter {
 impl SegmentWriter for TableWriter {
     const FORM: CopyForm = CopyForm::Data;
 
-    fn has_earlier_bytes(&self, stream: usize) -> bool {
-        self.build.is_resumed || self.is_begun[stream].load(Relaxed)
+    fn has_earlier_bytes(&self, sequence: usize) -> bool {
+        self.build.is_resumed || self.is_begun[sequence].load(Relaxed)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The files of a table, and where each lies in its data stream.
+//! The files of a table, and where each lies in the table's data.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -56,7 +56,7 @@ pub struct Listing {
     /// The table's own file or directory, if it has extended attributes.
     pub top: Option<ListedEntry>,
     pub entries: Vec<ListedEntry>,
-    /// Where each entry's bytes end in the data stream.
+    /// Where each entry's bytes end in the table's data.
     ends: Vec<u64>,
 }
 
@@ -94,7 +94,7 @@ impl Listing {
         Ok(())
     }
 
-    /// The entries that a range of the data stream covers, each with that part of its file.
+    /// The entries that a range of the table's data covers, each with that part of its file.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
         let start_of = |index: usize| index.checked_sub(1).map_or(0, |before| self.ends[before]);
         let covered = (self.ends.partition_point(|&end| end <= range.start)..self.ends.len())

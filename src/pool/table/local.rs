@@ -31,13 +31,13 @@ struct Reading {
     hash: Hash,
 }
 
-/// A range of the data stream: at most one frame of data, from as many files as fit, or a hole of any length.
+/// A range of the table's data: at most one frame of data, from as many files as fit, or a hole of any length.
 pub struct Stretch {
     pub range: Range<u64>,
     pub is_hole: bool,
 }
 
-/// Adds the next `length` bytes of the stream, which start at `start`.
+/// Adds the next `length` bytes of the table's data, which start at `start`.
 fn add_data(stretches: &mut Vec<Stretch>, start: u64, length: u64) {
     let end = start + length;
     let mut next = start;
@@ -165,19 +165,19 @@ impl Local {
         Ok(data)
     }
 
-    /// Cuts a range of the data stream into frames and holes.
+    /// Cuts a range of the table's data into frames and holes.
     pub fn stretches(&self, range: Range<u64>) -> Result<Vec<Stretch>> {
         let mut stretches = Vec::new();
         let mut piece_start = range.start;
         for (entry, piece) in self.listing.pieces(range) {
-            let in_stream = |offset: u64| piece_start + (offset - piece.start);
+            let in_table = |offset: u64| piece_start + (offset - piece.start);
             let mut reached = piece.start;
             // The empty range at the end closes a hole that runs to there.
             for data in self.data_in(entry, piece.clone())?.into_iter().chain(std::iter::once(piece.end..piece.end)) {
                 if data.start > reached {
-                    stretches.push(Stretch { range: in_stream(reached)..in_stream(data.start), is_hole: true });
+                    stretches.push(Stretch { range: in_table(reached)..in_table(data.start), is_hole: true });
                 }
-                add_data(&mut stretches, in_stream(data.start), data.end - data.start);
+                add_data(&mut stretches, in_table(data.start), data.end - data.start);
                 reached = data.end;
             }
             piece_start += piece.end - piece.start;
@@ -185,7 +185,7 @@ impl Local {
         Ok(stretches)
     }
 
-    /// Fills `bytes` from the data stream, and fails if a file is no longer as it was listed.
+    /// Fills `bytes` from the table's data, and fails if a file is no longer as it was listed.
     pub fn read(&self, offset: u64, mut bytes: &mut [u8]) -> Result<()> {
         for (entry, piece) in self.listing.pieces(offset..offset + bytes.len() as u64) {
             let path = &self.listing.entries[entry].path;

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::try_join;
 
-use super::blocks::{SegmentSpan, TableStream};
+use super::blocks::{SegmentSpan, TableSection};
 use super::client::TableClient;
 use super::edits::existing;
 use super::holders::Holders;
@@ -46,10 +47,11 @@ struct UploadedPart {
     size: PutSize,
 }
 
-/// Even an empty stream gets a segment.
-fn cut_into_spans(stream: &TableStream, stream_bytes: u64, step_bytes: u64) -> impl Iterator<Item = SegmentSpan> {
-    let span = move |start| SegmentSpan { stream: stream.clone(), range: start..stream_bytes.min(start + step_bytes) };
-    (0..stream_bytes.max(1)).step_by(step_bytes as usize).map(span)
+/// Even an empty section gets a segment.
+fn cut_into_spans(section: &TableSection, section_bytes: u64, step_bytes: u64) -> impl Iterator<Item = SegmentSpan> {
+    let span =
+        move |start| SegmentSpan { section: section.clone(), range: start..section_bytes.min(start + step_bytes) };
+    (0..section_bytes.max(1)).step_by(step_bytes as usize).map(span)
 }
 
 impl Put<'_> {
@@ -87,10 +89,10 @@ impl Put<'_> {
         let mut spans = Vec::new();
         if let Some(listing) = listing {
             let listing_bytes = listing.len() as u64;
-            spans.extend(cut_into_spans(&TableStream::Listing(listing.into()), listing_bytes, step_bytes));
+            spans.extend(cut_into_spans(&TableSection::Listing(listing.into()), listing_bytes, step_bytes));
         }
         let listing_segments = spans.len() as u32;
-        spans.extend(cut_into_spans(&TableStream::Data(local.clone()), data_bytes, step_bytes));
+        spans.extend(cut_into_spans(&TableSection::Data(local.clone()), data_bytes, step_bytes));
 
         let holders = Holders {
             net: self.client.net,
@@ -152,9 +154,13 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> 
         );
         Ok(())
     };
-    check(net.get(&keys::head(name)).await?.as_ref())?;
-    let local = put.list().await?;
-    let draft = Draft::open(net, lease).await?;
+    // The commit checks again. This early look only spares a useless upload, so it need not cost a round trip.
+    let checking = async { check(net.get(&keys::head(name)).await?.as_ref()) };
+    let opening = async {
+        let local = put.list().await?;
+        Ok((local, Draft::open(net, lease).await?))
+    };
+    let ((), (local, draft)) = try_join(checking, opening).await?;
     let copies = scope.copies.unwrap_or(draft.overview.settings.copies(name));
     let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
     let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };

@@ -17,12 +17,12 @@ use crate::pool::records::{Head, Id, Part, Reader, Segment, SegmentId};
 use crate::pool::requests::Sources;
 use crate::pool::settings::TableName;
 use crate::pool::transfer::SegmentWriter;
-use crate::pool::transfer::messages::{CopyForm, stream_number};
+use crate::pool::transfer::messages::{CopyForm, sequence_number};
 use crate::pool::view::Overview;
 use crate::pool::witness::vouch;
 use crate::pool::world::{RENEW_EVERY, World, persistently};
-use crate::wire::RelPath;
 use crate::wire::control::Block;
+use crate::wire::{RelPath, Violation};
 
 pub struct TableSnapshot {
     pub head: Head,
@@ -45,13 +45,14 @@ pub struct PlacedSegment {
 #[error("the table {0} cannot be read")]
 pub struct Unreachable(TableName);
 
-/// Collects a table's listing in memory, with one stream for each of its segments.
+/// Collects a table's listing in memory, with one sequence for each of its segments.
 struct ListingWriter(Vec<Mutex<Vec<u8>>>);
 
 impl BlockWriter for ListingWriter {
-    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
-        let BlockData::Bytes { bytes, .. } = data else { bail!("the table's listing has a hole") };
-        let mut segment = self.0.get(stream_number(stream)?).context("a worker sends what was not asked for")?.lock();
+    fn write(&self, sequence: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        let BlockData::Bytes { bytes, .. } = data else { bail!(Violation("a listing has a hole")) };
+        let mut segment =
+            self.0.get(sequence_number(sequence)?).context("a worker sends what was not asked for")?.lock();
         segment.truncate(block.offset as usize);
         segment.extend_from_slice(bytes);
         Ok(())
@@ -128,7 +129,7 @@ impl TableSnapshot {
         Ok(placed)
     }
 
-    /// Writes the segment `ids[n]` as stream n, from all holders at once.
+    /// Writes the segment `ids[n]` as sequence n, from all holders at once.
     pub async fn read<W: SegmentWriter>(
         &self,
         client: &TableClient<'_>,
@@ -136,10 +137,10 @@ impl TableSnapshot {
         writer: &Arc<W>,
     ) -> Result<()> {
         let mut wanted = BTreeMap::new();
-        for (stream, &id) in ids.iter().enumerate() {
+        for (sequence, &id) in ids.iter().enumerate() {
             let segment = self.segment(id)?;
             if segment.contents.raw_bytes > 0 {
-                wanted.insert(stream, self.overview.sources(id, segment, id.index as usize));
+                wanted.insert(sequence, self.overview.sources(id, segment, id.index as usize));
             }
         }
         let mut has_waited = false;
@@ -156,7 +157,7 @@ impl TableSnapshot {
             // A segment may have moved, or its holder may be restarting.
             let located = persistently(async || locate(client.net, ids, faults.keys().copied()).await).await;
             let now = located.context(Unreachable(self.head.name.clone()))?;
-            if !now.iter().any(|(stream, sources)| has_new_source(sources, &wanted[stream])) {
+            if !now.iter().any(|(sequence, sources)| has_new_source(sources, &wanted[sequence])) {
                 if has_waited {
                     let causes: Vec<_> = first_faults.iter().map(|fault| format!("{fault:#}")).collect();
                     let error =
@@ -185,16 +186,16 @@ impl TableSnapshot {
     }
 }
 
-/// Where the catalogue says that the segments of these streams are now.
+/// Where the catalogue says that the segments of these sequences are now.
 async fn locate(
     net: &Net,
     ids: &[SegmentId],
-    streams: impl Iterator<Item = usize> + Clone,
+    sequences: impl Iterator<Item = usize> + Clone,
 ) -> Result<BTreeMap<usize, Sources>> {
     let overview = Overview::read(net).await?;
-    let found = net.segments(streams.clone().map(|stream| ids[stream])).await?;
+    let found = net.segments(sequences.clone().map(|sequence| ids[sequence])).await?;
     let sources = |id: SegmentId| {
         found.get(&id).map(|segment| overview.sources(id, segment, id.index as usize)).unwrap_or_default()
     };
-    Ok(streams.map(|stream| (stream, sources(ids[stream]))).collect())
+    Ok(sequences.map(|sequence| (sequence, sources(ids[sequence]))).collect())
 }

@@ -1,4 +1,8 @@
 //! Stores one part: sends each segment to its holders, then has the holders name their copies.
+//!
+//! A segment is first *sealed* on its workers, which means synced in their staging areas. When all are sealed, the
+//! workers *admit* them, which gives the files their names. A segment that is then short of holders gets stand-ins,
+//! and the round repeats. `Holders` remembers which workers have failed.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,7 +16,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
 use super::blocks::{SegmentSpan, TableBlock};
 use super::holders::Holders;
-use crate::engine::blocks::BlockReceipt;
+use crate::engine::blocks::BlockTicket;
 use crate::io::blocking;
 use crate::pool::commit::Upload;
 use crate::pool::format::Checksum;
@@ -20,7 +24,7 @@ use crate::pool::frames::DataHash;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId, WorkerCopy};
 use crate::pool::requests::{CheckDepth, Condition, Contact, Fetch, Wanted};
 use crate::pool::transfer::HolderSession;
-use crate::pool::transfer::messages::{AdmitSegments, COPIES_AT_ONCE, SealSegment, stream_name};
+use crate::pool::transfer::messages::{AdmitSegments, COPIES_AT_ONCE, SealSegment, sequence_name};
 use crate::pool::world::World;
 use crate::wire::control::Block;
 
@@ -41,7 +45,7 @@ struct SealedOn {
     contents: Contents,
 }
 
-/// Where one segment is.
+/// Where one segment is. A worker that has sealed the segment becomes a holder by admitting it, or is dropped.
 struct SegmentWhereabouts {
     index: usize,
     sealed: Vec<SealedOn>,
@@ -53,7 +57,7 @@ struct SegmentWhereabouts {
 /// A block that was offered to each of its holders.
 struct OfferedBlock<'a> {
     block: Arc<TableBlock>,
-    receipts: Vec<BlockReceipt>,
+    tickets: Vec<BlockTicket>,
     _place: SemaphorePermit<'a>,
 }
 
@@ -115,7 +119,14 @@ impl<'a> Uploader<'a> {
             contents: segment.contents,
             holders: segment.holders.iter().map(|holder| Holder::new(holder.id, self.intent)).collect(),
         };
-        Ok(Upload { segments: segments.iter().map(record).collect(), abandoned_copies: self.abandoned_copies.take() })
+        // A stand-in whose first fetch failed through another's fault may have got the same copy later.
+        let is_in_use = |copy: &WorkerCopy| {
+            let segment = &segments[copy.name.segment.index as usize];
+            copy.name == self.copy_of(segment) && segment.holders.iter().any(|holder| holder.id == copy.worker)
+        };
+        let mut abandoned_copies = self.abandoned_copies.take();
+        abandoned_copies.retain(|copy| !is_in_use(copy));
+        Ok(Upload { segments: segments.iter().map(record).collect(), abandoned_copies })
     }
 
     fn copy_of(&self, segment: &SegmentWhereabouts) -> CopyName {
@@ -151,7 +162,7 @@ impl<'a> Uploader<'a> {
     ) -> Result<()> {
         let _turn = self.readers.acquire().await?;
         let span = &self.spans[index];
-        let name = stream_name(index);
+        let name = sequence_name(index);
         let mapping = span.clone();
         let stretches =
             blocking(move || mapping.stretches()).await.map_err(|error| SourceFault(format!("{error:#}")))?;
@@ -159,17 +170,17 @@ impl<'a> Uploader<'a> {
             let _place = self.unwritten_blocks.acquire().await?;
             let offset = stretch.range.start - span.range.start;
             let bytes = stretch.range.end - stretch.range.start;
-            let block = Arc::new(TableBlock::new(span.stream.clone(), stretch));
-            let mut receipts = Vec::new();
+            let block = Arc::new(TableBlock::new(span.section.clone(), stretch));
+            let mut tickets = Vec::new();
             for session in sessions {
-                receipts.push(
+                tickets.push(
                     session
                         .feed
                         .offer(&name, Block { offset, bytes, compare: session.has_earlier_frames }, block.clone())
                         .await,
                 );
             }
-            offered.send(OfferedBlock { block, receipts, _place }).map_err(|_| anyhow!("the segment was given up"))?;
+            offered.send(OfferedBlock { block, tickets, _place }).map_err(|_| anyhow!("the segment was given up"))?;
         }
         Ok(())
     }
@@ -181,9 +192,9 @@ impl<'a> Uploader<'a> {
         mut awaited: mpsc::UnboundedReceiver<OfferedBlock<'_>>,
     ) -> Result<Checksum> {
         let mut data_hash = DataHash::default();
-        while let Some(OfferedBlock { block, receipts, _place }) = awaited.recv().await {
-            for (session, receipt) in sessions.iter().zip(receipts) {
-                let Err(error) = receipt.written().await else { continue };
+        while let Some(OfferedBlock { block, tickets, _place }) = awaited.recv().await {
+            for (session, ticket) in sessions.iter().zip(tickets) {
+                let Err(error) = ticket.written().await else { continue };
                 if let Some(fault) = block.fault.get() {
                     bail!(SourceFault(fault.clone()));
                 }
@@ -209,7 +220,10 @@ impl<'a> Uploader<'a> {
         };
         for segment in segments {
             segment.sealed.retain(|sealed| !self.holders.has_failed(sealed.session.worker.id));
-            if let ([], [first, ..]) = (&segment.holders[..], &segment.sealed[..]) {
+            // The first copy decides which bytes the segment has.
+            if segment.holders.is_empty()
+                && let Some(first) = segment.sealed.first()
+            {
                 segment.contents = first.contents;
             }
             let copy = self.copy_of(segment);
@@ -233,8 +247,7 @@ impl<'a> Uploader<'a> {
             }
         }
         for copies in admission.old_copies.chunks(COPIES_AT_ONCE) {
-            let conditions = self.holders.net.check(&admission.worker, copies, Vec::new(), CheckDepth::Exists).await?;
-            ensure!(conditions.iter().all(|condition| *condition == Condition::Sound), "it has lost a segment");
+            self.confirm(&admission.worker, copies, CheckDepth::Exists).await?;
         }
         Ok(())
     }
@@ -273,11 +286,31 @@ impl<'a> Uploader<'a> {
             match self.fetch(&stand_in, copy, &segment.holders).await {
                 Ok(()) => segment.holders.push(stand_in),
                 Err(error) => {
-                    self.holders.note_failure(&stand_in, &error);
                     self.abandoned_copies.borrow_mut().push(WorkerCopy { worker: stand_in.id, name: copy });
+                    if !self.are_all_sound(&segment.holders, copy).await {
+                        // The fault may not be the stand-in's. The next round starts from the holders that are left.
+                        return Ok(());
+                    }
+                    self.holders.note_failure(&stand_in, &error);
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Has each holder reread its copy, and rules out those that cannot.
+    async fn are_all_sound(&self, holders: &[Contact], copy: CopyName) -> bool {
+        for holder in holders {
+            if let Err(error) = self.confirm(holder, &[copy], CheckDepth::Reread).await {
+                self.holders.note_failure(holder, &error);
+            }
+        }
+        !holders.iter().any(|holder| self.holders.has_failed(holder.id))
+    }
+
+    async fn confirm(&self, holder: &Contact, copies: &[CopyName], depth: CheckDepth) -> Result<()> {
+        let conditions = self.holders.net.check(holder, copies, Vec::new(), depth).await?;
+        ensure!(conditions.iter().all(|condition| *condition == Condition::Sound), "it has lost a segment");
         Ok(())
     }
 

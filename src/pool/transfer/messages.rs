@@ -13,16 +13,16 @@ use crate::wire::request::request;
 /// The most copies that one hello or request names. So many still fit a message.
 pub const COPIES_AT_ONCE: usize = 4096;
 
-/// A stream of blocks is named by a number that the dialling end chooses.
-pub fn stream_name(number: usize) -> RelPath {
+/// A sequence of blocks is named by a number that the dialling end chooses.
+pub fn sequence_name(number: usize) -> RelPath {
     RelPath::new(number.to_string()).expect("digits are a legal name")
 }
 
-pub fn stream_number(name: &RelPath) -> Result<usize> {
-    str::from_utf8(name.as_bytes()).ok().and_then(|digits| digits.parse().ok()).context("a stream has no number")
+pub fn sequence_number(name: &RelPath) -> Result<usize> {
+    str::from_utf8(name.as_bytes()).ok().and_then(|digits| digits.parse().ok()).context("a sequence has no number")
 }
 
-/// Opens a session in which the caller sends new segments, each as the stream of its index.
+/// Opens a session in which the caller sends new segments, each as the sequence of its index.
 #[derive(Serialize, Deserialize)]
 pub struct StoreSegments {
     pub worker: Id,
@@ -75,7 +75,7 @@ pub enum CopyForm {
 }
 
 impl CopyForm {
-    pub fn stream_bytes(self, contents: Contents) -> u64 {
+    pub fn sequence_bytes(self, contents: Contents) -> u64 {
         match self {
             Self::Data => contents.raw_bytes,
             Self::Verbatim => contents.stored_bytes,
@@ -85,7 +85,7 @@ impl CopyForm {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct WantedCopy {
-    pub stream: usize,
+    pub sequence: usize,
     pub copy: CopyName,
     /// The caller may have some of its blocks already.
     pub compare: bool,
@@ -106,10 +106,10 @@ pub struct SendCopies {
 }
 request!(Greeter: SendCopies => ());
 
-/// Every block of a stream has been written, or no more will come.
+/// Every block of a sequence has been written, or no more will come.
 #[derive(Serialize, Deserialize)]
 pub struct CopySent {
-    pub stream: usize,
+    pub sequence: usize,
     pub outcome: Result<(), SendFault>,
 }
 

@@ -1,4 +1,4 @@
-//! The pool's sessions of the engine. Each segment travels as one stream of blocks.
+//! The pool's sessions of the engine. Each segment travels as one sequence of blocks.
 //!
 //! | Transfer | Origin | Target |
 //! |---|---|---|
@@ -8,6 +8,7 @@
 //!
 //! This folder has what both ends share, and the dialling end of each kind of session.
 
+mod assigned;
 pub mod messages;
 mod pull;
 mod push;

@@ -7,11 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::SetOnce;
 
-use super::messages::{COPIES_AT_ONCE, CopyForm, CopySent, SendCopies, SendFault, WantedCopy, stream_name};
+use super::assigned::AssignedWriter;
+use super::messages::{COPIES_AT_ONCE, CopyForm, CopySent, SendCopies, SendFault, WantedCopy, sequence_name};
 use super::stall::{TRANSFER_SILENCE_LIMIT, until_stuck};
 use crate::engine::blocks::{BlockWriter, Blocks, MOST_OUTSTANDING_BLOCKS};
 use crate::engine::sink::Sink;
@@ -26,18 +27,20 @@ use crate::wire::one_line;
 const MOST_SESSIONS: usize = 16;
 /// All sessions of a pull together have about so many blocks outstanding, which bounds its memory.
 const OUTSTANDING_BLOCKS: usize = 96;
+/// The window of a session that starts while others have all the blocks.
+const LEAST_WINDOW: usize = 2;
 
-/// Takes the streams of a pull. A stream starts again from 0 if its holder fails.
+/// Takes the sequences of a pull. A sequence starts again from 0 if its holder fails.
 pub trait SegmentWriter: BlockWriter {
     const FORM: CopyForm;
 
-    /// Whether the writer may have some of the stream's blocks already.
-    fn has_earlier_bytes(&self, _stream: usize) -> bool {
+    /// Whether the writer may have some of the sequence's blocks already.
+    fn has_earlier_bytes(&self, _sequence: usize) -> bool {
         false
     }
 
-    /// Whether a stream that is complete is also right.
-    fn is_intact(&self, _stream: usize) -> bool {
+    /// Whether a sequence that is complete is also right.
+    fn is_intact(&self, _sequence: usize) -> bool {
         true
     }
 }
@@ -60,20 +63,20 @@ struct Assignment {
     copies: Vec<WantedCopy>,
 }
 
-/// The streams that are not in yet.
-struct MissingStreams {
+/// The sequences that are not in yet.
+struct MissingSequences {
     untried: BTreeMap<usize, Sources>,
     faults: BTreeMap<usize, Vec<anyhow::Error>>,
     assignments: VecDeque<Assignment>,
 }
 
-impl MissingStreams {
-    /// Gives the stream to its best untried holder, if it has one.
-    fn assign(&mut self, net: &Net, stream: usize, compare: bool) {
-        let Some(sources) = self.untried.get_mut(&stream).filter(|sources| !sources.is_empty()) else { return };
+impl MissingSequences {
+    /// Gives the sequence to its best untried holder, if it has one.
+    fn assign(&mut self, net: &Net, sequence: usize, compare: bool) {
+        let Some(sources) = self.untried.get_mut(&sequence).filter(|sources| !sources.is_empty()) else { return };
         net.prefer_reachable(sources);
         let (holder, copy) = sources.remove(0);
-        let wanted = WantedCopy { stream, copy, compare };
+        let wanted = WantedCopy { sequence, copy, compare };
         match self.assignments.iter_mut().rfind(|assignment| assignment.holder.id == holder.id) {
             Some(assignment) if assignment.copies.len() < COPIES_AT_ONCE => assignment.copies.push(wanted),
             _ => self.assignments.push_back(Assignment { holder, copies: vec![wanted] }),
@@ -82,7 +85,7 @@ impl MissingStreams {
 }
 
 impl Puller<'_> {
-    /// Writes each stream from one of its sources. Returns the streams that none gave, with each holder's fault.
+    /// Writes each sequence from one of its sources. Returns the sequences that none gave, with each holder's fault.
     ///
     /// An error is the writer's own.
     pub async fn pull<W: SegmentWriter>(
@@ -90,36 +93,38 @@ impl Puller<'_> {
         writer: &Arc<W>,
         wanted: BTreeMap<usize, Sources>,
     ) -> Result<BTreeMap<usize, Vec<anyhow::Error>>> {
-        let streams: Vec<_> = wanted.keys().copied().collect();
-        let faults = streams.iter().map(|stream| (*stream, Vec::new())).collect();
-        let mut missing = MissingStreams { untried: wanted, faults, assignments: VecDeque::new() };
-        for stream in streams {
-            missing.assign(self.net, stream, writer.has_earlier_bytes(stream));
+        let sequences: Vec<_> = wanted.keys().copied().collect();
+        let faults = sequences.iter().map(|sequence| (*sequence, Vec::new())).collect();
+        let mut missing = MissingSequences { untried: wanted, faults, assignments: VecDeque::new() };
+        for sequence in sequences {
+            missing.assign(self.net, sequence, writer.has_earlier_bytes(sequence));
         }
         let most_sessions = if self.bytes_per_second.is_some() { 1 } else { MOST_SESSIONS };
-        let window =
-            (OUTSTANDING_BLOCKS / missing.assignments.len().clamp(1, most_sessions)).min(MOST_OUTSTANDING_BLOCKS);
         let mut sessions = FuturesUnordered::new();
+        let mut granted_blocks = 0;
         loop {
-            while sessions.len() < most_sessions
-                && let Some(assignment) = missing.assignments.pop_front()
-            {
-                sessions.push(self.run_assignment(writer, assignment, window));
+            let starting_count = missing.assignments.len().min(most_sessions - sessions.len());
+            let share = OUTSTANDING_BLOCKS.saturating_sub(granted_blocks) / starting_count.max(1);
+            let window = share.clamp(LEAST_WINDOW, MOST_OUTSTANDING_BLOCKS);
+            for assignment in missing.assignments.drain(..starting_count) {
+                granted_blocks += window;
+                sessions.push(self.run_assignment(writer, assignment, window).map(move |outcomes| (window, outcomes)));
             }
-            let Some(outcomes) = sessions.next().await else { return Ok(missing.faults) };
-            for (stream, outcome) in outcomes? {
+            let Some((freed_blocks, outcomes)) = sessions.next().await else { return Ok(missing.faults) };
+            granted_blocks -= freed_blocks;
+            for (sequence, outcome) in outcomes? {
                 match outcome {
-                    Ok(()) => _ = missing.faults.remove(&stream),
+                    Ok(()) => _ = missing.faults.remove(&sequence),
                     Err(fault) => {
-                        missing.faults.entry(stream).or_default().push(fault);
-                        missing.assign(self.net, stream, writer.has_earlier_bytes(stream));
+                        missing.faults.entry(sequence).or_default().push(fault);
+                        missing.assign(self.net, sequence, writer.has_earlier_bytes(sequence));
                     }
                 }
             }
         }
     }
 
-    /// Returns what became of each stream.
+    /// Returns what became of each sequence.
     async fn run_assignment<W: SegmentWriter>(
         &self,
         writer: &Arc<W>,
@@ -127,10 +132,12 @@ impl Puller<'_> {
         window: usize,
     ) -> Result<Vec<(usize, Result<()>)>> {
         let holder = &assignment.holder;
-        let target = Arc::new(Blocks::new(writer.clone()));
+        let size_of = |wanted: &WantedCopy| (wanted.sequence, W::FORM.sequence_bytes(wanted.copy.contents));
+        let assigned = Arc::new(AssignedWriter::new(writer.clone(), assignment.copies.iter().map(size_of)));
+        let target = Arc::new(Blocks::new(assigned.clone()));
         let reports = RefCell::default();
         let lost = match self.run_session(&target, &assignment, window, &reports).await {
-            Ok(Ended { halt: Some(halt), .. }) => return Err(anyhow!(halt.cause)),
+            Ok(Ended { cause, .. }) if assigned.has_writer_failed() => return Err(anyhow!(cause)),
             Ok(Ended { cause, .. }) => io::Error::other(cause),
             Err(error) => error,
         };
@@ -139,20 +146,21 @@ impl Puller<'_> {
             self.net.note_out_of_reach(&holder.address);
         }
         let mut outcomes = Vec::new();
-        for &WantedCopy { stream, copy, .. } in &assignment.copies {
-            let is_complete = target.written_bytes(&stream_name(stream)) == Some(W::FORM.stream_bytes(copy.contents));
-            let outcome = match reports.remove(&stream) {
+        for &WantedCopy { sequence, copy, .. } in &assignment.copies {
+            let is_complete =
+                target.written_bytes(&sequence_name(sequence)) == Some(W::FORM.sequence_bytes(copy.contents));
+            let outcome = match reports.remove(&sequence) {
                 None => Err(io::Error::new(lost.kind(), lost.to_string()).into()),
                 Some(Err(SendFault::Miscoded)) => Err(CopyFault::Miscoded.into()),
                 Some(Err(SendFault::Other(cause))) => Err(anyhow!(one_line(&cause))),
-                Some(Ok(())) if is_complete && writer.is_intact(stream) => Ok(()),
+                Some(Ok(())) if is_complete && writer.is_intact(sequence) => Ok(()),
                 Some(Ok(())) => {
                     // The holder rereads its copy and has it replaced. If this fails, a scrub finds the damage again.
                     let _ = self.net.check(holder, &[copy], Vec::new(), CheckDepth::Reread).await;
                     Err(CopyFault::Damaged.into())
                 }
             };
-            outcomes.push((stream, outcome.map_err(|fault: anyhow::Error| fault.context(holder.to_string()))));
+            outcomes.push((sequence, outcome.map_err(|fault: anyhow::Error| fault.context(holder.to_string()))));
         }
         Ok(outcomes)
     }
@@ -160,7 +168,7 @@ impl Puller<'_> {
     /// Runs until the holder has reported on every copy, or fails.
     async fn run_session<W: SegmentWriter>(
         &self,
-        target: &Arc<Blocks<W>>,
+        target: &Arc<Blocks<AssignedWriter<W>>>,
         assignment: &Assignment,
         window: usize,
         reports: &RefCell<HashMap<usize, Result<(), SendFault>>>,
@@ -177,9 +185,9 @@ impl Puller<'_> {
         };
         let (sink, driver) = Sink::new(target.clone(), window, self.receivers.clone());
         let all_reported = SetOnce::new();
-        let on_note = |CopySent { stream, outcome }| {
+        let on_note = |CopySent { sequence, outcome }| {
             let mut reports = reports.borrow_mut();
-            reports.insert(stream, outcome);
+            reports.insert(sequence, outcome);
             if reports.len() >= assignment.copies.len() {
                 let _ = all_reported.set(());
             }
@@ -201,6 +209,7 @@ impl Puller<'_> {
                 }
             };
             let ended = driver.run(control, stop, async |call| Err(call.unknown().into()), on_note).await;
+            // Even 0 bytes tell whoever waits for this pull that it has moved on.
             tell_progress(sink.received_bytes() - told_bytes.get());
             Ok(if is_stuck.get() { Ended { cause: stuck(), ..ended } } else { ended })
         };

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::sync::Mutex;
 
 use super::gather::gather;
 use super::intake::Intake;
@@ -27,7 +28,6 @@ use crate::pool::net::Net;
 use crate::pool::records::{Contents, CopyName, Id};
 use crate::pool::requests::{CheckDepth, Condition, Inventory, Wanted};
 use crate::pool::transfer::Puller;
-
 use crate::store::{self, Editor, Owner, StagedEntry, Staging, Tree, Unsynced};
 use crate::wire::RelPath;
 
@@ -54,6 +54,8 @@ struct ShelfFiles {
 #[derive(Clone)]
 pub struct Disk {
     files: Arc<ShelfFiles>,
+    /// Held by the blocking thread that changes the shelf, also after its caller has been cancelled.
+    changing: Arc<Mutex<()>>,
     receivers: Arc<Receivers>,
     /// The worker's name, which other workers show while they send to it.
     name: String,
@@ -220,7 +222,7 @@ impl Disk {
         };
         let files = ShelfFiles { staging: Staging::open(&tree, Owner::Copy)?, tree, epoch };
         let inventory = files.inventory()?;
-        let disk = Self { files: files.into(), receivers: receivers.into(), name };
+        let disk = Self { files: files.into(), changing: Arc::default(), receivers: receivers.into(), name };
         Ok(OpenedDisk { disk, id: identity.id.parse()?, pool: identity.pool, inventory })
     }
 
@@ -240,6 +242,17 @@ impl Disk {
     ) -> Result<T> {
         let files = self.files.clone();
         blocking(move || work(&files)).await
+    }
+
+    /// Runs `work` after every earlier change. A request whose caller has hung up may have left one running, and
+    /// that one must not put an old head over a new one, or name a copy after its retirement.
+    async fn change_files(&self, work: impl FnOnce(&ShelfFiles) -> Result<()> + Send + 'static) -> Result<()> {
+        let turn = self.changing.clone().lock_owned().await;
+        self.with_files(move |files| {
+            let _turn = turn;
+            work(files)
+        })
+        .await
     }
 
     pub(super) fn receivers(&self) -> Arc<Receivers> {
@@ -324,7 +337,7 @@ impl Shelf for Disk {
             .into_iter()
             .map(|(staged, copy)| Ok((staged, place(SEGMENTS, copy)?)))
             .collect::<Result<Vec<_>>>()?;
-        self.with_files(move |files| Ok(files.publish(&placed)?)).await
+        self.change_files(move |files| Ok(files.publish(&placed)?)).await
     }
 
     async fn examine(&self, copy: CopyName, depth: CheckDepth, on_progress: &dyn Fn(u64)) -> Result<Condition> {
@@ -336,7 +349,7 @@ impl Shelf for Disk {
     }
 
     async fn unlink(&self, copies: Vec<CopyName>) -> Result<()> {
-        self.with_files(move |files| {
+        self.change_files(move |files| {
             // Freeing a file's blocks can be slow, and happens at its last close. The worker need not wait for that.
             let open = |copy: &CopyName| files.tree.open_file(&place(SEGMENTS, copy).ok()?).ok();
             let held: Vec<_> = copies.iter().take(MOST_HELD_FILES).filter_map(open).collect();
@@ -349,7 +362,7 @@ impl Shelf for Disk {
 
     async fn save_epoch(&self, epoch: u64) -> Result<()> {
         // The write is in place and within one sector, so it works on a full disk and cannot be torn.
-        self.with_files(move |files| {
+        self.change_files(move |files| {
             Ok(files.epoch.write_all_at(&seal(&Epoch::new(epoch)), 0).and_then(|()| files.epoch.sync_data())?)
         })
         .await
@@ -377,7 +390,7 @@ impl Shelf for Disk {
         removed.extend(memo.forgotten_merges.iter().map(|part| place(MERGES, part)));
         removed.extend(memo.ended_drop.map(|table| place(DROPS, table)));
         let tombstones = memo.tombstones.clone();
-        self.with_files(move |files| {
+        self.change_files(move |files| {
             // The new head comes first, so that a crash never leaves only word of what it replaced.
             files.write(written)?;
             if !tombstones.is_empty() {
@@ -391,5 +404,32 @@ impl Shelf for Disk {
 
     fn free_bytes(&self) -> u64 {
         free_bytes(&self.files.tree)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::engine::Placement;
+
+    #[tokio::test]
+    async fn a_change_waits_for_one_whose_caller_has_gone() {
+        let dir = tempfile::tempdir().unwrap();
+        let receivers = Receivers::new(&Placement::new(&one_shot_config()).unwrap());
+        let disk = Disk::open(dir.path(), None, "worker".into(), receivers).unwrap().disk;
+        let (release, released) = std::sync::mpsc::channel();
+        let slow_change = disk.change_files(move |files| {
+            released.recv()?;
+            Ok(files.epoch.write_all_at(&seal(&Epoch::new(1)), 0)?)
+        });
+        assert!(slow_change.now_or_never().is_none());
+
+        let mut later_change = std::pin::pin!(disk.save_epoch(2));
+        assert!(tokio::time::timeout(Duration::from_millis(200), &mut later_change).await.is_err());
+        release.send(()).unwrap();
+        later_change.await.unwrap();
+        assert_eq!(disk.files.inventory().unwrap().epoch, 2);
     }
 }

@@ -13,11 +13,11 @@ use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::io::blocking;
 use crate::pool::records::Contents;
 use crate::pool::requests::Wanted;
-use crate::pool::transfer::messages::{CopyForm, stream_number};
+use crate::pool::transfer::messages::{CopyForm, sequence_number};
 use crate::pool::transfer::{Puller, SegmentWriter};
 use crate::store::{Staging, Tree, Unsynced};
-use crate::wire::RelPath;
 use crate::wire::control::Block;
+use crate::wire::{RelPath, Violation};
 
 enum InputState {
     Awaited,
@@ -31,7 +31,7 @@ struct GatheredInput {
     state: Mutex<InputState>,
 }
 
-/// The inputs of all wanted segments, in order. Each is one stream, and gets a file of its own.
+/// The inputs of all wanted segments, in order. Each is one sequence, and gets a file of its own.
 struct Gathering {
     pool_dir: Tree,
     staging: Staging,
@@ -74,11 +74,11 @@ impl Gathering {
         let mut unsynced = Unsynced::default();
         let mut first = 0;
         for count in input_counts {
-            let streams = first..first + count;
-            first = streams.end;
-            let segment = match streams.clone().find_map(|stream| faults.remove(&stream)) {
+            let sequences = first..first + count;
+            first = sequences.end;
+            let segment = match sequences.clone().find_map(|sequence| faults.remove(&sequence)) {
                 Some(mut faults) => Err(faults.pop().unwrap_or_else(|| anyhow!("no worker has a copy"))),
-                None => self.join(&self.inputs[streams]),
+                None => self.join(&self.inputs[sequences]),
             };
             if let Ok(segment) = &segment {
                 unsynced.add_file(&RelPath::new("a copy")?, segment.staged.file.clone());
@@ -106,18 +106,18 @@ fn append(spool: &mut Spool, copy: &SpooledCopy) -> Result<()> {
 }
 
 impl BlockWriter for Gathering {
-    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
-        let input = self.inputs.get(stream_number(stream)?).context("a copy was not asked for")?;
+    fn write(&self, sequence: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        let input = self.inputs.get(sequence_number(sequence)?).context("a copy was not asked for")?;
         let expected = input
             .expected
             .filter(|expected| block.range().end <= expected.stored_bytes)
             .context("a copy is too long")?;
-        let BlockData::Bytes { bytes, .. } = data else { bail!("a copy has a gap") };
+        let BlockData::Bytes { bytes, .. } = data else { bail!(Violation("a copy has a gap")) };
         let mut state = input.state.lock();
         let mut spool = match std::mem::replace(&mut *state, InputState::Awaited) {
             _ if block.offset == 0 => Box::new(self.new_spool()?),
             InputState::Arriving(spool) => spool,
-            InputState::Awaited | InputState::Complete(_) => bail!("a copy has a gap"),
+            InputState::Awaited | InputState::Complete(_) => bail!(Violation("a copy has a gap")),
         };
         spool.push(bytes)?;
         let is_last = block.range().end == expected.stored_bytes;
@@ -130,8 +130,8 @@ impl BlockWriter for Gathering {
 impl SegmentWriter for Gathering {
     const FORM: CopyForm = CopyForm::Verbatim;
 
-    fn is_intact(&self, stream: usize) -> bool {
-        let input = &self.inputs[stream];
+    fn is_intact(&self, sequence: usize) -> bool {
+        let input = &self.inputs[sequence];
         matches!(&*input.state.lock(), InputState::Complete(copy) if Some(copy.contents) == input.expected)
     }
 }
@@ -144,16 +144,16 @@ pub(super) async fn gather(
     wanted: &[Wanted],
 ) -> Result<Vec<Result<SpooledCopy>>> {
     let mut inputs = Vec::new();
-    let mut streams = BTreeMap::new();
+    let mut sequences = BTreeMap::new();
     for sources in wanted.iter().flat_map(|wanted| &wanted.inputs) {
         let expected = sources.first().map(|(_, copy)| copy.contents);
         if expected.is_none_or(|contents| contents.stored_bytes > 0) {
-            streams.insert(inputs.len(), sources.clone());
+            sequences.insert(inputs.len(), sources.clone());
         }
         inputs.push(GatheredInput { expected, state: Mutex::new(InputState::Awaited) });
     }
     let gathering = Arc::new(Gathering { pool_dir, staging, inputs });
-    let faults = puller.pull(&gathering, streams).await?;
+    let faults = puller.pull(&gathering, sequences).await?;
     let input_counts: Vec<_> = wanted.iter().map(|wanted| wanted.inputs.len()).collect();
     blocking(move || gathering.finish(&input_counts, faults)).await
 }

@@ -18,7 +18,7 @@ use crate::pool::format::Checksum;
 use crate::pool::format::segment::{Compression, FrameHeader, StoredContent};
 use crate::pool::frames::{DataHash, compression_of, decode_frame, header_bytes, read_frame};
 use crate::pool::records::{Contents, CopyName};
-use crate::pool::transfer::messages::stream_number;
+use crate::pool::transfer::messages::sequence_number;
 use crate::store::{PartialDir, StagedEntry, Tree, content};
 use crate::wire::control::Block;
 use crate::wire::{Hash, RelPath};
@@ -150,16 +150,16 @@ impl Intake {
 impl BlockWriter for Intake {
     const KEEPS_FRAMES: bool = true;
 
-    fn held_hash(&self, stream: &RelPath, block: &Block) -> Option<Hash> {
+    fn held_hash(&self, sequence: &RelPath, block: &Block) -> Option<Hash> {
         let look_up = |segment: &mut OpenSegment| {
             Ok(segment.earlier_frame(block).and_then(|(_, frame)| checksum_of(&frame.header)))
         };
         // A fault comes up again when the block is written.
-        self.with_segment(stream_number(stream).ok()?, look_up).ok()?
+        self.with_segment(sequence_number(sequence).ok()?, look_up).ok()?
     }
 
-    fn write(&self, stream: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
-        self.with_segment(stream_number(stream)?, |segment| match data {
+    fn write(&self, sequence: &RelPath, block: &Block, data: BlockData<'_>) -> Result<()> {
+        self.with_segment(sequence_number(sequence)?, |segment| match data {
             BlockData::Bytes { codec, bytes, hash } => {
                 let header =
                     FrameHeader::new(StoredContent::Data(hash), block.bytes, compression_of(codec), bytes.len() as u32);

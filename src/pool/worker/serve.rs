@@ -16,7 +16,7 @@ use super::supply::Supply;
 use super::traffic::{Traffic, TransferKind};
 use crate::codec::{Codec, Method};
 use crate::config::Config;
-use crate::engine::blocks::{BlockReceipt, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
+use crate::engine::blocks::{BlockTicket, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
 use crate::engine::sink::Sink;
 use crate::engine::source::Source;
 use crate::engine::{End, Pipeline, Placement, Switchboard, one_shot_config};
@@ -28,7 +28,7 @@ use crate::pool::records::{CopyName, Id};
 use crate::pool::requests::{CheckDepth, Condition};
 use crate::pool::transfer::messages::{
     AdmitSegments, CopyForm, CopySent, DiscardSegments, ReadyToStore, SealSegment, SendCopies, SendFault,
-    StoreSegments, WantedCopy, stream_name,
+    StoreSegments, WantedCopy, sequence_name,
 };
 use crate::pool::transfer::{TRANSFER_SILENCE_LIMIT, until_stuck};
 use crate::pool::world::{RENEW_EVERY, World};
@@ -61,11 +61,11 @@ pub(super) struct PoolServer {
 
 impl PoolServer {
     pub async fn serve(&self, caller: &mut Caller, hello: &Call, reception: Reception<'_>) -> Result<()> {
-        if let Some((hello, responder)) = hello.open()? {
+        if let Some((hello, responder)) = hello.open::<CallPool>()? {
             self.answer_requests(caller, hello, responder).await
-        } else if let Some((hello, responder)) = hello.open()? {
+        } else if let Some((hello, responder)) = hello.open::<StoreSegments>()? {
             self.store_segments(caller, hello, responder, reception.switchboard).await
-        } else if let Some((hello, responder)) = hello.open()? {
+        } else if let Some((hello, responder)) = hello.open::<SendCopies>()? {
             self.send_copies(caller, hello, responder, reception).await
         } else {
             Err(hello.unknown().into())
@@ -125,12 +125,22 @@ impl PoolServer {
                 let _ = self.net.catalogue(&RenewLease(hello.lease)).await;
             }
         };
+        let unanswered_count = Cell::new(0);
+        let has_just_answered = Cell::new(false);
+        // A seal or an admission waits for the disk too.
+        let is_waiting = || !has_just_answered.take() && (!sink.is_idle() || unanswered_count.get() > 0);
         let stop = async {
-            until_stuck(&sink, || !sink.is_idle(), renew_lease).await;
+            until_stuck(&sink, is_waiting, renew_lease).await;
             tracing::warn!("pool: ending a put here, because {}", stuck());
         };
         let is_over = Cell::new(false);
-        let answer = async |call| self.answer_put(&intake, &call, &is_over).await;
+        let answer = async |call| {
+            unanswered_count.update(|count| count + 1);
+            let answer = self.answer_put(&intake, &call, &is_over).await;
+            unanswered_count.update(|count| count - 1);
+            has_just_answered.set(true);
+            answer
+        };
         let ended = driver.run(control.with_patience(TRANSFER_SILENCE_LIMIT), stop, answer, |()| {}).await;
         // Only a put that broke off leaves its frames for another run.
         if is_over.get() || ended.halt.is_some() {
@@ -192,7 +202,7 @@ impl PoolServer {
         let readers = Semaphore::new(COPIES_READ_AT_ONCE);
         let send = async |wanted: &WantedCopy| {
             let outcome = self.send_copy(&feed, &readers, wanted, hello.form).await;
-            feed.source.tell(&CopySent { stream: wanted.stream, outcome });
+            feed.source.tell(&CopySent { sequence: wanted.sequence, outcome });
         };
         let sending = async {
             stream::iter(&hello.copies).for_each_concurrent(MOST_OUTSTANDING_BLOCKS, send).await;
@@ -217,10 +227,10 @@ impl PoolServer {
     ) -> Result<(), SendFault> {
         let sending = async {
             let turn = readers.acquire().await?;
-            let receipts = self.offer_blocks(feed, wanted, form).await;
+            let tickets = self.offer_blocks(feed, wanted, form).await;
             drop(turn);
-            for receipt in receipts? {
-                receipt.written().await?;
+            for ticket in tickets? {
+                ticket.written().await?;
             }
             anyhow::Ok(())
         };
@@ -230,23 +240,23 @@ impl PoolServer {
         }
     }
 
-    async fn offer_blocks(&self, feed: &Feed, wanted: &WantedCopy, form: CopyForm) -> Result<Vec<BlockReceipt>> {
+    async fn offer_blocks(&self, feed: &Feed, wanted: &WantedCopy, form: CopyForm) -> Result<Vec<BlockTicket>> {
         let Some(file) = self.worker.shelf.open_copy(wanted.copy).await? else { bail!("its copy is gone") };
-        let stream = stream_name(wanted.stream);
+        let sequence = sequence_name(wanted.sequence);
         let mut supply = Supply::new(file, wanted.copy.contents, form);
-        let mut receipts = Vec::new();
+        let mut tickets = Vec::new();
         let mut offset = 0;
         loop {
             let blocks;
             (blocks, supply) = blocking(move || (supply.next_blocks(), supply)).await;
             let blocks = blocks.map_err(|fault| anyhow!(fault))?;
             if blocks.is_empty() {
-                return Ok(receipts);
+                return Ok(tickets);
             }
             for supplied in blocks {
                 let block = Block { offset, bytes: supplied.bytes, compare: wanted.compare };
                 offset = block.range().end;
-                receipts.push(feed.offer(&stream, block, supplied.origin).await);
+                tickets.push(feed.offer(&sequence, block, supplied.origin).await);
             }
         }
     }

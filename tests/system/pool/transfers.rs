@@ -2,20 +2,24 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::rig::pool::Pool;
-use crate::rig::{MIB, data, eventually, trees};
+use crate::rig::{MIB, Outcome, data, eventually, trees};
 
 /// So fast that the throttle only counts.
 const UNSLOWED: usize = 1 << 30;
 
+fn start(pool: &Pool, line: &str) -> Child {
+    let mut command = pool.client.command("pts", &[]);
+    command.args(pool.words(line)).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
 /// Runs a command until `is_far_enough`, and then stops it with `signal`.
 fn interrupt(pool: &Pool, line: &str, signal: Signal, is_far_enough: impl FnMut() -> bool) {
-    let mut command = pool.client.command("pts", &[]);
-    let mut running = command.args(pool.words(line)).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let mut running = start(pool, line);
     eventually("it is well under way", is_far_enough);
     kill_process(Pid::from_child(&running), signal).unwrap();
     assert!(!running.wait().unwrap().success(), "it was over before it was stopped");
@@ -27,9 +31,12 @@ fn used_bytes(files: &[PathBuf]) -> usize {
     files.iter().flat_map(|file| file.metadata()).map(|found| found.blocks() as usize * 512).sum()
 }
 
+fn staging_dir(dir: &Path) -> PathBuf {
+    dir.join(format!(".nzptstmp-{}", rustix::process::geteuid().as_raw()))
+}
+
 fn scratch_files(dir: &Path) -> Vec<PathBuf> {
-    let staging = dir.join(format!(".nzptstmp-{}", rustix::process::geteuid().as_raw()));
-    trees::files_under(&staging)
+    trees::files_under(&staging_dir(dir))
 }
 
 #[test]
@@ -146,4 +153,55 @@ fn a_get_takes_only_the_parameters_of_a_read() {
     }
     pool.ok("table get lib.t @back --param SENDER_THREADS=5");
     assert!(fs::read(pool.file("back")).unwrap() == pool.tables["lib.t"]);
+}
+
+#[test]
+fn a_stand_in_is_not_blamed_for_the_holder_from_which_it_fetches() {
+    let mut pool = Pool::new(4);
+    let bytes = data::noise(1, 4 * MIB);
+    fs::write(pool.file("source"), &bytes).unwrap();
+    let put = start(&pool, "table put lib.t @source --param COPIES=1,BANDWIDTH_LIMIT=1MB/s");
+    let begun_segment = |worker| {
+        let is_begun = |file: &PathBuf| file.ends_with("0") && used_bytes(std::slice::from_ref(file)) >= MIB;
+        Some((worker, pool.staged_files(worker).into_iter().find(is_begun)?))
+    };
+    eventually("both holders have begun", || (0..4).filter_map(begun_segment).count() == 2);
+    let holders: Vec<_> = (0..4).filter_map(begun_segment).collect();
+    let [(_, rotten), (dead, _)] = &holders[..] else { panic!("the put is over") };
+
+    data::flip_quietly(rotten, 5000);
+    pool.kill_and_wipe(&[*dead]);
+    Outcome::from(put.wait_with_output().unwrap()).expect(0, &["stood in"]);
+    assert!(pool.get("lib.t") == bytes);
+}
+
+#[test]
+fn a_get_into_an_empty_directory_overwrites_nothing_that_appears_there() {
+    let pool = Pool::new(1);
+    let back = pool.file("back");
+    fs::create_dir(&back).unwrap();
+    fs::create_dir(pool.file("dir")).unwrap();
+    fs::write(pool.file("dir/rows"), data::noise(1, 4 * MIB)).unwrap();
+    pool.ok("table put lib.t @dir --param COPIES=0");
+
+    let get = start(&pool, "table get lib.t @back --param BANDWIDTH_LIMIT=1MB/s");
+    eventually("it has begun", || !scratch_files(&back).is_empty());
+    fs::write(back.join("rows"), "mine").unwrap();
+    Outcome::from(get.wait_with_output().unwrap()).expect(1, &["rows has appeared in it meanwhile"]);
+    assert_eq!(fs::read_to_string(back.join("rows")).unwrap(), "mine");
+}
+
+#[test]
+fn a_table_with_the_name_of_the_staging_directory_is_refused_only_where_the_two_would_meet() {
+    let pool = Pool::new(1);
+    let inside = staging_dir(&pool.file("dir"));
+    fs::create_dir_all(&inside).unwrap();
+    fs::write(inside.join("rows"), "1|2\n").unwrap();
+    pool.ok("table put lib.t @dir --param COPIES=0");
+
+    fs::create_dir(pool.file("empty")).unwrap();
+    pool.run("table get lib.t @empty").expect(1, &["name a directory that does not exist yet"]);
+    assert_eq!(fs::read_dir(pool.file("empty")).unwrap().count(), 0);
+    pool.ok("table get lib.t @new");
+    assert_eq!(fs::read_to_string(staging_dir(&pool.file("new")).join("rows")).unwrap(), "1|2\n");
 }

@@ -111,7 +111,7 @@ fn confirm(
     for top in tops {
         session.source.ask(&Audit(top.clone())).wait()?;
         settler.settle(top, &Pace::full_speed(cancelled), is_due, |failure| failures.push(failure))?;
-        if goal.scanned.has_unstamped_writes {
+        if goal.scanned.has_untimed_writes {
             master.each_page(top, |mut nodes| {
                 nodes.retain(|node| needs_rereading(node) && may_change_unseen(&master.tree, node));
                 failures.extend(repair(session, &nodes, OldBytes::MayBeReplaced)?);

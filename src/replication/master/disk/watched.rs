@@ -21,12 +21,12 @@ pub struct WatchedTree {
     tree: Tree,
     watches: KernelWatches,
     is_remote: bool,
-    has_unstamped_writes: bool,
+    has_untimed_writes: bool,
 }
 
 impl WatchedTree {
     pub fn new(tree: Tree) -> Self {
-        Self { is_remote: tree.is_remote(), tree, watches: KernelWatches::new(), has_unstamped_writes: false }
+        Self { is_remote: tree.is_remote(), tree, watches: KernelWatches::new(), has_untimed_writes: false }
     }
 
     /// Readable when events are waiting.
@@ -66,7 +66,7 @@ impl WatchedDisk for WatchedTree {
 
     fn watch(&mut self, path: &RelPath) -> Watching {
         let Ok(dir) = self.tree.dir(path) else { return Watching::Unreachable };
-        self.has_unstamped_writes |= !writers::times_show_every_mapping(FileSystem::of(&dir));
+        self.has_untimed_writes |= !writers::times_show_every_mapping(FileSystem::of(&dir));
         self.watches.add(&dir, path).map_or(Watching::Refused, Watching::Watched)
     }
 
@@ -78,8 +78,8 @@ impl WatchedDisk for WatchedTree {
         !self.watches.has_gaps && !self.is_remote
     }
 
-    fn has_unstamped_writes(&self) -> bool {
-        self.has_unstamped_writes
+    fn has_untimed_writes(&self) -> bool {
+        self.has_untimed_writes
     }
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>> {

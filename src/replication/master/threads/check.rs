@@ -61,7 +61,7 @@ fn run_round(settler: Settler<'_>, schedule: &mut CheckSchedule, pace: &Pace<'_>
     // The feeders note each failure for `pts status`.
     let doubt_count = settler.settle(&RelPath::ROOT, pace, is_due, |_failure| {})?;
     peer.state.lock().delivery.forget_lacks_except(&broken, started_at);
-    let is_caught_up = !master.is_cold() && peer.positions() == master.index.read()?.counters().heads;
+    let is_caught_up = !master.is_cold() && master.index.read()?.counters().is_delivered(peer.positions());
     if is_caught_up {
         let idle = if broken.is_empty() { Duration::ZERO } else { PARTIAL_FILE_PATIENCE };
         session.source.ask(&Reclaim { idle }).wait()?;

@@ -31,6 +31,14 @@ pub struct Repair<R> {
     pub reply: R,
 }
 
+/// A repair that waits for the cursor to reach `position`, at which its path is right.
+struct ParkedRepair<R> {
+    repair: Repair<R>,
+    position: u64,
+    /// The file's size at that position. Later appends keep their own places in the order.
+    size: u64,
+}
+
 /// Work outside the journal's order.
 pub enum Errand<R> {
     Repair(Repair<R>),
@@ -94,8 +102,8 @@ pub struct Feeder<R> {
     /// For each node, how many outstanding operations carry its bytes.
     in_flight: HashMap<u64, u32>,
     errands: VecDeque<Errand<R>>,
-    /// Repairs that wait for the cursor to reach the position at which their path is right.
-    parked: BTreeMap<u64, Vec<Repair<R>>>,
+    /// By position.
+    parked: BTreeMap<u64, Vec<ParkedRepair<R>>>,
     replies: VecDeque<(R, Option<FileFailure>)>,
     /// The lane is held, and one operation may try to get past the fault.
     is_on_trial: bool,
@@ -276,15 +284,16 @@ impl<R> Feeder<R> {
     fn park(&mut self, index: &dyn ReadIndex, repair: Repair<R>) -> Result<()> {
         match index.node_or_successor(repair.node, &repair.path)? {
             Some(node) => {
-                let line = self.parked.entry(node.touched[self.lane]).or_default();
-                line.push(Repair { node: node.id, path: node.path, ..repair });
+                let position = node.touched[self.lane];
+                let repair = Repair { node: node.id, path: node.path, ..repair };
+                self.parked.entry(position).or_default().push(ParkedRepair { repair, position, size: node.stat.size });
             }
             None => self.replies.push_back((repair.reply, None)),
         }
         Ok(())
     }
 
-    fn take_repair_before(&mut self, position: u64) -> Option<Repair<R>> {
+    fn take_repair_before(&mut self, position: u64) -> Option<ParkedRepair<R>> {
         let mut line = self.parked.first_entry().filter(|line| *line.key() < position)?;
         let repair = line.get_mut().pop();
         if line.get().is_empty() {
@@ -297,11 +306,12 @@ impl<R> Feeder<R> {
         &mut self,
         describer: &mut Describer<'_, P>,
         batch: &mut FeedBatch<P::Bytes>,
-        repair: Repair<R>,
+        ParkedRepair { repair, position, size }: ParkedRepair<R>,
     ) -> Result<()> {
         let index = describer.view.index;
         let Some(node) = index.live_node(repair.node)? else { return self.park(index, repair) };
-        let due = DueChange { node: &node, path: &repair.path, since: node.id, bytes: DueBytes::UpTo(node.stat.size) };
+        let size = if node.rewritten <= position { size } else { node.stat.size };
+        let due = DueChange { node: &node, path: &repair.path, since: node.id, bytes: DueBytes::UpTo(size) };
         let mut outgoing = match describer.describe(&due)? {
             Described::Ready(outgoing) => outgoing,
             Described::Unavailable(error) => {

@@ -83,21 +83,42 @@ fn prerequisite(index: &dyn WriteIndex, node: &IndexNode, lane: Lane, entry: &Jo
 /// Drops history up to `passed`, which every subordinate has reached. Goes through up to `most`
 /// entries in each lane, and returns how many it went through.
 pub fn trim(index: &mut dyn WriteIndex, passed: [u64; 2], most: usize) -> Result<usize> {
-    let is_passed = |key: EntryKey| key.position <= passed[key.lane];
-    let mut count = 0;
+    let mut entries = Vec::new();
     for lane in Lane::ALL {
-        let floor = index.counters().floors[lane];
-        let entries: Vec<_> = index.stored_entries_after(lane, floor)?.take(most).collect::<Result<_>>()?;
-        for (position, entry) in entries {
-            let key = EntryKey { lane, position };
-            if !is_passed(key) || !entry.supersedes.is_none_or(is_passed) {
-                break;
-            }
-            raise_floor(index, key, &entry)?;
+        for stored in index.stored_entries_after(lane, index.counters().floors[lane])?.take(most) {
+            let (position, entry) = stored?;
+            entries.push((EntryKey { lane, position }, entry));
+        }
+    }
+    entries.sort_by_key(|(key, _)| key.position);
+    let mut is_stopped = [false; 2];
+    let mut count = 0;
+    for (at, (key, entry)) in entries.iter().enumerate() {
+        is_stopped[key.lane] = is_stopped[key.lane] || !may_trim(&entries[at..], passed, index.counters().floors);
+        if !is_stopped[key.lane] {
+            raise_floor(index, *key, entry)?;
             count += 1;
         }
     }
     Ok(count)
+}
+
+/// Whether the first of `entries`, which are of both lanes and in order, may be trimmed now.
+fn may_trim(entries: &[(EntryKey, JournalEntry)], passed: [u64; 2], floors: [u64; 2]) -> bool {
+    let is_passed = |key: &EntryKey| key.position <= passed[key.lane];
+    let [(key, entry), later @ ..] = entries else { return false };
+    // An entry is dropped only below its lane's floor. Otherwise the entry that it supersedes would stay for ever.
+    let is_ahead_of_other_lane = entry.supersedes.is_some_and(|earlier| earlier.position > floors[earlier.lane]);
+    if !is_passed(key) || is_ahead_of_other_lane {
+        return false;
+    }
+    if !matches!(entry.change, Change::Rename { .. }) {
+        return true;
+    }
+    // A rename goes together with the entries that give the new paths. A new replica would otherwise keep the old ones.
+    let mut sequel =
+        later.iter().take_while(|(_, next)| matches!(next.change, Change::Moved { .. } | Change::Delete(_)));
+    sequel.all(|(key, _)| is_passed(key))
 }
 
 /// Moves a lane's floor past one entry. The entry stays only if it can stand for its whole node.

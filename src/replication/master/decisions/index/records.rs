@@ -188,6 +188,13 @@ pub struct Counters {
     pub bytes: u64,
 }
 
+impl Counters {
+    /// Whether a subordinate at `positions` has every entry. After a crash of the master, a position may be past its head.
+    pub fn is_delivered(&self, positions: [u64; 2]) -> bool {
+        Lane::ALL.iter().all(|&lane| self.heads[lane] <= positions[lane])
+    }
+}
+
 /// One opening of the index.
 #[derive(Clone, Copy)]
 pub struct IndexRun {

@@ -46,11 +46,6 @@ pub struct Application {
     pub given_up: BTreeSet<u32>,
     /// The same for versions that were lost while the master was down, which a replica must keep.
     lost_unwatched: Vec<u32>,
-    /// The first words of the files that were deleted in this round, and whose replicas are to stay.
-    pub deleted_on_master_only: Vec<u32>,
-    /// In this round, names changed hands while the master was still to find out about earlier changes.
-    pub has_raced_a_scan: bool,
-    pub moved_dirs: u32,
     pub tells_story: bool,
     last_number: u32,
 }
@@ -66,9 +61,6 @@ impl Application {
             commits: Vec::new(),
             given_up: BTreeSet::new(),
             lost_unwatched: Vec::new(),
-            deleted_on_master_only: Vec::new(),
-            has_raced_a_scan: false,
-            moved_dirs: 0,
             tells_story,
             last_number: 0,
         }
@@ -115,7 +107,6 @@ impl Application {
 
     fn give_up(&mut self, file: &RelPath) {
         let first_word = self.first_word(file);
-        self.has_raced_a_scan |= self.vigilance == Vigilance::Starting;
         match self.vigilance {
             Vigilance::Down => self.lost_unwatched.extend(first_word),
             // The master cannot tell that the file which it sees go had replaced another while it was down.
@@ -154,8 +145,6 @@ impl Application {
         for path in self.tree.paths_within(top).iter().rev() {
             if self.propagates_deletes {
                 self.give_up(path);
-            } else {
-                self.deleted_on_master_only.extend(self.first_word(path));
             }
             self.tree.remove(path);
         }
@@ -209,7 +198,6 @@ impl Application {
         if let Some(dir) = self.pick(Kind::Dir)
             && !self.tree.names.contains_key(&to)
         {
-            self.moved_dirs += 1;
             self.rename(&dir, &to);
         }
     }

@@ -59,7 +59,7 @@ impl WatchedDisk for ModelDisk {
         true
     }
 
-    fn has_unstamped_writes(&self) -> bool {
+    fn has_untimed_writes(&self) -> bool {
         false
     }
 

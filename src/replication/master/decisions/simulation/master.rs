@@ -16,7 +16,7 @@ use crate::replication::master::decisions::feeder::{FeederPort, Portion, UnsentF
 use crate::replication::master::decisions::index::{Claims, EntryKey, IndexNode, IndexRun, ReadIndex, WriteIndex};
 use crate::replication::master::decisions::watcher::{Chore, PeerPositions, Scanned, Watcher, WatcherPorts};
 use crate::replication::master::decisions::{Moment, Opened, Rules};
-use crate::wire::control::{AbsentCompanion, Action, FileOffer, Lane};
+use crate::wire::control::{AbsentCompanion, Action, FileOffer};
 use crate::wire::{RelPath, Stat};
 
 /// What survives a crash of the master.
@@ -96,7 +96,7 @@ impl ModelMaster {
     }
 
     pub fn has_delivered_all(&self) -> bool {
-        Lane::ALL.iter().all(|&lane| self.delivery.positions[lane] >= self.index.counters().heads[lane])
+        self.index.counters().is_delivered(self.delivery.positions)
     }
 
     /// Gives the watcher a turn if its sleep is over, so that a wrong timeout shows as a stall.

@@ -2,15 +2,14 @@
 //!
 //! Each round makes changes under one fault, heals it, and then only watches. On the way the replica must
 //! keep the order and destroy nothing by surprise, and in the end it must equal the master's tree.
-//! `gaps` lists the exceptions.
 //! `PTS_SEEDS=7..8 cargo test --lib no_history -- --nocapture` tells the story of one seed.
 //! A wider range runs more.
 
 mod application;
 mod disk;
-mod gaps;
 mod index;
 mod master;
+mod order;
 mod replica;
 mod session;
 mod tree;
@@ -25,7 +24,7 @@ use super::index::{EntryKey, ReadIndex};
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
 use application::{Application, BUSY_LOADS, path};
-use gaps::OrderPromise;
+use order::OrderPromise;
 use replica::ModelReplica;
 use tree::Obstruction;
 use world::ModelWorld;
@@ -100,16 +99,10 @@ fn lose_events(world: &mut ModelWorld) -> Result<()> {
     world.application().append(&doomed);
     world.settle()?;
     let most_events = world.random.usize(..30);
-    let moved_dirs = world.application().moved_dirs;
     world.application().tree.most_events = most_events;
-    world.application().has_raced_a_scan = true;
     world.change_unseen(CHANGES_PER_BURST);
     world.application().delete(&doomed);
     world.application().tree.most_events = usize::MAX;
-    let has_moved_dir = world.application().moved_dirs != moved_dirs;
-    if has_moved_dir && gaps::LOST_RENAMES_MISLEAD_WATCHES {
-        world.settle()?;
-    }
     let later_changes = world.random.u32(..CHANGES_PER_BURST);
     world.change_live(later_changes)?;
     world.settle()?;
@@ -140,7 +133,7 @@ fn wipe_replica(world: &mut ModelWorld) -> Result<()> {
     world.change_live(CHANGES_PER_BURST)?;
     world.session = None;
     world.replica = ModelReplica::default();
-    world.order_promise = world.order_promise.min(OrderPromise::LoadsWrittenOnce);
+    world.order_promise = OrderPromise::LoadsWrittenOnce;
     world.change_live(CHANGES_PER_BURST)
 }
 
@@ -195,8 +188,7 @@ fn check_trimming(world: &mut ModelWorld) -> Result<()> {
         if index.nodes.len() != index.names.len() || !index.barriers.is_empty() {
             return Some("trimming: an ended node or a barrier stays".into());
         }
-        let lanes = if gaps::TRIMMING_LEAVES_URGENT_ENTRIES { &[Lane::Ordered][..] } else { &Lane::ALL };
-        for &lane in lanes {
+        for lane in Lane::ALL {
             for (&position, entry) in &index.journal[lane] {
                 if index.nodes.get(&entry.node).is_none_or(|node| node.latest != Some(EntryKey { lane, position })) {
                     return Some(format!("trimming: a needless entry for {} stays", entry.path));
@@ -214,7 +206,6 @@ fn run_round(world: &mut ModelWorld, scenario: Scenario) -> Result<()> {
     let may_leave_extras = match scenario {
         // The master deletes nothing on a guess, as when a name has a new file and it did not see the old one go.
         Scenario::MasterCrash | Scenario::LostEvents => true,
-        Scenario::WipedReplica if gaps::TRIMMING_LEAVES_URGENT_ENTRIES => true,
         _ => !world.application().propagates_deletes,
     };
     match world.take_new_extra() {

@@ -56,8 +56,8 @@ impl ModelSession {
         self.unanswered_repairs == 0 && self.lanes.iter().all(|lane| lane.offered.is_empty() && lane.durable.is_empty())
     }
 
-    pub fn next_offer(&self, lane: Lane) -> Option<&Op> {
-        self.lanes[lane].offered.front().map(|offer| &offer.op)
+    pub fn has_offer(&self, lane: Lane) -> bool {
+        !self.lanes[lane].offered.is_empty()
     }
 
     /// Gives a feeder a turn if something has woken it, so that a missing wake shows as a stall.

@@ -11,8 +11,8 @@ use fastrand::Rng;
 
 use super::application::{Application, BUSY_LOADS, COMMITS, CommitRecord, EXCLUDE, PRIORITY, Vigilance, path};
 use super::disk::ModelDisk;
-use super::gaps::{self, OrderPromise};
 use super::master::{ModelMaster, SavedIndex};
+use super::order::{LONG_BACKLOG, OrderPromise};
 use super::replica::{ModelReplica, ReplicaItem};
 use super::session::ModelSession;
 use super::tree::Words;
@@ -80,7 +80,7 @@ impl ModelWorld {
     /// Kills the master, which loses all that it had not flushed. `meanwhile` runs before it starts again.
     pub fn crash_master(&mut self, meanwhile: impl FnOnce(&mut Self)) {
         self.session = None;
-        self.order_promise = self.order_promise.min(OrderPromise::LoadsWrittenOnce);
+        self.order_promise = OrderPromise::LoadsWrittenOnce;
         self.application().tell(format_args!("the master dies"));
         self.application().tree.drop_watches();
         self.application().vigilance = Vigilance::Down;
@@ -150,9 +150,8 @@ impl ModelWorld {
 
     fn publish(&mut self, lane: Lane) -> Result<()> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        let Some(op) = session.next_offer(lane) else { return Ok(()) };
-        if op.position == 0 && op.path == path(COMMITS) {
-            self.order_promise = OrderPromise::None;
+        if !session.has_offer(lane) {
+            return Ok(());
         }
         let halt = session.publish(lane, &mut self.replica, &self.disk.application.borrow(), self.leased.as_ref());
         if let Some(halt) = halt {
@@ -167,11 +166,10 @@ impl ModelWorld {
     fn is_order_promised(&self, load: &RelPath, commits: &[CommitRecord]) -> bool {
         let is_busy = BUSY_LOADS.iter().any(|busy| busy.as_bytes() == load.as_bytes());
         match self.order_promise {
-            OrderPromise::None => false,
             OrderPromise::LoadsWrittenOnce => {
                 !is_busy && commits.iter().filter(|commit| commit.load == *load).count() == 1
             }
-            OrderPromise::AllLoads => !is_busy || self.master.longest_backlog < gaps::LONG_BACKLOG,
+            OrderPromise::AllLoads => !is_busy || self.master.longest_backlog < LONG_BACKLOG,
         }
     }
 
@@ -190,11 +188,7 @@ impl ModelWorld {
 
     /// The replica gives up words only if the master, while running, could see them given up.
     fn check_nothing_destroyed(&mut self) -> Result<()> {
-        let mut application = self.disk.application.borrow_mut();
-        let deleted = std::mem::take(&mut application.deleted_on_master_only);
-        if std::mem::take(&mut application.has_raced_a_scan) && gaps::UNHEARD_DELETES_MAY_BE_OVERWRITTEN {
-            application.given_up.extend(deleted);
-        }
+        let application = self.disk.application.borrow();
         for words in std::mem::take(&mut self.replica.destroyed) {
             let is_given_up = words.first().is_none_or(|first| application.given_up.contains(first));
             ensure!(is_given_up || self.replica.has_anywhere(&words), "destroyed: {words:?} are nowhere");

@@ -54,6 +54,7 @@ pub fn apply_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) -> Resul
 
 fn scan_for_lost_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) {
     recorder.chores.push_back(Chore::LogLostEvents);
+    recorder.events.note_loss(recorder.index.counters().last);
     if !scans.has_unstarted_full_scan() {
         scans.push_new(ScanPurpose::Events { taken: recorder.events.taken() }, RelPath::ROOT);
     }

@@ -16,7 +16,7 @@ pub struct Scanned {
     pub last_before: u64,
     pub heads_after: [u64; 2],
     /// Part of the tree is where a write through a mapping may leave a file's times unchanged.
-    pub has_unstamped_writes: bool,
+    pub has_untimed_writes: bool,
 }
 
 /// Chores must be done in their order, and only after the transaction that gave rise to them is committed.

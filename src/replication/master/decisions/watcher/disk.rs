@@ -110,7 +110,7 @@ pub trait WatchedDisk {
     fn reports_every_change(&self) -> bool;
 
     /// Whether some directory is on a file system where a write through a mapping may leave the times unchanged.
-    fn has_unstamped_writes(&self) -> bool;
+    fn has_untimed_writes(&self) -> bool;
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>>;
 

@@ -9,8 +9,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::blind_spell::BlindSpell;
 use super::disk::{KernelEventKind, WatchedDisk};
 use super::watches::{PathEvent, Watches};
+use crate::replication::master::decisions::index::IndexNode;
 use crate::replication::master::decisions::{Moment, Rules};
 use crate::store::{Error, Result};
 use crate::wire::{RelPath, Stat};
@@ -131,10 +133,14 @@ pub struct EventQueue {
     unpaired: HashMap<u32, u64>,
     /// How many `Incomplete` events are queued.
     losses_ahead: usize,
+    /// How many `Incomplete` events have been taken.
+    losses_behind: u64,
+    blind_spell: BlindSpell,
 }
 
 impl EventQueue {
-    pub fn new(rules: Arc<Rules>, now: Moment) -> Self {
+    /// `position` is the journal's last.
+    pub fn new(rules: Arc<Rules>, position: u64, now: Moment) -> Self {
         Self {
             watches: Watches::default(),
             rules,
@@ -147,6 +153,8 @@ impl EventQueue {
             half_renames: HashMap::new(),
             unpaired: HashMap::new(),
             losses_ahead: 0,
+            losses_behind: 0,
+            blind_spell: BlindSpell::starting_at(position),
         }
     }
 
@@ -166,6 +174,28 @@ impl EventQueue {
     /// Whether the first `heard` events have all taken effect.
     pub fn has_applied(&self, heard: u64) -> bool {
         self.taken >= heard && self.deferred.values().all(|deferral| deferral.taken > heard)
+    }
+
+    pub fn losses_behind(&self) -> u64 {
+        self.losses_behind
+    }
+
+    /// Call on taking an `Incomplete` event. `position` is the journal's last.
+    pub fn note_loss(&mut self, position: u64) {
+        self.losses_behind += 1;
+        self.blind_spell = BlindSpell::starting_at(position);
+    }
+
+    /// Call when a scan of everything ends. `losses_behind` is the count at the scan's start.
+    pub fn note_full_scan(&mut self, losses_behind: u64) {
+        if losses_behind == self.losses_behind {
+            self.blind_spell.note_scan_end(self.heard());
+        }
+    }
+
+    /// Whether the node's file may have left its name unheard, so that a rename onto that name proves no overwrite.
+    pub fn may_have_missed_end_of(&self, node: &IndexNode) -> bool {
+        self.losses_ahead > 0 || self.blind_spell.covers(node, self.taken)
     }
 
     /// When `take` will have something. `None` if the queue is empty.
@@ -190,7 +220,8 @@ impl EventQueue {
                 break;
             }
             // All are translated first, so that a directory whose rename is whole in this read keeps its watches.
-            let events: Vec<_> = read.events.into_iter().filter_map(|event| self.watches.translate(event)).collect();
+            let events: Vec<_> =
+                read.events.into_iter().filter_map(|event| self.watches.translate(event, disk)).collect();
             for event in events {
                 match event {
                     PathEvent::Incomplete => self.push(TreeEvent::Incomplete),
@@ -228,9 +259,7 @@ impl EventQueue {
         match what {
             KernelEventKind::Modified => self.push(TreeEvent::Changed { path, wrote: true }),
             // Where a write through a mapping leaves no trace, the close is all that is heard of it.
-            KernelEventKind::ClosedByWriter => {
-                self.push(TreeEvent::Changed { path, wrote: disk.has_unstamped_writes() })
-            }
+            KernelEventKind::ClosedByWriter => self.push(TreeEvent::Changed { path, wrote: disk.has_untimed_writes() }),
             KernelEventKind::AttributesChanged => self.push(TreeEvent::Changed { path, wrote: false }),
             KernelEventKind::Created => self.push(TreeEvent::Created(path)),
             KernelEventKind::Removed => self.push(TreeEvent::Removed(path)),

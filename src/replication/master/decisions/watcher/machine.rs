@@ -115,7 +115,7 @@ impl Watcher {
         Self {
             run,
             counters,
-            events: EventQueue::new(rules, now),
+            events: EventQueue::new(rules, run.start, now),
             scans,
             faults: Faults::default(),
             upkeep: Upkeep::new(now.instant),
@@ -260,8 +260,12 @@ impl Watcher {
             _ => return Ok(Opened::Ended),
         };
         let is_own = |found: &FoundFile<F>| found.stat.inode == node.stat.inode && found.identity == node.identity;
-        Ok(match self.events.probe(disk, &node.path, |_, place| open(place).map(Some))? {
-            Seen::There { what, replaced } if replaced || is_own(&what) => Opened::File(what.file, what.stat),
+        let seen = self.events.probe(disk, &node.path, |_, place| open(place).map(Some))?;
+        let trusts_replacement = !self.events.may_have_missed_end_of(&node);
+        Ok(match seen {
+            Seen::There { what, replaced } if (replaced && trusts_replacement) || is_own(&what) => {
+                Opened::File(what.file, what.stat)
+            }
             // After a start or an overflow, only a scan of everything can tell where the file went.
             Seen::There { .. } | Seen::Missing if self.scans.is_catching_up() => {
                 Opened::Lost { look_at: RelPath::ROOT }
@@ -344,8 +348,8 @@ impl Watcher {
                 {
                     // A crash after the answer must not make the master forget what it said is safe.
                     self.flush(positions);
-                    let has_unstamped_writes = disk.has_unstamped_writes();
-                    let scanned = Scanned { last_before, heads_after: self.counters.heads, has_unstamped_writes };
+                    let has_untimed_writes = disk.has_untimed_writes();
+                    let scanned = Scanned { last_before, heads_after: self.counters.heads, has_untimed_writes };
                     self.chores.push_back(Chore::AnswerScan { request: request.id, scanned });
                 }
                 _ => self.requests.push(request),

@@ -5,6 +5,7 @@
 //! whose turn it is. This folder sees the tree only through [`WatchedDisk`].
 
 mod apply;
+mod blind_spell;
 mod chores;
 mod disk;
 mod events;

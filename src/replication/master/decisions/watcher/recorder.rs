@@ -191,7 +191,8 @@ impl Recorder<'_> {
             return sight.is_of(node);
         }
         let may_have_changed_unwatched = self.is_cold && !self.run.has_seen(node) && !node.stat.matches(&sight.stat);
-        (sight.is_of(node) || occasion.replaced) && !may_have_changed_unwatched
+        let was_overwritten = occasion.replaced && !self.events.may_have_missed_end_of(node);
+        (sight.is_of(node) || was_overwritten) && !may_have_changed_unwatched
     }
 
     /// Lets a write end that has changed the mtime and not the size, to see whether it is an append.
@@ -363,7 +364,7 @@ impl Recorder<'_> {
         }
         let is_dir = node.is_dir();
         let victim = match self.index.node_at(to)? {
-            Some(victim) if evidence == RenameEvidence::Event && !is_dir && !victim.is_dir() => {
+            Some(victim) if evidence == RenameEvidence::Event && !is_dir && self.is_overwritten_by_rename(&victim) => {
                 self.index.unlink(&victim)?;
                 Some(victim)
             }
@@ -384,6 +385,11 @@ impl Recorder<'_> {
             self.move_contents(&from, to)?;
         }
         Ok(())
+    }
+
+    /// Whether a file that an event renames onto the node's path is sure to have overwritten the node's file.
+    fn is_overwritten_by_rename(&self, node: &IndexNode) -> bool {
+        !node.is_dir() && !self.events.may_have_missed_end_of(node)
     }
 
     fn move_contents(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
@@ -410,8 +416,13 @@ impl Recorder<'_> {
             self.look(to, if evidence == RenameEvidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
         // Without a successor, the replica keeps its old copy unless the new file starts with the same bytes.
         let may_have_changed_unwatched = self.is_cold && !self.run.has_seen(&node);
-        let successor =
-            if looked == Looked::Present && !may_have_changed_unwatched { self.index.id_at(to)? } else { None };
+        let found =
+            if looked == Looked::Present && !may_have_changed_unwatched { self.index.node_at(to)? } else { None };
+        // Another file counts as the successor only if the master saw it overwrite this one.
+        let is_successor = |found: &IndexNode| {
+            node.is_same_file(&found.stat, || found.identity) || !self.events.may_have_missed_end_of(&node)
+        };
+        let successor = found.filter(is_successor).map(|found| found.id);
         let propagate = self.rules().propagate_deletes;
         let fate = match looked {
             Looked::Deleted if propagate => Fate::Goes,

@@ -41,6 +41,8 @@ pub struct Scan {
     phase: ScanPhase,
     /// How often faults had been met before the scan started.
     earlier_fault_meetings: u64,
+    /// How often events had been lost before the scan started.
+    earlier_losses: u64,
     /// Where each node that was renamed without an event is now.
     moves: BTreeMap<u64, RelPath>,
 }
@@ -54,6 +56,7 @@ impl Scan {
             spent_paths: 0,
             phase: ScanPhase::Unstarted,
             earlier_fault_meetings: 0,
+            earlier_losses: 0,
             moves: BTreeMap::new(),
         }
     }
@@ -86,6 +89,9 @@ impl Scan {
                     Some(path) => journal_found(recorder, &path)?,
                     None => {
                         recorder.faults.clear_unmet(&self.top, self.earlier_fault_meetings);
+                        if self.top.is_root() {
+                            recorder.events.note_full_scan(self.earlier_losses);
+                        }
                         return Ok(true);
                     }
                 },
@@ -97,6 +103,7 @@ impl Scan {
     fn start(&mut self, recorder: &mut Recorder<'_>) -> Result<()> {
         self.started_at = Some(recorder.events.now.instant);
         self.earlier_fault_meetings = recorder.faults.meetings();
+        self.earlier_losses = recorder.events.losses_behind();
         self.phase = ScanPhase::Walking(recorder.disk.start_walk());
         if let Some(above) = look_above(recorder, &self.top)? {
             self.top = above;

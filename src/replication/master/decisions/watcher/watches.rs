@@ -1,9 +1,9 @@
 //! Knows the path of each watched directory, also across renames, and so the path of each kernel event.
-//! This module touches nothing.
+//! This module touches only the [`WatchedDisk`] that it is given.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::disk::{KernelEvent, KernelEventKind, WatchId};
+use super::disk::{KernelEvent, KernelEventKind, WatchId, WatchedDisk, Watching};
 use crate::wire::{Kind, RelPath};
 
 /// A kernel event with its path worked out.
@@ -26,10 +26,18 @@ pub struct Watches {
     by_path: BTreeMap<Vec<u8>, WatchId>,
     /// By the cookie of the rename.
     in_transit: HashMap<u32, Transit>,
+    /// The watches whose directories may have been renamed among lost events.
+    unverified: HashSet<WatchId>,
 }
 
 impl Watches {
+    /// Call when the kernel has just given this watch for this path.
     pub fn attach(&mut self, path: RelPath, watch: WatchId) {
+        self.unverified.remove(&watch);
+        self.set_path(path, watch);
+    }
+
+    fn set_path(&mut self, path: RelPath, watch: WatchId) {
         self.detach(watch);
         if let Some(displaced) = self.by_path.insert(path.as_bytes().into(), watch) {
             self.paths.remove(&displaced);
@@ -54,7 +62,7 @@ impl Watches {
         let Some(Transit { from, watches }) = self.in_transit.remove(&cookie) else { return };
         for (watch, path) in watches {
             if let Some(path) = path.rebased(&from, to) {
-                self.attach(path, watch);
+                self.set_path(path, watch);
             }
         }
     }
@@ -66,15 +74,34 @@ impl Watches {
         transit.watches.into_iter().map(|(watch, _)| watch).filter(|watch| !self.paths.contains_key(watch)).collect()
     }
 
+    fn doubt_all(&mut self) {
+        let in_transit = self.in_transit.values().flat_map(|transit| &transit.watches).map(|(watch, _)| watch);
+        self.unverified = self.paths.keys().chain(in_transit).copied().collect();
+    }
+
+    /// Detaches a watch whose directory has left its path unheard, because its events would name the wrong files.
+    /// The scan that follows the loss attaches the watch again, and finds what those events were about.
+    fn verify(&mut self, watch: WatchId, disk: &mut dyn WatchedDisk) {
+        if let Some(path) = self.paths.get(&watch)
+            && self.unverified.remove(&watch)
+            && !matches!(disk.watch(path), Watching::Watched(found) if found == watch)
+        {
+            self.detach(watch);
+        }
+    }
+
     /// Returns `None` for an event that says nothing about the tree.
-    pub fn translate(&mut self, event: KernelEvent) -> Option<PathEvent> {
+    pub fn translate(&mut self, event: KernelEvent, disk: &mut dyn WatchedDisk) -> Option<PathEvent> {
         match event.kind {
-            KernelEventKind::EventsLost => return Some(PathEvent::Incomplete),
+            KernelEventKind::EventsLost => {
+                self.doubt_all();
+                return Some(PathEvent::Incomplete);
+            }
             KernelEventKind::WatchEnded => {
                 self.detach(event.watch);
                 return None;
             }
-            _ => {}
+            _ => self.verify(event.watch, disk),
         }
         let Ok(path) = self.paths.get(&event.watch)?.join(&event.name?) else {
             // The path is too long. A scan reports that.

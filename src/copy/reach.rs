@@ -1,0 +1,61 @@
+//! Gets a copy its other end, for each kind of [`Remote`], and runs the copy. Reads a key file, or starts ssh.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use futures_util::FutureExt;
+
+use super::client::{self, Job, Peer};
+use super::endpoint::Remote;
+use super::messages::Note;
+use super::ssh::Ssh;
+use crate::config::{Address, Home, SetKey};
+use crate::link::{Dialer, Keys};
+
+/// What the user gave for reaching other hosts.
+pub struct Credentials<'a> {
+    pub home: &'a Home,
+    /// A daemon's set key, if it is not the home's.
+    pub key_file: Option<&'a Path>,
+    pub ssh: Ssh,
+}
+
+/// Runs a copy with `remote`. `user` hears how it goes, and `stop` ends it early and tidily.
+pub async fn run(
+    job: &Job,
+    remote: Remote,
+    credentials: &Credentials<'_>,
+    user: &dyn Fn(Note),
+    warn: &dyn Fn(&str),
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let stop = stop.shared();
+    match remote {
+        Remote::Daemon(address) => client::run(job, &daemon_peer(credentials, address)?, user, stop).await,
+        Remote::Ssh(host) => {
+            let far_end = tokio::select! {
+                biased;
+                () = stop.clone() => bail!("interrupted"),
+                started = credentials.ssh.start(&host, &job.params) => started?,
+            };
+            if let Some(why) = &far_end.detour {
+                let cure = "for full speed, have --direct-port name a port there that is free and not blocked";
+                warn(&format!("falling back to the ssh channel to {host}, because {why}; {cure}"));
+            }
+            let outcome = client::run(job, &far_end.peer, user, stop).await;
+            match far_end.close().await {
+                Some(cause) => outcome.context(cause),
+                None => outcome,
+            }
+        }
+    }
+}
+
+fn daemon_peer(credentials: &Credentials<'_>, address: Address) -> Result<Peer> {
+    let keys = match credentials.key_file {
+        Some(path) => SetKey::load(path)?,
+        None => credentials.home.keys().context("a pts:// copy needs the daemon's key; name its file with --key")?,
+    };
+    Ok(Peer { name: address.to_string(), dialer: Dialer::new(address, Arc::new(Keys::new(&keys)?)), is_guest: false })
+}
