@@ -75,21 +75,12 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
             }
             EventOutcome { path, looked, may_hide_entries: false }
         }
-        TreeEvent::Arrived(path) => {
-            let looked = recorder.look(&path, Occasion::REPLACED)?;
-            // A scan may have indexed a directory while its arrival was queued, and did not enter it then.
-            let is_dir = looked == Looked::Present && recorder.index.node_at(&path)?.is_some_and(|node| node.is_dir());
-            EventOutcome { path, looked, may_hide_entries: is_dir }
-        }
+        TreeEvent::Arrived(path) => look_at_arrival(recorder, path)?,
         TreeEvent::Moved { from, to } => {
-            let mut is_dir = false;
             if let Some(node) = recorder.index.node_at(&from)? {
-                is_dir = node.is_dir();
                 recorder.rename(node, &to, RenameEvidence::Event)?;
             }
-            let looked = recorder.look(&to, Occasion::REPLACED)?;
-            // Scans do not enter a directory while its rename is queued.
-            EventOutcome { path: to, looked, may_hide_entries: is_dir }
+            look_at_arrival(recorder, to)?
         }
         TreeEvent::Removed(path) => {
             recorder.remove(&path, Farewell::Deleted)?;
@@ -97,4 +88,11 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
         }
         TreeEvent::Incomplete => return Ok(None),
     }))
+}
+
+fn look_at_arrival(recorder: &mut Recorder<'_>, path: RelPath) -> Result<EventOutcome> {
+    let looked = recorder.look(&path, Occasion::REPLACED)?;
+    // Scans do not enter a directory while its rename is queued.
+    let is_dir = recorder.index.node_at(&path)?.is_some_and(|node| node.is_dir());
+    Ok(EventOutcome { path, looked, may_hide_entries: is_dir })
 }

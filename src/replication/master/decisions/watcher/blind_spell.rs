@@ -24,6 +24,11 @@ impl BlindSpell {
         self.end_event.get_or_insert(heard);
     }
 
+    /// Makes the spell last until `heard` events have been taken, if its scan has ended.
+    pub fn prolong(&mut self, heard: u64) {
+        self.end_event = self.end_event.map(|_| heard);
+    }
+
     /// Whether the node's file may have left its name unheard. `taken` events have been taken.
     pub fn covers(&self, node: &IndexNode, taken: u64) -> bool {
         node.seen <= self.position && self.end_event.is_none_or(|end| taken <= end)

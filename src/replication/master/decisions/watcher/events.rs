@@ -198,6 +198,13 @@ impl EventQueue {
         self.losses_ahead > 0 || self.blind_spell.covers(node, self.taken)
     }
 
+    /// Call when a look could not check a node, because a queued event gives its name to another file.
+    pub fn note_unchecked(&mut self, node: &IndexNode) {
+        if self.blind_spell.covers(node, self.taken) {
+            self.blind_spell.prolong(self.heard());
+        }
+    }
+
     /// When `take` will have something. `None` if the queue is empty.
     pub fn due_at(&self) -> Option<Instant> {
         match self.half_renames.get(&self.taken) {

@@ -129,7 +129,12 @@ impl Recorder<'_> {
             }
             Seen::Missing => Ok(Looked::Missing),
             Seen::Deleted => Ok(Looked::Deleted),
-            Seen::Superseded => Ok(Looked::Skipped),
+            Seen::Superseded => {
+                if let Some(node) = self.index.node_at(path)? {
+                    self.events.note_unchecked(&node);
+                }
+                Ok(Looked::Skipped)
+            }
             Seen::Unreadable(error) => {
                 self.note_fault(error);
                 Ok(Looked::Unreadable)
