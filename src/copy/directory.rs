@@ -1,4 +1,4 @@
-//! A plain directory as the engine's target. A copy only creates and replaces, always by a rename, and records nothing.
+//! The rules by which a `TreeTarget` fills a plain directory. A copy only creates and replaces, always by a rename, and records nothing.
 
 use std::collections::HashSet;
 use std::fs::File;

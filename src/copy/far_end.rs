@@ -2,30 +2,20 @@
 //! its output, and then serves whoever shows that key: on the port, or through those two pipes.
 
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::sync::{RwLock, Semaphore};
-use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::places::Space;
-use super::serve::Host;
-use crate::config::{Config, SetKey};
-use crate::engine::{Placement, Receivers, Switchboard};
-use crate::link::{self, Caller, GREETING_PATIENCE, Keys, Tunnel};
-use crate::wire::hello::{Probe, ProbeReport};
-use crate::wire::request::Call;
+use super::guest::Guest;
+use crate::config::SetKey;
+use crate::link::{self, Tunnel};
 
 /// What comes before the [`FarEndPort`] on its line. A login script may print anything earlier.
 pub(super) const MARKER: &str = "pts-far-end ";
 pub(super) const MOST_LINE_BYTES: u64 = 1 << 20;
-const MOST_HANDSHAKES: usize = 256;
 /// How long the copy has to tidy up once ssh is gone.
 pub(super) const FAREWELL: Duration = Duration::from_secs(10);
 
@@ -45,54 +35,6 @@ pub(super) struct FarEndPort {
     pub port: Result<u16, String>,
 }
 
-struct FarEnd {
-    config: Config,
-    keys: Keys,
-    switchboard: Switchboard,
-    receivers: Arc<Receivers>,
-    handshakes: Semaphore,
-    /// Shared by each running copy.
-    at_work: RwLock<()>,
-}
-
-impl FarEnd {
-    async fn answer(self: Rc<Self>, socket: OwnedFd) -> Result<()> {
-        let turn = self.handshakes.try_acquire()?;
-        let (mut caller, hello) = timeout(GREETING_PATIENCE, link::answer(socket, &self.keys)).await??;
-        drop(turn);
-        if let Some((stream, responder)) = hello.open()? {
-            return Ok(self.switchboard.connect(caller, stream, responder, !self.config.encryption).await?);
-        }
-        if let Err(error) = self.serve(&mut caller, &hello).await {
-            caller.refuse(error).await;
-        }
-        Ok(())
-    }
-
-    async fn serve(&self, caller: &mut Caller, hello: &Call) -> Result<()> {
-        if let Some((Probe { .. }, responder)) = hello.open()? {
-            caller.accept(responder, &ProbeReport::default()).await?;
-            return Ok(());
-        }
-        let _at_work = self.at_work.read().await;
-        let host = Host {
-            space: Space::Anywhere,
-            switchboard: &self.switchboard,
-            receivers: self.receivers.clone(),
-            protected: None,
-            log: Arc::default(),
-            own: None,
-        };
-        if let Some((push, responder)) = hello.open()? {
-            host.serve_push(caller, push, responder, String::new()).await
-        } else if let Some((pull, responder)) = hello.open()? {
-            host.serve_pull(caller, pull, responder).await
-        } else {
-            Err(hello.unknown().into())
-        }
-    }
-}
-
 /// Runs until its input ends.
 pub async fn run() -> Result<()> {
     let mut input = BufReader::with_capacity(1 << 18, tokio::io::stdin());
@@ -101,15 +43,7 @@ pub async fn run() -> Result<()> {
     (&mut input).take(MOST_LINE_BYTES).read_line(&mut line).await?;
     let Invitation { key, params, port } =
         serde_json::from_str(&line).ok().context("this command is for `pts copy` to start through ssh")?;
-    let config = super::params::config(&params)?;
-    let far_end = Rc::new(FarEnd {
-        receivers: Arc::new(Receivers::new(&Placement::new(&config)?)),
-        config,
-        keys: Keys::new(&[SetKey(key)])?,
-        switchboard: Switchboard::default(),
-        handshakes: Semaphore::new(MOST_HANDSHAKES),
-        at_work: RwLock::default(),
-    });
+    let guest = Guest::new(super::params::config(&params)?, SetKey(key))?;
 
     // Only where sshd was reached, so that the port is no more exposed than it is.
     let address = std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').nth(2)?.parse().ok());
@@ -122,20 +56,17 @@ pub async fn run() -> Result<()> {
         .await?;
     output.flush().await?;
 
-    let answer = |socket| drop(spawn_local(far_end.clone().answer(socket)));
     let accepting = async {
-        while let Ok(listener) = &listener {
-            match listener.accept().await.and_then(|(stream, _)| link::tuned(stream)) {
-                Ok(socket) => answer(socket),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+        match &listener {
+            Ok(listener) => guest.accept_from(listener).await,
+            Err(_) => std::future::pending().await,
         }
-        std::future::pending().await
     };
     tokio::select! {
-     _ = link::carry(input, output, Tunnel::new().1, answer) => {}
-     () = accepting => {}
+        _ = link::carry(input, output, Tunnel::new().1, |socket| guest.welcome(socket)) => {}
+        never = accepting => match never {},
     }
-    drop(timeout(FAREWELL, far_end.at_work.write()).await);
+    // A copy that takes longer to tidy up is resumed by the next one.
+    let _ = timeout(FAREWELL, guest.until_idle()).await;
     Ok(())
 }

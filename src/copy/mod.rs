@@ -3,23 +3,25 @@
 //! | File | Its part in a push |
 //! |---|---|
 //! | `endpoint` | Parses the destination into a `Remote` |
-//! | `reach` | Gets a process that will answer: a daemon, or a `far_end` that `ssh` starts |
+//! | `reach` | Gets a process that will answer: a daemon, or a `far_end` that `ssh` starts and that runs a `Guest` |
 //! | `client`, `send`, `listing` | Say `Push` to that process, and offer a walk of the sources. The walk is the origin |
-//! | `serve` | Answers the `Push` with a `Landing`, and picks the target |
-//! | `receive`, `directory` | Run a sink whose target is a plain directory |
+//! | `serve` | Answers the `Push` with a `Landing`, for the `Space` that its process may write in |
+//! | `receive` | Runs the sink. Its target is a `files::target::TreeTarget`, under the rules in `directory` |
 //!
 //! A new kind of destination, such as object storage, is added in this folder:
 //!
-//! 1. Implement `engine::target::Target`. A copy offers files, directories and links, which a `BlockWriter` does not take.
-//! 2. Open a sink on that target in `serve`, as `receive` does for a directory.
+//! 1. Implement `engine::target::Target`, with `TreeTarget` as the model. A copy offers files, directories and links,
+//!    which a `BlockWriter` does not take. Frames come in any order, so a target that needs order has to spool them.
+//! 2. In `serve`, run a sink on that target in place of `receive`'s, and answer or refuse a dry run and a `Pull`.
 //! 3. Give it a `Remote` in `endpoint`, and an arm in `reach`. A sink always runs in a pts process. If the destination
-//!    has none, that arm runs `far_end`'s listener in the command's own process, on loopback.
+//!    has none, that arm has a `Guest` accept on loopback in the command's own process, and dials it.
 
 mod client;
 mod directory;
 mod dry_run;
 mod endpoint;
 pub mod far_end;
+mod guest;
 mod listing;
 pub mod messages;
 mod params;

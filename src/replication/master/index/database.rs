@@ -66,14 +66,15 @@ impl Index {
         IndexSnapshot::open(&self.database.begin_read()?)
     }
 
-    /// Changes are visible at once, and on disk after the next `flush`. What a crash loses, the
-    /// first scan finds again.
+    /// Changes are visible at once, and on disk after the next `flush`, unless they require durability.
+    /// What a crash loses, the first scan finds again.
     pub fn write<T>(&self, change: impl FnOnce(&mut dyn WriteIndex) -> Result<T>) -> Result<T> {
         let mut transaction = self.database.begin_write()?;
-        transaction.set_durability(Durability::None)?;
         let mut tables = IndexTransaction::open(&transaction, &self.claims)?;
         let result = change(&mut tables)?;
+        let durability = if tables.must_be_durable { Durability::Immediate } else { Durability::None };
         tables.close()?;
+        transaction.set_durability(durability)?;
         transaction.commit()?;
         Ok(result)
     }

@@ -90,6 +90,7 @@ impl ReadIndex for IndexSnapshot {
 pub struct IndexTransaction<'a> {
     /// `close` writes the counters to `saved_counters`.
     counters: Counters,
+    pub must_be_durable: bool,
     claims: &'a Mutex<[Claims; 2]>,
     nodes: Table<'a, u64, &'static [u8]>,
     names: Table<'a, &'static [u8], u64>,
@@ -106,6 +107,7 @@ impl<'a> IndexTransaction<'a> {
         let counters = decoded(saved_counters.get(())?)?.unwrap_or_default();
         Ok(Self {
             counters,
+            must_be_durable: false,
             claims,
             nodes: transaction.open_table(NODES)?,
             names: transaction.open_table(NAMES)?,
@@ -200,6 +202,10 @@ impl WriteIndex for IndexTransaction<'_> {
         drop(key);
         self.found.remove((scan, seconds, nanos, path.as_bytes()))?;
         Ok(Some(path))
+    }
+
+    fn require_durability(&mut self) {
+        self.must_be_durable = true;
     }
 
     fn claim_for_merging(&mut self, head: EntryKey, position: u64) -> bool {

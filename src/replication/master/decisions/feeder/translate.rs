@@ -65,6 +65,10 @@ impl Translator {
                 let action = match action_for(fate, index)? {
                     // The file was renamed back, and the replica would take its old copy for the new one.
                     Action::Supersede { by, .. } if by == entry.path => Action::Forget,
+                    // The file may have been rewritten while the master was down. Lineage 0 has the replica compare.
+                    Action::Supersede { by, may_move, .. } if key.position <= describer.view.run.start => {
+                        Action::Supersede { by, lineage: 0, may_move }
+                    }
                     action => action,
                 };
                 Ok(without_bytes(entry, action))

@@ -113,6 +113,9 @@ pub trait WriteIndex: ReadIndex {
     /// Calls [`super::Claims::claim_for_merging`] on the claims that the feeders share.
     fn claim_for_merging(&mut self, head: EntryKey, position: u64) -> bool;
 
+    /// Has this transaction reach the disk before any feeder sees it.
+    fn require_durability(&mut self);
+
     fn node_with_identity(&self, identity: u64) -> Result<Option<IndexNode>> {
         self.id_with_identity(identity)?.map_or(Ok(None), |id| self.node(id))
     }

@@ -22,6 +22,7 @@ pub struct ModelIndex {
     pub barriers: BTreeMap<RelPath, u64>,
     pub found: BTreeSet<(u64, Timestamp, RelPath)>,
     /// Every clone shares the claims.
+    pub must_be_durable: bool,
     pub claims: Rc<RefCell<[Claims; 2]>>,
 }
 
@@ -106,6 +107,10 @@ impl WriteIndex for ModelIndex {
     fn pop_found(&mut self, scan: u64) -> Result<Option<RelPath>> {
         let first = self.found.extract_if(.., |(owner, _, _)| *owner == scan).next();
         Ok(first.map(|(_, _, path)| path))
+    }
+
+    fn require_durability(&mut self) {
+        self.must_be_durable = true;
     }
 
     fn claim_for_merging(&mut self, head: EntryKey, position: u64) -> bool {

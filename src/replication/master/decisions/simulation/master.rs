@@ -113,6 +113,9 @@ impl ModelMaster {
         self.watcher.handle_wake(&mut self.disk)?;
         while let Some(job) = self.watcher.poll_job(self.now()) {
             self.watcher.handle_job(job, WatcherPorts { disk: &mut self.disk, index: &mut self.index })?;
+            if std::mem::take(&mut self.index.must_be_durable) {
+                self.saved.index = self.index.clone();
+            }
             self.do_chores()?;
         }
         let answer = command(self);

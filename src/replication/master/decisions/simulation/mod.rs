@@ -21,8 +21,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::index::{EntryKey, ReadIndex};
-use crate::wire::RelPath;
 use crate::wire::control::Lane;
+use crate::wire::{Kind, RelPath};
 use application::{Application, BUSY_LOADS, path};
 use order::OrderPromise;
 use replica::ModelReplica;
@@ -43,6 +43,8 @@ enum Scenario {
     /// Sessions break, with operations and acknowledgements on their way.
     Reconnections,
     MasterCrash,
+    /// A directory is renamed, and gets its old name back while the master is down.
+    UndoneRename,
     /// The replica starts again from position 0, in a trimmed journal.
     WipedReplica,
     LeaseOnReplica,
@@ -52,13 +54,14 @@ enum Scenario {
     ScanRequest,
 }
 
-const SCENARIOS: [Scenario; 10] = [
+const SCENARIOS: [Scenario; 11] = [
     Scenario::Calm,
     Scenario::Stalled,
     Scenario::Renames,
     Scenario::LostEvents,
     Scenario::Reconnections,
     Scenario::MasterCrash,
+    Scenario::UndoneRename,
     Scenario::WipedReplica,
     Scenario::LeaseOnReplica,
     Scenario::FaultOnMaster,
@@ -76,6 +79,7 @@ fn play(world: &mut ModelWorld, scenario: Scenario) -> Result<()> {
         Scenario::LostEvents => lose_events(world),
         Scenario::Reconnections => break_sessions(world),
         Scenario::MasterCrash => crash_master(world),
+        Scenario::UndoneRename => undo_rename_during_crash(world),
         Scenario::WipedReplica => wipe_replica(world),
         Scenario::LeaseOnReplica => lease_on_replica(world),
         Scenario::FaultOnMaster => obstruct_master(world),
@@ -127,6 +131,19 @@ fn crash_master(world: &mut ModelWorld) -> Result<()> {
     world.change_live(earlier_changes)?;
     world.crash_master(|world| world.change_unseen(CHANGES_PER_BURST));
     if world.random.bool() { world.change_live(CHANGES_PER_BURST) } else { Ok(()) }
+}
+
+fn undo_rename_during_crash(world: &mut ModelWorld) -> Result<()> {
+    let old_name = world.application().fresh_path("dir");
+    let new_name = world.application().fresh_path("dir");
+    world.application().tree.create(&old_name, Kind::Dir);
+    world.application().append(&old_name.join(b"file-0")?);
+    world.settle()?;
+    world.master.scan_and_wait(RelPath::ROOT)?;
+    world.application().tree.rename(&old_name, &new_name);
+    world.settle()?;
+    world.crash_master(|world| world.application().tree.rename(&new_name, &old_name));
+    Ok(())
 }
 
 fn wipe_replica(world: &mut ModelWorld) -> Result<()> {
@@ -205,7 +222,7 @@ fn run_round(world: &mut ModelWorld, scenario: Scenario) -> Result<()> {
     world.settle()?;
     let may_leave_extras = match scenario {
         // The master deletes nothing on a guess, as when a name has a new file and it did not see the old one go.
-        Scenario::MasterCrash | Scenario::LostEvents => true,
+        Scenario::MasterCrash | Scenario::UndoneRename | Scenario::LostEvents => true,
         _ => !world.application().propagates_deletes,
     };
     match world.take_new_extra() {

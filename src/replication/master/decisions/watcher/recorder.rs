@@ -388,6 +388,9 @@ impl Recorder<'_> {
         self.settle_moved(node)?;
         if is_dir {
             self.move_contents(&from, to)?;
+            // The rename leaves no trace in the files' times. If a crash lost it, and the directory got its old
+            // name back meanwhile, no scan could tell that a replica has the files elsewhere.
+            self.index.require_durability();
         }
         Ok(())
     }
