@@ -15,7 +15,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::origin::{Origin, Spoil};
 use super::source::{AskError, Source, Submission};
-use super::target::{Attempt, Published, ReceivedFrame, Stop, Target, Wants};
+use super::target::{Attempt, Incoming, Published, ReceivedFrame, Stop, Target, Wants};
 use crate::codec::Codec;
 use crate::io::Buffer;
 use crate::session::Finished;
@@ -25,6 +25,7 @@ use crate::wire::{CHUNK_BYTES, Hash, RelPath, Violation};
 
 /// How many blocks a session may have outstanding.
 pub const MOST_OUTSTANDING_BLOCKS: usize = 64;
+const WRITERS_AT_ONCE: usize = 4;
 
 /// What a block turned out to hold.
 pub enum BlockData<'a> {
@@ -39,7 +40,8 @@ pub enum BlockData<'a> {
     Hole,
 }
 
-/// A target that takes each sequence's blocks in order, one at a time. Its methods may block.
+/// A target that takes each sequence's blocks in order, one at a time. Its methods may block, and may run for
+/// several sequences at once.
 pub trait BlockWriter: Send + Sync + 'static {
     /// See [`Target::KEEPS_FRAMES`].
     const KEEPS_FRAMES: bool = false;
@@ -90,7 +92,8 @@ impl<W: BlockWriter> Blocks<W> {
         }
     }
 
-    fn publish_one(&self, op: &Op, waiting: Option<&WaitingBlock>) -> Result<()> {
+    fn publish_one(&self, incoming: &Attempt<Self>) -> Result<()> {
+        let op = &incoming.offer.op;
         let sequence = &op.path;
         let Action::Block(block) = &op.action else {
             self.next_offsets.lock().insert(sequence.clone(), NextOffset::Spoiled);
@@ -98,7 +101,7 @@ impl<W: BlockWriter> Blocks<W> {
         };
         let Some(offset) = self.written_bytes(sequence) else { return Ok(()) };
         ensure!(offset == block.offset, Violation("a block is out of sequence"));
-        let waiting = waiting.ok_or(Violation("a block did not come in one piece"))?;
+        let waiting = incoming.state.get().ok_or(Violation("a block did not come in one piece"))?;
         let data = match waiting.content {
             Content::Data(hash) => {
                 BlockData::Bytes { codec: waiting.codec, bytes: &waiting.buffer[waiting.place.clone()], hash }
@@ -152,18 +155,34 @@ impl<W: BlockWriter> Target for Blocks<W> {
     }
 
     fn publish(&self, lane: Lane, batch: &[Attempt<Self>]) -> Published<()> {
-        let mut published = Published::default();
-        for incoming in batch {
-            let op = &incoming.offer.op;
-            if let Err(error) = self.publish_one(op, incoming.state.get()) {
-                let halt = Halt::new(lane, &op.path, format_args!("{error:#}"));
-                published.stop = Some(Stop::Halt { halt, lacks_space: false });
-                break;
-            }
-            published.count += 1;
-        }
-        published
+        let shares = share_out(batch);
+        let publish_share = |share: &Vec<usize>| {
+            let fault_at = |&index: &usize| Some((index, self.publish_one(&batch[index]).err()?));
+            share.iter().find_map(fault_at)
+        };
+        let first_fault = std::thread::scope(|scope| {
+            let others: Vec<_> = shares.iter().skip(1).map(|share| scope.spawn(|| publish_share(share))).collect();
+            let own_fault = shares.first().and_then(publish_share);
+            let faults = others.into_iter().filter_map(|other| other.join().expect("a panic aborts"));
+            faults.chain(own_fault).min_by_key(|(index, _)| *index)
+        });
+        let Some((count, error)) = first_fault else { return Published { count: batch.len(), ..Published::default() } };
+        let halt = Halt::new(lane, &batch[count].offer.op.path, format_args!("{error:#}"));
+        Published { count, stop: Some(Stop::Halt { halt, lacks_space: false }), ..Published::default() }
     }
+}
+
+/// Divides a batch's indices among a few writers, so that a disk has several writes to work on.
+/// Each sequence goes to one writer, in its order.
+fn share_out<S>(batch: &[Arc<Incoming<S>>]) -> Vec<Vec<usize>> {
+    let mut writers = HashMap::new();
+    let mut shares = vec![Vec::new(); WRITERS_AT_ONCE];
+    for (index, incoming) in batch.iter().enumerate() {
+        let next_writer = writers.len() % WRITERS_AT_ONCE;
+        shares[*writers.entry(&incoming.offer.op.path).or_insert(next_writer)].push(index);
+    }
+    shares.truncate(writers.len());
+    shares
 }
 
 /// The origin of a block that is a hole.

@@ -187,10 +187,10 @@ impl Draft {
         }
     }
 
-    /// Reads the table's head and this intent at one moment, and then the overview.
+    /// Reads the table's head, this intent and the overview at one moment.
     async fn read_for_commit(&self, world: &impl World, name: &TableName) -> Result<(Found, Overview)> {
-        let found = world.transact(Txn::default().read(&keys::head(name)).read(&keys::intent(self.id))).await?;
-        let overview = Overview::read(world).await?;
+        let found = world.transact(Overview::reads().read(&keys::head(name)).read(&keys::intent(self.id))).await?;
+        let overview = Overview::from_found(&found)?;
         Ok((found, overview))
     }
 

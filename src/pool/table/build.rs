@@ -17,12 +17,13 @@ use rustix::io::Errno;
 
 use super::listing::{Body, ListedEntry, Listing};
 use super::paths::refuse_streams;
-use crate::io::{Buffer, sys};
+use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES, sys};
 use crate::pool::records::Head;
 use crate::store::attributes::{self, Inheritance, Shortfalls, has_default_acl};
 use crate::store::carry::{self, Place};
 use crate::store::{
-    self, Doing, Editor, Owner, PartialDir, Staging, Tree, Unsynced, Walk, content, make_dirs, parent_and_name, stat_of,
+    self, Doing, Editor, Owner, PartialDir, Staging, Tree, Unsynced, Walk, cache, content, make_dirs, parent_and_name,
+    stat_of,
 };
 use crate::wire::{Attributes, Hash, Kind, Meta, RelPath, fingerprint, hash};
 
@@ -124,6 +125,15 @@ fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
         Err(Errno::OPNOTSUPP | Errno::NOSYS) => content::write_zeros(file, range),
         punched => Ok(punched?),
     }
+}
+
+/// Writes a whole, aligned chunk past the page cache, and returns whether that worked. A real fault comes up again
+/// in the ordinary write.
+fn write_direct(file: &File, bytes: &[u8], offset: u64) -> bool {
+    let is_aligned = offset.is_multiple_of(cache::page_bytes()) && bytes.as_ptr().addr().is_multiple_of(PAGE_BYTES);
+    bytes.len() == BUFFER_BYTES
+        && is_aligned
+        && cache::reopen_direct_for_writing(file).is_some_and(|direct| direct.write_all_at(bytes, offset).is_ok())
 }
 
 fn layout_fingerprint(listing: &Listing) -> u64 {
@@ -228,11 +238,14 @@ impl Build {
             let path = &self.listing.entries[index].path;
             let (of_this_file, later) = rest.split_at((piece.end - piece.start) as usize);
             let file = self.open(path)?;
+            rest = later;
+            if write_direct(&file, of_this_file, piece.start) {
+                continue;
+            }
             file.write_all_at(of_this_file, piece.start).doing("write", path)?;
             if of_this_file.len() == bytes.len() {
                 sys::start_write_back(&file, piece.start, bytes.len() as u64);
             }
-            rest = later;
         }
         Ok(())
     }

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::try_join;
 
 use super::blocks::{SegmentSpan, TableSection};
 use super::client::TableClient;
@@ -154,13 +153,12 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> 
         );
         Ok(())
     };
-    // The commit checks again. This early look only spares a useless upload, so it need not cost a round trip.
-    let checking = async { check(net.get(&keys::head(name)).await?.as_ref()) };
-    let opening = async {
-        let local = put.list().await?;
-        Ok((local, Draft::open(net, lease).await?))
-    };
-    let ((), (local, draft)) = try_join(checking, opening).await?;
+    // The commit checks again. This early look only spares a useless upload.
+    if !replace {
+        check(net.get(&keys::head(name)).await?.as_ref())?;
+    }
+    let local = put.list().await?;
+    let draft = Draft::open(net, lease).await?;
     let copies = scope.copies.unwrap_or(draft.overview.settings.copies(name));
     let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
     let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };

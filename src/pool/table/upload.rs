@@ -32,6 +32,8 @@ use crate::wire::control::Block;
 const SEGMENTS_AT_ONCE: usize = 64;
 /// Each block may hold a compressed frame until its slowest holder has it, so this bounds a put's memory.
 const MOST_UNWRITTEN_BLOCKS: usize = 128;
+/// A worker writes different segments at the same time, and each one block by block.
+const READERS_PER_WORKER: usize = 2;
 const FETCHES_AT_ONCE: usize = 8;
 
 /// A put failed because its own files could not be read.
@@ -83,7 +85,9 @@ pub struct Uploader<'a> {
 
 impl<'a> Uploader<'a> {
     pub fn new(intent: Id, spans: &'a [SegmentSpan], holders: &'a Holders<'a>) -> Self {
-        let readers = Semaphore::new(holders.placer.borrow().usable_workers().clamp(1, SEGMENTS_AT_ONCE / 2));
+        let readers = Semaphore::new(
+            (READERS_PER_WORKER * holders.placer.borrow().usable_workers()).clamp(1, SEGMENTS_AT_ONCE / 2),
+        );
         Self {
             intent,
             spans,

@@ -7,7 +7,7 @@ use std::io;
 
 use anyhow::{Error, Result, ensure};
 
-use crate::pool::catalogue::{Entry, Txn, keys};
+use crate::pool::catalogue::{Entry, Found, Txn, keys};
 use crate::pool::plan::Standing;
 use crate::pool::records::{
     Alive, CATALOGUE_FORMAT, Downtime, Freeze, Holder, Id, Member, Progress, Reader, Roster, Segment, SegmentId,
@@ -59,8 +59,15 @@ fn is_permission_denied(error: &Error) -> bool {
 
 impl Overview {
     pub async fn read(world: &impl World) -> Result<Self> {
-        let reads = Txn::default().read_under(keys::STATE, MOST_STATE_ENTRIES).read(&keys::clock());
-        let found = world.transact(reads).await?;
+        Self::from_found(&world.transact(Self::reads()).await?)
+    }
+
+    /// The transaction that [`Self::from_found`] needs the result of. A caller may add reads of its own.
+    pub fn reads() -> Txn {
+        Txn::default().read_under(keys::STATE, MOST_STATE_ENTRIES).read(&keys::clock())
+    }
+
+    pub fn from_found(found: &Found) -> Result<Self> {
         let format = found.get(&keys::format())?.unwrap_or(CATALOGUE_FORMAT);
         ensure!(
             format == CATALOGUE_FORMAT,
