@@ -16,6 +16,8 @@ pub struct Overlap<'a> {
     claimed_parts: BTreeSet<Id>,
     /// The originals of the claimed parts that are known to be on a disk.
     secured_originals: BTreeSet<Id>,
+    /// The originals that were secured twice, each with the part that did so the second time.
+    repeated_originals: BTreeMap<Id, Id>,
 }
 
 impl<'a> Overlap<'a> {
@@ -24,6 +26,7 @@ impl<'a> Overlap<'a> {
             inputs: merges.map(|merge| (merge.part, &merge.inputs[..])).collect(),
             claimed_parts: BTreeSet::new(),
             secured_originals: BTreeSet::new(),
+            repeated_originals: BTreeMap::new(),
         }
     }
 
@@ -89,8 +92,28 @@ impl<'a> Overlap<'a> {
 
     /// Notes that a claimed part is on a disk, so that no later claim repeats its rows.
     pub fn secure(&mut self, part: &Part) {
-        let originals = self.originals(part);
-        self.secured_originals.extend(originals.iter().map(|original| original.part));
+        for original in self.originals(part) {
+            if !self.secured_originals.insert(original.part) {
+                self.repeated_originals.insert(original.part, part.id);
+            }
+        }
+    }
+
+    /// Takes from a claimed part the beginning that a later claim had to repeat. `None` if nothing is left.
+    ///
+    /// A part can skip only its beginning. So a merged part that turns up late may bring, after some new rows, others
+    /// that an earlier recovery has set aside.
+    pub fn give_up_repeats(&mut self, part: Part) -> Option<Part> {
+        let originals = self.originals(&part);
+        let is_repeated =
+            |original: &&MergeInput| self.repeated_originals.get(&original.part).is_some_and(|by| *by != part.id);
+        let repeated: Vec<_> = originals.iter().take_while(is_repeated).collect();
+        if !repeated.is_empty() && repeated.len() == originals.len() {
+            self.claimed_parts.remove(&part.id);
+            return None;
+        }
+        let repeated_bytes: u64 = repeated.iter().map(|original| original.data_bytes).sum();
+        Some(Part { data_bytes: part.data_bytes - repeated_bytes, ..part })
     }
 
     /// Returns whether no table has the part, and claimed parts that are on a disk hold all its rows.

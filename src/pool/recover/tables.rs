@@ -28,10 +28,19 @@ pub fn choose_tables(evidence: &Evidence<'_>, fresh_id: &dyn Fn() -> Id) -> Reco
     let mut chooser = TableChooser::new(evidence, fresh_id);
     let mut latest = chooser.latest_heads();
     chooser.share_out_parts(&mut latest);
-    let forks = chooser.forks();
+    let mut forks = chooser.forks();
+    chooser.give_up_repeats(&mut latest, |head| head.name.is_set_aside());
+    chooser.give_up_repeats(&mut forks, |_| true);
     let mut tables = RecoveredTables { heads: BTreeMap::new(), renamed: Vec::new(), tombstones: chooser.tombstones() };
     chooser.add_under_free_names(&mut tables, latest, forks);
     tables
+}
+
+fn set_parts(head: &mut Head, parts: Vec<Part>) {
+    if parts != head.parts {
+        head.parts = parts;
+        head.version = head.version.saturating_add(1);
+    }
 }
 
 struct TableChooser<'a> {
@@ -94,10 +103,16 @@ impl<'a> TableChooser<'a> {
             for part in wished {
                 parts.extend(self.claim(Part { data_bytes: most_data_bytes[&part.id], ..part }));
             }
-            if parts != head.parts {
-                head.parts = parts;
-                head.version = head.version.saturating_add(1);
-            }
+            set_parts(head, parts);
+        }
+        heads.retain(|head| !head.parts.is_empty());
+    }
+
+    /// Takes from the tables that `may_shrink` the rows that a later claim has too.
+    fn give_up_repeats(&mut self, heads: &mut Vec<Head>, may_shrink: impl Fn(&Head) -> bool) {
+        for head in heads.iter_mut().filter(|head| may_shrink(head)) {
+            let parts = head.parts.iter().filter_map(|part| self.overlap.give_up_repeats(*part)).collect();
+            set_parts(head, parts);
         }
         heads.retain(|head| !head.parts.is_empty());
     }
@@ -131,7 +146,7 @@ impl<'a> TableChooser<'a> {
         let claimed = self.overlap.claim(part)?;
         // A part that nobody has shown may be lost, so its rows stay free to be claimed through another part.
         if self.evidence.is_on_disk(&part) {
-            self.overlap.secure(&part);
+            self.overlap.secure(&claimed);
         }
         Some(claimed)
     }
