@@ -162,7 +162,8 @@ fn a_stand_in_is_not_blamed_for_the_holder_from_which_it_fetches() {
     fs::write(pool.file("source"), &bytes).unwrap();
     let put = start(&pool, "table put lib.t @source --param COPIES=1,BANDWIDTH_LIMIT=1MB/s");
     let begun_segment = |worker| {
-        let is_begun = |file: &PathBuf| file.ends_with("0") && used_bytes(std::slice::from_ref(file)) >= MIB;
+        let is_begun =
+            |file: &PathBuf| file.ends_with("0") && file.metadata().is_ok_and(|found| found.len() >= MIB as u64);
         Some((worker, pool.staged_files(worker).into_iter().find(is_begun)?))
     };
     eventually("both holders have begun", || (0..4).filter_map(begun_segment).count() == 2);
