@@ -1,6 +1,6 @@
 //! Decodes any bytes as a payload, and as a payload's uncompressed shared stream, which holds every count and recipe.
 #![no_main]
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 #[path = "../../src/codec/columnar/mod.rs"]
 mod columnar;

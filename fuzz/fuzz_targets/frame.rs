@@ -1,6 +1,6 @@
 //! Any bytes as a frame and as each kind of message.
 #![no_main]
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unused_macros)]
 
 #[path = "../../src/codec/mod.rs"]
 mod codec;
