@@ -4,8 +4,8 @@ use crate::daemon::DaemonStatus;
 use crate::pool::records::Progress;
 use crate::pool::worker::{Presence, TransferKind, TransferStatus};
 use crate::replication::master::SubordinateStatus;
-use crate::telemetry::human_bytes;
 use crate::telemetry::latency::Summaries;
+use crate::telemetry::{PathFigures, human_bytes};
 use crate::wire::one_line;
 
 const MOST_ERRORS_SHOWN: usize = 20;
@@ -20,13 +20,17 @@ pub fn render(status: &DaemonStatus) -> String {
         lines.push("no master has connected yet; ptsd logs the calls that it refuses".into());
     }
     lines.extend(status.pool.iter().flat_map(describe_pool).map(|line| line.text));
-    lines.extend(status.pool_transfers.iter().map(describe_transfer));
+    for transfer in &status.pool_transfers {
+        lines.push(describe_transfer(transfer));
+        lines.extend(transfer.path.iter().flat_map(describe_path));
+    }
     if status.scanning {
         lines.push("the first scan is still running".into());
     }
     for subordinate in &status.subordinates {
         lines.push(describe_subordinate(subordinate));
         lines.push(describe_traffic(subordinate));
+        lines.extend(subordinate.path.iter().flat_map(describe_path));
         if let Some(bottleneck) = subordinate.bottleneck {
             lines.push(format!("  bottleneck: {}", bottleneck.in_words()));
         }
@@ -59,6 +63,10 @@ fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
         None => "nothing to send".into(),
     };
     format!("subordinate {}: {link}; {lag}", subordinate.address)
+}
+
+fn describe_path(path: &PathFigures) -> impl Iterator<Item = String> {
+    [path.to_string()].into_iter().chain(path.advice()).map(|line| format!("  {line}"))
 }
 
 fn describe_traffic(subordinate: &SubordinateStatus) -> String {

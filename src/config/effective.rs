@@ -24,6 +24,24 @@ impl fmt::Display for Level {
     }
 }
 
+/// `SENDER_THREADS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Senders {
+    /// So many threads, each with one stream to each peer.
+    Fixed(u8),
+    /// Threads that fit the machine, and streams that fit the link.
+    Auto,
+}
+
+impl fmt::Display for Senders {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(count) => count.fmt(out),
+            Self::Auto => out.write_str("AUTO"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CodecChoice {
     Deflate,
@@ -51,7 +69,7 @@ pub enum Affinity {
 pub struct Config {
     pub compression_level: Level,
     pub compression_threads: u8,
-    pub sender_threads: u8,
+    pub sender_threads: Senders,
     pub compression_codec: CodecChoice,
     /// The path is relative to the home, unless it is absolute.
     pub data_dir: PathBuf,
@@ -85,7 +103,7 @@ impl Config {
 
     /// Whether this is IBM's single-threaded mode, in which one thread reads and sends, on `PORT` alone.
     pub fn is_single_threaded(&self) -> bool {
-        self.compression_level == Level::Fixed(0) && self.sender_threads == 1
+        self.compression_level == Level::Fixed(0) && self.sender_threads == Senders::Fixed(1)
     }
 
     /// The address at which the pool's other nodes, and this home's own commands, dial this node.

@@ -14,7 +14,12 @@ use super::key::SetKey;
 use super::random::random;
 
 pub const DEFAULT_HOME: &str = "/opt/ibm/nzpts";
-const FIRST_CONFIG: &str = "# Parameters of ptsd, one KEY=VALUE a line. `ptsconfigure -list` shows them all.\n";
+/// A parameter that is not set has IBM's default, and those suit no long link.
+const FIRST_CONFIG: &str = "\
+# Parameters of ptsd, one KEY=VALUE a line. `ptsconfigure -list` shows them all.
+COMPRESSION_LEVEL=AUTO
+SENDER_THREADS=AUTO
+";
 
 /// Where the key of a home came from, after [`Home::init`].
 pub enum KeyOutcome {

@@ -18,7 +18,7 @@ mod values;
 
 pub use assignments::parse_assignments;
 pub use atomic_write::write_atomically;
-pub use effective::{Affinity, BackendChoice, CodecChoice, Config, Level};
+pub use effective::{Affinity, BackendChoice, CodecChoice, Config, Level, Senders};
 pub use file::ConfigFile;
 pub use home::{DEFAULT_HOME, Home, KeyOutcome};
 pub use invalid::Invalid;

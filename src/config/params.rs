@@ -5,7 +5,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
-use super::effective::{Affinity, BackendChoice, CodecChoice, Config, Level};
+use super::effective::{Affinity, BackendChoice, CodecChoice, Config, Level, Senders};
 use super::invalid::Invalid;
 use super::pool::{self, PoolConfig};
 use super::spelling::intended_name;
@@ -76,7 +76,7 @@ parameters! {
     node {
         compression_level: ("COMPRESSION_LEVEL", "0", "0-9, AUTO", level),
         compression_threads: ("COMPRESSION_THREADS", DEFAULT_COMPRESSION_THREADS, "1-64", compression_threads),
-        sender_threads: ("SENDER_THREADS", "1", "1-64", thread_count),
+        sender_threads: ("SENDER_THREADS", "1", "1-64, AUTO", senders),
         compression_codec: ("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4, columnar", codec),
         data_dir: ("DATA_DIR", "data", "a path, absolute or in the home", path),
         subordinates: ("SUBORDINATES", "none", "HOST[:PORT],...", subordinates),
@@ -149,6 +149,14 @@ fn path(text: &str) -> Result<PathBuf, String> {
 
 fn thread_count(text: &str) -> Result<u8, String> {
     number(text, 1..=64)
+}
+
+fn senders(text: &str) -> Result<Senders, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        Ok(Senders::Auto)
+    } else {
+        thread_count(text).map(Senders::Fixed).map_err(|cure| cure + ", or AUTO")
+    }
 }
 
 fn level(text: &str) -> Result<Level, String> {

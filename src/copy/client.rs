@@ -12,7 +12,7 @@ use super::messages::{Note, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::{Parting, Sending};
-use crate::config::Config;
+use crate::config::{Config, Senders};
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
 use crate::link::{Dialer, GREETING_PATIENCE, Link};
 use crate::wire::hello::{Greeter, Token};
@@ -52,8 +52,8 @@ pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<
     let config = super::params::config(&job.params)?;
     let session = crate::config::random()?;
     let count = match (job.purpose, &peer.dialer.tunnel) {
-        (Purpose::DryRun, _) => 0,
-        (_, Some(_)) => 1,
+        (Purpose::DryRun, _) => Senders::Fixed(0),
+        (_, Some(_)) => Senders::Fixed(1),
         (_, None) => config.sender_threads,
     };
     let plan = StreamPlan { clear: !config.encryption, ..StreamPlan::on_one_port(count) };

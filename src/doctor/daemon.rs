@@ -24,6 +24,17 @@ pub(super) async fn check(home: &Home) -> Vec<CheckResult> {
         let problem = subordinate.problem.as_deref().unwrap_or("it does not answer");
         results.push(CheckResult::failure(format!("{} session", subordinate.address), problem));
     }
+    for subordinate in &status.subordinates {
+        if let Some(path) = &subordinate.path {
+            let found = format!("{} stream(s), {path}", subordinate.streams);
+            let result = CheckResult::ok(format!("{} path", subordinate.address), found);
+            results.push(match path.advice() {
+                Some(advice) => result.warn(advice),
+                None => result,
+            });
+        }
+    }
+    let path_count = status.subordinates.iter().filter(|subordinate| subordinate.path.is_some()).count();
     if let Some(master) = &status.master
         && !master.connected
     {
@@ -38,7 +49,7 @@ pub(super) async fn check(home: &Home) -> Vec<CheckResult> {
         let more = status.errors.len() - MOST_FILES_SHOWN;
         results.push(CheckResult::failure("files", format!("{more} more are failing; `pts status --json` lists them")));
     }
-    if results.is_empty() {
+    if results.len() == path_count {
         results.push(CheckResult::ok("files", "none is failing or held up"));
     }
     results

@@ -10,12 +10,13 @@ use futures_util::future::join_all;
 
 use super::result::CheckResult;
 use super::space::{is_full, is_short_of_space};
-use crate::config::{Address, Config, Home};
+use crate::config::{Address, Config, Home, Senders};
 use crate::io::sys::sysctl;
+use crate::io::tcp;
 use crate::link::{Dialer, Keys, Link};
 use crate::replication::subordinate::Following;
-use crate::telemetry::human_bytes;
-use crate::wire::hello::{Node, Probe, ProbeReport, ReadClock, Token};
+use crate::telemetry::{BBR_CURE, PathFigures, human_bytes};
+use crate::wire::hello::{MAX_STREAMS, Node, Probe, ProbeReport, ReadClock, Token};
 use crate::wire::{Timestamp, one_line, printable};
 
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -88,13 +89,17 @@ impl LinkChecker<'_> {
             check_replication(&report),
             self.check_sender_ports(&dialer, &report).await,
             CheckResult::ok("round trip", format!("{:.2} ms", ping.round_trip_seconds * 1e3)),
+            check_congestion_control(&link, &ping),
             check_clock(&ping),
             self.check_buffers(&report, &ping),
         ])
     }
 
     fn sender_port_count(&self) -> u8 {
-        if self.config.is_single_threaded() { 0 } else { self.config.sender_threads }
+        match self.config.sender_threads {
+            Senders::Fixed(count) if !self.config.is_single_threaded() => count,
+            Senders::Fixed(_) | Senders::Auto => 0,
+        }
     }
 
     async fn check_sender_ports(&self, dialer: &Dialer, report: &ProbeReport) -> CheckResult {
@@ -120,7 +125,10 @@ impl LinkChecker<'_> {
     }
 
     fn check_buffers(&self, report: &ProbeReport, ping: &TimedPing) -> CheckResult {
-        let streams = self.config.sender_threads;
+        let (streams, bound) = match self.config.sender_threads {
+            Senders::Fixed(count) => (count, ""),
+            Senders::Auto => (MAX_STREAMS, "up to "),
+        };
         let bytes_per_second = self.link_bytes_per_second.unwrap_or(ASSUMED_BYTES_PER_SECOND);
         let basis = if self.link_bytes_per_second.is_some() { "" } else { " (assumed; see --link-rate)" };
         let mbit = bytes_per_second / MBIT_BYTES;
@@ -130,14 +138,14 @@ impl LinkChecker<'_> {
         let send_bytes = sysctl("net/ipv4/tcp_wmem", 2).unwrap_or(0);
         let receive_bytes = report.receive_buffer_bytes;
         let found = format!(
-            "{} here and {} there for each of {streams} stream(s); the bandwidth-delay product is {} at {mbit} Mbit/s{basis}",
+            "{} here and {} there for each of {bound}{streams} stream(s); the bandwidth-delay product is {} at {mbit} Mbit/s{basis}",
             human_bytes(send_bytes),
             human_bytes(receive_bytes),
             human_bytes(in_flight_bytes)
         );
         let round_trip_ms = (ping.round_trip_seconds * 1e3).ceil();
         let cure = format!(
-            "raise SENDER_THREADS, or the last number of net.ipv4.tcp_wmem here and tcp_rmem there to {wanted_bytes}, \
+            "set SENDER_THREADS=AUTO, or raise the last number of net.ipv4.tcp_wmem here and tcp_rmem there to {wanted_bytes}, \
              as `tune-host --mbit {mbit} --rtt-ms {round_trip_ms:.0} --apply` does"
         );
         CheckResult::ok("socket buffers", found).warn_if(send_bytes.min(receive_bytes) < wanted_bytes, cure)
@@ -152,6 +160,16 @@ fn check_replication(report: &ProbeReport) -> CheckResult {
     CheckResult::ok("replication", found)
         .warn_if(is_short_of_space(report.free_bytes), "free some space in its DATA_DIR")
         .fail_if(is_full(report.free_bytes), "free some space in its DATA_DIR; nothing more can be written there")
+}
+
+/// A few pings show no loss, so that comes from the daemon's own transfers.
+fn check_congestion_control(link: &Link, ping: &TimedPing) -> CheckResult {
+    let path = PathFigures {
+        round_trip_ms: ping.round_trip_seconds * 1e3,
+        congestion_control: tcp::congestion_control(link.socket()).unwrap_or_default(),
+        ..PathFigures::default()
+    };
+    CheckResult::ok("congestion control", &path.congestion_control).warn_if(path.lacks_bbr(), BBR_CURE)
 }
 
 fn check_clock(ping: &TimedPing) -> CheckResult {

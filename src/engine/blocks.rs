@@ -4,7 +4,7 @@
 //! arrive in any order, but operations are published in theirs. So [`Blocks`] only has to hold each block
 //! in memory until it is published, and the window bounds that memory. [`Feed`] is the sending half.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -23,8 +23,10 @@ use crate::wire::control::{Action, Block, Halt, Lane, Op, Span, Want};
 use crate::wire::frame::Content;
 use crate::wire::{CHUNK_BYTES, Hash, RelPath, Violation};
 
-/// How many blocks a session may have outstanding.
-pub const MOST_OUTSTANDING_BLOCKS: usize = 64;
+/// How many blocks a session may have outstanding. 1 Gbit/s over 250 ms needs about 100.
+pub const MOST_OUTSTANDING_BLOCKS: usize = 256;
+/// A feed uses this part of its window until the link proves to need more, because blocks hold memory.
+const LEAST_PART_OF_WINDOW: usize = 4;
 const WRITERS_AT_ONCE: usize = 4;
 
 /// What a block turned out to hold.
@@ -203,6 +205,9 @@ impl Origin for Hole {
 pub struct Feed {
     pub source: Source,
     places: Semaphore,
+    /// The sink's window, and how much of it is in use.
+    window: usize,
+    open_places: Cell<usize>,
     /// One for each outstanding block, oldest first.
     tickets: RefCell<VecDeque<oneshot::Sender<Option<String>>>>,
 }
@@ -224,7 +229,15 @@ impl BlockTicket {
 impl Feed {
     /// `window` is the sink's.
     pub fn new(source: Source, window: usize) -> Self {
-        Self { source, places: Semaphore::new(window.clamp(1, MOST_OUTSTANDING_BLOCKS)), tickets: RefCell::default() }
+        let window = window.clamp(1, MOST_OUTSTANDING_BLOCKS);
+        let open_places = window.div_ceil(LEAST_PART_OF_WINDOW);
+        Self {
+            source,
+            places: Semaphore::new(open_places),
+            window,
+            open_places: open_places.into(),
+            tickets: RefCell::default(),
+        }
     }
 
     /// Waits for a place in the window. The origin's offsets count from the block's first byte.
@@ -242,7 +255,10 @@ impl Feed {
 
     /// Pass on what the session's driver says has finished.
     pub fn note_finished(&self, finished: Vec<Finished>) {
-        self.places.add_permits(finished.len());
+        let needed_places = ((self.source.needed_window_bytes() / CHUNK_BYTES) as usize).min(self.window);
+        let new_places = needed_places.saturating_sub(self.open_places.get());
+        self.open_places.update(|places| places + new_places);
+        self.places.add_permits(finished.len() + new_places);
         for operation in finished {
             if let Some(ticket) = self.tickets.borrow_mut().pop_front() {
                 let _ = ticket.send(operation.fault);

@@ -8,6 +8,20 @@ use parking_lot::Mutex;
 
 use crate::config::{Affinity, BackendChoice, Config};
 use crate::io::{self, Backend, IoThread, cores};
+use crate::wire::hello::StreamName;
+
+/// More threads than this gain nothing below 100 Gbit/s.
+const MOST_AUTO_STREAM_THREADS: usize = 16;
+
+/// How many cores the process can keep busy, given its affinity and any quota.
+pub(super) fn usable_cores() -> usize {
+    std::thread::available_parallelism().map_or(cores::allowed().len(), Into::into).clamp(1, 64)
+}
+
+/// How many threads share the streams of `SENDER_THREADS=AUTO`, at either end.
+pub(super) fn auto_stream_threads() -> u8 {
+    usable_cores().div_ceil(2).clamp(2, MOST_AUTO_STREAM_THREADS) as u8
+}
 
 /// Where I/O threads run, and on which back end.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,8 +79,11 @@ impl Receivers {
         Self { placement: Placement { backend: placement.backend, cores }, running: Mutex::default() }
     }
 
-    pub(super) fn thread_for(&self, stream: u8) -> std::io::Result<Arc<IoThread>> {
-        let number = stream.max(1);
+    pub(super) fn thread_for(&self, stream: StreamName) -> std::io::Result<Arc<IoThread>> {
+        let mut number = stream.number.max(1);
+        if stream.is_auto {
+            number = (number - 1) % auto_stream_threads() + 1;
+        }
         let mut running = self.running.lock();
         if let Some(thread) = running.get(&number).and_then(Weak::upgrade) {
             return Ok(thread);

@@ -12,19 +12,26 @@ use tokio::task::JoinSet;
 
 use super::source::{Pipeline, StreamPlan};
 use super::switchboard::End;
+use crate::config::Senders;
+use crate::io::tcp::TcpState;
 use crate::link::{Dialer, GREETING_PATIENCE, Parked};
+use crate::session::{FEWEST_STREAMS, first_stream_count};
 use crate::wire::control::StreamId;
-use crate::wire::hello::{AttachStream, OpenPorts, Token};
+use crate::wire::hello::{AttachStream, OpenPorts, StreamName, Token};
 
 /// A firewall that drops packets gives no other sign than this much silence.
 const OWN_PORT_PATIENCE: Duration = Duration::from_secs(3);
 const REDIAL_GAP: Duration = Duration::from_millis(500);
 
+/// The streams of one plan.
 struct Redialer {
     dialer: Dialer,
     session: Token,
-    last_id: Cell<StreamId>,
+    plan: StreamPlan,
+    last_id: Rc<Cell<StreamId>>,
     end: Rc<SetOnce<End>>,
+    /// From the first connection that was made.
+    round_trip: SetOnce<Duration>,
 }
 
 /// Dials the streams that the pipeline calls for, and dials again when one ends or the pipeline changes.
@@ -34,46 +41,84 @@ pub async fn keep_streams(
     mut pipelines: watch::Receiver<Arc<Pipeline>>,
     end: End,
 ) -> Infallible {
-    let redialer =
-        Rc::new(Redialer { dialer, session, last_id: Cell::new(0), end: Rc::new(SetOnce::new_with(Some(end))) });
+    let end = Rc::new(SetOnce::new_with(Some(end)));
+    let last_id = Rc::<Cell<StreamId>>::default();
     loop {
         let pipeline = pipelines.borrow_and_update().clone();
-        let _streams = redialer.open(pipeline.streams).await;
-        let differs = |new: &Arc<Pipeline>| !new.has_streams_of(&pipeline);
-        if pipelines.wait_for(differs).await.is_err() {
-            return std::future::pending().await;
+        let redialer = Redialer::new(dialer.clone(), session, pipeline.streams, last_id.clone(), end.clone());
+        tokio::select! {
+            never = redialer.run() => match never {},
+            Ok(_) = pipelines.wait_for(|new| !new.has_streams_of(&pipeline)) => {}
         }
     }
 }
 
 /// Like [`keep_streams`], for one plan and for a session whose end may not exist yet.
 pub async fn hold_streams(dialer: Dialer, session: Token, plan: StreamPlan, end: Rc<SetOnce<End>>) -> Infallible {
-    let _streams = Rc::new(Redialer { dialer, session, last_id: Cell::new(0), end }).open(plan).await;
-    std::future::pending().await
+    Redialer::new(dialer, session, plan, Rc::default(), end).run().await
 }
 
 impl Redialer {
-    /// The streams last as long as the result.
-    async fn open(self: &Rc<Self>, plan: StreamPlan) -> JoinSet<()> {
-        let mut streams = JoinSet::new();
-        let open_ports = if plan.own_ports { self.ask_for_ports(plan.count).await } else { Vec::new() };
-        for number in u8::from(!plan.express)..=plan.count {
-            let own_port = self.dialer.address.port.checked_add(number.into()).filter(|_| open_ports.contains(&number));
-            if plan.own_ports && number > 0 && own_port.is_none() {
-                self.log_fallback(number, "the peer cannot listen on its port");
-            }
-            streams.spawn_local(self.clone().keep(number, own_port, plan.clear));
-        }
-        streams
+    fn new(
+        dialer: Dialer,
+        session: Token,
+        plan: StreamPlan,
+        last_id: Rc<Cell<StreamId>>,
+        end: Rc<SetOnce<End>>,
+    ) -> Self {
+        Self { dialer, session, plan, last_id, end, round_trip: SetOnce::new() }
     }
+
+    /// The streams last as long as the future.
+    async fn run(self) -> Infallible {
+        let redialer = Rc::new(self);
+        let mut streams = JoinSet::new();
+        if redialer.plan.express {
+            streams.spawn_local(redialer.clone().keep(0, None));
+        }
+        let Senders::Fixed(count) = redialer.plan.count else { return redialer.follow_count().await };
+        let open_ports = if redialer.plan.own_ports { redialer.ask_for_ports(count).await } else { Vec::new() };
+        for number in 1..=count {
+            let own_port = redialer.dialer.address.port.checked_add(number.into());
+            let own_port = own_port.filter(|_| open_ports.contains(&number));
+            if redialer.plan.own_ports && own_port.is_none() {
+                redialer.log_fallback(number, "the peer cannot listen on its port");
+            }
+            streams.spawn_local(redialer.clone().keep(number, own_port));
+        }
+        std::future::pending().await
+    }
+
+    /// Keeps as many streams open as the source's controller asks for.
+    async fn follow_count(self: &Rc<Self>) -> Infallible {
+        let mut streams = Vec::new();
+        let mut resize = |count: u8| {
+            streams.truncate(count.into());
+            for number in streams.len() as u8 + 1..=count {
+                let mut stream = JoinSet::new();
+                stream.spawn_local(self.clone().keep(number, None));
+                streams.push(stream);
+            }
+        };
+        resize(FEWEST_STREAMS);
+        // The controller will start from the same count, but word of that takes two more round trips.
+        resize(first_stream_count(*self.round_trip.wait().await));
+        let mut wanted = self.end.wait().await.wanted_streams();
+        loop {
+            if let Some(count) = *wanted.borrow_and_update() {
+                resize(count);
+            }
+            if wanted.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
     async fn ask_for_ports(&self, count: u8) -> Vec<u8> {
-        match self
-            .dialer
-            .call(self.dialer.address.port, &OpenPorts { session: self.session, count }, GREETING_PATIENCE)
-            .await
-        {
+        let hello = OpenPorts { session: self.session, count };
+        match self.dialer.call(self.dialer.address.port, &hello, GREETING_PATIENCE).await {
             Ok((_, numbers)) => numbers,
-            _ => Vec::new(),
+            Err(_) => Vec::new(),
         }
     }
 
@@ -83,26 +128,33 @@ impl Redialer {
         tracing::warn!("stream {number} to {address} uses port {} instead of {own}: {why}", address.port);
     }
 
-    async fn dial(&self, number: u8, own_port: Option<u16>, clear: bool) -> io::Result<(StreamId, Parked)> {
-        let id = self.last_id.get() + 1;
-        self.last_id.set(id);
+    async fn dial(&self, number: u8, own_port: Option<u16>) -> io::Result<(StreamName, Parked)> {
+        self.last_id.update(|id| id + 1);
+        let name = StreamName { number, id: self.last_id.get(), is_auto: self.plan.count == Senders::Auto };
+        let hello = AttachStream { session: self.session, name, clear: self.plan.clear };
         let port = own_port.unwrap_or(self.dialer.address.port);
         let patience = if own_port.is_some() { OWN_PORT_PATIENCE } else { GREETING_PATIENCE };
-        let (mut link, reply) =
-            self.dialer.call(port, &AttachStream { session: self.session, number, id, clear }, patience).await?;
-        if clear && reply.clear {
+        let on_connected = |socket: &_| {
+            let _ = self.round_trip.set(TcpState::of(socket).map_or(Duration::ZERO, |state| state.least_round_trip));
+        };
+        let mut link = self.dialer.say_hello(port, &hello, patience, on_connected).await?;
+        // A source need not wait a round trip for the reply. If that is a refusal, its frames are sent again.
+        if !hello.clear && own_port.is_none() && matches!(self.end.get(), Some(End::Source(_))) {
+            return Ok((name, link.park().before_reply()));
+        }
+        if crate::link::hear_reply::<AttachStream>(&link).await?.clear && hello.clear {
             link.go_clear_as_dialler().await?;
         }
-        Ok((id, link.park()))
+        Ok((name, link.park()))
     }
 
-    async fn keep(self: Rc<Self>, number: u8, mut own_port: Option<u16>, clear: bool) {
+    async fn keep(self: Rc<Self>, number: u8, mut own_port: Option<u16>) {
         let mut last_complaint = String::new();
         loop {
             let began = Instant::now();
-            let (error, blocked) = match self.dial(number, own_port, clear).await {
-                Ok((id, link)) => {
-                    let error = self.end.wait().await.serve_stream(number, id, link).await;
+            let (error, blocked) = match self.dial(number, own_port).await {
+                Ok((name, link)) => {
+                    let error = self.end.wait().await.serve_stream(name, link).await;
                     let went_dark = error.kind() == io::ErrorKind::TimedOut;
                     (error, went_dark)
                 }

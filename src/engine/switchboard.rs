@@ -7,13 +7,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 
 use super::sink::Sink;
 use super::source::Source;
 use crate::link::{Caller, GREETING_PATIENCE, Parked};
 use crate::wire::control::StreamId;
-use crate::wire::hello::{AttachStream, MAX_STREAMS, StreamAttached, Token};
+use crate::wire::hello::{AttachStream, MAX_STREAMS, StreamAttached, StreamName, Token};
 use crate::wire::request::Responder;
 
 /// A one-shot session dials its streams together with its control connection, and they may come first.
@@ -27,11 +27,19 @@ pub enum End {
 }
 
 impl End {
-    /// Runs one stream, and returns why it ended.
-    pub(super) async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
+    /// How many streams of `SENDER_THREADS=AUTO` should be open. `None` until the source has said.
+    pub(super) fn wanted_streams(&self) -> watch::Receiver<Option<u8>> {
         match self {
-            Self::Source(source) => source.serve_stream(number, id, link).await,
-            Self::Sink(sink) => sink.serve_stream(number, id, link).await,
+            Self::Source(source) => source.wanted_streams(),
+            Self::Sink(sink) => sink.wanted_streams(),
+        }
+    }
+
+    /// Runs one stream, and returns why it ended.
+    pub(super) async fn serve_stream(&self, name: StreamName, link: Parked) -> io::Error {
+        match self {
+            Self::Source(source) => source.serve_stream(name, link).await,
+            Self::Sink(sink) => sink.serve_stream(name, link).await,
         }
     }
 }
@@ -50,8 +58,8 @@ struct ListedSession {
 
 impl ListedSession {
     fn takes(&self, hello: &AttachStream) -> bool {
-        hello.number <= MAX_STREAMS
-            && self.streams.borrow().get(&hello.number).is_none_or(|latest| latest.id < hello.id)
+        hello.name.number <= MAX_STREAMS
+            && self.streams.borrow().get(&hello.name.number).is_none_or(|latest| latest.id < hello.name.id)
     }
 }
 
@@ -106,13 +114,13 @@ impl Switchboard {
         };
         let clear = hello.clear && may_be_clear;
         let (_keep_open, replaced) = oneshot::channel();
-        session.streams.borrow_mut().insert(hello.number, AttachedStream { id: hello.id, _keep_open });
+        session.streams.borrow_mut().insert(hello.name.number, AttachedStream { id: hello.name.id, _keep_open });
         let serving = async {
             let mut link = caller.accept(responder, &StreamAttached { clear }).await?;
             if clear {
                 tokio::time::timeout(GREETING_PATIENCE, link.go_clear_as_answerer()).await??;
             }
-            Err(session.end.serve_stream(hello.number, hello.id, link.park()).await)
+            Err(session.end.serve_stream(hello.name, link.park()).await)
         };
         tokio::select! {
             ended = serving => ended,

@@ -142,6 +142,7 @@ impl FileOrigin {
             size_now: stat.size,
             sparse: source.data.is_some(),
             version,
+            is_eager: false,
         };
         Ok((source, Action::File(offer)))
     }

@@ -11,6 +11,7 @@ mod queue;
 mod ring;
 mod socket;
 pub mod sys;
+pub mod tcp;
 mod thread;
 mod zero_copy;
 
@@ -18,5 +19,5 @@ pub use buffer::{BUFFER_BYTES, Buffer, PAGE_BYTES};
 pub use paths::{PATHS, Paths};
 pub use queue::Queue;
 pub use ring::submit_queued;
-pub use socket::{Backlog, Socket, Stable, is_local, send_state};
+pub use socket::{Socket, Stable};
 pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main};

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::{opcode, types::Fd};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::buffer::Buffer;
 use super::ring;
+use super::tcp::is_local;
 use super::zero_copy::second_ring;
 
 /// For a smaller send, pinning the pages and waiting until the kernel frees them costs more than a copy.
@@ -73,6 +73,10 @@ impl Socket {
         // SAFETY: the `Arc` keeps this one descriptor open for as long as the registration lives.
         let readiness = if ring::is_active() { None } else { Some(unsafe { AsyncFd::register(fd.clone()) }?) };
         Ok(Self { readiness, shutdown: ShutdownGuard(Some(fd.clone())), fd, kernel_copies: Arc::default() })
+    }
+
+    pub fn fd(&self) -> &OwnedFd {
+        &self.fd
     }
 
     pub fn is_local(&self) -> bool {
@@ -146,76 +150,5 @@ impl Socket {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"));
         }
         Ok((bytes, received))
-    }
-}
-
-/// Whether the socket is one end of a socket pair.
-pub fn is_local(socket: &OwnedFd) -> bool {
-    rustix::net::sockopt::socket_domain(socket) == Ok(rustix::net::AddressFamily::UNIX)
-}
-
-/// What holds back the bytes that a socket has been given.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backlog {
-    None,
-    Link,
-    /// The peer is not reading fast enough.
-    Receiver,
-}
-
-/// How a socket's sending goes.
-pub struct SendState {
-    pub backlog: Backlog,
-    /// How many bytes the peer has acknowledged, modulo 2^32. Only TCP knows.
-    pub acknowledged_bytes: Option<u32>,
-}
-
-/// Asks the kernel what holds the socket's bytes back.
-pub fn send_state(socket: &OwnedFd) -> SendState {
-    if is_local(socket) {
-        let has_room = poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0);
-        let backlog = if has_room { Backlog::None } else { Backlog::Link };
-        return SendState { backlog, acknowledged_bytes: None };
-    }
-    let state = TcpState::of(socket);
-    let backlog = if state.unsent_bytes == 0 {
-        Backlog::None
-    } else if state.peer_window_bytes / 2 < state.packet_bytes {
-        Backlog::Receiver
-    } else {
-        Backlog::Link
-    };
-    SendState { backlog, acknowledged_bytes: Some(state.acknowledged_bytes) }
-}
-
-/// The fields of the kernel's `struct tcp_info` that pts uses. libc lacks the newer ones.
-struct TcpState {
-    /// The most data that one packet carries.
-    packet_bytes: u32,
-    /// The low half of a 64-bit count.
-    acknowledged_bytes: u32,
-    unsent_bytes: u32,
-    peer_window_bytes: u32,
-}
-
-impl TcpState {
-    fn of(socket: &OwnedFd) -> Self {
-        const PACKET_WORD: usize = 4;
-        const ACKNOWLEDGED_WORD: usize = if cfg!(target_endian = "little") { 30 } else { 31 };
-        const UNSENT_WORD: usize = 36;
-        const PEER_WINDOW_WORD: usize = 57;
-        let mut words = [0u32; PEER_WINDOW_WORD + 1];
-        // A kernel before 5.4 does not report the window, which then counts as wide open.
-        words[PEER_WINDOW_WORD] = u32::MAX;
-        let mut length = size_of_val(&words) as libc::socklen_t;
-        let address = words.as_mut_ptr().cast();
-        // SAFETY: the kernel writes at most `length` bytes.
-        unsafe { libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, address, &mut length) };
-        Self {
-            packet_bytes: words[PACKET_WORD],
-            acknowledged_bytes: words[ACKNOWLEDGED_WORD],
-            unsent_bytes: words[UNSENT_WORD],
-            peer_window_bytes: words[PEER_WINDOW_WORD],
-        }
     }
 }

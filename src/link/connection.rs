@@ -13,6 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::Meter;
 use super::tls::{PublicKey, explain};
+use crate::io::tcp::TcpState;
 use crate::io::{Buffer, Socket, Stable};
 use crate::wire::{self, Violation};
 
@@ -50,9 +51,15 @@ pub struct Parked {
     fd: Arc<OwnedFd>,
     tls: Option<RefCell<Box<Connection>>>,
     inbound: Unread,
+    /// The reply to the link's hello has yet to be read.
+    pub awaits_reply: bool,
 }
 
 impl Parked {
+    pub fn before_reply(self) -> Self {
+        Self { awaits_reply: true, ..self }
+    }
+
     pub fn socket(&self) -> Arc<OwnedFd> {
         self.fd.clone()
     }
@@ -132,12 +139,21 @@ impl Link {
         Self { patience: Some(patience), ..self }
     }
 
+    /// The least round trip that TCP has seen. `None` in a tunnel.
+    pub fn round_trip(&self) -> Option<Duration> {
+        Some(TcpState::of(self.socket.fd())?.least_round_trip)
+    }
+
+    pub fn socket(&self) -> &OwnedFd {
+        self.socket.fd()
+    }
+
     pub fn count_received_in(&mut self, counter: Arc<AtomicU64>) {
         self.received = counter;
     }
 
     pub fn park(self) -> Parked {
-        Parked { fd: self.socket.detach(), tls: self.tls, inbound: self.inbound.into_inner() }
+        Parked { fd: self.socket.detach(), tls: self.tls, inbound: self.inbound.into_inner(), awaits_reply: false }
     }
 
     /// Sends `length` bytes through `send`, in the slices and at the times that the meter allows.

@@ -50,6 +50,9 @@ pub fn tuned(stream: TcpStream) -> io::Result<OwnedFd> {
     let probes = TcpKeepalive::new().with_time(GREETING_PATIENCE).with_interval(GREETING_PATIENCE / 2);
     SockRef::from(&stream).set_tcp_keepalive(&probes)?;
     SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    // BBR keeps its rate under loss. The kernel may lack it, or allow it only to root, and status then says so.
+    // A route's choice would override one that was made before the connection.
+    let _ = SockRef::from(&stream).set_tcp_congestion(b"bbr");
     // A sender port is in the ephemeral range. This lets a listener bind one that we dialled from.
     SockRef::from(&stream).set_reuse_address(true)?;
     Ok(stream.into_std()?.into())
@@ -135,21 +138,45 @@ impl Dialer {
         hello: &R,
         patience: Duration,
     ) -> io::Result<(Link, R::Reply)> {
+        let link = self.say_hello(port, hello, patience, |_| {}).await?;
+        let reply = hear_reply::<R>(&link).await?;
+        Ok((link, reply))
+    }
+
+    /// Connects and says hello, which takes two round trips. The first thing to read is then [`hear_reply`].
+    pub async fn say_hello(
+        &self,
+        port: u16,
+        hello: &impl Request<Service = Greeter>,
+        patience: Duration,
+        on_connected: impl FnOnce(&OwnedFd),
+    ) -> io::Result<Link> {
         let introduction = async {
             let socket = self.connect(port).await?;
+            on_connected(&socket);
             let tls = self.keys.borrow().dialling()?;
             let link = Link::handshake(socket, tls).await?;
             link.send_message(&Versions::ours()).await?;
             link.send_message(&Call::new(hello)).await?;
-            check_version(&link).await.map(|()| link)
+            Ok(link)
         };
-        let silent =
-            |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
-        let link = tokio::time::timeout(patience, introduction).await.map_err(silent)??;
-        match tokio::time::timeout(GREETING_PATIENCE, await_answer(&link, |_| Ok(()))).await.map_err(silent)? {
-            Ok(answer) => Ok((link, answer.open::<R>()?)),
+        tokio::time::timeout(patience, introduction).await.map_err(|_| no_answer())?
+    }
+}
+
+fn no_answer() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall")
+}
+
+/// Waits for the reply to a hello. A refusal is an error.
+pub async fn hear_reply<R: Request<Service = Greeter>>(link: &Link) -> io::Result<R::Reply> {
+    let hearing = async {
+        check_version(link).await?;
+        match await_answer(link, |_| Ok(())).await {
+            Ok(answer) => Ok(answer.open::<R>()?),
             Err(CallError::Broken(error)) => Err(error),
             Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
         }
-    }
+    };
+    tokio::time::timeout(GREETING_PATIENCE, hearing).await.map_err(|_| no_answer())?
 }

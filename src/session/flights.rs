@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::{Layout, Outbox, Piece};
+use super::outbox::{Outbox, SharedLength};
+use super::plan::{Layout, Piece};
+use super::window::Window;
 use crate::wire::control::{FrameId, Lane, StreamId};
 
-/// Twice the bandwidth-delay product of 10 Gbit/s over 25 ms, and the most that a broken stream
-/// can make the source send again.
-const MOST_UNRECEIVED_BYTES: u64 = 64 << 20;
 const MOST_UNRECEIVED_FRAMES: usize = 4096;
 /// A stream with frames on it that delivers nothing for this long is given up.
 const DARK_AFTER: Duration = Duration::from_secs(5);
@@ -53,28 +52,43 @@ pub struct Flights<F> {
     flights: BTreeMap<FrameId, Flight<F>>,
     loads: [Load; 2],
     next_id: FrameId,
+    window: Window,
     /// What each busy stream had delivered when it last made progress, and when that was.
     progress: BTreeMap<StreamId, (Option<u64>, Instant)>,
 }
 
 impl<F> Default for Flights<F> {
     fn default() -> Self {
-        Self { flights: BTreeMap::new(), loads: Default::default(), next_id: 0, progress: BTreeMap::new() }
+        Self {
+            flights: BTreeMap::new(),
+            loads: Default::default(),
+            next_id: 0,
+            window: Window::default(),
+            progress: BTreeMap::new(),
+        }
     }
 }
 
 impl<F: Layout> Flights<F> {
     /// The next frame, if fewer than `most_unsent` are waiting for the wire and the window is open.
-    pub fn next(&mut self, outbox: &mut Outbox<F>, lane: Lane, most_unsent: usize, now: Instant) -> Option<Planned<F>> {
+    pub fn next(
+        &mut self,
+        outbox: &mut Outbox<F>,
+        lane: Lane,
+        most_unsent: usize,
+        shared_length: SharedLength<'_, F>,
+        now: Instant,
+    ) -> Option<Planned<F>> {
         let load = &mut self.loads[lane];
         if load.unsent >= most_unsent {
             return None;
         }
         let id = match load.requeued.first() {
             Some(&id) => id,
-            None if load.bytes >= MOST_UNRECEIVED_BYTES || load.frames >= MOST_UNRECEIVED_FRAMES => return None,
+            None if load.bytes >= self.window.bytes() || load.frames >= MOST_UNRECEIVED_FRAMES => return None,
             None => {
-                let pieces = Some(outbox.next_pieces(lane, now)).filter(|pieces| !pieces.is_empty())?;
+                let pieces = Some(outbox.next_pieces(lane, self.window.bytes(), shared_length, now))
+                    .filter(|pieces| !pieces.is_empty())?;
                 let bytes = pieces.iter().map(Piece::read_bytes).sum();
                 load.frames += 1;
                 load.bytes += bytes;
@@ -94,6 +108,15 @@ impl<F: Layout> Flights<F> {
     /// Whether the ordered lane has frames that the sink has not received.
     pub fn is_busy(&self) -> bool {
         self.loads[Lane::Ordered].frames > 0
+    }
+
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+
+    /// Whether the ordered lane has to wait for the sink before it plans another frame.
+    pub fn is_window_full(&self) -> bool {
+        self.loads[Lane::Ordered].bytes >= self.window.bytes()
     }
 
     /// How many frames have not reached a stream yet.
@@ -144,11 +167,12 @@ impl<F: Layout> Flights<F> {
         self.set_state(id, FlightState::Requeued);
     }
 
-    pub fn received(&mut self, outbox: &mut Outbox<F>, id: FrameId) {
+    pub fn received(&mut self, outbox: &mut Outbox<F>, id: FrameId, round_trip: Duration, now: Instant) {
         self.set_state(id, FlightState::Sent(0));
         if let Some(flight) = self.flights.remove(&id) {
             self.loads[flight.lane].frames -= 1;
             self.loads[flight.lane].bytes -= flight.bytes;
+            self.window.note_received(flight.bytes, round_trip, now);
             flight.pieces.iter().for_each(|piece| outbox.count_received(piece));
         }
     }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use rangemap::RangeSet;
 
 use crate::wire::control::{Action, Offer, Op, TransferId};
-use crate::wire::{MAX_FILE_BYTES, RelPath, Violation};
+use crate::wire::{CHUNK_BYTES, MAX_FILE_BYTES, RelPath, Violation};
 
 const MOST_PER_BATCH: usize = 2048;
 /// An honest source leaves far fewer gaps, because its window is bounded.
@@ -27,6 +27,8 @@ struct Inbound {
     after: u64,
     /// A renamed directory is published alone, and nothing overlaps its sync.
     barrier: bool,
+    /// The operation is a file that comes unasked. Such a file is prepared as it is published, so `after` holds for that.
+    is_eager: bool,
     paths: Vec<RelPath>,
 }
 
@@ -92,7 +94,14 @@ impl Inbox {
     pub fn offer(&mut self, offer: &Offer, now: Instant) -> Result<Offered, Violation> {
         let Offer { number, transfer, ref op, .. } = *offer;
         let needs = match op.action {
-            Action::File(ref file) if file.size <= file.size_now && file.size_now <= MAX_FILE_BYTES => None,
+            Action::File(ref file) if file.is_eager && file.size == file.size_now && file.size <= CHUNK_BYTES => {
+                Some(0..file.size)
+            }
+            Action::File(ref file)
+                if !file.is_eager && file.size <= file.size_now && file.size_now <= MAX_FILE_BYTES =>
+            {
+                None
+            }
             Action::Append { from, size, .. } if from <= size && size <= MAX_FILE_BYTES => Some(from..size),
             Action::Block(block) if block.bytes > 0 && block.range().end <= MAX_FILE_BYTES => op.action.unasked_range(),
             Action::File(_) | Action::Append { .. } | Action::Block(_) => {
@@ -112,6 +121,7 @@ impl Inbox {
         }
         let replaces = slot.transfer.replace(transfer);
         let after = slot.after;
+        slot.is_eager = matches!(&op.action, Action::File(file) if file.is_eager);
         slot.missing = None;
         slot.complete_at = None;
         self.unprepared.remove(&(after, number));
@@ -131,7 +141,7 @@ impl Inbox {
             return Err(Violation("an operation names the root or a reserved path"));
         }
         let above = op.path.parent().ancestry().filter_map(|dir| self.touched.get(&dir).map(|last| last.subtree));
-        // The blocks of one stream never overlap, so none has to wait for another.
+        // The blocks of one sequence never overlap, so none has to wait for another.
         let same = self.touched.get(&op.path).filter(|_| !matches!(op.action, Action::Block(_)));
         let after = above.chain(same.map(|last| last.itself)).max().unwrap_or(0);
         for path in &paths {
@@ -148,6 +158,7 @@ impl Inbox {
             complete_at: None,
             after,
             barrier: is_barrier(op),
+            is_eager: false,
             paths,
         });
         Ok(())
@@ -202,8 +213,8 @@ impl Inbox {
         if self.publishing > 0 || self.barrier_unsynced || (barrier && self.durable < self.published) {
             return Vec::new();
         }
-        let run =
-            self.slots.iter().take(if barrier { 1 } else { MOST_PER_BATCH }).take_while(|slot| slot.barrier == barrier);
+        let fits = |slot: &&Inbound| slot.barrier == barrier && (!slot.is_eager || slot.after <= self.published);
+        let run = self.slots.iter().take(if barrier { 1 } else { MOST_PER_BATCH }).take_while(fits);
         let batch: Vec<_> = run.map_while(|slot| slot.transfer.zip(slot.complete_at)).collect();
         self.publishing = batch.len();
         batch

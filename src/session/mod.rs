@@ -8,9 +8,13 @@ mod outbox;
 mod plan;
 #[cfg(test)]
 mod simulation;
+mod stream_count;
+mod window;
 
 pub use auto::Auto;
 pub use flights::{Flights, Planned};
 pub use inbox::{Inbox, Offered};
-pub use outbox::{Finished, Outbox, Proposed, Suspended};
+pub use outbox::{Finished, Outbox, Proposed, SharedLength, Suspended};
 pub use plan::{Layout, Piece, Treatment};
+pub use stream_count::{FEWEST_STREAMS, StreamCount, StreamSample, first_stream_count};
+pub use window::Window;

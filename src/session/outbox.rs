@@ -1,6 +1,6 @@
 //! The source's operations, from being offered until they are durable.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Instant;
 
 use super::plan::{Layout, Piece, Plan};
@@ -9,9 +9,13 @@ use crate::wire::control::{Action, Lane, Offer, Op, TransferId, Want};
 use crate::wire::frame::MAX_EXTENTS;
 use crate::wire::{CHUNK_BYTES, RelPath, Violation};
 
-/// Small files and appends are not resumed, so a crash loses those that are not yet durable.
-/// Together with the frames in flight, this keeps what is repeated under 128 MiB.
-const MOST_VOLATILE_BYTES: u64 = 48 << 20;
+/// Files are sent unasked only if they and the lane's other operations are this few and this small. In a longer
+/// run of files, the round trips of the questions overlap.
+const MOST_EAGER_OPERATIONS: usize = 16;
+const MOST_EAGER_BYTES: u64 = 64 << 10;
+
+/// Says how many pieces another session has put into the frame that it began with this piece.
+pub type SharedLength<'a, F> = &'a dyn Fn(&Piece<F>) -> Option<usize>;
 
 struct Outbound<F> {
     op: Op,
@@ -44,6 +48,52 @@ struct OutboundLane<F> {
 impl<F> OutboundLane<F> {
     fn slot(&mut self, number: u64) -> Option<&mut Outbound<F>> {
         self.slots.get_mut(usize::try_from(number.checked_sub(self.first)?).ok()?)
+    }
+}
+
+impl<F: Layout> OutboundLane<F> {
+    /// The next piece of the earliest operation that has one, and that operation's number.
+    fn peek_piece(&mut self) -> Option<(u64, Piece<F>)> {
+        loop {
+            let number = *self.ready.first()?;
+            if let Some(Outbound { plan: Some(plan), origin: Some(origin), transfer: Some(transfer), .. }) =
+                self.slot(number)
+                && let Some((range, treatment)) = plan.peek(origin)
+            {
+                let wanted = plan.wanted.clone();
+                return Some((number, Piece { transfer: *transfer, origin: origin.clone(), range, treatment, wanted }));
+            }
+            self.ready.remove(&number);
+        }
+    }
+
+    fn take_piece(&mut self, number: u64, piece: &Piece<F>, now: Instant) {
+        if let Some(Outbound { plan: Some(plan), started, .. }) = self.slot(number) {
+            started.get_or_insert(now);
+            plan.advance(piece.range.end);
+        }
+    }
+
+    /// Whether the sink is about to ask for one of the `count` files from `number` on.
+    fn awaits_any_of(&self, number: u64, count: usize) -> bool {
+        let later = self.slots.iter().skip((number - self.first) as usize);
+        let mut paths = HashSet::new();
+        let mut files_left = count;
+        for slot in later {
+            // The sink may answer only after it has published the first file, if an operation involves two names,
+            // removes one, or repeats one. Waiting for such an answer would never end.
+            let is_plain = matches!(slot.op.action, Action::File(_) | Action::Dir(_)) && paths.insert(&slot.op.path);
+            if files_left == 0 || !is_plain {
+                break;
+            }
+            if matches!(slot.op.action, Action::File(_)) {
+                if slot.plan.is_none() && slot.transfer.is_some() && slot.fault.is_none() {
+                    return true;
+                }
+                files_left -= 1;
+            }
+        }
+        false
     }
 }
 
@@ -175,7 +225,9 @@ impl<F: Layout> Outbox<F> {
         let Some(&(lane, number)) = self.transfers.get(&want.transfer) else { return Ok(()) };
         let Some(slot) = self.lanes[lane].slot(number) else { return Ok(()) };
         let was_offered = match &slot.op.action {
-            Action::File(offer) => want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size),
+            Action::File(offer) => {
+                !offer.is_eager && want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size)
+            }
             Action::Block(block) => block.compare && want.from == 0 && want.size == block.bytes,
             _ => false,
         };
@@ -192,42 +244,59 @@ impl<F: Layout> Outbox<F> {
     }
 
     /// The pieces for one frame, earliest operation first. Empty if there is nothing to send.
-    pub fn next_pieces(&mut self, lane: Lane, now: Instant) -> Vec<Piece<F>> {
+    ///
+    /// Frames begin and end where another session's did, so that the two can share them.
+    pub fn next_pieces(
+        &mut self,
+        lane: Lane,
+        window_bytes: u64,
+        shared_length: SharedLength<'_, F>,
+        now: Instant,
+    ) -> Vec<Piece<F>> {
         let queue = &mut self.lanes[lane];
-        let volatile_limit = queue.slots.front().map_or(0, |first| first.volatile_before) + MOST_VOLATILE_BYTES;
+        // Small files and appends are not resumed, so a crash loses those that are not yet durable.
+        // Together with the frames in flight, this keeps what is repeated under two windows.
+        let volatile_limit = queue.slots.front().map_or(0, |first| first.volatile_before) + window_bytes / 4 * 3;
         let mut pieces = Vec::new();
+        let mut most_pieces = MAX_EXTENTS;
         let mut room = CHUNK_BYTES;
-        while let Some(&number) = queue.ready.first().filter(|_| pieces.len() < MAX_EXTENTS) {
-            let next = match queue.slot(number) {
-                Some(slot) if slot.volatile_before > volatile_limit => break,
-                Some(Outbound {
-                    plan: Some(plan), origin: Some(origin), transfer: Some(transfer), started, ..
-                }) => {
-                    started.get_or_insert(now);
-                    plan.peek(origin).map(|(range, treatment)| {
-                        let wanted = plan.wanted.clone();
-                        (Piece { transfer: *transfer, origin: origin.clone(), range, treatment, wanted }, plan)
-                    })
-                }
-                _ => None,
-            };
-            let Some((piece, plan)) = next else {
-                queue.ready.remove(&number);
-                continue;
-            };
-            let travels_alone = piece.origin.travels_alone();
-            if travels_alone && !pieces.is_empty() {
-                break;
+        while pieces.len() < most_pieces
+            && let Some((number, piece)) = queue.peek_piece()
+        {
+            let length = if piece.origin.travels_alone() { Some(1) } else { shared_length(&piece) };
+            let may_begin = queue.slot(number).is_some_and(|slot| slot.volatile_before <= volatile_limit);
+            match length {
+                Some(_) if !pieces.is_empty() => break,
+                Some(length) if !may_begin || queue.awaits_any_of(number, length) => break,
+                Some(length) => most_pieces = length,
+                // A shared frame that has begun is finished.
+                None if !may_begin && most_pieces == MAX_EXTENTS => break,
+                None => {}
             }
             let Some(left) = room.checked_sub(piece.read_bytes()) else { break };
             room = left;
-            plan.advance(piece.range.end);
+            queue.take_piece(number, &piece, now);
             pieces.push(piece);
-            if travels_alone {
-                break;
-            }
         }
         pieces
+    }
+
+    /// Has the small files among `ops`, which are about to be pushed, follow their offers unasked.
+    pub fn choose_eager<'a>(&self, lane: Lane, ops: impl ExactSizeIterator<Item = &'a mut Op>) {
+        let queue = &self.lanes[lane];
+        if queue.slots.len() + ops.len() > MOST_EAGER_OPERATIONS {
+            return;
+        }
+        let mut room = MOST_EAGER_BYTES;
+        for op in ops {
+            if let Action::File(file) = &mut op.action
+                && file.size == file.size_now
+                && let Some(left) = room.checked_sub(file.size)
+            {
+                room = left;
+                file.is_eager = true;
+            }
+        }
     }
 
     pub fn count_sent(&mut self, transfer: TransferId, raw_bytes: u64, wire_bytes: u64) {

@@ -69,7 +69,20 @@ struct SimulatedSession {
 }
 
 fn whole(size: u64) -> Action {
-    Action::File(FileOffer { attributes: Attributes::default(), size, size_now: size, sparse: false, version: 0 })
+    Action::File(FileOffer { size, size_now: size, ..FileOffer::default() })
+}
+
+/// The last of these unpublished operations is being prepared, so no other may touch its path.
+fn assert_may_prepare(unpublished: &[Op]) {
+    let (Op { path, .. }, before) = unpublished.split_last().unwrap();
+    for earlier in before {
+        let conflict = match &earlier.action {
+            Action::Rename { from, .. } => path.is_within(from) || path.is_within(&earlier.path),
+            Action::Delete => path.is_within(&earlier.path),
+            _ => *path == earlier.path,
+        };
+        assert!(!conflict, "{path} was prepared ahead of {earlier:?}");
+    }
 }
 
 impl SimulatedSession {
@@ -126,7 +139,10 @@ impl SimulatedSession {
         };
         let file = matches!(action, Action::File(_) | Action::Append { .. })
             .then(|| Striped(self.random.bool().then_some(700_000)));
-        let op = Op { position: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
+        let mut op = Op { position: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
+        if self.random.bool() {
+            self.outbox.choose_eager(LANE, [&mut op].into_iter());
+        }
         self.submitted.push(op.clone());
         self.to_sink.extend(self.outbox.push(LANE, Proposed { op, origin: file, fault: None, holds_lane: true }));
     }
@@ -213,10 +229,9 @@ impl SimulatedSession {
         self.offered = offer.transfer;
         if let Offered::Accepted { replaces } = self.inbox.offer(&offer, self.now).unwrap() {
             replaces.map(|earlier| self.attempts.remove(&earlier));
-            let missing = match offer.op.action {
-                Action::File(_) => None,
-                Action::Append { from, size, .. } if from < size => Some(std::iter::once(from..size).collect()),
-                _ => Some(RangeSet::new()),
+            let missing = match offer.op.action.unasked_range() {
+                None if matches!(offer.op.action, Action::File(_)) => None,
+                range => Some(range.into_iter().filter(|range| !range.is_empty()).collect()),
             };
             self.attempts.insert(offer.transfer, SimulatedAttempt { offer, missing });
         }
@@ -227,19 +242,11 @@ impl SimulatedSession {
         let Some(attempt) = self.preparing.pop_front().and_then(|transfer| self.attempts.get_mut(&transfer)) else {
             return;
         };
-        let Offer { number, transfer, op: Op { ref path, action: Action::File(FileOffer { size, .. }), .. }, .. } =
-            attempt.offer
+        let Offer { number, transfer, op: Op { action: Action::File(FileOffer { size, .. }), .. }, .. } = attempt.offer
         else {
             panic!()
         };
-        for earlier in &self.submitted[self.published as usize..number as usize] {
-            let conflict = match &earlier.action {
-                Action::Rename { from, .. } => path.is_within(from) || path.is_within(&earlier.path),
-                Action::Delete => path.is_within(&earlier.path),
-                _ => *path == earlier.path,
-            };
-            assert!(!conflict, "{path} was prepared ahead of {earlier:?}");
-        }
+        assert_may_prepare(&self.submitted[self.published as usize..=number as usize]);
         let from = self.random.u64(0..=size) / 2;
         attempt.missing = Some(std::iter::once(from..size).filter(|range| !range.is_empty()).collect());
         self.inbox.prepared(number, transfer, from..size, self.now);
@@ -253,6 +260,11 @@ impl SimulatedSession {
     fn publish(&mut self) {
         if self.publishing.is_empty() {
             self.publishing = self.inbox.next_to_publish().into_iter().map(|(transfer, _)| transfer).collect();
+            for Offer { number, op, .. } in self.publishing.iter().map(|transfer| &self.attempts[transfer].offer) {
+                if matches!(&op.action, Action::File(file) if file.is_eager) {
+                    assert_may_prepare(&self.submitted[self.published as usize..=*number as usize]);
+                }
+            }
             return;
         }
         let mut count = 0;
@@ -284,7 +296,7 @@ impl SimulatedSession {
         match self.to_source.pop_front() {
             Some(ToSource::Want(want)) => self.outbox.want(want).unwrap(),
             Some(ToSource::Undecodable(frame)) => self.flights.undecodable(frame),
-            Some(ToSource::Received(frame)) => self.flights.received(&mut self.outbox, frame),
+            Some(ToSource::Received(frame)) => self.flights.received(&mut self.outbox, frame, Duration::ZERO, self.now),
             Some(ToSource::Redo { lane, number }) => {
                 let suspended = self.outbox.suspend(lane, number);
                 self.suspend(suspended);
@@ -306,7 +318,11 @@ impl SimulatedSession {
         self.now += Duration::from_millis(5);
         match self.random.u8(..15) {
             0 => self.submit(),
-            1 | 2 => self.packing.extend(self.flights.next(&mut self.outbox, LANE, 4, self.now)),
+            1 | 2 => {
+                // Another session has begun a frame of a few pieces with some of the files.
+                let shared_length = |piece: &Piece<Striped>| piece.transfer.is_multiple_of(3).then_some(4);
+                self.packing.extend(self.flights.next(&mut self.outbox, LANE, 4, &shared_length, self.now));
+            }
             3 | 4 => self.send_frame(),
             5 | 6 => self.receive_frame(),
             7 => self.sink_hears(),

@@ -91,7 +91,7 @@ impl Op {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
-    /// Make the file equal to the source's. The sink answers with [`Want`].
+    /// Make the file equal to the source's. The sink answers with [`Want`], unless the offer is eager.
     File(FileOffer),
     /// Add `from..size`, which follows unasked, if the bytes before `from` give this guard.
     Append {
@@ -134,7 +134,7 @@ pub enum Action {
     Missed,
     /// Only advances the position.
     Nothing,
-    /// The next bytes of the stream that the path names.
+    /// The next bytes of the sequence that the path names.
     Block(Block),
 }
 
@@ -143,6 +143,7 @@ impl Action {
     pub fn unasked_range(&self) -> Option<Range<u64>> {
         match *self {
             Self::Append { from, size, .. } => Some(from..size),
+            Self::File(FileOffer { size, is_eager: true, .. }) => Some(0..size),
             Self::Block(Block { bytes, compare: false, .. }) => Some(0..bytes),
             _ => None,
         }
@@ -152,7 +153,7 @@ impl Action {
 /// At most one frame of data, or a hole of any length. Its extent counts from the block's first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Block {
-    /// Where the block lies in its stream.
+    /// Where the block lies in its sequence.
     pub offset: u64,
     pub bytes: u64,
     /// The sink may have these bytes from an earlier transfer, and answers with a [`Want`].
@@ -165,7 +166,7 @@ impl Block {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileOffer {
     pub attributes: Attributes,
     pub size: u64,
@@ -174,6 +175,8 @@ pub struct FileOffer {
     pub sparse: bool,
     /// Equal versions have equal bytes. 0 if the source cannot promise that.
     pub version: u64,
+    /// The whole file follows unasked, which saves a round trip. Only a file of one chunk may.
+    pub is_eager: bool,
 }
 
 /// A stretch of a file as the sink has it: at most one chunk with its hash, or any length of nothing.
@@ -218,6 +221,8 @@ pub enum ToSink {
     },
     /// Something encoded, for whoever owns the sink.
     Note(Vec<u8>),
+    /// A sink that dials streams of `SENDER_THREADS=AUTO` should keep so many open.
+    Streams(u8),
 }
 
 impl ToSink {

@@ -67,13 +67,28 @@ pub struct OpenPorts {
 }
 request!(Greeter: OpenPorts => Vec<u8>);
 
-/// Makes the connection a data stream.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct AttachStream {
-    pub session: Token,
+/// Which of a session's streams a connection is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct StreamName {
     pub number: u8,
     /// Higher than that of any earlier stream of the session.
     pub id: StreamId,
+    /// The stream is one of `SENDER_THREADS=AUTO`, so it has no threads of its own and the source may drop it.
+    pub is_auto: bool,
+}
+
+impl StreamName {
+    /// Whether the stream carries the urgent lane.
+    pub fn is_express(&self) -> bool {
+        self.number == 0
+    }
+}
+
+/// Makes the connection a data stream. A caller that sends may begin before the reply.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AttachStream {
+    pub session: Token,
+    pub name: StreamName,
     pub clear: bool,
 }
 request!(Greeter: AttachStream => StreamAttached);

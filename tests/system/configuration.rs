@@ -132,7 +132,7 @@ fn an_edited_file_keeps_its_comments_and_can_be_listed() {
     let row = |name| {
         listed.stdout.lines().find(|line| line.starts_with(name)).unwrap().split_whitespace().collect::<Vec<_>>()
     };
-    assert_eq!(row("SENDER_THREADS"), ["SENDER_THREADS", "4", "1", "1-64"]);
+    assert_eq!(row("SENDER_THREADS"), ["SENDER_THREADS", "4", "1", "1-64,", "AUTO"]);
     assert_eq!(row("COMPRESSION_THREADS"), ["COMPRESSION_THREADS", "4", "4", "1-64"]);
     assert_eq!(row("PORT")[1], "52573");
     assert_eq!(

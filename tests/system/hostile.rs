@@ -71,12 +71,8 @@ impl Rogue {
     }
 
     async fn stream(&self) -> Link {
-        let hello = hello::AttachStream {
-            session: self.session,
-            number: 1,
-            id: self.streams.replace(self.streams.get() + 1),
-            clear: false,
-        };
+        let name = hello::StreamName { number: 1, id: self.streams.replace(self.streams.get() + 1), is_auto: false };
+        let hello = hello::AttachStream { session: self.session, name, clear: false };
         self.dialer.call(self.dialer.address.port, &hello, PATIENCE).await.unwrap().0
     }
 }
@@ -86,8 +82,7 @@ fn file(size: u64) -> Action {
         attributes: Meta { mode: 0o644, ..Meta::default() }.into(),
         size,
         size_now: size,
-        sparse: false,
-        version: 0,
+        ..FileOffer::default()
     })
 }
 

@@ -144,7 +144,7 @@ fn a_frozen_subordinate_holds_back_no_other(backend: &str) {
 
 #[test]
 fn subordinates_in_step_share_one_compression() {
-    let pair = Pair::running("auto", "COMPRESSION_LEVEL=9");
+    let pair = Pair::running("auto", "COMPRESSION_LEVEL=9,SENDER_THREADS=1");
     let _second = with_second_subordinate(&pair, "auto");
     eventually("both have a stream", || {
         pair.master.status()["subordinates"].as_array().unwrap().iter().all(|peer| peer["streams"] == 1)

@@ -4,7 +4,7 @@ use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use pts::config::{Address, SetKey};
+use pts::config::{Address, Senders, SetKey};
 use pts::engine::blocks::{BlockData, BlockWriter, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
 use pts::engine::sink::Sink;
 use pts::engine::source::{Source, Totals};
@@ -91,7 +91,7 @@ async fn send(port: u16, keys: Arc<Keys>, placement: &Placement, input: PipeRead
     tokio::select! {
         () = offer_all(&feed, input) => totals.wire.bytes(),
         ended = driver.run(control, "", &log, |_, finished| feed.note_finished(finished)) => panic!("{}", ended.cause),
-        never = hold_streams(dialer, SESSION, StreamPlan::on_one_port(4), end) => match never {},
+        never = hold_streams(dialer, SESSION, StreamPlan::on_one_port(Senders::Fixed(4)), end) => match never {},
     }
 }
 

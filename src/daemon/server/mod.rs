@@ -135,7 +135,7 @@ impl PeerServer {
     }
 
     async fn attach_stream(&self, caller: Caller, request: AttachStream, responder: Responder<AttachStream>) {
-        let number = request.number;
+        let number = request.name.number;
         let may_be_clear = !self.daemon.config().encryption;
         if let Err(error) = self.switchboard.connect(caller, request, responder, may_be_clear).await
             && error.kind() == ErrorKind::InvalidData

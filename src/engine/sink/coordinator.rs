@@ -22,6 +22,7 @@ use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
 use crate::telemetry::latency::{Latencies, Stage, record};
 use crate::wire::control::{Ended, Halt, Lane, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId};
+use crate::wire::hello::MAX_STREAMS;
 use crate::wire::request::{Answer, Call};
 use crate::wire::{Violation, decode};
 
@@ -192,6 +193,7 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
                 self.new_questions.push((id, call));
             }
             ToSink::Heartbeat => {}
+            ToSink::Streams(count) => _ = self.state.wanted_streams.send_replace(Some(count.clamp(1, MAX_STREAMS))),
             ToSink::Note(note) => on_note(decode(&note)?),
         }
         Ok(())

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::LocalBoxFuture;
+use tokio::sync::watch;
 
 use super::receive::receive_frames;
 use super::shared::SinkState;
@@ -13,6 +14,7 @@ use crate::engine::target::Target;
 use crate::io::IoThread;
 use crate::link::Parked;
 use crate::wire::control::StreamId;
+use crate::wire::hello::StreamName;
 
 /// A sink's state, whatever its target.
 pub(super) trait AnySink {
@@ -25,6 +27,7 @@ pub(super) trait AnySink {
     fn messages_heard(&self) -> u64;
     fn received_bytes(&self) -> u64;
     fn is_idle(&self) -> bool;
+    fn wanted_streams(&self) -> watch::Receiver<Option<u8>>;
 }
 
 impl<T: Target> AnySink for SinkState<T> {
@@ -59,6 +62,10 @@ impl<T: Target> AnySink for SinkState<T> {
     fn is_idle(&self) -> bool {
         self.transfers.lock().is_empty()
     }
+
+    fn wanted_streams(&self) -> watch::Receiver<Option<u8>> {
+        self.wanted_streams.subscribe()
+    }
 }
 
 /// The receiving end of a session. `Sink::new` gives it with the driver that does its work.
@@ -84,10 +91,14 @@ impl Sink {
         self.state.is_idle()
     }
 
+    pub(in crate::engine) fn wanted_streams(&self) -> watch::Receiver<Option<u8>> {
+        self.state.wanted_streams()
+    }
+
     /// Takes frames from `link` until it fails or the session ends, and returns why.
-    pub(in crate::engine) async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
-        match self.receivers.thread_for(number) {
-            Ok(thread) => self.state.clone().receive(thread, id, link).await,
+    pub(in crate::engine) async fn serve_stream(&self, name: StreamName, link: Parked) -> io::Error {
+        match self.receivers.thread_for(name) {
+            Ok(thread) => self.state.clone().receive(thread, name.id, link).await,
             Err(error) => error,
         }
     }

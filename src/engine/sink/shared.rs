@@ -53,6 +53,7 @@ pub(super) struct SinkState<T: Target> {
     /// What the streams that have ended received.
     pub closed_stream_bytes: AtomicU64,
     pub messages_heard: AtomicU64,
+    pub wanted_streams: watch::Sender<Option<u8>>,
 }
 
 impl<T: Target> SinkState<T> {
@@ -67,6 +68,7 @@ impl<T: Target> SinkState<T> {
             streams: Mutex::default(),
             closed_stream_bytes: AtomicU64::new(0),
             messages_heard: AtomicU64::new(0),
+            wanted_streams: watch::Sender::new(None),
         }
     }
 

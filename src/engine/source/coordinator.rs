@@ -12,15 +12,18 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::diagnosis::{Diagnosis, LOOK_EVERY, Observation};
 use super::encode::{COMPRESSING, MethodChoice};
-use super::events::{EventSender, FrameClaim, OpenStream, Question, SourceEvent, Submission};
+use super::events::{EventSender, FrameClaim, Question, SourceEvent, Submission};
 use super::handle::{Source, Totals};
 use super::job::FrameJob;
-use super::pipeline::Pipeline;
+use super::pipeline::{MOST_UNSENT_FRAMES, Pipeline};
 use super::retry::retry;
+use super::shared_frames::FrameShare;
+use super::stream_set::{FramePressure, StreamSet};
 use crate::codec::Method;
 use crate::engine::limits::PROGRESS_EVERY;
 use crate::engine::origin::{Origin, Renewal, Spoil};
-use crate::io::{Backlog, Queue, blocking, is_local, send_state};
+use crate::io::tcp::Backlog;
+use crate::io::{Queue, blocking};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Auto, Finished, Flights, Outbox, Proposed, Suspended};
 use crate::telemetry::TransferLog;
@@ -29,10 +32,13 @@ use crate::wire::frame::Header;
 use crate::wire::one_line;
 use crate::wire::request::Answer;
 
-/// More than a session may have waiting for its senders.
-const FRAME_SLOTS: usize = 128;
+/// All that a session may have waiting for its senders.
+const FRAME_SLOTS: usize = MOST_UNSENT_FRAMES + MOST_UNSENT_URGENT_FRAMES;
 const MOST_UNSENT_URGENT_FRAMES: usize = 2;
 const SAMPLE_EVERY: Duration = Duration::from_millis(3);
+const STREAMS_PER_SAMPLE: usize = 8;
+/// On a shorter link, asking before a file is sent costs less than sending one that the sink has.
+const LEAST_EAGER_ROUND_TRIP: Duration = Duration::from_millis(2);
 const EVENTS_AT_ONCE: usize = 256;
 
 /// The half of a [`Source`] that does the work.
@@ -45,7 +51,8 @@ impl Source {
     pub fn new(pipelines: watch::Receiver<Arc<Pipeline>>, totals: Arc<Totals>) -> (Self, SourceDriver) {
         let (events, inbox) = mpsc::unbounded_channel();
         let frames = Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS)));
-        let source = Self { events: EventSender(events), frames, totals, pipelines };
+        let source =
+            Self { events: EventSender(events), frames, totals, pipelines, wanted_streams: watch::Sender::new(None) };
         (source.clone(), SourceDriver { source, inbox })
     }
 
@@ -61,7 +68,10 @@ struct SourceCoordinator<'a> {
     on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
     outbox: Outbox<Arc<dyn Origin>>,
     flights: Flights<Arc<dyn Origin>>,
-    streams: HashMap<StreamId, OpenStream>,
+    streams: StreamSet,
+    share: FrameShare,
+    /// Small files are sent without waiting to be asked.
+    is_eager: bool,
     /// How many streams this session has added to the totals.
     counted_streams: usize,
     unanswered: HashMap<u64, oneshot::Sender<Result<Answer, String>>>,
@@ -96,7 +106,7 @@ impl SourceDriver {
         let outgoing = Outgoing::default();
         let meter = source.totals.wire.clone();
         let mut pipelines = source.pipelines.clone();
-        let coordinator = RefCell::new(SourceCoordinator::new(source, &outgoing, &mut on_finished));
+        let coordinator = RefCell::new(SourceCoordinator::new(source, &control, &outgoing, &mut on_finished));
         // Planning waits until all that arrived together is handled, so that small files share frames.
         let heard = Notify::new();
         let conversation = converse(control, meter.clone(), &outgoing, |message| {
@@ -145,14 +155,23 @@ impl Drop for SourceCoordinator<'_> {
 }
 
 impl<'a> SourceCoordinator<'a> {
-    fn new(source: Source, outgoing: &'a Outgoing, on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>)) -> Self {
+    fn new(
+        source: Source,
+        control: &Link,
+        outgoing: &'a Outgoing,
+        on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
+    ) -> Self {
+        let share = FrameShare::new(source.pipelines.borrow().shared.clone());
         Self {
             source,
+            share,
+            // A tunnel's round trip is unknown, and ssh is seldom used for a short one.
+            is_eager: control.round_trip().is_none_or(|round_trip| round_trip >= LEAST_EAGER_ROUND_TRIP),
             outgoing,
             on_finished,
             outbox: Outbox::default(),
             flights: Flights::default(),
-            streams: HashMap::new(),
+            streams: StreamSet::default(),
             counted_streams: 0,
             unanswered: HashMap::new(),
             unasked: VecDeque::new(),
@@ -169,7 +188,10 @@ impl<'a> SourceCoordinator<'a> {
     fn hear(&mut self, message: ToSource) -> io::Result<()> {
         match message {
             ToSource::Want(want) => self.outbox.want(want)?,
-            ToSource::Received(frame) => self.flights.received(&mut self.outbox, frame),
+            ToSource::Received(frame) => {
+                self.flights.received(&mut self.outbox, frame, self.streams.round_trip(), Instant::now());
+                self.source.totals.needed_window_bytes.store(self.flights.window().needed_bytes(), Relaxed);
+            }
             ToSource::Redo { lane, number } => {
                 let suspended = self.outbox.suspend(lane, number);
                 self.start_retry(suspended, Spoil::Changed);
@@ -203,10 +225,7 @@ impl<'a> SourceCoordinator<'a> {
 
     fn close_dark_streams(&mut self, delivered: &[(StreamId, u64)]) {
         for id in self.flights.dark_streams(delivered, Instant::now()) {
-            // In a tunnel, another stream would only queue behind this one.
-            if self.streams.get(&id).is_some_and(|stream| !is_local(&stream.socket)) {
-                self.streams.remove(&id);
-            }
+            self.streams.close_dark(id);
         }
     }
 
@@ -215,14 +234,10 @@ impl<'a> SourceCoordinator<'a> {
             SourceEvent::Submit(lane, submissions) => self.offer(lane, submissions),
             SourceEvent::Tell(note) => self.outgoing.push(&ToSink::Note(note)),
             SourceEvent::Ask(question) => self.unasked.push_back(question),
-            SourceEvent::StreamUp(id, stream) => {
-                self.streams.insert(id, stream);
-                self.count_streams();
-            }
+            SourceEvent::StreamUp(stream) => self.streams.insert(stream, Instant::now()),
             SourceEvent::StreamDown(id) => {
-                self.streams.remove(&id);
+                self.streams.remove(id);
                 self.flights.stream_ended(id);
-                self.count_streams();
             }
             SourceEvent::Taken(frame, stream) => self.flights.taken(frame, stream),
             SourceEvent::Dropped(frame) => self.flights.dropped(frame),
@@ -244,7 +259,10 @@ impl<'a> SourceCoordinator<'a> {
         }
     }
 
-    fn offer(&mut self, lane: Lane, submissions: Vec<Submission>) {
+    fn offer(&mut self, lane: Lane, mut submissions: Vec<Submission>) {
+        if self.is_eager {
+            self.outbox.choose_eager(lane, submissions.iter_mut().map(|submission| &mut submission.op));
+        }
         let push = |Submission { op, origin, fault, holds_lane }| {
             self.outbox.push(lane, Proposed { op, origin, fault, holds_lane })
         };
@@ -262,8 +280,13 @@ impl<'a> SourceCoordinator<'a> {
         }
     }
 
+    /// Tells the dialling end, and the status, how many streams there should be and are.
     fn count_streams(&mut self) {
-        let count = self.streams.values().filter(|stream| !stream.is_express).count();
+        if let Some(count) = self.streams.poll_wanted_open(Instant::now()) {
+            self.source.wanted_streams.send_replace(Some(count));
+            self.outgoing.push(&ToSink::Streams(count));
+        }
+        let count = self.streams.active_count();
         self.source.totals.streams.fetch_add(count.wrapping_sub(self.counted_streams), Relaxed);
         self.counted_streams = count;
     }
@@ -285,13 +308,14 @@ impl<'a> SourceCoordinator<'a> {
             self.unanswered.insert(self.last_question, answer);
             self.outgoing.push(&ToSink::Ask { id: self.last_question, call });
         }
+        self.count_streams();
         let pipeline = self.source.pipelines.borrow().clone();
         if !pipeline.streams.express {
             // PRIORITY was cleared, and its stream closed, with frames still waiting for that stream.
             while self.source.frames[Lane::Urgent].try_pop().is_some() {}
         }
         self.start_frames(&pipeline, Lane::Urgent, MOST_UNSENT_URGENT_FRAMES);
-        self.start_frames(&pipeline, Lane::Ordered, pipeline.most_unsent_frames());
+        self.start_frames(&pipeline, Lane::Ordered, pipeline.most_unsent_frames(self.counted_streams));
         self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
     }
 
@@ -301,14 +325,15 @@ impl<'a> SourceCoordinator<'a> {
         let to_senders = &self.source.frames[if is_express { Lane::Urgent } else { Lane::Ordered }];
         // An express frame is packed by its sender, so that it never waits behind bulk data.
         let first_stop = if is_express { to_senders } else { pipeline.compressor_jobs().unwrap_or(to_senders) };
-        while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, now) {
+        let shared_length = |piece: &_| self.share.frame_length_from(piece);
+        while let Some(planned) = self.flights.next(&mut self.outbox, lane, most_unsent, &shared_length, now) {
             let method = if planned.is_plain { Some(Method::STORED) } else { pipeline.method };
             let job = FrameJob {
                 claim: FrameClaim::new(planned.id, self.source.events.clone()),
+                shared: self.share.cell_for(&planned.pieces, method, now),
                 pieces: planned.pieces,
                 choice: method.map_or_else(|| MethodChoice::Auto(self.auto.clone()), MethodChoice::Fixed),
                 is_plain: planned.is_plain,
-                recent: pipeline.recent.clone(),
                 packed: None,
                 onward: Arc::downgrade(to_senders),
                 queued_at: now,
@@ -319,38 +344,34 @@ impl<'a> SourceCoordinator<'a> {
         }
     }
 
-    /// When `AUTO` next needs to know what holds the frames back.
+    /// When the controllers next need to know what holds the frames back. Many streams are asked less often.
     fn next_sample(&self) -> Option<Instant> {
-        let is_auto = self.source.pipelines.borrow().method.is_none();
-        (is_auto && self.flights.is_busy() && !self.streams.is_empty()).then_some(self.last_sample + SAMPLE_EVERY)
+        let gap = SAMPLE_EVERY * self.streams.active_count().div_ceil(STREAMS_PER_SAMPLE).max(1) as u32;
+        (self.flights.is_busy() && !self.streams.is_empty()).then_some(self.last_sample + gap)
     }
 
-    /// Tells `AUTO` whether the link is busy, how many frames wait for it, and what it delivers.
+    /// Tells the controllers whether the link is busy, how many frames wait for it, and what it delivers.
     fn sample(&mut self) {
         let now = Instant::now();
         let meter = &self.source.totals.wire;
         let wire_bytes = meter.bytes();
         let sent_bytes = wire_bytes - std::mem::replace(&mut self.sampled_bytes, wire_bytes);
-        let mut worst = Backlog::None;
-        let mut delivered_bytes = 0.0;
-        for stream in self.streams.values_mut().filter(|stream| !stream.is_express) {
-            let state = send_state(&stream.socket);
-            worst = worst.max(state.backlog);
-            delivered_bytes += match state.acknowledged_bytes {
-                Some(acked) => acked.wrapping_sub(std::mem::replace(&mut stream.acked_bytes, acked)) as f32,
-                // A tunnel's socket has no acknowledgements.
-                None => sent_bytes as f32,
-            };
-        }
-        let gap = now - std::mem::replace(&mut self.last_sample, now);
-        if gap > HEARTBEAT {
-            return self.auto.lock().resume();
-        }
+        let took = Some(now - std::mem::replace(&mut self.last_sample, now)).filter(|took| *took <= HEARTBEAT);
+        let queued_frames = self.source.frames[Lane::Ordered].waiting();
+        let pressure = FramePressure { has_queued_frames: queued_frames > 0, is_limited: meter.is_limiting(now) };
+        let link = self.streams.sample(took, &pressure, now);
+        let Some(took) = took else { return self.auto.lock().resume() };
+
         let pipeline = self.source.pipelines.borrow();
-        let link_is_busy = worst == Backlog::Link || meter.is_limiting(now);
-        let fullness = self.source.frames[Lane::Ordered].waiting() as f32 / pipeline.most_queued_frames() as f32;
-        let rate_per_core = delivered_bytes / gap.as_secs_f32() / pipeline.compressing_cores() as f32;
-        self.auto.lock().observe(link_is_busy, fullness, rate_per_core);
+        let link_is_busy = link.backlog == Backlog::Link || pressure.is_limited;
+        // Sockets can hold a whole window of frames that shrank well. The compressors then wait, as for a full queue.
+        let fullness = if link_is_busy && self.flights.is_window_full() {
+            1.0
+        } else {
+            queued_frames as f32 / pipeline.most_queued_frames() as f32
+        };
+        let rate = link.delivered_bytes.unwrap_or(sent_bytes) as f32 / took.as_secs_f32();
+        self.auto.lock().observe(link_is_busy, fullness, rate / pipeline.compressing_cores() as f32);
     }
 
     fn next_look(&self) -> Option<Instant> {
@@ -362,12 +383,7 @@ impl<'a> SourceCoordinator<'a> {
         let packing = self.flights.packing_count();
         let observation = Observation {
             is_limited: self.source.totals.wire.is_limiting(now),
-            backlog: self
-                .streams
-                .values()
-                .map(|stream| send_state(&stream.socket).backlog)
-                .max()
-                .unwrap_or(Backlog::None),
+            backlog: self.streams.backlog(),
             queued: self.source.frames[Lane::Ordered].waiting(),
             sending: self.flights.unsent_count() - packing,
             packing,
@@ -382,6 +398,8 @@ impl<'a> SourceCoordinator<'a> {
         self.outgoing.push(&ToSink::Heartbeat);
         let method = self.source.pipelines.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice());
         *self.source.totals.method.lock() = Some(method);
+        *self.source.totals.path.lock() = self.streams.take_path();
+        self.share.expire(Instant::now());
         *self.source.totals.bottleneck.lock() = self.diagnosis.take_bottleneck();
         if self.last_progress_line.elapsed() >= PROGRESS_EVERY {
             self.log_progress(peer, log);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::io::Backlog;
+use crate::io::tcp::Backlog;
 use crate::telemetry::Bottleneck;
 use crate::telemetry::latency::{Stage, Summaries};
 

@@ -1,10 +1,10 @@
 //! What other threads tell a source's coordinator.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::stream_set::OpenStream;
 use crate::engine::origin::{Origin, Renewal, Spoil};
 use crate::wire::control::{FrameId, Halt, Lane, Op, StreamId, TransferId};
 use crate::wire::frame::Header;
@@ -45,22 +45,12 @@ pub(super) struct Question {
     pub answer: oneshot::Sender<Result<Answer, String>>,
 }
 
-pub(super) struct OpenStream {
-    /// The stream carries the urgent lane.
-    pub is_express: bool,
-    pub socket: Arc<OwnedFd>,
-    /// What the peer's TCP had acknowledged at the last sample.
-    pub acked_bytes: u32,
-    /// Dropping this closes the stream.
-    pub _keep_open: oneshot::Sender<()>,
-}
-
 pub(super) enum SourceEvent {
     Submit(Lane, Vec<Submission>),
     Ask(Question),
     /// An encoded note for the sink's owner.
     Tell(Vec<u8>),
-    StreamUp(StreamId, OpenStream),
+    StreamUp(OpenStream),
     StreamDown(StreamId),
     Taken(FrameId, StreamId),
     Sent(StreamId, Header),

@@ -3,24 +3,26 @@
 use std::io;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{oneshot, watch};
 
-use super::events::{EventSender, OpenStream, Question, SourceEvent, Submission};
+use super::events::{EventSender, Question, SourceEvent, Submission};
 use super::job::FrameJob;
 use super::pipeline::Pipeline;
 use super::send::StreamSender;
+use super::stream_set::OpenStream;
 use crate::codec::Method;
 use crate::io::Queue;
 use crate::link::{Meter, Parked};
-use crate::telemetry::Bottleneck;
 use crate::telemetry::latency::Summaries;
-use crate::wire::control::{Lane, StreamId};
+use crate::telemetry::{Bottleneck, PathFigures};
+use crate::wire::control::Lane;
 use crate::wire::encode;
+use crate::wire::hello::StreamName;
 use crate::wire::request::{Answer, Call, Request};
 
 /// Figures for one peer. They outlive its sessions, and sessions that share them share one bandwidth limit.
@@ -31,7 +33,10 @@ pub struct Totals {
     pub raw_bytes: AtomicU64,
     /// Bytes of unfinished operations that the sink already holds.
     pub settled_bytes: AtomicU64,
+    /// The streams that take bulk data.
     pub streams: AtomicUsize,
+    pub path: Mutex<Option<PathFigures>>,
+    pub(super) needed_window_bytes: AtomicU64,
     /// How the latest frame was compressed.
     pub method: Mutex<Option<Method>>,
     pub bottleneck: Mutex<Option<Bottleneck>>,
@@ -77,6 +82,7 @@ pub struct Source {
     pub(super) frames: [Arc<Queue<FrameJob>>; 2],
     pub(super) totals: Arc<Totals>,
     pub(super) pipelines: watch::Receiver<Arc<Pipeline>>,
+    pub(super) wanted_streams: watch::Sender<Option<u8>>,
 }
 
 impl Source {
@@ -101,18 +107,28 @@ impl Source {
         self.events.0.is_closed()
     }
 
+    pub(in crate::engine) fn wanted_streams(&self) -> watch::Receiver<Option<u8>> {
+        self.wanted_streams.subscribe()
+    }
+
+    /// How much has to be under way to keep the link at its rate, before compression.
+    pub fn needed_window_bytes(&self) -> u64 {
+        self.totals.needed_window_bytes.load(Relaxed)
+    }
+
     /// Sends frames over `link` until it fails, and returns why.
-    pub(in crate::engine) async fn serve_stream(&self, number: u8, id: StreamId, link: Parked) -> io::Error {
-        let thread = self.pipelines.borrow().sender_for(number);
-        let is_express = number == 0;
-        let (_keep_open, closed) = oneshot::channel();
-        let stream = OpenStream { is_express, socket: link.socket(), acked_bytes: 0, _keep_open };
-        self.events.send(SourceEvent::StreamUp(id, stream));
+    pub(in crate::engine) async fn serve_stream(&self, name: StreamName, link: Parked) -> io::Error {
+        let thread = self.pipelines.borrow().sender_for(name.number);
+        let (keep_open, closed) = oneshot::channel();
+        let (gate, may_send) = watch::channel(name.is_express());
+        self.events.send(SourceEvent::StreamUp(OpenStream::new(name, link.socket(), gate, keep_open)));
         let sender = StreamSender {
-            stream: id,
-            frames: self.frames[if is_express { Lane::Urgent } else { Lane::Ordered }].clone(),
+            stream: name.id,
+            frames: self.frames[if name.is_express() { Lane::Urgent } else { Lane::Ordered }].clone(),
             events: self.events.clone(),
             packs_too: self.pipelines.borrow().compressor_jobs().is_none(),
+            may_send,
+            awaits_reply: link.awaits_reply,
         };
         let meter = self.totals.wire.clone();
         let sending = thread.run(async move || Ok(sender.run(link.resume(meter)?).await));

@@ -1,17 +1,14 @@
 //! One frame on its way to a stream: read, hashed and compressed, unless another session has done that.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
-
 use super::encode::{MethodChoice, encode_for_the_wire, encode_to_keep};
 use super::events::FrameClaim;
 use super::read::{RawPieces, read};
-use crate::codec::{Codec, Method};
+use crate::codec::Codec;
 use crate::engine::origin::{FrameCell, OriginPiece, Packed, Payload, Permission, Sharing, Spoil};
 use crate::io::{Buffer, Queue, blocking};
 use crate::session::Treatment;
@@ -19,52 +16,19 @@ use crate::telemetry::latency::{Stage, record};
 use crate::wire::frame::Content;
 use crate::wire::hash;
 
-/// How far apart, in frames, two subordinates may be and still share the work.
-const RECENT_FRAMES: usize = 32;
-
 pub(super) struct FrameJob {
     pub claim: FrameClaim,
     pub pieces: Vec<OriginPiece>,
     pub choice: MethodChoice,
     /// The sink could not decode this frame, so it goes uncompressed and unshared.
     pub is_plain: bool,
-    pub recent: Option<Arc<RecentFrames>>,
+    /// Where other sessions find this frame, or have left it.
+    pub shared: Option<Arc<FrameCell>>,
     /// A sender that finds this empty does the work itself.
     pub packed: Option<Arc<Packed>>,
     /// The session's ring to its senders.
     pub onward: Weak<Queue<FrameJob>>,
     pub queued_at: Instant,
-}
-
-#[derive(PartialEq)]
-struct PieceKey {
-    origin: u64,
-    range: Range<u64>,
-    treatment: Treatment,
-}
-
-#[derive(PartialEq)]
-struct FrameKey {
-    /// `None` for `AUTO`.
-    method: Option<Method>,
-    pieces: Vec<PieceKey>,
-}
-
-/// The latest frames, so that subordinates in step cost one read and one compression.
-#[derive(Default)]
-pub(super) struct RecentFrames(Mutex<VecDeque<(FrameKey, Arc<FrameCell>)>>);
-
-impl RecentFrames {
-    fn cell(&self, key: FrameKey) -> Arc<FrameCell> {
-        let mut recent = self.0.lock();
-        if let Some((_, cell)) = recent.iter().find(|(other, _)| *other == key) {
-            return cell.clone();
-        }
-        recent.truncate(RECENT_FRAMES - 1);
-        let cell = Arc::<FrameCell>::default();
-        recent.push_front((key, cell.clone()));
-        cell
-    }
 }
 
 /// Pieces that were read and hashed. The bytes to send lie together at the start of the buffer.
@@ -127,23 +91,10 @@ impl FrameJob {
     }
 
     async fn pack_or_share(&self) -> Arc<Packed> {
-        let Some(cell) = self.recent_cell() else { return self.pack_alone().await };
+        let Some(cell) = &self.shared else { return self.pack_alone().await };
         let packed = cell.packed.get_or_init(|| self.pack_alone()).await.clone();
         // A failure is not shared, because the next attempt may succeed.
         if packed.contents.iter().all(Result::is_ok) { packed } else { self.pack_alone().await }
-    }
-
-    fn recent_cell(&self) -> Option<Arc<FrameCell>> {
-        let recent = self.recent.as_ref()?;
-        let key = |piece: &OriginPiece| match piece.origin.sharing() {
-            Sharing::Recent(origin) => {
-                Some(PieceKey { origin, range: piece.range.clone(), treatment: piece.treatment })
-            }
-            Sharing::Never | Sharing::Kept(_) => None,
-        };
-        let pieces = self.pieces.iter().map(key).collect::<Option<_>>()?;
-        let method = if let MethodChoice::Fixed(method) = self.choice { Some(method) } else { None };
-        Some(recent.cell(FrameKey { method, pieces }))
     }
 
     fn kept_cell(&self) -> Option<&FrameCell> {
@@ -221,7 +172,7 @@ pub(super) async fn compress(jobs: Arc<Queue<FrameJob>>) {
     loop {
         let job = jobs.pop().await;
         record(Stage::ReadQueue, job.queued_at.elapsed());
-        if job.kept_cell().is_some_and(|cell| cell.is_claimed.swap(true, Relaxed)) {
+        if job.kept_cell().or(job.shared.as_deref()).is_some_and(|cell| cell.is_claimed.swap(true, Relaxed)) {
             // Waiting here for another thread's work would leave this core idle.
             tokio::task::spawn_local(job.pack_and_pass_on());
         } else {

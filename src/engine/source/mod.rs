@@ -12,6 +12,8 @@ mod pipeline;
 mod read;
 mod retry;
 mod send;
+mod shared_frames;
+mod stream_set;
 
 pub use coordinator::SourceDriver;
 pub use events::Submission;

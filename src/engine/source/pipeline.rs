@@ -4,28 +4,26 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::job::{FrameJob, RecentFrames, compress};
+use super::job::{FrameJob, compress};
+use super::shared_frames::SharedFrames;
 use crate::codec::{Codec, Method};
-use crate::config::{CodecChoice, Config, Level};
-use crate::engine::placement::Placement;
+use crate::config::{CodecChoice, Config, Level, Senders};
+use crate::engine::placement::{Placement, auto_stream_threads, usable_cores};
 use crate::io::{IoThread, Queue, cores};
 
 /// More than all sessions together may have waiting for a compressor.
-const JOB_SLOTS: usize = 4096;
+const JOB_SLOTS: usize = 16_384;
 /// With two tasks, one's read overlaps the other's compression.
 const TASKS_PER_COMPRESSOR: usize = 2;
-/// Each unsent frame holds a chunk buffer.
-const MOST_UNSENT_FRAMES: usize = 96;
-/// More streams than this gain nothing below 100 Gbit/s.
-const MOST_DEFAULT_SENDERS: usize = 16;
+/// Each unsent frame holds a chunk buffer. Only a host with 64 compressors gets this far.
+pub(super) const MOST_UNSENT_FRAMES: usize = 384;
 
 /// The defaults of a copy and of the pool's transfers: `AUTO`, and threads that fit this machine.
 pub fn one_shot_config() -> Config {
-    let cores = std::thread::available_parallelism().map_or(cores::allowed().len(), Into::into).clamp(1, 64);
     Config {
         compression_level: Level::Auto,
-        compression_threads: cores as u8,
-        sender_threads: cores.div_ceil(2).clamp(2, MOST_DEFAULT_SENDERS) as u8,
+        compression_threads: usable_cores() as u8,
+        sender_threads: Senders::Auto,
         ..Config::default()
     }
 }
@@ -60,7 +58,7 @@ impl SendingThreads {
 /// The streams that each session should have.
 #[derive(Clone, Copy, PartialEq)]
 pub struct StreamPlan {
-    pub count: u8,
+    pub count: Senders,
     /// Whether stream n goes to `PORT`+n.
     pub own_ports: bool,
     /// Whether to add stream 0, for the urgent lane.
@@ -70,7 +68,7 @@ pub struct StreamPlan {
 
 impl StreamPlan {
     /// So many encrypted streams, all to `PORT`.
-    pub fn on_one_port(count: u8) -> Self {
+    pub fn on_one_port(count: Senders) -> Self {
         Self { count, own_ports: false, express: false, clear: false }
     }
 }
@@ -98,7 +96,7 @@ pub struct Pipeline {
     pub streams: StreamPlan,
     /// For each peer, in bytes a second.
     pub bandwidth_limit: Option<u64>,
-    pub(super) recent: Option<Arc<RecentFrames>>,
+    pub(super) shared: Arc<SharedFrames>,
     threads: Arc<SendingThreads>,
 }
 
@@ -106,7 +104,10 @@ impl Pipeline {
     /// Takes over the threads of `previous` if they are the ones needed.
     pub fn new(config: &Config, placement: &Placement, previous: Option<&Self>) -> Result<Self> {
         let compressor_count = if config.is_single_threaded() { 0 } else { config.compression_threads.into() };
-        let sender_count = config.sender_threads.into();
+        let sender_count = usize::from(match config.sender_threads {
+            Senders::Fixed(count) => count,
+            Senders::Auto => auto_stream_threads(),
+        });
         let threads = match previous {
             Some(old) if old.threads.fit(placement, compressor_count, sender_count) => old.threads.clone(),
             _ => SendingThreads::start(placement, compressor_count, sender_count)
@@ -119,12 +120,12 @@ impl Pipeline {
             method: fixed_method(config),
             streams: StreamPlan {
                 count: config.sender_threads,
-                own_ports: !config.is_single_threaded(),
+                own_ports: !config.is_single_threaded() && config.sender_threads != Senders::Auto,
                 express: !config.priority.is_empty(),
                 clear: !config.encryption,
             },
             bandwidth_limit: config.bandwidth_limit,
-            recent: (config.subordinates.len() > 1).then(Arc::default),
+            shared: previous.map(|old| old.shared.clone()).unwrap_or_default(),
             threads,
         })
     }
@@ -147,19 +148,22 @@ impl Pipeline {
         self.running_compressors().max(1)
     }
 
-    /// Enough for every task that can run to have a frame in hand and another ready for it. More
-    /// would only push frames out of the cache.
-    pub(super) fn most_unsent_frames(&self) -> usize {
-        let tasks = TASKS_PER_COMPRESSOR * self.running_compressors() + self.threads.senders.len();
-        (2 * tasks).min(MOST_UNSENT_FRAMES)
-    }
-
-    /// The most unsent frames that can be waiting while every sender is busy.
+    /// How many frames may wait for a sender while every compressor and every stream has its own.
+    /// More would only push frames out of the cache.
     pub(super) fn most_queued_frames(&self) -> usize {
-        self.most_unsent_frames() - self.threads.senders.len()
+        self.packing_tasks() + self.threads.senders.len()
     }
 
-    /// Sender n serves stream n of every peer, and the first also serves stream 0.
+    fn packing_tasks(&self) -> usize {
+        TASKS_PER_COMPRESSOR * self.running_compressors()
+    }
+
+    pub(super) fn most_unsent_frames(&self, stream_count: usize) -> usize {
+        let in_hand = self.packing_tasks() + stream_count.max(self.threads.senders.len());
+        (in_hand + self.most_queued_frames()).min(MOST_UNSENT_FRAMES)
+    }
+
+    /// Sender n serves stream n of every peer. The first also serves stream 0, and `AUTO`'s further streams go round.
     pub(super) fn sender_for(&self, stream: u8) -> Arc<IoThread> {
         let senders = &self.threads.senders;
         senders[usize::from(stream.saturating_sub(1)) % senders.len()].clone()

@@ -5,14 +5,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::watch;
+
 use super::events::{EventSender, SourceEvent};
 use super::job::FrameJob;
 use crate::engine::origin::Packed;
 use crate::io::Queue;
-use crate::link::Link;
+use crate::link::{Link, hear_reply};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::StreamId;
 use crate::wire::frame::{Extent, Header};
+use crate::wire::hello::AttachStream;
 
 /// One stream's task. Dropping it reports the stream's end, after all else that the task reported.
 pub(super) struct StreamSender {
@@ -21,6 +24,10 @@ pub(super) struct StreamSender {
     pub events: EventSender,
     /// There are no compressors, so the sender packs its own frames.
     pub packs_too: bool,
+    /// False while the coordinator has no use for this stream.
+    pub may_send: watch::Receiver<bool>,
+    /// The peer has yet to accept the stream.
+    pub awaits_reply: bool,
 }
 
 impl Drop for StreamSender {
@@ -36,12 +43,34 @@ impl StreamSender {
             async { if self.packs_too { self.pack_while_sending(&link).await } else { self.send_packed(&link).await } };
         tokio::select! {
             Err(error) = sending => error,
-            error = link.closed() => error,
+            error = self.closed(&link) => error,
         }
     }
 
+    async fn closed(&self, link: &Link) -> io::Error {
+        if self.awaits_reply
+            && let Err(refusal) = hear_reply::<AttachStream>(link).await
+        {
+            return refusal;
+        }
+        link.closed().await
+    }
+
+    async fn next_job(&self) -> FrameJob {
+        let mut may_send = self.may_send.clone();
+        // The gate is dropped only when the stream is being closed.
+        while may_send.wait_for(|is_open| *is_open).await.is_ok() {
+            tokio::select! {
+                biased;
+                job = self.frames.pop() => return job,
+                _ = may_send.changed() => {}
+            }
+        }
+        std::future::pending().await
+    }
+
     async fn next_frame(&self) -> (FrameJob, Arc<Packed>) {
-        let mut job = self.frames.pop().await;
+        let mut job = self.next_job().await;
         record(Stage::Queue, job.queued_at.elapsed());
         let packed = match job.packed.take() {
             Some(packed) => packed,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::destination::{Destination, InheritanceCache};
+use super::prepare::sight_old;
 use super::state::{Basis, FileAttempt};
 use crate::store::attributes::{self, Inheritance, Shortfalls};
 use crate::store::{Doing, Error, Result, Unsynced, content, stat_of};
@@ -47,7 +48,13 @@ pub(super) fn assemble_and_sync(
         if let Some(fault) = incoming.fault() {
             return Err(fault.clone());
         }
-        let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis()) else { return Ok(None) };
+        let Action::File(offer) = &incoming.offer.op.action else { return Ok(None) };
+        let basis = match incoming.basis() {
+            Some(basis) => basis,
+            // An eager file came unasked, so nobody has looked at its path yet.
+            None if offer.is_eager => sight_old(destination, incoming, offer)?.basis,
+            None => return Ok(None),
+        };
         let assembly = assemble(destination, &mut inheritance, incoming, offer, basis)?;
         if let (Assembly::Replace(_), Some(staged)) = (&assembly, incoming.staged()) {
             unsynced.add_file(&incoming.offer.op.path, staged.file.clone());

@@ -30,12 +30,18 @@ pub(super) fn prepare(destination: &Destination, batch: &[Arc<FileAttempt>], wan
     }
 }
 
-fn answer(
-    destination: &Destination,
-    incoming: &Arc<FileAttempt>,
-    offer: &FileOffer,
-    wants: &mut dyn Wants<FileState>,
-) -> Result<()> {
+/// What is at the path of an offered file.
+pub(super) struct OldSighting {
+    pub basis: Basis,
+    /// `None` unless a readable file is there.
+    file: Option<File>,
+    size: u64,
+    /// The file is known to be the offered one, without being read.
+    is_current: bool,
+}
+
+/// Finds the attempt's basis.
+pub(super) fn sight_old(destination: &Destination, incoming: &FileAttempt, offer: &FileOffer) -> Result<OldSighting> {
     let op = &incoming.offer.op;
     destination.guard.check_path(&op.path)?;
     let mut old = destination.tree.stat(&op.path)?;
@@ -51,12 +57,26 @@ fn answer(
     // An offer that is replayed must not cut off what later appends had added.
     let size = old_size.clamp(offer.size, offer.size_now);
     let basis = *incoming.state.basis.get_or_init(|| Basis { old, size });
-
-    if let (Some(old), Some(_)) = (old, &old_file)
-        && old_size == size
-        && destination.guard.holds_already(op, offer, &old)?
-    {
+    let is_current = match old {
+        Some(old) if old_file.is_some() && old_size == size => destination.guard.holds_already(op, offer, &old)?,
+        _ => false,
+    };
+    if is_current {
         incoming.state.progress.lock().reused.extend((size > 0).then_some(0..size));
+    }
+    Ok(OldSighting { basis, file: old_file, size: old_size, is_current })
+}
+
+fn answer(
+    destination: &Destination,
+    incoming: &Arc<FileAttempt>,
+    offer: &FileOffer,
+    wants: &mut dyn Wants<FileState>,
+) -> Result<()> {
+    let op = &incoming.offer.op;
+    let OldSighting { basis, file: old_file, size: old_size, is_current } = sight_old(destination, incoming, offer)?;
+    let Basis { old, size } = basis;
+    if is_current {
         wants.push(
             incoming,
             Want { transfer: incoming.offer.transfer, from: size, size, spans: Vec::new(), last: true },

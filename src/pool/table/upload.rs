@@ -31,7 +31,7 @@ use crate::wire::control::Block;
 /// Most of these only wait for a round trip or a sync.
 const SEGMENTS_AT_ONCE: usize = 64;
 /// Each block may hold a compressed frame until its slowest holder has it, so this bounds a put's memory.
-const MOST_UNWRITTEN_BLOCKS: usize = 128;
+const MOST_UNWRITTEN_BLOCKS: usize = 256;
 /// A worker writes different segments at the same time, and each one block by block.
 const READERS_PER_WORKER: usize = 2;
 const FETCHES_AT_ONCE: usize = 8;

@@ -14,6 +14,7 @@ use tokio::sync::SetOnce;
 use super::assigned::AssignedWriter;
 use super::messages::{COPIES_AT_ONCE, CopyForm, CopySent, SendCopies, SendFault, WantedCopy, sequence_name};
 use super::stall::{TRANSFER_SILENCE_LIMIT, until_stuck};
+use crate::config::Senders;
 use crate::engine::blocks::{BlockWriter, Blocks, MOST_OUTSTANDING_BLOCKS};
 use crate::engine::sink::Sink;
 use crate::engine::source::Ended;
@@ -25,10 +26,11 @@ use crate::pool::world::World;
 use crate::wire::one_line;
 
 const MOST_SESSIONS: usize = 16;
-/// All sessions of a pull together have about so many blocks outstanding, which bounds its memory.
-const OUTSTANDING_BLOCKS: usize = 96;
+/// All sessions of a pull together have at most about so many blocks outstanding, which bounds its memory.
+/// On a short link they use a quarter of that.
+const OUTSTANDING_BLOCKS: usize = 384;
 /// The window of a session that starts while others have all the blocks.
-const LEAST_WINDOW: usize = 2;
+const LEAST_WINDOW: usize = 8;
 
 /// Takes the sequences of a pull. A sequence starts again from 0 if its holder fails.
 pub trait SegmentWriter: BlockWriter {
@@ -48,7 +50,7 @@ pub trait SegmentWriter: BlockWriter {
 pub struct Puller<'a> {
     pub net: &'a Net,
     pub receivers: &'a Arc<Receivers>,
-    pub stream_count: u8,
+    pub stream_count: Senders,
     /// For all holders together, which are then read one after another.
     pub bytes_per_second: Option<u64>,
     /// This worker's name, if the pull is for a move.

@@ -17,8 +17,8 @@ use super::gather::gather;
 use super::intake::Intake;
 use super::shelf::{Memo, REMEMBERED_DROPS, Shelf};
 use super::spool::{CopyReader, free_bytes};
-use crate::config::{random, write_atomically};
-use crate::engine::{Receivers, one_shot_config};
+use crate::config::{Senders, random, write_atomically};
+use crate::engine::Receivers;
 use crate::io::{blocking, sys};
 use crate::link::HEARTBEAT;
 use crate::pool::format::worker::{Epoch, Identity, PoolDescription};
@@ -321,7 +321,7 @@ impl Shelf for Disk {
         let puller = Puller {
             net,
             receivers: &self.receivers,
-            stream_count: one_shot_config().sender_threads,
+            stream_count: Senders::Auto,
             bytes_per_second,
             mover: Some(&self.name),
             on_progress,
@@ -412,7 +412,7 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::engine::Placement;
+    use crate::engine::{Placement, one_shot_config};
 
     #[tokio::test]
     async fn a_change_waits_for_one_whose_caller_has_gone() {

@@ -169,9 +169,9 @@ impl PoolServer {
         let mut pipeline = match self.pipeline.get() {
             Some(pipeline) => pipeline.clone(),
             None => {
-                // These compressors mostly read and hash, so as many as there are senders will do.
+                // These compressors mostly read and hash, so half as many as there are cores will do.
                 let defaults = one_shot_config();
-                let config = Config { compression_threads: defaults.sender_threads, ..defaults };
+                let config = Config { compression_threads: (defaults.compression_threads / 2).max(2), ..defaults };
                 let started = Pipeline::new(&config, &self.placement, None)?;
                 self.pipeline.get_or_init(|| started).clone()
             }

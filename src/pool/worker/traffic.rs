@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::source::Totals;
-use crate::telemetry::{Bottleneck, Rate};
+use crate::telemetry::{Bottleneck, PathFigures, Rate};
 
 /// A rebalance is many short sessions, and its figures should run on across the gaps between them.
 const SHOWN_AFTER_END: Duration = Duration::from_secs(5);
@@ -26,6 +26,7 @@ pub struct TransferStatus {
     /// A worker's name for a move, and an address for a get.
     pub to: String,
     pub streams: usize,
+    pub path: Option<PathFigures>,
     pub raw_bytes: u64,
     pub wire_bytes: u64,
     pub wire_bytes_per_second: u64,
@@ -78,6 +79,7 @@ impl Traffic {
             kind: *kind,
             to: to.clone(),
             streams: totals.streams.load(Relaxed),
+            path: totals.path.lock().clone(),
             raw_bytes: totals.raw_bytes.load(Relaxed),
             wire_bytes: totals.wire.bytes(),
             wire_bytes_per_second: rate.per_second(Instant::now(), totals.wire.bytes()),

@@ -15,7 +15,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
-use crate::io::send_state;
+use crate::io::tcp::TcpState;
 
 /// The time that each of a member's addresses gets.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
@@ -66,7 +66,7 @@ impl Watchdog {
     /// Sent bytes count once they are acknowledged, because a long request is still leaving the socket while its
     /// response is awaited. The count wraps around.
     fn moved_bytes(&self) -> u32 {
-        let acknowledged_bytes = send_state(&self.socket).acknowledged_bytes;
+        let acknowledged_bytes = TcpState::of(&self.socket).map(|state| state.counts.acknowledged_bytes);
         self.received_bytes.load(Relaxed).wrapping_add(acknowledged_bytes.unwrap_or(0))
     }
 

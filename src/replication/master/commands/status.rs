@@ -10,8 +10,8 @@ use crate::replication::master::decisions::delivery::DeliveryState;
 use crate::replication::master::decisions::index::{JournalEntry, ReadIndex};
 use crate::replication::master::peer::PeerHandle;
 use crate::replication::master::shared::Master;
-use crate::telemetry::Bottleneck;
 use crate::telemetry::latency::Summaries;
+use crate::telemetry::{Bottleneck, PathFigures};
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
 
@@ -30,6 +30,7 @@ pub struct SubordinateStatus {
     /// Why the subordinate is not receiving.
     pub problem: Option<String>,
     pub streams: usize,
+    pub path: Option<PathFigures>,
     /// The codec and level in use, which `AUTO` keeps changing.
     pub compression: Option<String>,
     pub bytes_behind: u64,
@@ -94,6 +95,7 @@ fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileErro
         connected: state.session.is_some() || (state.problem.is_none() && held_path.is_some()),
         problem: state.trouble().cloned(),
         streams: if state.session.is_some() { totals.streams.load(Relaxed) } else { 0 },
+        path: totals.path.lock().clone().filter(|_| state.session.is_some()),
         compression: totals.method.lock().map(|method| method.to_string()),
         bytes_behind: queued_bytes.saturating_add(lacked_bytes),
         seconds_behind: oldest_change.map_or(0.0, |seen_at| seen_at.age().as_secs_f64()),

@@ -215,7 +215,7 @@ impl FeederPort for ModelMaster {
         let action = match portion {
             Portion::Start { most_bytes, .. } => {
                 let size = stat.size.min(most_bytes);
-                Action::File(FileOffer { attributes, size, size_now: stat.size, sparse: false, version: 0 })
+                Action::File(FileOffer { attributes, size, size_now: stat.size, ..FileOffer::default() })
             }
             Portion::Tail { range, .. } => Action::Append {
                 attributes,
