@@ -46,3 +46,21 @@ impl std::fmt::Display for PathFigures {
         write!(out, "round trip {round_trip_ms:.2} ms, loss {:.2}%, {congestion_control}", 100.0 * loss)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_names_the_setting_only_where_it_would_help() {
+        let path = |round_trip_ms, name: &str| PathFigures {
+            round_trip_ms,
+            congestion_control: name.into(),
+            ..Default::default()
+        };
+        assert_eq!(path(0.2, "cubic").advice(), None);
+        assert_eq!(path(100.0, "bbr").advice(), None);
+        assert!(path(100.0, "cubic").advice().unwrap().contains("tcp_allowed_congestion_control"));
+        assert!(PathFigures { is_buffer_limited: true, ..path(100.0, "bbr") }.advice().unwrap().contains("tcp_wmem"));
+    }
+}

@@ -31,3 +31,4 @@ mod troubles;
 mod upgrade;
 mod versions;
 mod watching;
+mod wide_area;

@@ -18,7 +18,8 @@ use crate::session::Treatment;
 /// Each frame holds a chunk buffer.
 const MOST_FRAMES: usize = 128;
 /// A session that has not come for a frame by then is not keeping pace, or does not need that frame.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// [`MOST_FRAMES`] take about as long at 50 Mbit/s.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct PieceKey {
