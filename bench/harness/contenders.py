@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import daemons
+from . import daemons, threads
 from .hosts import Link, quote
 
 RSYNC_PORT = 24400
@@ -19,6 +19,12 @@ COPY_PORT = 24700
 class Outcome:
     wire_bytes: int | None = None
     latency: dict[str, Any] = field(default_factory=dict)
+    # Set if the contender has timed itself.
+    seconds: float | None = None
+    # For each end, the CPU seconds of each thread.
+    thread_seconds: dict[str, threads.ThreadSeconds] = field(default_factory=dict)
+    # What a competing flow carried meanwhile.
+    neighbour_bytes_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Lap:
 
     go: Callable[[], Outcome]
     copy: Path
+    other_copies: tuple[Path, ...] = ()
+    # Brings the copy to where it can be checked.
+    collect: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -74,29 +83,37 @@ def pts_copy(name: str, kind: str, params: str = "", backend: str = "auto") -> C
     return Contender(name, kind, prepare)
 
 
-def pts_daemon(name: str, params: str) -> Contender:
+def pts_daemon(name: str, params: str = "", subordinates: int = 1) -> Contender:
     """From the data appearing in the master's DATA_DIR until `pts wait` returns."""
 
     @contextmanager
     def prepare(course: Course, source: Path, folder: Path) -> Iterator[Lap]:
         key = daemons.new_key()
+        far = course.link.far
+        # Each subordinate may listen on the ports just after its own, one for each sender.
+        ports = [daemons.PORT + 10 * number for number in range(subordinates)]
         with ExitStack() as stack:
-            target = f"SUBORDINATES={course.link.far.address}:{daemons.PORT},{params}"
-            master = stack.enter_context(daemons.home(course.link.near, key, target))
-            replica = stack.enter_context(daemons.home(course.link.far, key, "", folder))
+            targets = ",".join(f"{far.address}:{port}" for port in ports)
+            master = stack.enter_context(daemons.home(course.link.near, key, f"SUBORDINATES={targets},{params}"))
+            replicas = [stack.enter_context(daemons.home(far, key, "", folder / str(port), port)) for port in ports]
             master.host.run(f"cp -al {quote(source)} {quote(master.home)}")
-            for end in (replica, master):
+            for end in (*replicas, master):
                 stack.enter_context(end.running())
             master.pts("wait")
-            outcome = Outcome()
+            outcome = Outcome(thread_seconds={"master": {}, "subordinate": {}})
 
             def go() -> Outcome:
                 (master.home / source.name).rename(master.data / source.name)
                 master.pts("wait")
                 return outcome
 
-            yield Lap(go, folder / source.name)
-            statuses = [master.status(), replica.status()]
+            copy, *other_copies = (replica.data / source.name for replica in replicas)
+            with (
+                threads.accounting(master, outcome.thread_seconds["master"]),
+                threads.accounting(replicas[0], outcome.thread_seconds["subordinate"]),
+            ):
+                yield Lap(go, copy, tuple(other_copies))
+            statuses = [master.status(), replicas[0].status()]
             outcome.wire_bytes = statuses[0]["subordinates"][0]["wire_bytes"]
             outcome.latency = {key: of for status in statuses for key, of in status["latency"].items() if of["count"]}
 
@@ -152,7 +169,7 @@ def fixed(codec: str, level: int) -> Contender:
 
 
 DEFAULT = pts_copy("pts copy", "default")
-DAEMON = pts_daemon("ptsd, AUTO", "COMPRESSION_LEVEL=AUTO")
+DAEMON = pts_daemon("ptsd")
 UNCOMPRESSED = pts_copy("pts copy, level 0", "fixed", "COMPRESSION_LEVEL=0")
 LEVELS = [UNCOMPRESSED, fixed("lz4", 1), fixed("deflate", 1), *(fixed("zstd", level) for level in (1, 3, 6))]
 LEVELS += [fixed("columnar", level) for level in (1, 3, 7)]
@@ -168,7 +185,8 @@ IN_CLEAR = [
 ]
 RSYNC = rsync("rsync --fsync", "--fsync")
 RSYNC_THEN_SYNC = rsync("rsync, sync -f", "", then_sync=True)
-PLAIN_PEERS = [RSYNC, RSYNC_THEN_SYNC, pipe("socat")]
+SOCAT = pipe("socat")
+PLAIN_PEERS = [RSYNC, RSYNC_THEN_SYNC, SOCAT]
 PEERS = [
     *PLAIN_PEERS,
     *(rsync(f"rsync --fsync, {codec}", f"--fsync -z --zc={codec}") for codec in ("zstd", "lz4")),

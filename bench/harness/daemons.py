@@ -11,6 +11,9 @@ from typing import Any
 from .hosts import HERE, Host, Link, quote, until
 
 PORT = 24573
+ETCD_PORT = 24479
+# What a parameter that is not set means. A new home has AUTO for both.
+IBM_DEFAULTS = "COMPRESSION_LEVEL=0,SENDER_THREADS=1"
 
 
 @dataclass
@@ -58,7 +61,20 @@ def home(host: Host, key: str, params: str, data: Path | None = None, port: int 
         daemon.configure(f"PORT={port},DATA_DIR={daemon.data},{params}")
         yield daemon
     finally:
-        host.run(f"rm -rf {quote(place)} {quote(daemon.data)}")
+        host.privileged.run(f"rm -rf {quote(place)} {quote(daemon.data)}")
+
+
+@contextmanager
+def etcd(host: Host, folder: Path) -> Iterator[str]:
+    """A cluster of one member. Gives its URL."""
+    url = f"http://{host.address}:{ETCD_PORT}"
+    peer_url = f"http://127.0.0.1:{ETCD_PORT + 1}"
+    clients = f"--listen-client-urls {url} --advertise-client-urls {url}"
+    peers = f"--listen-peer-urls {peer_url} --initial-advertise-peer-urls {peer_url}"
+    with host.serving(
+        f"etcd {clients} {peers} --initial-cluster default={peer_url} --data-dir {quote(folder)}", ETCD_PORT
+    ):
+        yield url
 
 
 def new_key() -> str:

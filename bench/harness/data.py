@@ -54,3 +54,13 @@ def small_files(count: int) -> Path:
 
 def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in ([path] if path.is_file() else path.rglob("*")) if file.is_file())
+
+
+def tiny() -> Path:
+    return cached("tiny", lambda path: path.write_text("One line.\n"))
+
+
+def sample(source: Path, most_bytes: float) -> Path:
+    """A file, or its start if it is too long. That is a power of two in megabytes, so that few samples pile up."""
+    megabytes = 1 << max(0, int(most_bytes / 1e6).bit_length() - 1)
+    return source if max(most_bytes, 1e6) >= size_of(source) else head(source, megabytes)

@@ -1,6 +1,7 @@
 """The two ends of a benchmark: network namespaces on this machine, or this machine and one over ssh."""
 
-import json
+import argparse
+import itertools
 import os
 import shlex
 import shutil
@@ -9,14 +10,17 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 TARGET = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target")
 PROGRAMS = TARGET / "release"
-IPERF_PORT = 24500
+NETWORK = "192.0.2"
+NAMESPACE_NUMBERS = itertools.count(1)
+# nobody, with the locked memory that older distributions give a user.
+AS_ORDINARY_USER = "prlimit --memlock=65536 setpriv --reuid=65534 --regid=65534 --clear-groups"
 
 
 def quote(value: object) -> str:
@@ -38,16 +42,32 @@ class Host:
     address: str
     scratch: Path
     programs: Path = PROGRAMS
+    # Words that go before every command, to change its user.
+    launcher: str = ""
+
+    @property
+    def shares_our_files(self) -> bool:
+        return self.shell[-2:] == ("sh", "-c")
+
+    @property
+    def privileged(self) -> "Host":
+        """The same host, as the user who started the benchmark."""
+        return replace(self, launcher="")
 
     def words(self, script: str) -> list[str]:
         script = f"set -e; PATH={quote(self.programs)}:$PATH:/usr/sbin:/sbin; {script}"
-        return [*self.shell, f"exec bash -o pipefail -c {quote(script)}"]
+        return [*self.shell, f"exec {self.launcher} bash -o pipefail -c {quote(script)}"]
 
     def run(self, script: str) -> str:
         done = subprocess.run(self.words(script), capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if done.returncode:
             raise RuntimeError(f"`{script}` failed with {done.returncode}: {done.stderr.strip()}")
         return done.stdout
+
+    def timed(self, script: str) -> tuple[float, str]:
+        """The script's seconds and output. The host's own clock leaves out the time that it takes to reach the host."""
+        began, *output, ended = self.run(f"date +%s.%N; {script}; echo; date +%s.%N").splitlines()
+        return float(ended) - float(began), "\n".join(output)
 
     def succeeds(self, script: str) -> bool:
         return subprocess.run(self.words(script), capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
@@ -96,6 +116,13 @@ class Shape:
 
     mbit: int | None = None
     round_trip_ms: int = 0
+    loss_percent: float = 0
+
+    def __str__(self) -> str:
+        mbit = self.mbit or 0
+        rate = f"{mbit / 1000:g} Gbit/s" if mbit >= 1000 else f"{mbit} Mbit/s" if mbit else "unshaped"
+        delay = f"{self.round_trip_ms} ms" if self.round_trip_ms else "no delay"
+        return f"{rate}, {delay}" + (f", {self.loss_percent:g}% loss" if self.loss_percent else "")
 
 
 @dataclass(frozen=True)
@@ -111,12 +138,6 @@ class Link:
         for host in (self.near, self.far):
             host.run(f"tc qdisc replace dev wire root tbf rate {mbit}mbit burst {burst} latency 20ms")
 
-    def iperf(self, seconds: int = 3) -> float:
-        """What one TCP stream carries, in bytes a second."""
-        with self.far.serving(f"iperf3 -s -p {IPERF_PORT}", IPERF_PORT):
-            report = self.near.run(f"iperf3 -J -O 1 -t {seconds} -p {IPERF_PORT} -c {self.far.address}")
-        return float(json.loads(report)["end"]["sum_received"]["bits_per_second"]) / 8
-
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
@@ -126,45 +147,52 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def delay_line(near: Host, far: Host, one_way_ms: int) -> Iterator[None]:
-    """Joins the hosts through tap devices and wirefilter, which needs nothing of the kernel."""
-    for host in (near, far):
-        host.run("ip tuntap add dev wire mode tap; ip link set wire txqueuelen 10000 up")
-    plugs = [host.scratch / "plug" for host in (near, far)]
-    with ExitStack() as stack:
-
-        def start(host: Host, command: str) -> None:
-            # These programs run until their input closes.
-            words, quiet = host.words(f"exec {command}"), subprocess.DEVNULL
-            process = stack.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet))
-            stack.callback(process.kill)
-
-        for host, plug in zip((near, far), plugs, strict=True):
-            start(host, f"vde_switch --hub --tap wire --sock {quote(plug)}")
-            until((plug / "ctl").exists, 5)
-        start(HERE, f"wirefilter -v {quote(plugs[0])}:{quote(plugs[1])} -d {one_way_ms}")
+def wan_link(shape: Shape, namespace_paths: list[str]) -> Iterator[None]:
+    """Joins two namespaces through bench/link, which needs no netem in the kernel."""
+    options = f"--mbit={shape.mbit} --round-trip-ms={shape.round_trip_ms} --loss-percent={shape.loss_percent}"
+    # A real link does not wait for a core.
+    words = HERE.words(f"exec nice -n -15 wan-link {shlex.join(namespace_paths)} {options}")
+    # The link runs until its input closes.
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout
+        if not process.stdout.readline():
+            raise RuntimeError("wan-link did not start; it is built from bench/link, and needs /dev/net/tun")
         yield
+
+
+def use_stock_tcp(host: Host) -> None:
+    """Gives a namespace the TCP that most hosts have, whatever this machine's is: Linux's buffer limits, and CUBIC."""
+    host.run("sysctl -q net.ipv4.tcp_rmem='4096 131072 6291456' net.ipv4.tcp_wmem='4096 16384 4194304'")
+    if not host.succeeds("sysctl net.ipv4.tcp_congestion_control=cubic"):
+        # A namespace's default must be one that the machine allows to all users, as reno always is. A route's need not.
+        host.run("sysctl -q net.ipv4.tcp_congestion_control=reno")
+        host.succeeds(f"ip route replace {NETWORK}.0/24 dev wire congctl cubic")
 
 
 @contextmanager
 def namespaces(shape: Shape, parent: Path) -> Iterator[Link]:
     with ExitStack() as stack:
         hosts = []
+        paths = []
         for side in (1, 2):
-            name = f"pts-bench-{os.getpid()}-{side}"
+            name = f"pts-bench-{os.getpid()}-{next(NAMESPACE_NUMBERS)}"
             HERE.run(f"ip netns add {name}; ip -n {name} link set lo up")
             stack.callback(HERE.run, f"ip netns delete {name}")
-            shell = ("nsenter", f"--net=/run/netns/{name}", *HERE.shell)
-            hosts.append(Host(shell, f"192.0.2.{side}", stack.enter_context(scratch_folder(parent))))
+            paths.append(f"/run/netns/{name}")
+            shell = ("nsenter", f"--net={paths[-1]}", *HERE.shell)
+            hosts.append(Host(shell, f"{NETWORK}.{side}", stack.enter_context(scratch_folder(parent))))
         near, far = hosts
         if shape.round_trip_ms:
-            stack.enter_context(delay_line(near, far, shape.round_trip_ms // 2))
+            stack.enter_context(wan_link(shape, paths))
         else:
             near.run(f"ip link add wire type veth peer name wire netns {name}")
         for host in hosts:
             host.run(f"ip addr add {host.address}/24 dev wire; ip link set wire up")
         link = Link(near, far)
-        if shape.mbit:
+        if shape.round_trip_ms:
+            for host in hosts:
+                use_stock_tcp(host)
+        elif shape.mbit:
             link.set_rate(shape.mbit)
         yield link
 
@@ -184,6 +212,34 @@ def over_ssh(ssh: list[str], destination: str, parent: Path) -> Iterator[Link]:
             yield Link(Host(HERE.shell, address.split()[0], here), far, is_real=True)
         finally:
             far.run(f"rm -rf {quote(there)}")
+
+
+def as_ordinary_user(link: Link) -> Link:
+    """The same link, with commands run by nobody wherever they would be run by root."""
+
+    def demoted(host: Host) -> Host:
+        if host.run("id -u").strip() != "0":
+            return host
+        host.run(f"chown 65534:65534 {quote(host.scratch)}")
+        ordinary = replace(host, launcher=f"{AS_ORDINARY_USER} env -C / HOME={quote(host.scratch)}")
+        if not ordinary.succeeds(f"test -w {quote(host.scratch)} -a -x {quote(host.programs / 'pts')}"):
+            raise SystemExit(f"nobody cannot reach {host.scratch}; set CARGO_TARGET_DIR to a folder that all can enter")
+        return ordinary
+
+    return replace(link, near=demoted(link.near), far=demoted(link.far))
+
+
+def add_remote_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--remote", metavar="[USER@]HOST", help="the far end, reached by ssh without a password")
+    parser.add_argument("--ssh", default="ssh", help="the ssh command and its options")
+    parser.add_argument("--remote-dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to write to")
+
+
+def chosen_link(options: argparse.Namespace, shape: Shape) -> AbstractContextManager[Link]:
+    """The real link to --remote as it is, or else namespaces with a link of this shape."""
+    if options.remote:
+        return over_ssh(shlex.split(options.ssh), options.remote, options.remote_dir)
+    return namespaces(shape, TARGET)
 
 
 @contextmanager
@@ -207,5 +263,8 @@ def require(*commands: str) -> None:
 
 
 def build() -> None:
-    words = ["cargo", "build", "--quiet", "--release", "--locked", "--bins", "--examples"]
-    subprocess.run(words, cwd=CHECKOUT, check=True)
+    if os.environ.get("PTS_BENCH_NO_BUILD"):
+        return
+    cargo = ["cargo", "build", "--quiet", "--release", "--locked", f"--target-dir={TARGET}"]
+    for what in (["--bins", "--examples"], ["--manifest-path=bench/link/Cargo.toml"]):
+        subprocess.run([*cargo, *what], cwd=CHECKOUT, check=True)

@@ -12,11 +12,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import data
+from . import data, iperf
 from .contenders import Contender, Course, Outcome
 from .hosts import Host, Link, Shape, quote
 
 Result = dict[str, Any]
+# The link takes each (Mbit/s, seconds) in turn while a copy runs.
+Schedule = tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,7 @@ class Race:
     # These run once, on `heat`. The best peer and the best fixed level join the finalists.
     hopefuls: list[Contender] = field(default_factory=list)
     heat: Callable[[], Path] | None = None
-    # The link takes each (Mbit/s, seconds) in turn while a copy runs.
-    schedule: tuple[tuple[int, float], ...] = ()
+    schedule: Schedule = ()
     to_tmpfs: bool = False
     # Multiplies the rounds, because runs of about a second vary most.
     repeats: int = 1
@@ -68,7 +69,7 @@ def busy_seconds(link: Link) -> float:
 
 
 @contextmanager
-def following(link: Link, schedule: tuple[tuple[int, float], ...]) -> Iterator[None]:
+def following(link: Link, schedule: Schedule) -> Iterator[None]:
     done = threading.Event()
 
     def change() -> None:
@@ -86,7 +87,7 @@ def following(link: Link, schedule: tuple[tuple[int, float], ...]) -> Iterator[N
         changer.join()
 
 
-def lap(course: Course, race: Race, contender: Contender, source: Path, expected: str) -> Run:
+def lap(course: Course, contender: Contender, source: Path, expected: str, schedule: Schedule) -> Run:
     link, folder = course.link, course.landing / f"run-{time.monotonic_ns()}"
     link.far.run(f"mkdir {quote(folder)}")
     with contender.prepare(course, source, folder) as ready:
@@ -94,12 +95,13 @@ def lap(course: Course, race: Race, contender: Contender, source: Path, expected
             host.run("sync")
         warm(link.near, source)
         busy = busy_seconds(link)
-        with following(link, race.schedule):
+        with following(link, schedule):
             began = time.monotonic()
             outcome = ready.go()
-            seconds = time.monotonic() - began
+            seconds = outcome.seconds or time.monotonic() - began
         run = Run(seconds, busy_seconds(link) - busy, outcome)
-        if checksum(link.far, ready.copy) != expected:
+        ready.collect()
+        if any(checksum(link.far, copy) != expected for copy in (ready.copy, *ready.other_copies)):
             raise RuntimeError(f"{contender.name} made a wrong copy")
     # Many small files stay until the race is over: ext4 is slow to reuse freshly freed inodes.
     if source.is_file():
@@ -108,14 +110,16 @@ def lap(course: Course, race: Race, contender: Contender, source: Path, expected
     return run
 
 
-def measure(course: Course, race: Race, contenders: list[Contender], source: Path, rounds: int) -> list[Result]:
+def measure(
+    course: Course, contenders: list[Contender], source: Path, rounds: int, schedule: Schedule = ()
+) -> list[Result]:
     """Interleaved, so that a drift in the machine's speed touches all alike."""
     size, expected = data.size_of(source), checksum(course.link.near, source)
     runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
     for turn in range(rounds):
         # Shuffled, because a run can leave the disk busy for the next.
         for contender in random.Random(turn).sample(contenders, len(contenders)):
-            runs[contender.name].append(lap(course, race, contender, source, expected))
+            runs[contender.name].append(lap(course, contender, source, expected, schedule))
 
     def summarise(contender: Contender) -> Result:
         own = runs[contender.name]
@@ -128,6 +132,7 @@ def measure(course: Course, race: Race, contenders: list[Contender], source: Pat
             "mb_per_second": round(size / 1e6 / seconds, 1),
             "cpu_seconds_per_gb": round(statistics.median(run.cpu_seconds for run in own) / (size / 1e9), 2),
             **asdict(middle[len(own) // 2].outcome),
+            "seconds": round(seconds, 4),
         }
 
     return sorted(map(summarise, contenders), key=lambda result: -result["mb_per_second"])
@@ -152,11 +157,11 @@ def dd_rate(host: Host, folder: Path) -> float:
 def run_race(course: Course, race: Race, rounds: int) -> Result:
     print(f"{race.name}", file=sys.stderr)
     source = race.source()
-    heats = measure(course, race, race.hopefuls, race.heat() if race.heat else source, 1)
+    heats = measure(course, race.hopefuls, race.heat() if race.heat else source, 1, race.schedule)
     best = [next((result["name"] for result in heats if result["kind"] == kind), "") for kind in ("peer", "fixed")]
     promoted = [hopeful for hopeful in race.hopefuls if hopeful.name in best and hopeful not in race.finalists]
-    final = measure(course, race, race.finalists + promoted, source, rounds * race.repeats)
+    final = measure(course, race.finalists + promoted, source, rounds * race.repeats, race.schedule)
     limits = {"dd": round(dd_rate(course.link.far, course.landing), 1)} if race.meets_the_disk else {}
     if not race.schedule:
-        limits["iperf3"] = round(course.link.iperf() / 1e6, 1)
+        limits["iperf3"] = round(iperf.one_stream(course.link) / 1e6, 1)
     return {"name": race.name, "limits_mb_per_second": limits, "final": final, "heats": heats}

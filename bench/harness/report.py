@@ -1,10 +1,18 @@
 """Turns results into a page of tables and charts."""
 
+import os
+import platform
+import re
 from pathlib import Path
 from typing import Any
 
 COLOURS = {"default": "#0b5cad", "variant": "#6fa8dc", "fixed": "#b7d3ee", "peer": "#9a9a9a"}
 Results = dict[str, Any]
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, Linux {platform.release()}"
 
 
 def best(race: Results, kind: str) -> Results | None:

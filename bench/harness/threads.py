@@ -1,0 +1,71 @@
+"""The CPU time of each thread of a process, from /proc."""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .daemons import Daemon
+
+# CPU seconds by "NAME/THREAD_ID".
+ThreadSeconds = dict[str, float]
+ENDED = "ended threads"
+SAMPLE_SECONDS = 0.02
+
+
+def listing(pid: object) -> str:
+    """A command that prints for `parse` how a process's threads stand. A thread may end before it is read."""
+    return f"grep -sH '' /proc/{pid}/task/*/{{comm,schedstat}} || true"
+
+
+def parse(listings: str) -> ThreadSeconds:
+    """A thread's last listing counts."""
+    names = dict(re.findall(r"/task/(\d+)/comm:(.*)", listings))
+    nanoseconds = dict(re.findall(r"/task/(\d+)/schedstat:(\d+)", listings))
+    return {f"{name}/{number}": int(nanoseconds.get(number, 0)) / 1e9 for number, name in names.items()}
+
+
+def sampled(command: str) -> str:
+    """A script that runs a command, and lists its threads again and again until it ends."""
+    return f"{command} >/dev/null & while [ -d /proc/$! ]; do {listing('$!')}; sleep {SAMPLE_SECONDS}; done; wait $!"
+
+
+@contextmanager
+def accounting(daemon: Daemon, into: ThreadSeconds, samples: bool = False) -> Iterator[None]:
+    """Notes what a daemon's threads used during the block. Only sampling, which costs CPU, names threads that end."""
+    listings = [daemon.host.run(listing(daemon.pid))]
+    total_before = daemon.cpu_seconds()
+    done = threading.Event()
+
+    def watch() -> None:
+        while samples and not done.wait(SAMPLE_SECONDS):
+            listings.append(daemon.host.run(listing(daemon.pid)))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+    listings.append(daemon.host.run(listing(daemon.pid)))
+    before = parse(listings[0])
+    for thread, seconds in parse("".join(listings)).items():
+        into[thread] = round(seconds - before.get(thread, 0), 4)
+    into[ENDED] = round(max(0, daemon.cpu_seconds() - total_before - sum(into.values())), 2)
+
+
+def shares(threads: ThreadSeconds) -> list[tuple[str, float]]:
+    """Each thread's name and its share of the time, largest first."""
+    total = sum(threads.values())
+    return [
+        (thread.partition("/")[0], threads[thread] / total) for thread in sorted(threads, key=lambda t: -threads[t])
+    ]
+
+
+def serial_shares(threads: ThreadSeconds) -> list[tuple[str, float]]:
+    """The shares of the stages that have one thread. A group's threads have one name, or names that end in numbers."""
+    named = [(name, share) for name, share in shares(threads) if name != ENDED]
+    counts = Counter(name for name, _ in named)
+    return [(name, share) for name, share in named if counts[name] == 1 and not name[-1].isdigit()]
