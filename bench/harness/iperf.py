@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 from .hosts import Link, until
 
@@ -16,16 +15,12 @@ def server(link: Link, port: int) -> AbstractContextManager[int]:
     return link.far.privileged.serving(f"iperf3 -s -B {link.far.address} -p {port}", port)
 
 
-def totals(link: Link, options: str) -> Any:  # noqa: ANN401
+def bytes_per_second(link: Link, options: str) -> float:
     with server(link, PORT):
         report = json.loads(link.near.privileged.run(f"iperf3 -J {options} -p {PORT} -c {link.far.address} || true"))
     if "error" in report:
         raise RuntimeError(f"`iperf3 {options}` failed: {report['error']}")
-    return report["end"]
-
-
-def bytes_per_second(link: Link, options: str) -> float:
-    return float(totals(link, options)["sum_received"]["bits_per_second"]) / 8
+    return float(report["end"]["sum_received"]["bits_per_second"]) / 8
 
 
 def one_stream(link: Link) -> float:
@@ -39,10 +34,6 @@ def capacity(link: Link, round_trip_ms: float) -> float:
     streams = max(8, int(round_trip_ms / 20))
     start_seconds = math.ceil(max(1, 20 * round_trip_ms / 1000))
     return bytes_per_second(link, f"-C bbr -P {streams} -O {start_seconds} -t 5")
-
-
-def round_trip_ms(link: Link) -> float:
-    return float(totals(link, "-b 1M -l 1000 -t 2")["streams"][0]["sender"]["min_rtt"]) / 1000
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import argparse
 import operator
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +65,11 @@ class Trial:
     def round_trip_ms(self) -> float:
         if not self.link.is_real:
             return self.shape.round_trip_ms
-        measured = iperf.round_trip_ms(self.link)
+        # The kernel has timed the ssh connection through which commands reach the far host.
+        sockets = self.link.near.run(f"ss -Htin dst {self.link.far.address}")
+        if not (times_ms := re.findall(r"minrtt:([\d.]+)", sockets)):
+            raise RuntimeError(f"ssh has no direct connection to {self.link.far.address}")
+        measured = min(map(float, times_ms))
         self.state("link", "round trip, ms", measured)
         return measured
 
