@@ -90,7 +90,8 @@ fn tune_host_shows_applies_and_reverts_on_a_mock_tree() {
         ("proc/sys/net/ipv4/tcp_rmem", "4096 131072 6291456", "4096 131072 12500000"),
         ("proc/sys/net/ipv4/tcp_wmem", "4096 16384 99000000", "4096 16384 99000000"),
         ("proc/sys/net/ipv4/tcp_available_congestion_control", "cubic bbr", "cubic bbr"),
-        ("proc/sys/net/ipv4/tcp_congestion_control", "cubic", "bbr"),
+        ("proc/sys/net/ipv4/tcp_congestion_control", "cubic", "cubic"),
+        ("proc/sys/net/ipv4/tcp_allowed_congestion_control", "reno cubic", "reno cubic bbr"),
         ("proc/sys/net/ipv4/ip_local_reserved_ports", "80,52570-52580", "80,52570-52637"),
         ("proc/net/route", "eth0 00000000", "eth0 00000000"),
         ("sys/class/net/eth0/device/local_cpulist", "0-1,4", "0-1,4"),
@@ -126,11 +127,21 @@ fn tune_link_prints_a_line_that_works_and_leaves_nothing() {
     script(&pair.master, "scripts/tune-link", &[]).expect(1, &["connection refused"]);
     pair.replica.start();
     let report = script(&pair.master, "scripts/tune-link", &["--megabytes=2", "--rounds=1"])
-        .expect(0, &["2.0 MB", "ratio"])
+        .expect(0, &["2.0 MB", "ratio", "COMPRESSION_LEVEL=AUTO,SENDER_THREADS=AUTO", "SENDER_THREADS=32"])
         .stdout;
     let line: Vec<_> = report.lines().last().unwrap().split(' ').collect();
     eventually("nothing is left", || fs::read_dir(pair.replica.path(".nzptstmp")).unwrap().count() == 0);
     assert!(trees::files_under(&pair.replica.data).is_empty() && pair.replica.log("receiver.log").is_empty());
     pair.master.start();
     pair.master.run(line[0], &line[1..]).expect(0, &["reloaded"]);
+}
+
+#[test]
+fn tune_link_repeats_a_sample_that_is_too_short_to_time() {
+    let mut pair = Pair::new("auto", "BANDWIDTH_LIMIT=8MB/s");
+    pair.master.write("load", data::lineitem(2_200_000));
+    pair.replica.start();
+    let report = script(&pair.master, "scripts/tune-link", &["--rounds=1"]).expect(0, &["a trial should last"]).stdout;
+    let sent = report.lines().find_map(|line| line.strip_prefix("Sending ")?.split(' ').next()?.parse::<f64>().ok());
+    assert!(sent.is_some_and(|megabytes| megabytes > 4.0), "{report}");
 }
