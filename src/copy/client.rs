@@ -1,20 +1,25 @@
 //! The dialling end of a copy, where the user is.
 
+use std::cell::OnceCell;
+use std::convert::Infallible;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::dry_run;
-use super::messages::{Note, Pull, Pulled, Purpose, Push};
+use super::messages::{Landing, Note, Pull, Pulled, Purpose, Push};
 use super::places::Space;
-use super::receive::Receiving;
+use super::receive::{Receiving, sole_window};
 use super::send::{Parting, Sending};
-use crate::config::{Config, Senders};
-use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams};
-use crate::link::{Dialer, GREETING_PATIENCE, Link};
+use crate::config::Config;
+use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams, hold_streams_beside_tunnel};
+use crate::link::{Dialer, GREETING_PATIENCE, Link, defer_reply, hear_reply};
+use crate::wire::RelPath;
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::Request;
 
@@ -31,11 +36,20 @@ pub struct Job {
 
 /// The other end of a copy.
 pub struct Peer {
+    /// For the control connection.
     pub dialer: Dialer,
     /// How messages name the peer.
     pub name: String,
-    /// The peer was started for this copy, and tidies up only when told that the copy is over.
-    pub is_guest: bool,
+    /// Set if the peer was started for this copy, and `dialer` leads through a tunnel.
+    pub direct: Option<Rc<SetOnce<DirectRoute>>>,
+}
+
+/// The way round a tunnel.
+pub struct DirectRoute {
+    /// An error says why there is no such way.
+    pub dialer: Result<Dialer, String>,
+    /// For how long the data may go through the tunnel before the user is told.
+    pub patience: Duration,
 }
 
 struct CopyClient<'a> {
@@ -48,16 +62,22 @@ struct CopyClient<'a> {
 }
 
 /// Runs the copy, telling `user` how it goes. `stop` ends it early and tidily.
-pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
+pub async fn run(
+    job: &Job,
+    peer: &Peer,
+    user: &dyn Fn(Note),
+    warn: &dyn Fn(&str),
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
     let config = super::params::config(&job.params)?;
-    let session = crate::config::random()?;
-    let count = match (job.purpose, &peer.dialer.tunnel) {
-        (Purpose::DryRun, _) => Senders::Fixed(0),
-        (_, Some(_)) => Senders::Fixed(1),
-        (_, None) => config.sender_threads,
+    let done = SetOnce::new();
+    let user = &|note: Note| {
+        if matches!(note, Note::Done(_)) {
+            let _ = done.set(());
+        }
+        user(note);
     };
-    let plan = StreamPlan { clear: !config.encryption, ..StreamPlan::on_one_port(count) };
-    let client = CopyClient { job, config, peer, session, end: Rc::default(), user };
+    let client = CopyClient { job, config, peer, session: crate::config::random()?, end: Rc::default(), user };
     let copying = async {
         if job.push {
             tokio::select! {
@@ -69,22 +89,75 @@ pub async fn run(job: &Job, peer: &Peer, user: &dyn Fn(Note), stop: impl Future<
         }
     };
     // The streams are dialled at the same time as the control connection, which saves three round trips.
+    let streams = async {
+        tokio::select! {
+            never = client.hold_streams(warn), if job.purpose != Purpose::DryRun => never,
+            _ = done.wait() => std::future::pending().await,
+        }
+    };
     tokio::select! {
      biased;
      done = copying => done,
-     never = hold_streams(peer.dialer.clone(), session, plan, client.end.clone()) => match never {},
+     never = streams => match never {},
     }
 }
 
+/// Has the session read the reply to a `Push`, and put it in one of the two cells.
+fn defer_landing(link: &mut Link, landing: Rc<SetOnce<Landing>>, refusal: Rc<OnceCell<io::Error>>) {
+    defer_reply::<Push>(link, move |reply| match reply {
+        Ok(reply) => landing.set(reply).map_err(io::Error::other),
+        Err(error) => Err(refusal.get_or_init(|| error).kind().into()),
+    });
+}
+
 impl CopyClient<'_> {
-    async fn call<R: Request<Service = Greeter>>(&self, hello: R) -> Result<(Link, R::Reply)> {
-        let Peer { dialer, name, .. } = self.peer;
-        dialer.call(dialer.address.port, &hello, GREETING_PATIENCE).await.map_err(|error| match error.kind() {
-            std::io::ErrorKind::PermissionDenied => {
+    async fn hold_streams(&self, warn: &dyn Fn(&str)) -> Infallible {
+        let Peer { dialer, name, direct } = self.peer;
+        let plan = StreamPlan { clear: !self.config.encryption, ..StreamPlan::on_one_port(self.config.sender_threads) };
+        let Some(direct) = direct else {
+            return hold_streams(dialer.clone(), self.session, plan, self.end.clone()).await;
+        };
+        let fall_back = |why: &str| {
+            let cure = "for full speed, have --direct-port name a port there that is free and not blocked";
+            warn(&format!("falling back to the ssh channel to {name}, because {why}; {cure}"));
+        };
+        let route = async {
+            match direct.wait().await {
+                DirectRoute { dialer: Ok(dialer), patience } => (dialer.clone(), *patience),
+                DirectRoute { dialer: Err(why), patience } => {
+                    tokio::time::sleep(*patience).await;
+                    fall_back(why);
+                    std::future::pending().await
+                }
+            }
+        };
+        let on_blocked =
+            |direct: &Dialer, kind| fall_back(&format!("its port {} cannot be reached ({kind})", direct.address.port));
+        hold_streams_beside_tunnel(dialer.clone(), route, self.session, plan, self.end.clone(), on_blocked).await
+    }
+
+    fn explain(&self, error: &io::Error) -> anyhow::Error {
+        let name = &self.peer.name;
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => {
                 anyhow!("{name} and this copy have different set keys; pass that daemon's set.key with --key")
             }
             _ => anyhow!("{name}: {error}"),
-        })
+        }
+    }
+
+    async fn say_hello(&self, hello: &impl Request<Service = Greeter>) -> Result<Link> {
+        let dialer = &self.peer.dialer;
+        dialer
+            .say_hello(dialer.address.port, hello, GREETING_PATIENCE, |_| {})
+            .await
+            .map_err(|error| self.explain(&error))
+    }
+
+    async fn call<R: Request<Service = Greeter>>(&self, hello: &R) -> Result<(Link, R::Reply)> {
+        let link = self.say_hello(hello).await?;
+        let reply = hear_reply::<R>(&link).await.map_err(|error| self.explain(&error))?;
+        Ok((link, reply))
     }
 
     fn broke_off(&self, error: &anyhow::Error) -> anyhow::Error {
@@ -102,14 +175,27 @@ impl CopyClient<'_> {
             purpose: *purpose,
         };
         if *purpose == Purpose::DryRun {
-            let (link, landing) = self.call(request).await?;
+            let (link, landing) = self.call(&request).await?;
             return dry_run::propose(link, items, self.config.exclude.clone(), landing, Some(self.user)).await;
         }
+        let presumed = items.presumed_landing(destination, self.peer.direct.is_none());
         let sending = Sending::new(&self.config, items, *shows_progress)?;
         let _ = self.end.set(End::Source(sending.source.clone()));
-        let (link, landing) = self.call(request).await?;
-        let parting = if self.peer.is_guest { Parting::AfterTheSink } else { Parting::AtOnce };
-        sending.run(link, landing, Some(self.user), parting).await.map_err(|error| self.broke_off(&error))
+        let parting = if self.peer.direct.is_some() { Parting::AfterTheSink } else { Parting::AtOnce };
+        let landing = Rc::new(SetOnce::new());
+        let refusal = Rc::new(OnceCell::new());
+        let (link, presumed) = match presumed {
+            Some(presumed) => {
+                let mut link = self.say_hello(&request).await?;
+                defer_landing(&mut link, landing.clone(), refusal.clone());
+                (link, presumed)
+            }
+            None => self.call(&request).await.inspect(|(_, known)| drop(landing.set(known.clone())))?,
+        };
+        sending.run(link, presumed, &landing, Some(self.user), parting).await.map_err(|error| match refusal.get() {
+            Some(refusal) => self.explain(refusal),
+            None => self.broke_off(&error),
+        })
     }
 
     async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
@@ -117,15 +203,21 @@ impl CopyClient<'_> {
         let receivers = Arc::new(Receivers::new(&Placement::new(&self.config)?));
         let mut stop = std::pin::pin!(stop);
         let dry_run = *purpose == Purpose::DryRun;
+        // If a single file cannot land there, that is reported once the source is known to be one.
+        let file_landing = match Space::Anywhere.land(destination, true, false) {
+            Ok(spot) => spot.landing(sole_window()),
+            Err(_) => Landing::within(RelPath::ROOT, sole_window() as u32),
+        };
         let request = Pull {
             session: self.session,
             sources: sources.clone(),
             params: params.clone(),
             shows_progress: *shows_progress,
             dry_run,
+            file_landing,
         };
         let called = tokio::select! {
-         called = self.call(request) => called?,
+         called = self.call(&request) => called?,
          () = &mut stop => bail!("interrupted"),
         };
         let (link, Pulled { single_file }) = called;
@@ -137,7 +229,6 @@ impl CopyClient<'_> {
             asked_for: spot.asked_for(sources),
         };
         if dry_run {
-            link.send_message(&spot.landing(0)).await?;
             return tokio::select! {
              done = dry_run::judge(link, spot, directory, self.user) => done,
              () = stop => bail!("interrupted"),
@@ -154,7 +245,6 @@ impl CopyClient<'_> {
         )
         .await?;
         let _ = self.end.set(End::Sink(receiving.sink.clone()));
-        link.send_message(&receiving.landing).await?;
         receiving.run(link, self.user, stop).await.map_err(|error| self.broke_off(&error))
     }
 }

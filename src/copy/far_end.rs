@@ -1,5 +1,5 @@
 //! The process that ssh starts for a copy. It hears a one-time key on its input, names a port on
-//! its output, and then serves whoever shows that key: on the port, or through those two pipes.
+//! its output, and then serves the copy through those two pipes. On the port it serves whoever shows the key.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::guest::Guest;
 use crate::config::SetKey;
 use crate::link::{self, Tunnel};
+use crate::wire::hello::Versions;
 
 /// What comes before the [`FarEndPort`] on its line. A login script may print anything earlier.
 pub(super) const MARKER: &str = "pts-far-end ";
@@ -33,6 +34,8 @@ pub(super) struct FarEndPort {
     /// The address at which ssh arrived.
     pub address: Option<IpAddr>,
     pub port: Result<u16, String>,
+    /// Another release may not understand the tunnel at all. Early ones leave this out.
+    pub versions: Option<Versions>,
 }
 
 /// Runs until its input ends.
@@ -51,9 +54,8 @@ pub async fn run() -> Result<()> {
     let port = listener.as_ref().map_err(|error| format!("it cannot listen on port {port}: {error}"));
     let port =
         port.and_then(|listener| listener.local_addr().map(|bound| bound.port()).map_err(|error| error.to_string()));
-    output
-        .write_all(format!("\n{MARKER}{}\n", serde_json::to_string(&FarEndPort { address, port })?).as_bytes())
-        .await?;
+    let welcome = serde_json::to_string(&FarEndPort { address, port, versions: Some(Versions::ours()) })?;
+    output.write_all(format!("\n{MARKER}{welcome}\n").as_bytes()).await?;
     output.flush().await?;
 
     let accepting = async {
@@ -63,7 +65,7 @@ pub async fn run() -> Result<()> {
         }
     };
     tokio::select! {
-        _ = link::carry(input, output, Tunnel::new().1, |socket| guest.welcome(socket)) => {}
+        _ = link::carry(async { Ok(input) }, output, Tunnel::new().1, |socket| guest.welcome_tunnelled(socket)) => {}
         never = accepting => match never {},
     }
     // A copy that takes longer to tidy up is resumed by the next one.

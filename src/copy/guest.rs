@@ -17,7 +17,6 @@ use super::serve::Host;
 use crate::config::{Config, SetKey};
 use crate::engine::{Placement, Receivers, Switchboard};
 use crate::link::{self, Caller, GREETING_PATIENCE, Keys};
-use crate::wire::hello::{Probe, ProbeReport};
 use crate::wire::request::Call;
 
 const MOST_HANDSHAKES: usize = 256;
@@ -46,15 +45,19 @@ impl Guest {
         }))
     }
 
-    /// Serves one connection in a task of its own.
-    pub fn welcome(self: &Rc<Self>, socket: OwnedFd) {
-        spawn_local(self.clone().answer(socket));
+    /// Serves a connection that came through ssh, in a task of its own.
+    pub fn welcome_tunnelled(self: &Rc<Self>, socket: OwnedFd) {
+        let guest = self.clone();
+        spawn_local(async move {
+            let (caller, hello) = link::answer_tunnelled(socket).await?;
+            guest.answer(caller, hello).await
+        });
     }
 
     pub async fn accept_from(self: &Rc<Self>, listener: &TcpListener) -> Infallible {
         loop {
             match listener.accept().await.and_then(|(stream, _)| link::tuned(stream)) {
-                Ok(socket) => self.welcome(socket),
+                Ok(socket) => drop(spawn_local(self.clone().authenticate(socket))),
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY_PAUSE).await,
             }
         }
@@ -65,10 +68,14 @@ impl Guest {
         drop(self.at_work.write().await);
     }
 
-    async fn answer(self: Rc<Self>, socket: OwnedFd) -> Result<()> {
+    async fn authenticate(self: Rc<Self>, socket: OwnedFd) -> Result<()> {
         let turn = self.handshakes.try_acquire()?;
-        let (mut caller, hello) = timeout(GREETING_PATIENCE, link::answer(socket, &self.keys)).await??;
+        let (caller, hello) = timeout(GREETING_PATIENCE, link::answer(socket, &self.keys)).await??;
         drop(turn);
+        self.answer(caller, hello).await
+    }
+
+    async fn answer(&self, mut caller: Caller, hello: Call) -> Result<()> {
         if let Some((stream, responder)) = hello.open()? {
             return Ok(self.switchboard.connect(caller, stream, responder, !self.config.encryption).await?);
         }
@@ -79,10 +86,6 @@ impl Guest {
     }
 
     async fn serve(&self, caller: &mut Caller, hello: &Call) -> Result<()> {
-        if let Some((Probe { .. }, responder)) = hello.open()? {
-            caller.accept(responder, &ProbeReport::default()).await?;
-            return Ok(());
-        }
         let _at_work = self.at_work.read().await;
         let host = Host {
             space: Space::Anywhere,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::control::Op;
+use crate::wire::control::{Action, Op};
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::request;
 use crate::wire::{Attributes, Hash, RelPath};
@@ -17,6 +17,8 @@ pub enum Purpose {
 }
 
 /// Opens a copy in which the caller sends. Paths are as the user typed them, trailing slash included.
+///
+/// The caller may offer operations before the reply. The sink puts each where its [`Landing`] says.
 #[derive(Serialize, Deserialize)]
 pub struct Push {
     /// The caller chooses the token, so that it can dial its streams at the same time.
@@ -28,7 +30,7 @@ pub struct Push {
 }
 request!(Greeter: Push => Landing);
 
-/// Opens a copy in which the caller receives. The caller sends a [`Landing`] after the reply.
+/// Opens a copy in which the caller receives. The source begins right after its reply.
 #[derive(Serialize, Deserialize)]
 pub struct Pull {
     pub session: Token,
@@ -36,6 +38,8 @@ pub struct Pull {
     pub params: String,
     pub shows_progress: bool,
     pub dry_run: bool,
+    /// Where a single file would land. Anything else lands in the top of the sink's tree.
+    pub file_landing: Landing,
 }
 request!(Greeter: Pull => Pulled);
 
@@ -55,6 +59,25 @@ pub struct Landing {
     pub window: u32,
 }
 
+impl Landing {
+    /// Into the directory at `path`.
+    pub fn within(path: RelPath, window: u32) -> Self {
+        Self { path, is_dir: true, takes_attributes: true, window }
+    }
+
+    /// Corrects an operation that was listed before the source knew this landing. Any other stays as it is.
+    pub fn place(&self, op: &mut Op, single_file: bool) {
+        if single_file {
+            let name = if self.is_dir { op.path.name() } else { b"" };
+            if let Ok(path) = self.path.join(name) {
+                op.path = path;
+            }
+        } else if matches!(op.action, Action::Dir(_)) && op.path == self.path && !self.takes_attributes {
+            *op = Op::new(RelPath::ROOT, 0, Action::Nothing);
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub path: String,
@@ -67,6 +90,13 @@ pub struct Tally {
     pub files_unchanged: u64,
     pub raw_bytes: u64,
     pub wire_bytes: u64,
+}
+
+/// What a whole walk offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Walked {
+    pub operations: u64,
+    pub files: u64,
 }
 
 /// The source's account of the copy, for whichever end has the user.
@@ -85,6 +115,8 @@ pub enum Note {
         attributes: Attributes,
         source: u64,
     },
+    /// The walk is over and met no fault. If none of its operations fails, the sink need not wait for `Done`.
+    Walked(Walked),
     Done(Tally),
     /// In a dry run.
     WouldSend {

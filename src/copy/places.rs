@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 
 use super::messages::{Failure, Landing};
 use super::top::is_unused;
+use crate::engine::LEAST_WINDOW;
 use crate::store::{Tree, make_dirs, names_a_descriptor, parent_and_name};
 use crate::wire::{Kind, RelPath, printable};
 
@@ -43,6 +44,21 @@ pub(super) struct Selection {
 impl Selection {
     pub fn is_single_file(&self) -> bool {
         self.failures.is_empty() && matches!(&self.items[..], [only] if only.kind != Kind::Dir)
+    }
+
+    /// A landing to list by before the sink has given its own, which [`Landing::place`] can then correct.
+    ///
+    /// `None` if the real one may be refused for its name. The walk reports that, so it has to know.
+    pub fn presumed_landing(&self, typed: &[u8], is_in_data_dir: bool) -> Option<Landing> {
+        let dir = if is_in_data_dir { confined(typed).ok()? } else { RelPath::ROOT };
+        let window = LEAST_WINDOW as u32;
+        let Some(file) = self.items.first().filter(|_| self.is_single_file()) else {
+            return Some(Landing::within(dir, window));
+        };
+        dir.join(file.top.name()).ok()?;
+        let is_free = |name: &[u8]| RelPath::new(name).is_ok_and(|name| !name.is_reserved());
+        let typed_name = as_path(typed).file_name().unwrap_or_default();
+        (is_free(file.top.name()) && is_free(typed_name.as_bytes())).then(|| Landing::within(RelPath::ROOT, window))
     }
 }
 

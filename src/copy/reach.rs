@@ -32,22 +32,15 @@ pub async fn run(
 ) -> Result<()> {
     let stop = stop.shared();
     match remote {
-        Remote::Daemon(address) => client::run(job, &daemon_peer(credentials, address)?, user, stop).await,
+        Remote::Daemon(address) => client::run(job, &daemon_peer(credentials, address)?, user, warn, stop).await,
         Remote::Ssh(host) => {
             let far_end = tokio::select! {
                 biased;
                 () = stop.clone() => bail!("interrupted"),
                 started = credentials.ssh.start(&host, &job.params) => started?,
             };
-            if let Some(why) = &far_end.detour {
-                let cure = "for full speed, have --direct-port name a port there that is free and not blocked";
-                warn(&format!("falling back to the ssh channel to {host}, because {why}; {cure}"));
-            }
-            let outcome = client::run(job, &far_end.peer, user, stop).await;
-            match far_end.close().await {
-                Some(cause) => outcome.context(cause),
-                None => outcome,
-            }
+            let outcome = client::run(job, &far_end.peer, user, warn, stop).await;
+            far_end.close(outcome).await
         }
     }
 }
@@ -57,5 +50,5 @@ fn daemon_peer(credentials: &Credentials<'_>, address: Address) -> Result<Peer> 
         Some(path) => SetKey::load(path)?,
         None => credentials.home.keys().context("a pts:// copy needs the daemon's key; name its file with --key")?,
     };
-    Ok(Peer { name: address.to_string(), dialer: Dialer::new(address, Arc::new(Keys::new(&keys)?)), is_guest: false })
+    Ok(Peer { name: address.to_string(), dialer: Dialer::new(address, Arc::new(Keys::new(&keys)?)), direct: None })
 }

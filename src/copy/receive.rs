@@ -1,26 +1,70 @@
 //! The receiving end of a copy.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::sync::SetOnce;
 
 use super::directory::Directory;
-use super::messages::{Landing, Note};
+use super::messages::{Landing, Note, Tally, Walked};
 use super::places::Space;
 use super::top::Top;
-use crate::engine::sink::{Sink, SinkDriver};
+use crate::engine::sink::{Outcomes, RECEIVED, Sink, SinkDriver, Steward};
 use crate::engine::{Receivers, window_for};
 use crate::files::target::{Destination, TreeTarget};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::store::{Owner, Spelling, StagingAreas, Walk};
 use crate::telemetry::TransferLog;
+use crate::wire::control::{Action, Op};
 use crate::wire::{Kind, RelPath};
 
 /// A copy that nobody has resumed for this long is abandoned.
 const PARTIAL_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// The window of a sink that has its process to itself.
+pub(super) fn sole_window() -> usize {
+    window_for(1)
+}
+
+/// Places a copy's operations, and sees when the copy is complete.
+struct CopySteward {
+    /// `None` if the source knew the landing from the start.
+    landing: Option<Landing>,
+    single_file: bool,
+    /// A daemon leaves hanging up to its caller. A connection that it closed could lose the last acknowledgement.
+    may_hang_up: bool,
+    walked: Cell<Option<Walked>>,
+    /// The source has given up on a file, and only its own account says why.
+    has_missed: Cell<bool>,
+    /// Set once the copy is complete, with the counts of files.
+    tally: Cell<Option<Tally>>,
+}
+
+impl Steward for CopySteward {
+    fn place(&self, op: &mut Op) {
+        if op.action == Action::Missed {
+            self.has_missed.set(true);
+        }
+        if let Some(landing) = &self.landing {
+            landing.place(op, self.single_file);
+        }
+    }
+
+    fn is_complete(&self, Outcomes { durable, failed, unchanged }: Outcomes) -> bool {
+        let is_clean = self.may_hang_up && failed == 0 && !self.has_missed.get();
+        let Some(walked) = self.walked.get().filter(|walked| is_clean && walked.operations == durable) else {
+            return false;
+        };
+        let files_sent = walked.files.saturating_sub(unchanged);
+        self.tally.set(Some(Tally { files_sent, files_unchanged: unchanged, ..Tally::default() }));
+        true
+    }
+}
 
 pub(super) struct Receiving {
     pub sink: Sink,
@@ -28,6 +72,7 @@ pub(super) struct Receiving {
     driver: SinkDriver<TreeTarget<Directory>>,
     destination: Arc<Destination>,
     top: Top,
+    steward: Rc<CopySteward>,
 }
 
 impl Receiving {
@@ -42,7 +87,8 @@ impl Receiving {
         receivers: Arc<Receivers>,
     ) -> Result<Self> {
         let is_guest = matches!(space, Space::Anywhere);
-        let window = window_for(if is_guest { 1 } else { 2 });
+        let window = if is_guest { sole_window() } else { window_for(2) };
+        let is_push = peer.is_some();
         let directory = Arc::new(directory);
         let guard = directory.clone();
         let (destination, landing) = blocking(move || {
@@ -63,17 +109,31 @@ impl Receiving {
             anyhow::Ok((Arc::new(destination), landing))
         })
         .await?;
-        let (sink, driver) = Sink::new(TreeTarget::new(destination.clone(), directory).into(), window, receivers);
+        let (sink, mut driver) = Sink::new(TreeTarget::new(destination.clone(), directory).into(), window, receivers);
         let top = Top::new(is_guest, landing.takes_attributes && landing.path.is_root());
-        Ok(Self { sink, landing, driver, destination, top })
+        let steward = Rc::new(CopySteward {
+            landing: is_push.then(|| landing.clone()),
+            single_file,
+            may_hang_up: is_guest,
+            walked: Cell::default(),
+            has_missed: Cell::default(),
+            tally: Cell::default(),
+        });
+        driver.steward = Some(steward.clone());
+        Ok(Self { sink, landing, driver, destination, top, steward })
     }
 
-    /// Runs until the source says that it is done, or `stop` resolves.
-    pub async fn run(self, control: Link, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { driver, destination, top, .. } = self;
+    /// Runs until the copy is complete, or `stop` resolves.
+    pub async fn run(self, mut control: Link, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { sink, driver, destination, top, steward, .. } = self;
+        // The source takes the close of this socket to mean that the destination is tidy.
+        let _held_open = control.socket().try_clone()?;
+        let control_bytes = Arc::<AtomicU64>::default();
+        control.count_received_in(control_bytes.clone());
         let done = SetOnce::new();
         let on_note = |note| match note {
             Note::Top { attributes, source } => top.begin(&destination, attributes, source),
+            Note::Walked(walked) => steward.walked.set(Some(walked)),
             Note::Done(_) => {
                 let _ = done.set(());
                 user(note);
@@ -87,6 +147,12 @@ impl Receiving {
             }
         };
         let ended = driver.run(control, stop, async |call| Err(call.unknown().into()), on_note).await;
+        if let Some(tally) = steward.tally.get().filter(|_| done.set(()).is_ok()) {
+            // A stream's count lacks whatever came together with its greeting.
+            let stream_bytes = sink.received_bytes().max(RECEIVED.wire_bytes.load(Relaxed));
+            let wire_bytes = stream_bytes + control_bytes.load(Relaxed);
+            user(Note::Done(Tally { raw_bytes: RECEIVED.raw_bytes.load(Relaxed), wire_bytes, ..tally }));
+        }
         let is_complete = done.initialized();
         blocking(move || top.finish(&destination, is_complete)).await;
         if is_complete { Ok(()) } else { Err(anyhow::anyhow!(ended.cause)) }

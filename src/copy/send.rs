@@ -1,20 +1,22 @@
 //! The sending end of a copy: offers each file of the walk, and keeps the account for the user.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use crossbeam::channel::{Receiver, Sender, bounded};
-use tokio::sync::Notify;
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use tokio::sync::{Notify, SetOnce};
 
 use super::listing::{Listed, entries, list};
-use super::messages::{Failure, Landing, Note, Tally};
+use super::messages::{Failure, Landing, Note, Tally, Walked};
 use super::places::{Selection, SourceItem};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Source, SourceDriver, Totals};
-use crate::engine::{Pipeline, Placement, window_for};
+use crate::engine::{LEAST_WINDOW, Pipeline, Placement, window_for};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::session::Finished;
@@ -24,24 +26,51 @@ use crate::wire::control::{Action, Lane};
 const OFFERS_AT_ONCE: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
-/// One place in the sink's window. An operation with large attributes takes several.
-#[derive(PartialEq)]
-enum WindowPlace {
-    Last,
-    Extra,
+/// The walk's view of the sink's window. An operation with large attributes takes several places in it.
+struct Room {
+    /// `None` until the sink has said.
+    places: Option<usize>,
+    granted: Receiver<usize>,
+    /// One message for each operation that has finished.
+    finished: Receiver<()>,
+    /// The places of each unfinished operation, and their sum.
+    weights: VecDeque<usize>,
+    taken: usize,
 }
 
-/// Offers everything, as fast as the window has room. Returns how many operations that was.
+impl Room {
+    /// Waits for room for an operation, and calls `submit` before it waits for others. `None` if the copy has ended.
+    fn take(&mut self, weight: usize, mut submit: impl FnMut()) -> Option<()> {
+        // A long walk submits nothing yet, or its first few files would be taken for a short copy and sent unasked.
+        if self.places.is_none() && self.taken + weight > LEAST_WINDOW {
+            self.places = Some(self.granted.recv().ok()?);
+        }
+        while self.taken > 0 && self.taken + weight > self.places.unwrap_or(LEAST_WINDOW) {
+            if self.finished.is_empty() {
+                submit();
+            }
+            self.finished.recv().ok()?;
+            self.taken -= self.weights.pop_front()?;
+        }
+        self.weights.push_back(weight);
+        self.taken += weight;
+        Some(())
+    }
+}
+
+/// Offers everything, as fast as the window has room. Sets `count` to the operations of a whole walk.
 fn feed(
     items: &[SourceItem],
     exclude: &Patterns,
     landing: &Landing,
     source: &Source,
-    window: &Sender<WindowPlace>,
-) -> u64 {
-    let capacity = window.capacity().unwrap_or(1);
+    mut room: Room,
+    count: &OnceLock<u64>,
+) {
     let mut batch = Vec::new();
-    let mut count = 0;
+    let mut walked = Walked::default();
+    let mut has_faults = false;
+    let mut goes_on = true;
     list(items, exclude, landing, |listed| {
         let submission = match listed {
             Listed::Op(submission) => *submission,
@@ -50,17 +79,26 @@ fn feed(
                 return true;
             }
         };
-        let weight = submission.op.weight().min(capacity);
-        // The window can only open if what fills it has been submitted.
-        if batch.len() == OFFERS_AT_ONCE || window.len() + weight > capacity {
-            source.submit(Lane::Ordered, std::mem::take(&mut batch));
+        let is_full = batch.len() == OFFERS_AT_ONCE;
+        let mut submit = || source.submit(Lane::Ordered, std::mem::take(&mut batch));
+        if is_full {
+            submit();
         }
+        goes_on = room.take(submission.op.weight(), submit).is_some();
+        walked.operations += 1;
+        walked.files += u64::from(matches!(submission.op.action, Action::File(_)));
+        has_faults |= submission.fault.is_some();
         batch.push(submission);
-        count += 1;
-        (1..weight).all(|_| window.send(WindowPlace::Extra).is_ok()) && window.send(WindowPlace::Last).is_ok()
+        goes_on
     });
+    if !goes_on {
+        return;
+    }
+    count.get_or_init(|| walked.operations);
     source.submit(Lane::Ordered, batch);
-    count
+    if !has_faults {
+        source.tell(&Note::Walked(walked));
+    }
 }
 
 /// Adds up the sizes beside the transfer, for the progress bar alone. Dropping the result stops the count.
@@ -87,7 +125,9 @@ struct Account<'a> {
     user: Option<&'a dyn Fn(Note)>,
     totals: &'a Totals,
     total_bytes: Arc<AtomicU64>,
-    window: Receiver<WindowPlace>,
+    landing: &'a SetOnce<Landing>,
+    single_file: bool,
+    finished: Sender<()>,
     finished_count: Cell<u64>,
     finished_bytes: Cell<u64>,
     files_sent: Cell<u64>,
@@ -104,10 +144,13 @@ impl Account<'_> {
     }
 
     fn note_finished(&self, batch: Vec<Finished>) {
-        for Finished { op, fault, unchanged, .. } in batch {
-            while self.window.try_recv() == Ok(WindowPlace::Extra) {}
+        for Finished { mut op, fault, unchanged, .. } in batch {
+            let _ = self.finished.send(());
             self.finished_count.update(|count| count + 1);
             if let Some(cause) = fault {
+                if let Some(landing) = self.landing.get().filter(|_| self.single_file) {
+                    landing.place(&mut op, true);
+                }
                 self.tell(Note::Failure(Failure { path: op.path.to_string(), cause }));
             } else if let Action::File(file) = op.action {
                 self.finished_bytes.update(|bytes| bytes.saturating_add(file.size));
@@ -133,6 +176,8 @@ impl Account<'_> {
     }
 
     async fn keep_telling_progress(&self) -> std::convert::Infallible {
+        // Until then ssh may be asking for a password on the same terminal.
+        self.landing.wait().await;
         loop {
             tokio::time::sleep(PROGRESS_EVERY).await;
             self.tell_progress();
@@ -156,7 +201,7 @@ impl Account<'_> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Parting {
     AtOnce,
-    /// The sink needs the last notes, so it is left to hang up.
+    /// The sink may need the last notes, and hangs up when it has tidied up.
     AfterTheSink,
 }
 
@@ -178,49 +223,69 @@ impl Sending {
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
+    ///
+    /// The walk goes by `presumed`, so that it need not wait for the sink's own `landing`.
     pub async fn run(
         self,
         control: Link,
-        landing: Landing,
+        presumed: Landing,
+        landing: &SetOnce<Landing>,
         user: Option<&dyn Fn(Note)>,
         parting: Parting,
     ) -> Result<()> {
-        let Self { source, driver, totals, selection: Selection { items, failures }, exclude, shows_progress } = self;
-        let (window, taken_places) = bounded(window_for(2).min(landing.window.max(1) as usize));
+        let Self { source, driver, totals, selection, exclude, shows_progress } = self;
+        let single_file = selection.is_single_file();
+        let Selection { items, failures } = selection;
+        let (grant, granted) = unbounded();
+        let (tell_finished, finished) = unbounded();
+        let room = Room { places: None, granted, finished, weights: VecDeque::new(), taken: 0 };
         let account = Account {
             source: &source,
             user,
             totals: &totals,
             total_bytes: if shows_progress { start_counting(items.clone(), exclude.clone()) } else { Arc::default() },
-            window: taken_places,
+            landing,
+            single_file,
+            finished: tell_finished,
             finished_count: Cell::new(0),
             finished_bytes: Cell::new(0),
             files_sent: Cell::new(0),
             files_unchanged: Cell::new(0),
             progressed: Notify::new(),
         };
-        for failure in failures {
-            account.tell(Note::Failure(failure));
-        }
         let feeding = source.clone();
-        let is_done = Cell::new(false);
-        let work = async {
-            account.conclude(blocking(move || feed(&items, &exclude, &landing, &feeding, &window)).await).await;
-            is_done.set(true);
-            if parting == Parting::AfterTheSink {
-                std::future::pending().await
-            }
-        };
+        let operations = Arc::<OnceLock<u64>>::default();
+        let counted = operations.clone();
+        let mut work = pin!(async {
+            let walk = || blocking(move || feed(&items, &exclude, &presumed, &feeding, room, &counted));
+            let opening = async {
+                let _ = grant.send(window_for(2).min(landing.wait().await.window as usize));
+                failures.into_iter().for_each(|failure| account.tell(Note::Failure(failure)));
+            };
+            // A user at the sink's end hears the failures before the walk's last note can end the session.
+            tokio::join!(biased; opening, async { walk().await });
+            account.conclude(operations.get().copied().unwrap_or(u64::MAX)).await;
+        });
         let log = Arc::default();
+        let mut session = pin!(driver.run(control, "", &log, |_, batch| account.note_finished(batch)));
         let ended = tokio::select! {
-            ended = driver.run(control, "", &log, |_, batch| account.note_finished(batch)) => ended,
-            () = work => return Ok(()),
+            ended = &mut session => ended,
+            () = &mut work => {
+                if parting == Parting::AfterTheSink {
+                    session.await;
+                }
+                return Ok(());
+            }
             never = account.keep_telling_progress() => match never {},
         };
-        if is_done.get() {
-            return Ok(());
+        if landing.initialized() {
+            // A sink that has everything hangs up by itself, and that may be heard together with its last word.
+            if operations.get() == Some(&account.finished_count.get()) {
+                work.await;
+                return Ok(());
+            }
+            account.tell_progress();
         }
-        account.tell_progress();
         Err(anyhow!(ended.cause))
     }
 }

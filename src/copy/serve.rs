@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::dry_run;
-use super::messages::{Pull, Pulled, Purpose, Push};
+use super::messages::{Landing, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::Receiving;
 use super::send::{Parting, Sending};
 use crate::config::Config;
 use crate::engine::{End, Receivers, Switchboard};
 use crate::io::blocking;
-use crate::link::{Caller, GREETING_PATIENCE};
+use crate::link::Caller;
 use crate::store::{Ledger, Owner, Staging};
 use crate::telemetry::TransferLog;
 use crate::wire::RelPath;
-use crate::wire::hello::MAX_GREETING_BYTES;
 use crate::wire::request::Responder;
 
 /// What the answering process lends a copy.
@@ -76,7 +76,7 @@ impl Host<'_> {
 
     /// Sends a copy.
     pub async fn serve_pull(self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
-        let Pull { session, sources, params, shows_progress, dry_run } = pull;
+        let Pull { session, sources, params, shows_progress, dry_run, file_landing } = pull;
         let mut config = super::params::config(&params)?;
         if let Some(own) = self.own {
             config.io_backend = own.io_backend;
@@ -84,18 +84,14 @@ impl Host<'_> {
         }
         let items = blocking(move || self.space.select(&sources)).await?;
         let single_file = items.is_single_file();
-        let mut begin = async || {
-            let link = caller.accept(responder, &Pulled { single_file }).await?;
-            let landing = tokio::time::timeout(GREETING_PATIENCE, link.recv_message(MAX_GREETING_BYTES)).await??;
-            anyhow::Ok((link, landing))
-        };
+        let landing = if single_file { file_landing } else { Landing::within(RelPath::ROOT, file_landing.window) };
         if dry_run {
-            let (link, landing) = begin().await?;
+            let link = caller.accept(responder, &Pulled { single_file }).await?;
             return dry_run::propose(link, items, config.exclude, landing, None).await;
         }
         let sending = Sending::new(&config, items, shows_progress)?;
         let _listed = self.switchboard.list(session, End::Source(sending.source.clone()));
-        let (link, landing) = begin().await?;
-        sending.run(link, landing, None, Parting::AfterTheSink).await
+        let link = caller.accept(responder, &Pulled { single_file }).await?;
+        sending.run(link, landing.clone(), &SetOnce::new_with(Some(landing)), None, Parting::AfterTheSink).await
     }
 }

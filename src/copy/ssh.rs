@@ -1,22 +1,27 @@
-//! Starts the far end of a copy through ssh, and finds the best way to reach it.
+//! Starts the far end of a copy through ssh, and works out how to reach it directly.
 
+use std::cell::Cell;
+use std::io;
 use std::path::Path;
 use std::process::Stdio;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures_util::future::select_ok;
+use anyhow::{Context, Result, anyhow};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
-use tokio::task::JoinHandle;
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::sync::{SetOnce, oneshot};
+use tokio::task::{JoinHandle, spawn_local};
 
-use super::client::Peer;
+use super::client::{DirectRoute, Peer};
 use super::far_end::{FAREWELL, FarEndPort, Invitation, MARKER, MOST_LINE_BYTES};
 use crate::config::{Address, SetKey};
-use crate::link::{self, Dialer, Keys, Tunnel};
-use crate::wire::hello::{Node, Probe};
+use crate::link::{self, Dialer, Keys, Route, Tunnel, TunnelCalls};
+use crate::wire::hello::Versions;
 use crate::wire::printable;
+
+const OTHER_RELEASE: &str = "no common protocol: the other host runs an older pts; install this release there";
 
 /// A firewall that drops packets gives no other sign than this much silence. A slow login earns more.
 const LEAST_DIRECT_PATIENCE: Duration = Duration::from_secs(2);
@@ -48,13 +53,14 @@ pub struct Ssh {
     pub direct_port: u16,
 }
 
-/// A running far end. Dropping it kills ssh.
-pub struct SshFarEnd {
+/// A far end that is running, or that ssh is still logging in to start. Dropping it kills ssh.
+pub struct SshFarEnd<'a> {
     pub peer: Peer,
-    /// Why the data goes through ssh, if it does.
-    pub detour: Option<String>,
+    ssh: &'a Ssh,
     child: Child,
-    tunnel: JoinHandle<std::io::Error>,
+    tunnel: JoinHandle<io::Error>,
+    /// Whether the far end's first line has come.
+    has_answered: Rc<Cell<bool>>,
 }
 
 impl Ssh {
@@ -86,17 +92,6 @@ impl Ssh {
         command
     }
 
-    /// The host that ssh's configuration makes of an alias.
-    async fn real_host(&self, destination: &str, is_openssh: bool) -> String {
-        let typed = destination.rsplit('@').next().unwrap_or_default();
-        if !is_openssh {
-            return typed.into();
-        }
-        let shown = self.command(is_openssh).args(["-G", destination]).stdin(Stdio::null()).output().await;
-        let settings = String::from_utf8_lossy(shown.as_ref().map_or(&[], |shown| &shown.stdout));
-        settings.lines().find_map(|line| line.strip_prefix("hostname ")).unwrap_or(typed).into()
-    }
-
     async fn explain_early_end(&self, mut child: Child, destination: &str) -> anyhow::Error {
         let Self { remote_pts, .. } = self;
         match tokio::time::timeout(FAREWELL, child.wait()).await.ok().and_then(|status| status.ok()?.code()) {
@@ -123,11 +118,13 @@ impl Ssh {
         })
     }
 
-    pub async fn start(&self, destination: &str, params: &str) -> Result<SshFarEnd> {
+    /// Starts ssh and does not wait for it, so that the copy's first messages travel with the command.
+    pub async fn start(&self, destination: &str, params: &str) -> Result<SshFarEnd<'_>> {
         let remote_command = self.remote_command()?;
         let is_openssh = self.is_openssh().await;
         let key = SetKey::generate()?;
-        let began = Instant::now();
+        let invitation = Invitation { key: key.0, params: params.into(), port: self.direct_port };
+        let invitation = format!("{}\n", serde_json::to_string(&invitation)?);
         let spawned = self
             .command(is_openssh)
             .args([destination, &remote_command])
@@ -136,73 +133,130 @@ impl Ssh {
             .spawn();
         let mut child = spawned
             .map_err(|error| anyhow!("cannot run {}: {error}; install it, or name another with -e", self.program()))?;
-        let (mut output, input) = child.stdin.take().zip(child.stdout.take()).context("ssh has no pipes")?;
-        let mut input = BufReader::with_capacity(1 << 18, input);
+        let (output, input) = child.stdin.take().zip(child.stdout.take()).context("ssh has no pipes")?;
 
-        let invitation = Invitation { key: key.0, params: params.into(), port: self.direct_port };
-        let greeting = async {
-            output.write_all(format!("{}\n", serde_json::to_string(&invitation).ok()?).as_bytes()).await.ok()?;
-            let mut lines = (&mut input).take(MOST_LINE_BYTES).split(b'\n');
-            loop {
-                if let Some(welcome) = lines.next_segment().await.ok()??.strip_prefix(MARKER.as_bytes()) {
-                    return serde_json::from_slice::<FarEndPort>(welcome).ok();
-                }
-            }
-        };
-        let (Some(welcome), host) = tokio::join!(greeting, self.real_host(destination, is_openssh)) else {
-            drop(output);
-            bail!(self.explain_early_end(child, destination).await);
-        };
-
-        let (tunnel, calls) = Tunnel::new();
         let keys = Arc::new(Keys::new(&[key])?);
-        let carrying = tokio::task::spawn_local(link::carry(input, output, calls, drop));
-        let patience = began.elapsed().clamp(LEAST_DIRECT_PATIENCE, MOST_DIRECT_PATIENCE);
-        let (dialer, detour) = match dial_directly(&host, welcome, &keys, patience).await {
-            Ok(dialer) => (dialer, None),
-            Err(why) => (Dialer { tunnel: Some(tunnel), ..Dialer::new(Address { host, port: 22 }, keys) }, Some(why)),
+        let login = Login {
+            destination: destination.into(),
+            show_settings: is_openssh.then(|| self.command(is_openssh)),
+            keys: keys.clone(),
+            has_answered: Rc::default(),
+            direct: Rc::default(),
         };
+        let (tunnel, calls) = Tunnel::new();
+        let address = Address { host: typed_host(destination).into(), port: 22 };
+        let dialer = Dialer { route: Route::Tunnel(tunnel), ..Dialer::new(address, keys) };
         Ok(SshFarEnd {
-            peer: Peer { dialer, name: destination.into(), is_guest: true },
-            detour,
+            peer: Peer { dialer, name: destination.into(), direct: Some(login.direct.clone()) },
+            ssh: self,
             child,
-            tunnel: carrying,
+            has_answered: login.has_answered.clone(),
+            tunnel: spawn_local(login.carry(invitation, input, output, calls)),
         })
     }
 }
 
-/// Tries the host's name and the address that it knows itself by. Behind NAT only one of them works.
-async fn dial_directly(
-    host: &str,
-    FarEndPort { address, port }: FarEndPort,
-    keys: &Arc<Keys>,
-    patience: Duration,
-) -> Result<Dialer, String> {
-    let port = port.map_err(printable)?;
-    let own = address.map(|address| address.to_string()).filter(|own| own != host);
-    let attempts = own.into_iter().chain([host.into()]).map(|host| {
-        let dialer = Dialer::new(Address { host, port }, keys.clone());
-        let hello = Probe { caller: Node::default(), ports: 0 };
-        Box::pin(async move {
-            match dialer.call(port, &hello, patience).await {
-                // A far end of another release was reached all the same, and the copy will say so.
-                Err(error) if error.kind() != std::io::ErrorKind::Unsupported => Err(error),
-                _ => Ok(dialer),
-            }
-        })
-    });
-    select_ok(attempts)
-        .await
-        .map(|(dialer, _)| dialer)
-        .map_err(|error| format!("its port {port} cannot be reached ({})", error.kind()))
+fn typed_host(destination: &str) -> &str {
+    destination.rsplit('@').next().unwrap_or_default()
 }
 
-impl SshFarEnd {
-    /// Returns once the far end has tidied up and gone, with the cause if the tunnel had failed.
-    pub async fn close(mut self) -> Option<std::io::Error> {
-        self.tunnel.abort();
-        let failure = self.tunnel.await.ok().filter(|error| error.kind() != std::io::ErrorKind::UnexpectedEof);
-        let _ = tokio::time::timeout(FAREWELL, self.child.wait()).await;
-        failure
+/// Waits for the far end's first line, and works out the direct route from it.
+struct Login {
+    destination: String,
+    /// OpenSSH, which can print what its configuration makes of an alias.
+    show_settings: Option<Command>,
+    keys: Arc<Keys>,
+    has_answered: Rc<Cell<bool>>,
+    direct: Rc<SetOnce<DirectRoute>>,
+}
+
+impl Login {
+    /// Runs the tunnel, and returns why it ended.
+    async fn carry(
+        self,
+        invitation: String,
+        input: ChildStdout,
+        mut output: ChildStdin,
+        calls: TunnelCalls,
+    ) -> io::Error {
+        if let Err(error) = output.write_all(invitation.as_bytes()).await {
+            return error;
+        }
+        let Self { destination, show_settings, keys, has_answered, direct } = self;
+        let began = Instant::now();
+        let (tell_welcome, welcome) = oneshot::channel();
+        let started_input = async {
+            let mut input = BufReader::with_capacity(1 << 18, input);
+            let welcome = read_welcome(&mut input).await.ok_or(io::ErrorKind::UnexpectedEof)?;
+            has_answered.set(true);
+            let theirs = welcome.versions.as_ref().ok_or_else(|| io::Error::other(OTHER_RELEASE))?;
+            Versions::ours().check(theirs).map_err(io::Error::other)?;
+            let _ = tell_welcome.send(welcome);
+            Ok(input)
+        };
+        // An `ssh -G` that is slow holds up only the direct streams.
+        let routing = async {
+            let host = real_host(&destination, show_settings).await;
+            if let Ok(welcome) = welcome.await {
+                let patience = began.elapsed().clamp(LEAST_DIRECT_PATIENCE, MOST_DIRECT_PATIENCE);
+                let _ = direct.set(DirectRoute { dialer: direct_dialer(host, welcome, keys), patience });
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            error = link::carry(started_input, output, calls, drop) => error,
+            never = routing => never,
+        }
+    }
+}
+
+async fn read_welcome(input: &mut BufReader<ChildStdout>) -> Option<FarEndPort> {
+    let mut lines = input.take(MOST_LINE_BYTES).split(b'\n');
+    loop {
+        if let Some(welcome) = lines.next_segment().await.ok()??.strip_prefix(MARKER.as_bytes()) {
+            return serde_json::from_slice(welcome).ok();
+        }
+    }
+}
+
+/// The host that ssh's configuration makes of an alias.
+async fn real_host(destination: &str, show_settings: Option<Command>) -> String {
+    let typed = typed_host(destination);
+    let Some(mut command) = show_settings else { return typed.into() };
+    let shown = command.args(["-G", destination]).stdin(Stdio::null()).output().await;
+    let settings = String::from_utf8_lossy(shown.as_ref().map_or(&[], |shown| &shown.stdout));
+    settings.lines().find_map(|line| line.strip_prefix("hostname ")).unwrap_or(typed).into()
+}
+
+/// Tries the host's name and the address that it knows itself by. Behind NAT only one of them works.
+fn direct_dialer(host: String, welcome: FarEndPort, keys: Arc<Keys>) -> Result<Dialer, String> {
+    let port = welcome.port.map_err(printable)?;
+    let own = welcome.address.map(|address| address.to_string()).filter(|own| *own != host);
+    let route = own.map_or(Route::Direct, |other_host| Route::Either { other_host, proven_host: Arc::default() });
+    Ok(Dialer { route, ..Dialer::new(Address { host, port }, keys) })
+}
+
+impl SshFarEnd<'_> {
+    /// Ends the far end, and adds to the copy's `outcome` what went wrong with ssh.
+    pub async fn close(self, outcome: Result<()>) -> Result<()> {
+        let Self { peer, ssh, mut child, tunnel, has_answered } = self;
+        tunnel.abort();
+        let failure = tunnel.await.ok();
+        let Err(error) = outcome else {
+            // The far end has tidied up, and exits now that its input is closed. ssh needs a round trip to learn
+            // that. It is neither awaited nor killed, because it has yet to restore the flags of our stderr.
+            std::mem::forget(child);
+            return Ok(());
+        };
+        if !has_answered.get() {
+            return Err(if failure.is_some() { ssh.explain_early_end(child, &peer.name).await } else { error });
+        }
+        // The far end of a broken copy tidies up before it exits.
+        let _ = tokio::time::timeout(FAREWELL, child.wait()).await;
+        match failure.filter(|cause| !matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe))
+        {
+            Some(cause) => Err(error.context(cause)),
+            None => Err(error),
+        }
     }
 }

@@ -14,8 +14,8 @@ mod streams;
 mod switchboard;
 pub mod target;
 
-pub use limits::{PROGRESS_EVERY, window_for};
+pub use limits::{LEAST_WINDOW, PROGRESS_EVERY, window_for};
 pub use placement::{Placement, Receivers};
 pub use source::{Pipeline, StreamPlan, one_shot_config};
-pub use streams::{hold_streams, keep_streams};
+pub use streams::{hold_streams, hold_streams_beside_tunnel, keep_streams};
 pub use switchboard::{End, Switchboard};

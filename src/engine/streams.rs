@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::source::{Pipeline, StreamPlan};
-use super::switchboard::End;
+use super::switchboard::{End, TUNNEL_STREAM};
 use crate::config::Senders;
 use crate::io::tcp::TcpState;
 use crate::link::{Dialer, GREETING_PATIENCE, Parked};
@@ -22,6 +23,8 @@ use crate::wire::hello::{AttachStream, OpenPorts, StreamName, Token};
 /// A firewall that drops packets gives no other sign than this much silence.
 const OWN_PORT_PATIENCE: Duration = Duration::from_secs(3);
 const REDIAL_GAP: Duration = Duration::from_millis(500);
+/// How long a tunnel has to deliver its last frames once a direct stream is open, beside one round trip.
+const HANDOVER_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The streams of one plan.
 struct Redialer {
@@ -32,6 +35,16 @@ struct Redialer {
     end: Rc<SetOnce<End>>,
     /// From the first connection that was made.
     round_trip: SetOnce<Duration>,
+    /// `None` unless a tunnel can stand in for these streams.
+    trial: Option<Rc<RouteTrial>>,
+}
+
+/// Whether direct streams get through to a peer that a tunnel reaches already.
+#[derive(Default)]
+struct RouteTrial {
+    /// The round trip, once a direct stream has shown the key.
+    success: SetOnce<Duration>,
+    last_failure: Cell<Option<io::ErrorKind>>,
 }
 
 /// Dials the streams that the pipeline calls for, and dials again when one ends or the pipeline changes.
@@ -58,6 +71,54 @@ pub async fn hold_streams(dialer: Dialer, session: Token, plan: StreamPlan, end:
     Redialer::new(dialer, session, plan, Rc::default(), end).run().await
 }
 
+/// Like [`hold_streams`], with one more stream through a tunnel, which works at once. The source uses that one
+/// only while it has no other.
+///
+/// `direct` gives the dialer of the other streams, and how long they may take. `on_blocked` hears if none is open by then.
+pub async fn hold_streams_beside_tunnel(
+    tunnel: Dialer,
+    direct: impl Future<Output = (Dialer, Duration)>,
+    session: Token,
+    plan: StreamPlan,
+    end: Rc<SetOnce<End>>,
+    on_blocked: impl FnOnce(&Dialer, io::ErrorKind),
+) -> Infallible {
+    let last_id = Rc::<Cell<StreamId>>::default();
+    let trial = Rc::<RouteTrial>::default();
+    let redialer = |dialer, plan| Redialer {
+        trial: Some(trial.clone()),
+        ..Redialer::new(dialer, session, plan, last_id.clone(), end.clone())
+    };
+    let tunnelled = async {
+        let redialer = Rc::new(redialer(tunnel, StreamPlan::on_one_port(Senders::Auto)));
+        let handover = async { tokio::time::sleep(*trial.success.wait().await + HANDOVER_PATIENCE).await };
+        // A frame that is stuck in a slow tunnel would hold up the whole file. Closing its stream has it sent again.
+        tokio::select! {
+            never = redialer.clone().keep(TUNNEL_STREAM, None) => match never {},
+            () = handover => redialer.keep(TUNNEL_STREAM, None).await,
+        }
+    };
+    let dialled = async {
+        let (dialer, patience) = direct.await;
+        let giving_up = async {
+            if timeout(patience, trial.success.wait()).await.is_err() {
+                on_blocked(&dialer, trial.last_failure.get().unwrap_or(io::ErrorKind::TimedOut));
+            }
+            if timeout(GREETING_PATIENCE, trial.success.wait()).await.is_ok() {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            never = redialer(dialer.clone(), plan).run() => never,
+            () = giving_up => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        never = tunnelled => never,
+        never = dialled => never,
+    }
+}
+
 impl Redialer {
     fn new(
         dialer: Dialer,
@@ -66,7 +127,7 @@ impl Redialer {
         last_id: Rc<Cell<StreamId>>,
         end: Rc<SetOnce<End>>,
     ) -> Self {
-        Self { dialer, session, plan, last_id, end, round_trip: SetOnce::new() }
+        Self { dialer, session, plan, last_id, end, round_trip: SetOnce::new(), trial: None }
     }
 
     /// The streams last as long as the future.
@@ -138,6 +199,10 @@ impl Redialer {
             let _ = self.round_trip.set(TcpState::of(socket).map_or(Duration::ZERO, |state| state.least_round_trip));
         };
         let mut link = self.dialer.say_hello(port, &hello, patience, on_connected).await?;
+        // A tunnel has no round trip of its own.
+        if let Some((trial, round_trip)) = self.trial.as_ref().zip(self.round_trip.get()) {
+            let _ = trial.success.set(*round_trip);
+        }
         // A source need not wait a round trip for the reply. If that is a refusal, its frames are sent again.
         if !hello.clear && own_port.is_none() && matches!(self.end.get(), Some(End::Source(_))) {
             return Ok((name, link.park().before_reply()));
@@ -148,7 +213,7 @@ impl Redialer {
         Ok((name, link.park()))
     }
 
-    async fn keep(self: Rc<Self>, number: u8, mut own_port: Option<u16>) {
+    async fn keep(self: Rc<Self>, number: u8, mut own_port: Option<u16>) -> Infallible {
         let mut last_complaint = String::new();
         loop {
             let began = Instant::now();
@@ -163,6 +228,14 @@ impl Redialer {
             if blocked && own_port.take().is_some() {
                 self.log_fallback(number, error);
                 continue;
+            }
+            if let Some(trial) = &self.trial {
+                trial.last_failure.set(Some(error.kind()));
+                // The session's end comes through the tunnel, and may come well after a direct stream's.
+                tokio::time::sleep(2 * REDIAL_GAP).await;
+                if !trial.success.initialized() {
+                    continue;
+                }
             }
             tokio::time::sleep_until((began + REDIAL_GAP).max(Instant::now() + REDIAL_GAP / 10).into()).await;
             // By now a session that ended as a whole has cancelled this task and said so itself.

@@ -19,6 +19,9 @@ use crate::wire::request::Responder;
 /// A one-shot session dials its streams together with its control connection, and they may come first.
 const EARLY_STREAM_PATIENCE: Duration = Duration::from_secs(1);
 
+/// The number of the stream that goes through a tunnel. No direct stream has it.
+pub(super) const TUNNEL_STREAM: u8 = MAX_STREAMS + 1;
+
 /// This end of a session.
 #[derive(Clone)]
 pub enum End {
@@ -58,7 +61,7 @@ struct ListedSession {
 
 impl ListedSession {
     fn takes(&self, hello: &AttachStream) -> bool {
-        hello.name.number <= MAX_STREAMS
+        hello.name.number <= TUNNEL_STREAM
             && self.streams.borrow().get(&hello.name.number).is_none_or(|latest| latest.id < hello.name.id)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures_util::future::LocalBoxFuture;
 use rustls::Connection;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -33,6 +34,9 @@ struct Unread {
     unread: Range<usize>,
 }
 
+/// Reads what the peer sends before a conversation's first message.
+pub(super) type Prelude = Box<dyn for<'a> FnOnce(&'a Link) -> LocalBoxFuture<'a, io::Result<()>>>;
+
 /// One task may send while another receives. Dropping either halfway spoils the link.
 pub struct Link {
     socket: Socket,
@@ -44,6 +48,7 @@ pub struct Link {
     /// How long one receive may wait.
     patience: Option<Duration>,
     received: Arc<AtomicU64>,
+    pub(super) prelude: Option<Prelude>,
 }
 
 /// A link on its way to an I/O thread.
@@ -84,10 +89,11 @@ impl Link {
             paced: false,
             patience: None,
             received: Arc::default(),
+            prelude: None,
         })
     }
 
-    /// A link over a Unix socket, whose peer the kernel vouches for.
+    /// A link over a Unix socket, whose peer the kernel or ssh vouches for.
     pub fn local(fd: OwnedFd) -> io::Result<Self> {
         Self::clear(Arc::new(fd))
     }
@@ -128,8 +134,8 @@ impl Link {
     pub(super) fn for_control(&mut self, meter: Arc<Meter>, default_patience: Duration) {
         self.inbound.get_mut().bytes.resize(BULK_BYTES / 4, 0);
         self.meter = meter;
-        // In a tunnel heartbeats queue behind data, and the tunnel has a limit of its own.
-        if !self.socket.is_local() {
+        // In a tunnel heartbeats queue behind data.
+        if !self.is_tunnelled() {
             self.patience.get_or_insert(default_patience);
         }
     }
@@ -142,6 +148,11 @@ impl Link {
     /// The least round trip that TCP has seen. `None` in a tunnel.
     pub fn round_trip(&self) -> Option<Duration> {
         Some(TcpState::of(self.socket.fd())?.least_round_trip)
+    }
+
+    /// Whether the link goes through a tunnel, which notices a silent peer by itself.
+    pub(super) fn is_tunnelled(&self) -> bool {
+        self.socket.is_local()
     }
 
     pub fn socket(&self) -> &OwnedFd {

@@ -1,6 +1,6 @@
 //! Runs a control connection: messages both ways at once, until it breaks or falls silent.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,12 +23,22 @@ const SEND_BYTES: usize = 64 << 10;
 pub struct Outgoing {
     bytes: RefCell<Vec<u8>>,
     queued: Notify,
+    has_unsent: Cell<bool>,
+    emptied: Notify,
 }
 
 impl Outgoing {
     pub fn push(&self, message: &impl Serialize) {
         wire::delimit(&wire::encode(message), &mut self.bytes.borrow_mut());
+        self.has_unsent.set(true);
         self.queued.notify_one();
+    }
+
+    /// Returns when the kernel has every message that was pushed.
+    pub async fn flushed(&self) {
+        if self.has_unsent.get() {
+            self.emptied.notified().await;
+        }
     }
 }
 
@@ -40,7 +50,11 @@ pub async fn converse<T: DeserializeOwned>(
     mut receive: impl FnMut(T) -> io::Result<()>,
 ) -> io::Error {
     link.for_control(meter, SILENCE_LIMIT);
+    let prelude = link.prelude.take();
     let reading = async {
+        if let Some(prelude) = prelude {
+            prelude(&link).await?;
+        }
         loop {
             receive(link.recv_message(MAX_MESSAGE_BYTES).await?)?;
             if outgoing.bytes.borrow().len() > MOST_UNSENT_BYTES {
@@ -54,6 +68,10 @@ pub async fn converse<T: DeserializeOwned>(
             outgoing.queued.notified().await;
             for piece in outgoing.bytes.take().chunks(SEND_BYTES) {
                 link.send(&[piece]).await?;
+            }
+            if outgoing.bytes.borrow().is_empty() {
+                outgoing.has_unsent.set(false);
+                outgoing.emptied.notify_waiters();
             }
         }
     };

@@ -3,9 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::select_ok;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -19,6 +20,8 @@ use crate::wire::request::{Call, Request, Responder};
 
 /// How long a peer has for everything up to its hello.
 pub const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a caller that is turned away has to hear why.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
 /// Bytes not yet on the wire that a socket may hold. More would only delay what comes next, and
 /// strand more behind a slow stream.
 const UNSENT_BYTES: u32 = 1 << 20;
@@ -87,48 +90,88 @@ impl Caller {
         if let Some(link) = self.link {
             // A caller that has left needs no reason.
             let _ = send_outcome(&link, Err(cause)).await;
+            await_hang_up(&link).await;
         }
     }
 }
 
+/// A caller may send more before it hears a refusal. Closing with that unread would reset the connection, and
+/// the refusal could be lost.
+async fn await_hang_up(link: &Link) {
+    let discarding = async { while link.recv_delimited(MAX_MESSAGE_BYTES).await.is_ok() {} };
+    let _ = tokio::time::timeout(REFUSAL_PATIENCE, discarding).await;
+}
+
 /// Authenticates a caller and hears what it wants. Give this [`GREETING_PATIENCE`].
 pub async fn answer(socket: OwnedFd, keys: &Keys) -> io::Result<(Caller, Call)> {
-    let link = Link::handshake(socket, keys.answering()?).await?;
+    hear_hello(Link::handshake(socket, keys.answering()?).await?).await
+}
+
+/// Like [`answer`], for a caller that came through a tunnel. ssh has authenticated that caller, and encrypts.
+pub async fn answer_tunnelled(socket: OwnedFd) -> io::Result<(Caller, Call)> {
+    hear_hello(Link::local(socket)?).await
+}
+
+async fn hear_hello(link: Link) -> io::Result<(Caller, Call)> {
     link.send_message(&Versions::ours()).await?;
     if let Err(refusal) = check_version(&link).await {
-        // Closing with the hello unread would reset the connection, and the caller might not learn our version.
-        let _ = link.recv_delimited(MAX_MESSAGE_BYTES).await;
+        await_hang_up(&link).await;
         return Err(refusal);
     }
     let hello = next_call(&link).await?;
     Ok((Caller { key: link.peer_key(), link: Some(link) }, hello))
 }
 
+/// How a dialer gets to its peer.
+#[derive(Clone, Default)]
+pub enum Route {
+    #[default]
+    Direct,
+    /// The peer is at the dialer's address or at `other_host`. The first to show the key is used from then on.
+    Either { other_host: String, proven_host: Arc<OnceLock<String>> },
+    /// The dialer's address only names the peer in messages.
+    Tunnel(Tunnel),
+}
+
 #[derive(Clone)]
 pub struct Dialer {
     pub address: Address,
     pub keys: tokio::sync::watch::Receiver<Arc<Keys>>,
-    /// With this, the address only names the peer in messages.
-    pub tunnel: Option<Tunnel>,
+    pub route: Route,
 }
 
 impl Dialer {
     /// For keys that never change.
     pub fn new(address: Address, keys: Arc<Keys>) -> Self {
-        Self { address, keys: tokio::sync::watch::channel(keys).1, tunnel: None }
+        Self { address, keys: tokio::sync::watch::channel(keys).1, route: Route::Direct }
     }
 
-    async fn connect(&self, port: u16) -> io::Result<OwnedFd> {
-        if let Some(tunnel) = &self.tunnel {
-            return tunnel.connect();
-        }
-        match dial::connect(&self.address.host, port).await {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                Err(io::Error::new(error.kind(), "connection refused; start ptsd there, or check the port"))
+    async fn connect(&self, port: u16, on_connected: &impl Fn(&OwnedFd)) -> io::Result<Link> {
+        let (other_host, proven_host) = match &self.route {
+            Route::Direct => return self.connect_to(&self.address.host, port, on_connected).await,
+            Route::Tunnel(tunnel) => return Link::local(tunnel.connect()?),
+            Route::Either { other_host, proven_host } => (other_host, proven_host),
+        };
+        let hosts = proven_host.get().map_or_else(|| vec![other_host, &self.address.host], |host| vec![host]);
+        let attempt = async |host: &String| {
+            let link = self.connect_to(host, port, on_connected).await?;
+            proven_host.get_or_init(|| host.clone());
+            io::Result::Ok(link)
+        };
+        Ok(select_ok(hosts.into_iter().map(|host| Box::pin(attempt(host)))).await?.0)
+    }
+
+    async fn connect_to(&self, host: &str, port: u16, on_connected: &impl Fn(&OwnedFd)) -> io::Result<Link> {
+        let with_cure = |error: io::Error| match error.kind() {
+            kind @ io::ErrorKind::ConnectionRefused => {
+                io::Error::new(kind, "connection refused; start ptsd there, or check the port")
             }
-            Err(error) => Err(io::Error::new(error.kind(), format!("{error}; check the address and the route to it"))),
-            Ok(stream) => tuned(stream),
-        }
+            kind => io::Error::new(kind, format!("{error}; check the address and the route to it")),
+        };
+        let socket = tuned(dial::connect(host, port).await.map_err(with_cure)?)?;
+        on_connected(&socket);
+        let tls = self.keys.borrow().dialling()?;
+        Link::handshake(socket, tls).await
     }
 
     /// Connects, says hello and returns the reply. A refusal is an error.
@@ -143,19 +186,17 @@ impl Dialer {
         Ok((link, reply))
     }
 
-    /// Connects and says hello, which takes two round trips. The first thing to read is then [`hear_reply`].
+    /// Connects and says hello, which takes two round trips, or none in a tunnel. The first thing to read is then
+    /// [`hear_reply`].
     pub async fn say_hello(
         &self,
         port: u16,
         hello: &impl Request<Service = Greeter>,
         patience: Duration,
-        on_connected: impl FnOnce(&OwnedFd),
+        on_connected: impl Fn(&OwnedFd),
     ) -> io::Result<Link> {
         let introduction = async {
-            let socket = self.connect(port).await?;
-            on_connected(&socket);
-            let tls = self.keys.borrow().dialling()?;
-            let link = Link::handshake(socket, tls).await?;
+            let link = self.connect(port, &on_connected).await?;
             link.send_message(&Versions::ours()).await?;
             link.send_message(&Call::new(hello)).await?;
             Ok(link)
@@ -178,5 +219,18 @@ pub async fn hear_reply<R: Request<Service = Greeter>>(link: &Link) -> io::Resul
             Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
         }
     };
+    if link.is_tunnelled() {
+        // ssh may still be waiting for the user's password.
+        return hearing.await;
+    }
     tokio::time::timeout(GREETING_PATIENCE, hearing).await.map_err(|_| no_answer())?
+}
+
+/// Lets a conversation begin before the reply to its hello. `on_reply` is called before any message is heard, and an
+/// error from it ends the conversation.
+pub fn defer_reply<R: Request<Service = Greeter> + 'static>(
+    link: &mut Link,
+    on_reply: impl FnOnce(io::Result<R::Reply>) -> io::Result<()> + 'static,
+) {
+    link.prelude = Some(Box::new(|link| Box::pin(async move { on_reply(hear_reply::<R>(link).await) })));
 }

@@ -138,7 +138,7 @@ async fn exchange(link: &Link, call: &Call, on_update: &dyn Fn(Update)) -> Resul
 impl Net {
     pub(super) fn dialer(&self, address: &str) -> io::Result<Dialer> {
         let address = address.parse().map_err(|cure: String| io::Error::other(cure))?;
-        Ok(Dialer { address, keys: self.access.keys.clone(), tunnel: None })
+        Ok(Dialer { address, keys: self.access.keys.clone(), route: Default::default() })
     }
 
     pub(super) fn note_reached(&self, address: &str) {

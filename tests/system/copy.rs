@@ -280,3 +280,20 @@ fn a_copy_overwrites_nothing_that_was_not_meant() {
     assert_eq!(host::sh(&format!("cd '{home}'; stat -c %a .; cat same other")), "700\na/sameb/other");
     node.pts(&["copy", &node.url("a/same"), &fifo]).expect_one_line(1, &["only files"]);
 }
+
+#[test]
+fn a_daemon_places_what_was_offered_before_its_reply() {
+    let pair = Pair::running("auto", "");
+    pair.cost_of(|| pair.master.write("dir/owned", "the master's"));
+    let node = &pair.replica;
+    let source = local(node, "source");
+    let in_use = node.path("in use").display().to_string();
+    host::sh(&format!("mkdir -m 755 '{source}'; mkdir -m 700 '{in_use}'; touch '{source}/file' '{in_use}/mine'"));
+    for (to, mode) in [("in use", "700\n"), ("new", "755\n")] {
+        assert_eq!(copy(node, &[&format!("{source}/"), &node.url(to)])["files_sent"], 1);
+        assert_eq!(host::sh(&format!("cd '{}'; test -f file; stat -c %a .", node.path(to).display())), mode);
+    }
+    let refused =
+        node.pts(&["copy", "--json", &format!("{source}/file"), &node.url("dir/owned")]).expect(3, &["master owns it"]);
+    assert_eq!(serde_json::from_str::<Value>(&refused.stdout).unwrap()["errors"][0]["path"], "dir/owned");
+}

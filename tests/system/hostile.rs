@@ -238,7 +238,6 @@ fn a_pull_takes_only_what_it_asked_for() {
                 break caller.accept(responder, &Pulled { single_file: true }).await?;
             }
         };
-        link.recv_delimited(1 << 10).await?;
         let op = Op {
             path: RelPath::new("beside")?,
             lineage: 0,

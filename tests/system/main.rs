@@ -26,6 +26,7 @@ mod ports;
 mod random;
 mod restarts;
 mod rig;
+mod round_trips;
 mod ssh;
 mod troubles;
 mod upgrade;

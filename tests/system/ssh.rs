@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
@@ -14,6 +14,7 @@ use crate::rig::host::{self, Network};
 use crate::rig::sshd::{Agent, Sshd};
 use crate::rig::{MIB, Outcome, data, eventually, fresh_address, trees};
 
+const FALLING_BACK: &str = "falling back to the ssh channel";
 const AWKWARD: &str = "it's $(touch pwned); `touch pwned` \"*\"";
 
 /// The way that a copy's data is expected to go.
@@ -65,11 +66,28 @@ impl Rig {
 
     #[track_caller]
     fn copy(&self, arguments: &[&str], route: Route) -> Value {
-        let falls_back = route == Route::ThroughSsh;
         let outcome = self.run(&[&["--json"], arguments].concat()).expect(0, &[]);
-        assert_eq!(outcome.stderr.lines().count(), usize::from(falls_back), "{outcome:?}");
-        assert_eq!(outcome.stderr.contains("falling back to the ssh channel"), falls_back);
+        let warnings = outcome.stderr.matches(FALLING_BACK).count();
+        assert_eq!(outcome.stderr.lines().count(), warnings, "{outcome:?}");
+        // Only a copy that lasts is warned, and only once.
+        assert!(warnings <= usize::from(route == Route::ThroughSsh), "{outcome:?}");
         serde_json::from_str(&outcome.stdout).unwrap()
+    }
+
+    fn spawn(&self, arguments: &[&str]) -> Child {
+        self.command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// Has later copies record ssh's input in `said` and its output in `heard`. The output waits while `hold` exists.
+    fn tap_ssh(&mut self) {
+        let script = r#"case " $* " in *" -V "* | *" -G "*) exec ssh "$@" ;; esac
+            tee said | ssh "$@" | tee heard | { while test -e hold; do sleep 0.05; done; cat; }"#;
+        fs::write(self.path("tap"), script).unwrap();
+        self.ssh = "sh tap";
+    }
+
+    fn size_of(&self, name: &str) -> usize {
+        fs::metadata(self.path(name)).map_or(0, |found| found.len() as usize)
     }
 
     fn there_and_back(&self, route: Route) {
@@ -98,9 +116,93 @@ fn a_tree_goes_there_and_back_and_no_path_meets_a_shell() {
 fn behind_a_firewall_the_data_goes_through_ssh() {
     let network = Network::new();
     network.drop_packets("tcp dport != { 22022, 22023 }");
-    let rig = Rig::new(Some(&network));
+    let mut rig = Rig::new(Some(&network));
     rig.there_and_back(Route::ThroughSsh);
-    rig.copy(&["--direct-port", "22023", "source/lineitem", "far:"], Route::Direct);
+
+    // At this rate a copy outlasts the longest wait for a direct stream.
+    let bytes = data::noise(1, 12 * MIB);
+    fs::write(rig.path("long"), &bytes).unwrap();
+    let slowly = ["--param", "BANDWIDTH_LIMIT=2MB/s"];
+    for (from, to, landed) in [("long", "far:pushed", "pushed"), ("far:long", "pulled", "pulled")] {
+        let outcome = rig.run(&[&slowly[..], &[from, to]].concat()).expect(0, &[FALLING_BACK, "cannot be reached"]);
+        assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:?}");
+        assert!(fs::read(rig.path(landed)).unwrap() == bytes);
+    }
+    rig.tap_ssh();
+    rig.copy(&[&slowly[..], &["--direct-port", "22023", "long", "far:direct"]].concat(), Route::Direct);
+    assert!(rig.size_of("said") < bytes.len() / 2);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn data_moves_from_ssh_to_direct_streams_once_they_get_through() {
+    let network = Network::new();
+    let mut rig = Rig::new(Some(&network));
+    rig.tap_ssh();
+    let bytes = data::noise(1, 40 * MIB);
+    fs::write(rig.path("source"), &bytes).unwrap();
+    for (from, to, landed, tap) in
+        [("far:source", "pulled", "pulled", "heard"), ("source", "far:pushed", "pushed", "said")]
+    {
+        network.drop_packets("tcp dport != 22022");
+        let copy = rig.spawn(&["--param", "BANDWIDTH_LIMIT=5MB/s", from, to]);
+        eventually("data goes through ssh", || rig.size_of(tap) > MIB);
+        network.heal();
+        Outcome::from(copy.wait_with_output().unwrap()).expect(0, &["1 file(s) sent"]);
+        assert!(fs::read(rig.path(landed)).unwrap() == bytes);
+        assert!(rig.size_of(tap) < 30 * MIB, "{} bytes went through ssh", rig.size_of(tap));
+    }
+}
+
+#[test]
+fn a_small_file_is_sent_before_the_far_end_has_been_heard() {
+    let mut rig = Rig::new(None);
+    rig.tap_ssh();
+    let bytes = data::noise(1, 2000);
+    fs::write(rig.path("small"), &bytes).unwrap();
+    // The pushed file lands, and the pulled one comes out of ssh.
+    for (from, to, top, witness) in
+        [("small", "far:pushed/new", "pushed", "pushed/new"), ("far:small", "pulled/new", "pulled", "heard")]
+    {
+        fs::write(rig.path("hold"), "").unwrap();
+        let copy = rig.spawn(&[from, to]);
+        eventually("the bytes are sent", || {
+            fs::read(rig.path(witness)).is_ok_and(|seen| seen.windows(bytes.len()).any(|part| part == bytes))
+        });
+        fs::remove_file(rig.path("hold")).unwrap();
+        Outcome::from(copy.wait_with_output().unwrap()).expect(0, &["1 file(s) sent, 0 unchanged: 2"]);
+        assert_eq!(fs::read(rig.path(top).join("new")).unwrap(), bytes);
+        assert_eq!(fs::read_dir(rig.path(top)).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn a_single_file_is_placed_and_named_by_what_the_far_end_finds() {
+    let rig = Rig::new(None);
+    host::sh(&format!(
+        "cd '{}'; mkdir -p dir blocked/file/full; echo x | tee file .nzpts-notes",
+        rig.path("").display()
+    ));
+    for (from, to, landed) in
+        [("file", "far:dir", "dir/file"), ("file", "far:new", "new"), (".nzpts-notes", "far:notes", "notes")]
+    {
+        rig.copy(&[from, to], Route::Direct);
+        assert_eq!(fs::read(rig.path(landed)).unwrap(), b"x\n");
+    }
+    rig.run(&["file", "far:blocked"]).expect_one_line(3, &["file"]);
+    rig.run(&["far:file", "blocked"]).expect_one_line(3, &["file"]);
+    rig.run(&[".nzpts-notes", "far:dir"]).expect_one_line(3, &["cannot land at the top"]);
+    rig.run(&["file", "far:dir/.nzpts-new"]).expect_one_line(3, &["cannot land at the top"]);
+}
+
+#[test]
+fn a_far_end_of_an_early_release_is_named_as_the_cause() {
+    let rig = Rig::new(None);
+    let script = r#"#!/bin/sh
+        read invitation; printf '\npts-far-end {"address":null,"port":{"Ok":1}}\n'; cat >/dev/null"#;
+    fs::write(rig.path("early"), script).unwrap();
+    host::sh(&format!("chmod +x '{}'", rig.path("early").display()));
+    rig.run(&["--remote-pts", "~/early", "user", "far:copied"]).expect(1, &["install this release there"]);
 }
 
 #[test]

@@ -64,7 +64,7 @@ impl CopyReporter {
             }
             Note::Failure(failure) => self.show_failure(&failure),
             Note::Done(tally) => self.report.tally = tally,
-            Note::Top { .. } => {}
+            Note::Top { .. } | Note::Walked(_) => {}
             Note::WouldSend { path, .. } if self.style == ReportStyle::Json => {
                 if let Some(paths) = &mut self.report.would_send {
                     paths.push(path.to_string());

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::handle::Sink;
 use super::shared::{SinkEvent, SinkState, WantBundle};
+use super::steward::{Outcomes, Steward};
 use crate::engine::limits::PROGRESS_EVERY;
 use crate::engine::placement::Receivers;
 use crate::engine::target::{Attempt, Incoming, PassedOver, Published, Stop, Target, Wants};
@@ -36,6 +38,7 @@ pub struct SinkDriver<T: Target> {
     state: Arc<SinkState<T>>,
     inbox: mpsc::UnboundedReceiver<SinkEvent<T>>,
     window: usize,
+    pub steward: Option<Rc<dyn Steward>>,
 }
 
 impl Sink {
@@ -43,7 +46,7 @@ impl Sink {
     pub fn new<T: Target>(target: Arc<T>, window: usize, receivers: Arc<Receivers>) -> (Self, SinkDriver<T>) {
         let (events, inbox) = mpsc::unbounded_channel();
         let state = Arc::new(SinkState::new(target, events));
-        (Self { state: state.clone(), receivers }, SinkDriver { state, inbox, window })
+        (Self { state: state.clone(), receivers }, SinkDriver { state, inbox, window, steward: None })
     }
 }
 
@@ -72,6 +75,8 @@ struct SinkCoordinator<'a, T: Target> {
     /// The latencies as the source last heard them.
     told_latencies: Latencies,
     has_worked_since_told: bool,
+    steward: Option<Rc<dyn Steward>>,
+    outcomes: Outcomes,
 }
 
 impl<T: Target> SinkDriver<T> {
@@ -86,9 +91,9 @@ impl<T: Target> SinkDriver<T> {
         answer: impl AsyncFn(Call) -> anyhow::Result<Answer>,
         on_note: impl Fn(N),
     ) -> Ended {
-        let Self { state, mut inbox, window } = self;
+        let Self { state, mut inbox, window, steward } = self;
         let outgoing = Outgoing::default();
-        let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, window));
+        let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, window, steward));
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
             heard.notify_one();
@@ -98,7 +103,7 @@ impl<T: Target> SinkDriver<T> {
             biased;
             () = stop => io::Error::other("this node ended the session"),
             error = conversation => error,
-            violation = work(&coordinator, &mut inbox, &heard, answer) => violation.into(),
+            error = work(&coordinator, &mut inbox, &heard, answer) => error,
         };
 
         let mut coordinator = coordinator.into_inner();
@@ -108,19 +113,24 @@ impl<T: Target> SinkDriver<T> {
     }
 }
 
-/// Handles events until the source breaks the protocol. After a halt, the source should hang up.
+/// Handles events until the session is complete or the source breaks the protocol. After a halt, the source should hang up.
 async fn work<T: Target>(
     coordinator: &RefCell<SinkCoordinator<'_, T>>,
     inbox: &mut mpsc::UnboundedReceiver<SinkEvent<T>>,
     heard: &Notify,
     answer: impl AsyncFn(Call) -> anyhow::Result<Answer>,
-) -> Violation {
+) -> io::Error {
     let answer_one =
         async |id, call| ToSource::Answer { id, answer: answer(call).await.map_err(|error| format!("{error:#}")) };
     let mut answering = FuturesUnordered::new();
     let mut events = Vec::new();
     let mut heartbeat = tokio::time::interval(HEARTBEAT);
     while !coordinator.borrow().is_closed() {
+        if coordinator.borrow().is_complete() {
+            let outgoing = coordinator.borrow().outgoing;
+            outgoing.flushed().await;
+            return io::Error::other("the session is complete");
+        }
         tokio::select! {
             _ = inbox.recv_many(&mut events, EVENTS_AT_ONCE) => {}
             Some(answered) = answering.next() => coordinator.borrow_mut().send_answer(&answered),
@@ -131,18 +141,18 @@ async fn work<T: Target>(
         // Every event is handled even after a violation, or the wind-down would wait for it.
         let violations: Vec<_> = events.drain(..).filter_map(|event| coordinator.handle(event).err()).collect();
         if let Some(violation) = violations.into_iter().next() {
-            return violation;
+            return violation.into();
         }
         answering.extend(coordinator.new_questions.drain(..).map(|(id, call)| answer_one(id, call)));
         coordinator.advance();
     }
     coordinator.borrow().tell_halt();
     tokio::time::sleep(FAREWELL).await;
-    Violation("the source ignored a halt")
+    Violation("the source ignored a halt").into()
 }
 
 impl<'a, T: Target> SinkCoordinator<'a, T> {
-    fn new(state: Arc<SinkState<T>>, outgoing: &'a Outgoing, window: usize) -> Self {
+    fn new(state: Arc<SinkState<T>>, outgoing: &'a Outgoing, window: usize, steward: Option<Rc<dyn Steward>>) -> Self {
         let lane = |_| SinkLane {
             inbox: Inbox::new(window),
             is_preparing: false,
@@ -162,7 +172,13 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
             last_progress_line: Instant::now(),
             told_latencies: Latencies::now(),
             has_worked_since_told: false,
+            steward,
+            outcomes: Outcomes::default(),
         }
+    }
+
+    fn is_complete(&self) -> bool {
+        self.steward.as_ref().is_some_and(|steward| steward.is_complete(self.outcomes))
     }
 
     fn is_closed(&self) -> bool {
@@ -204,10 +220,13 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
         self.outgoing.push(answer);
     }
 
-    fn accept(&mut self, offer: Offer) -> Result<(), Violation> {
+    fn accept(&mut self, mut offer: Offer) -> Result<(), Violation> {
         let transfer = offer.transfer;
         if transfer <= *self.state.offered.borrow() {
             return Err(Violation("a transfer is out of sequence"));
+        }
+        if let Some(steward) = &self.steward {
+            steward.place(&mut offer.op);
         }
         self.state.target.check(&offer.op)?;
         if let Offered::Accepted { replaces } = self.lanes[offer.lane].inbox.offer(&offer, Instant::now())? {
@@ -264,6 +283,8 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
 
     fn note_published(&mut self, lane: Lane, published: Published<T::Unsynced>) {
         let Published { count, stop, failures, unchanged, notices, unsynced } = published;
+        self.outcomes.unchanged += unchanged.len() as u64;
+        self.outcomes.failed += failures.len() as u64;
         for number in unchanged {
             self.outgoing.push(&ToSource::Unchanged { lane, number });
         }
@@ -304,7 +325,13 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
     fn note_synced(&mut self, lane: Lane, outcome: Result<(), Halt>) {
         self.lanes[lane].is_syncing = false;
         match outcome {
-            Ok(()) => self.outgoing.push(&ToSource::Durable { lane, below: self.lanes[lane].inbox.synced() }),
+            Ok(()) => {
+                let below = self.lanes[lane].inbox.synced();
+                if lane == Lane::Ordered {
+                    self.outcomes.durable = below;
+                }
+                self.outgoing.push(&ToSource::Durable { lane, below });
+            }
             Err(halt) => {
                 self.is_closing = true;
                 self.has_sync_failed = true;

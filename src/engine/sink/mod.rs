@@ -4,7 +4,9 @@ mod coordinator;
 mod handle;
 mod receive;
 mod shared;
+mod steward;
 
 pub use coordinator::SinkDriver;
 pub use handle::Sink;
 pub use receive::RECEIVED;
+pub use steward::{Outcomes, Steward};

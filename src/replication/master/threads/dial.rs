@@ -112,7 +112,7 @@ async fn start_from(master: &Arc<Master>, peer: &PeerHandle, positions: [u64; 2]
 async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dialling) -> Result<Ended> {
     let Dialling { node, mut keys, pipelines } = dialling;
     let address = peer.address.to_string();
-    let dialer = Dialer { address: peer.address.clone(), keys: keys.clone(), tunnel: None };
+    let dialer = Dialer { address: peer.address.clone(), keys: keys.clone(), route: Default::default() };
     let hello = Replicate { master: node.borrow().clone(), via: address.clone(), runs: master.index.history.clone() };
     let (link, welcome) = dialer.call(peer.address.port, &hello, GREETING_PATIENCE).await?;
     let valid_through = master.index.valid_through(welcome.run)?;
