@@ -6,6 +6,7 @@
 //! | `reach` | Gets a process that will answer: a daemon, or a `far_end` that `ssh` starts and that runs a `Guest` |
 //! | `client`, `send`, `listing` | Say `Push` to that process, and offer a walk of the sources. The walk is the origin |
 //! | `serve` | Answers the `Push` with a `Landing`, for the `Space` that its process may write in |
+//! | `places`, `messages` | Presume a `Landing`, so that the walk need not wait for one, and correct it at the sink |
 //! | `receive` | Runs the sink. Its target is a `files::target::TreeTarget`, under the rules in `directory` |
 //!
 //! A new kind of destination, such as object storage, is added in this folder:
