@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::files::target::Ready;
 use crate::files::target::{Applied, Assembly, FileAttempt, Guard, Obstacle, Publisher, StaleJournal, TreeRules};
+use crate::store::carry::Carried;
 use crate::store::{Doing, Error, Ledger, Result, Tree, Walk, outlast_lease};
 use crate::wire::control::{Action, FileOffer, Lane, Op};
 use crate::wire::{Attributes, Kind, RelPath, Stat, Violation};
@@ -66,9 +67,8 @@ impl Directory {
             Assembly::Replace(replacement) => {
                 let loses_nothing = replacement.old_is_prefix && found == basis.old;
                 let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op) };
-                publisher
-                    .replace(incoming, offer, replacement, found, obstacle)?
-                    .map_or(Applied::Redo, |_| Applied::Done)
+                let carried = publisher.replace(incoming, offer, replacement, found, obstacle)?;
+                if carried == Carried::Blocked { Applied::Redo } else { Applied::Done }
             }
             _ => Applied::Redo,
         };

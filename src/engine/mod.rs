@@ -5,6 +5,7 @@
 //! connection, that holds all progress. Pinned threads move the data and report to their coordinator.
 
 pub mod blocks;
+mod decoders;
 mod limits;
 pub mod origin;
 mod placement;

@@ -1,22 +1,19 @@
 //! Starts the engine's I/O threads, on the cores and the back end that the parameters name.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
+use super::decoders::Decoders;
 use crate::config::{Affinity, BackendChoice, Config};
+pub(super) use crate::io::cores::usable as usable_cores;
 use crate::io::{self, Backend, IoThread, cores};
 use crate::wire::hello::StreamName;
 
 /// More threads than this gain nothing below 100 Gbit/s.
 const MOST_AUTO_STREAM_THREADS: usize = 16;
-
-/// How many cores the process can keep busy, given its affinity and any quota.
-pub(super) fn usable_cores() -> usize {
-    std::thread::available_parallelism().map_or(cores::allowed().len(), Into::into).clamp(1, 64)
-}
 
 /// How many threads share the streams of `SENDER_THREADS=AUTO`, at either end.
 pub(super) fn auto_stream_threads() -> u8 {
@@ -61,22 +58,42 @@ impl Placement {
 
     /// Starts a thread on the core whose turn it is.
     pub(super) fn start(&self, name: String, turn: usize) -> std::io::Result<Arc<IoThread>> {
-        let core = turn.checked_rem(self.cores.len()).map(|index| self.cores[index]);
-        IoThread::start(name, core, self.backend).map(Arc::new)
+        IoThread::start(name, self.core_for(turn), self.backend).map(Arc::new)
+    }
+
+    fn core_for(&self, turn: usize) -> Option<usize> {
+        turn.checked_rem(self.cores.len()).map(|index| self.cores[index])
     }
 }
 
-/// Receiver threads, each of which exists while some peer has a stream of its number.
+/// Receiver threads, each of which exists while some peer has a stream of its number, and the decoder threads that
+/// they share.
 pub struct Receivers {
     placement: Placement,
     running: Mutex<HashMap<u8, Weak<IoThread>>>,
+    decoders: OnceLock<Decoders>,
 }
 
 impl Receivers {
     pub fn new(placement: &Placement) -> Self {
         // Receivers take cores from the last one down, so that two ends on one host do not start on the same core.
         let cores = placement.cores.iter().rev().copied().collect();
-        Self { placement: Placement { backend: placement.backend, cores }, running: Mutex::default() }
+        let placement = Placement { backend: placement.backend, cores };
+        Self { placement, running: Mutex::default(), decoders: OnceLock::new() }
+    }
+
+    /// One for each core that `CPU_AFFINITY` and any quota leave.
+    pub(super) fn decoder_count(&self) -> usize {
+        match self.placement.cores.len() {
+            0 => usable_cores(),
+            named => named.min(usable_cores()),
+        }
+    }
+
+    /// The first call starts the threads.
+    pub(super) fn decoders(&self) -> &Decoders {
+        let cores = (0..self.decoder_count()).map(|turn| self.placement.core_for(turn));
+        self.decoders.get_or_init(|| Decoders::start(cores))
     }
 
     pub(super) fn thread_for(&self, stream: StreamName) -> std::io::Result<Arc<IoThread>> {

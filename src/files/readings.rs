@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use crate::io::Buffer;
+use crate::io::{Buffer, parallel};
 use crate::store::content;
 use crate::wire::{Hash, hash};
 
@@ -40,16 +40,9 @@ impl Readings {
             .into_iter()
             .flat_map(|earlier| &earlier.pieces)
             .filter(|(range, hash)| self.pieces.get(range) != Some(hash));
-        let mut buffer = Buffer::take();
-        for (&(start, end), expected) in self.pieces.iter().chain(only_earlier) {
-            let is_same = match expected {
-                Some(expected) => hash(content::read(file, start..end, &mut buffer)?) == *expected,
-                None => content::is_all_zeros(file, start..end)?,
-            };
-            if !is_same {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        parallel::all(self.pieces.iter().chain(only_earlier), |(&(start, end), expected)| match expected {
+            Some(expected) => Ok(hash(content::read(file, start..end, &mut Buffer::take())?) == *expected),
+            None => content::is_all_zeros(file, start..end),
+        })
     }
 }

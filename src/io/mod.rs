@@ -6,6 +6,7 @@
 mod buffer;
 pub mod cores;
 pub mod file;
+pub mod parallel;
 mod paths;
 mod queue;
 mod ring;
@@ -20,4 +21,4 @@ pub use paths::{PATHS, Paths};
 pub use queue::Queue;
 pub use ring::submit_queued;
 pub use socket::{Socket, Stable};
-pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main};
+pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main, start_pinned};

@@ -4,6 +4,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
@@ -60,6 +61,19 @@ pub fn write_back(file: &File) -> io::Result<()> {
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     // SAFETY: the call takes only numbers and an open descriptor.
     check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) })?;
+    Ok(())
+}
+
+/// Makes a range of `to` share its blocks with the same range of `from`. Only some file systems can.
+pub fn clone_range(from: &File, to: &File, range: &Range<u64>) -> io::Result<()> {
+    let request = libc::file_clone_range {
+        src_fd: from.as_raw_fd().into(),
+        src_offset: range.start,
+        src_length: range.end - range.start,
+        dest_offset: range.start,
+    };
+    // SAFETY: the structure is the request's, and the kernel only reads it.
+    check(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONERANGE, &raw const request) })?;
     Ok(())
 }
 

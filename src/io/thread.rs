@@ -49,6 +49,20 @@ pub fn optional_opcodes() -> io::Result<[(&'static str, bool); 2]> {
         .map(|(name, code)| (name, probe.is_supported(code))))
 }
 
+/// Runs `body` on a new thread, which is pinned to `core` if one is given.
+pub fn start_pinned(name: String, core: Option<usize>, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    // The allowed cores must be read before the first thread is pinned.
+    cores::allowed();
+    std::thread::Builder::new().name(name.clone()).spawn(move || {
+        match core {
+            Some(core) if !cores::pin(core) => tracing::warn!("{name} runs unpinned: the kernel refused core {core}"),
+            _ => {}
+        }
+        body();
+    })?;
+    Ok(())
+}
+
 /// A future cannot cross threads, so an I/O thread is sent the means to make it.
 type TaskMaker = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()>>> + Send>;
 
@@ -60,18 +74,9 @@ pub struct IoThread {
 impl IoThread {
     /// Starts a thread, pinned to `core` if one is given. A thread that cannot set up a ring falls back to epoll.
     pub fn start(name: String, core: Option<usize>, backend: Backend) -> io::Result<Self> {
-        // The allowed cores must be read before the first thread is pinned.
-        cores::allowed();
         let (tasks, inbox) = mpsc::unbounded_channel();
         let (started, outcome) = std::sync::mpsc::channel();
-        std::thread::Builder::new().name(name.clone()).spawn(move || {
-            if let Some(core) = core
-                && !cores::pin(core)
-            {
-                tracing::warn!("{name} runs unpinned: the kernel refused core {core}");
-            }
-            run_io_thread(&name, backend, inbox, started);
-        })?;
+        start_pinned(name.clone(), core, move || run_io_thread(&name, backend, inbox, started))?;
         outcome.recv().map_err(io::Error::other)??;
         Ok(Self { tasks })
     }

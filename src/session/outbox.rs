@@ -138,12 +138,20 @@ pub struct Outbox<F> {
     transfers: HashMap<TransferId, (Lane, u64)>,
     last_transfer: TransferId,
     settled_bytes: u64,
+    /// Origins that are no longer needed. Dropping one may close a file, which is left to the caller.
+    spent: Vec<F>,
 }
 
 impl<F> Default for Outbox<F> {
     fn default() -> Self {
         let queue = |_| OutboundLane { slots: VecDeque::new(), first: 0, ready: BTreeSet::new(), volatile_total: 0 };
-        Self { lanes: Lane::ALL.map(queue), transfers: HashMap::new(), last_transfer: 0, settled_bytes: 0 }
+        Self {
+            lanes: Lane::ALL.map(queue),
+            transfers: HashMap::new(),
+            last_transfer: 0,
+            settled_bytes: 0,
+            spent: Vec::new(),
+        }
     }
 }
 
@@ -310,7 +318,15 @@ impl<F: Layout> Outbox<F> {
         if let Some(slot) = self.by_transfer(piece.transfer) {
             slot.settled_bytes += piece.range.end - piece.range.start;
             self.settled_bytes = self.settled_bytes.wrapping_add(piece.range.end - piece.range.start);
+        } else {
+            // The attempt is over, so the piece may be the last that holds its origin.
+            self.spent.push(piece.origin.clone());
         }
+    }
+
+    /// Call after `count_received` and `durable`, and drop the result where blocking does no harm.
+    pub fn take_spent(&mut self) -> Vec<F> {
+        std::mem::take(&mut self.spent)
     }
 
     /// Bytes of unfinished operations that the sink already holds.
@@ -375,6 +391,7 @@ impl<F: Layout> Outbox<F> {
             }
             let moved = TransferFigures { took: now - slot.started.unwrap_or(now), ..slot.moved };
             self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
+            self.spent.extend(slot.origin);
             Finished { op: slot.op, fault: slot.fault, moved, unchanged: slot.unchanged }
         };
         Ok(queue.slots.drain(..count as usize).map(finish).collect())

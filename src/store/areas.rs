@@ -6,15 +6,20 @@
 //! staging directory is in.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
 use super::error::{Doing, Result};
-use super::staging::{Owner, Staging};
+use super::staging::{Owner, Staged, Staging};
+use super::trays::{TrayLoan, Trays};
 use super::tree::Tree;
 use super::volume::Mount;
 use crate::wire::RelPath;
+
+/// For fewer files, making and removing a tray costs more than it saves.
+const LEAST_FILES_FOR_TRAY: usize = 16;
 
 /// The answer to the latest question, because files tend to arrive directory by directory.
 struct LatestHost {
@@ -30,6 +35,8 @@ pub struct StagingAreas {
     /// The nested staging directories, by host. The lock is held shared while an entry is made in one.
     nested: RwLock<HashMap<RelPath, Staging>>,
     latest: Mutex<Option<LatestHost>>,
+    /// Only the top's staging directory has trays, because a nested one must be empty as soon as its files are published.
+    trays: Trays,
 }
 
 impl StagingAreas {
@@ -40,7 +47,13 @@ impl StagingAreas {
             top: Staging::open(tree, owner),
             nested: RwLock::default(),
             latest: Mutex::default(),
+            trays: Trays::default(),
         }
+    }
+
+    /// For one thread that is about to stage up to `count` temporary files.
+    pub fn stager(&self, count: usize) -> Stager<'_> {
+        Stager { areas: self, wants_tray: count >= LEAST_FILES_FOR_TRAY, tray: None, served_dir: None }
     }
 
     pub fn top(&self) -> Result<&Staging> {
@@ -135,5 +148,41 @@ impl StagingAreas {
 
     pub fn is_in_place(&self) -> bool {
         self.top.iter().all(Staging::is_in_place)
+    }
+}
+
+/// Stages one thread's run of temporary files, in a tray if they are many.
+pub struct Stager<'a> {
+    areas: &'a StagingAreas,
+    wants_tray: bool,
+    tray: Option<Arc<TrayLoan>>,
+    /// The latest directory that was found to be served by the top's staging directory.
+    served_dir: Option<RelPath>,
+}
+
+impl Stager<'_> {
+    /// An empty file that is removed unless it is published.
+    pub fn temporary(&mut self, path: &RelPath, mode: u32) -> Result<Staged> {
+        // A tray only saves time, so after any fault the staging directory itself is tried.
+        match self.tray_for(path).and_then(|tray| tray.temporary(path, mode).ok()) {
+            Some(staged) => Ok(staged),
+            None => self.areas.stage(path, |area| area.temporary_with_mode(path, mode)),
+        }
+    }
+
+    fn tray_for(&mut self, path: &RelPath) -> Option<&Arc<TrayLoan>> {
+        if !self.wants_tray {
+            return None;
+        }
+        let dir = Some(path.parent());
+        if self.served_dir != dir {
+            self.areas.host_for(path).ok().filter(RelPath::is_root)?;
+            self.served_dir = dir;
+        }
+        if self.tray.is_none() {
+            self.tray = self.areas.trays.lend(self.areas.top().ok()?).ok();
+            self.wants_tray = self.tray.is_some();
+        }
+        self.tray.as_ref()
     }
 }

@@ -10,7 +10,7 @@ use rustix::fs::{SeekFrom, copy_file_range, seek};
 use rustix::io::Errno;
 
 use super::cache;
-use crate::io::Buffer;
+use crate::io::{Buffer, parallel};
 use crate::wire::{CHUNK_BYTES, Hash, hash};
 
 /// How much of each end of a file its guard covers.
@@ -80,51 +80,49 @@ pub fn guard(file: &File, size: u64) -> io::Result<Hash> {
     Ok(hash(&bytes))
 }
 
-/// Visits each piece of `range` on the chunk grid where one of `files` has data, while `visit`
-/// returns true. Returns whether it always did.
-fn visit_chunks_with_data(
-    files: &[&File],
-    range: Range<u64>,
-    mut visit: impl FnMut(Range<u64>) -> io::Result<bool>,
-) -> io::Result<bool> {
+/// The pieces of `range` on the chunk grid where one of `files` has data.
+fn chunks_with_data(files: &[&File], range: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let mut offset = range.start;
-    while offset < range.end {
+    let mut next = move || {
+        if offset >= range.end {
+            return Ok(None);
+        }
         let mut data = u64::MAX;
         for file in files {
             data = data.min(next_data(file, offset)?);
         }
         if data >= range.end {
-            break;
+            return Ok(None);
         }
         let piece = offset.max(data - data % CHUNK_BYTES)..chunk_end(data).min(range.end);
         offset = piece.end;
-        if !visit(piece)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+        Ok(Some(piece))
+    };
+    std::iter::from_fn(move || next().transpose())
 }
 
 /// A hash of a range that is the same whether its zeros are written or are holes.
 pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Hash> {
     let mut buffer = Buffer::take();
     let mut sum = twox_hash::XxHash3_128::new();
-    visit_chunks_with_data(&[file], range, |piece| {
+    for piece in chunks_with_data(&[file], range) {
+        let piece = piece?;
         let bytes = read(file, piece.clone(), &mut buffer)?;
         if !is_zero(bytes) {
             sum.write(&piece.start.to_le_bytes());
             sum.write(&hash(bytes));
         }
-        Ok(true)
-    })?;
+    }
     Ok(sum.finish_128().to_le_bytes())
 }
 
-pub fn equal(one: &File, other: &File, range: Range<u64>) -> io::Result<bool> {
-    let mut first = Buffer::take();
-    let mut second = Buffer::take();
-    visit_chunks_with_data(&[one, other], range, |piece| {
-        Ok(read(one, piece.clone(), &mut first)? == read(other, piece, &mut second)?)
+/// Compares two files in each of `ranges`, on all cores.
+pub fn equal(one: &File, other: &File, ranges: impl IntoIterator<Item = Range<u64>>) -> io::Result<bool> {
+    let files = [one, other];
+    let pieces: Vec<_> = ranges.into_iter().map(|range| chunks_with_data(&files, range)).collect();
+    parallel::all(pieces.into_iter().flatten(), |piece| {
+        let piece = piece?;
+        Ok(read(one, piece.clone(), &mut Buffer::take())? == read(other, piece, &mut Buffer::take())?)
     })
 }
 
@@ -158,16 +156,15 @@ fn copy_some(from: &File, to: &File, range: Range<u64>) -> io::Result<u64> {
 /// Overwrites the data in `range` with zeros, where a hole cannot be made.
 pub fn write_zeros(file: &File, range: Range<u64>) -> io::Result<()> {
     let zeros = vec![0; CHUNK_BYTES as usize];
-    visit_chunks_with_data(&[file], range, |piece| {
+    for piece in chunks_with_data(&[file], range) {
+        let piece = piece?;
         file.write_all_at(&zeros[..(piece.end - piece.start) as usize], piece.start)?;
-        Ok(true)
-    })?;
+    }
     Ok(())
 }
 
 pub fn is_all_zeros(file: &File, range: Range<u64>) -> io::Result<bool> {
-    let mut buffer = Buffer::take();
-    visit_chunks_with_data(&[file], range, |piece| read(file, piece, &mut buffer).map(is_zero))
+    parallel::all(chunks_with_data(&[file], range), |piece| read(file, piece?, &mut Buffer::take()).map(is_zero))
 }
 
 #[cfg(test)]
@@ -186,9 +183,9 @@ mod tests {
         copied.set_len(size).unwrap();
         copy(&sparse, &copied, 0..size).unwrap();
         assert_eq!(hash_range(&dense, 7..size).unwrap(), hash_range(&sparse, 7..size).unwrap());
-        assert!(equal(&dense, &copied, 0..size).unwrap());
+        assert!(equal(&dense, &copied, Some(0..size)).unwrap());
         dense.write_all_at(b"y", size - 1).unwrap();
         assert_ne!(hash_range(&dense, 0..size).unwrap(), hash_range(&sparse, 0..size).unwrap());
-        assert!(!equal(&sparse, &dense, 0..size).unwrap());
+        assert!(!equal(&sparse, &dense, Some(0..size)).unwrap());
     }
 }

@@ -178,13 +178,15 @@ impl Staging {
     }
 
     fn remove(&self, name: &str) {
-        if fs::unlinkat(&self.dir, name, AtFlags::empty()) == Err(Errno::ISDIR) {
+        if fs::unlinkat(&self.dir, name, AtFlags::empty()) == Err(Errno::ISDIR)
+            && fs::unlinkat(&self.dir, name, AtFlags::REMOVEDIR).is_err()
+        {
             let _ = remove_tree(&self.dir.proc_path().join(name));
         }
     }
 
     fn entry(&self, name: String, resumable: bool) -> StagedEntry {
-        StagedEntry { staging: self.clone(), name, resumable, is_removed: AtomicBool::new(false) }
+        StagedEntry { staging: self.clone(), name, resumable, is_removed: AtomicBool::new(false), _tray: None }
     }
 
     fn temporary_name() -> String {
@@ -198,7 +200,24 @@ impl Staging {
 
     /// Starting with the final mode saves a call for each small file.
     pub fn temporary_with_mode(&self, destination: &RelPath, mode: u32) -> Result<Staged> {
-        let name = Self::temporary_name();
+        self.create_temporary(Self::temporary_name(), destination, mode)
+    }
+
+    /// Works like `temporary_with_mode`, in a directory that is a tray. The file's entry keeps `loan` alive.
+    pub(super) fn temporary_in_tray(
+        &self,
+        destination: &RelPath,
+        mode: u32,
+        loan: Arc<dyn Send + Sync>,
+    ) -> Result<Staged> {
+        // The tray's own name marks all in it as temporary, and short names are quicker to search.
+        let name = format!("{:x}", NEXT_TEMPORARY.fetch_add(1, Relaxed));
+        let mut staged = self.create_temporary(name, destination, mode)?;
+        staged.entry._tray = Some(loan);
+        Ok(staged)
+    }
+
+    fn create_temporary(&self, name: String, destination: &RelPath, mode: u32) -> Result<Staged> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let file = self.open_with_mode(&name, flags, mode).doing("stage", destination)?;
         Ok(Staged { entry: self.entry(name, false), file: Arc::new(file), direct: None, resumed: false })
@@ -267,10 +286,17 @@ impl Staging {
             }
             std::thread::sleep(Duration::from_millis(5));
         }
+        let (entry, inside) = self.temporary_staging()?;
+        Ok(PartialDir { entry, inside, is_resumed: false })
+    }
+
+    /// An empty directory to stage in, which is removed with the entry.
+    pub(super) fn temporary_staging(&self) -> io::Result<(StagedEntry, Self)> {
         let name = Self::temporary_name();
         fs::mkdirat(&self.dir, &name, Mode::RWXU)?;
-        let inside = self.lock_dir(&name)?.ok_or(Errno::BUSY)?;
-        Ok(PartialDir { entry: self.entry(name, false), inside, is_resumed: false })
+        let entry = self.entry(name, false);
+        let inside = self.lock_dir(&entry.name)?.ok_or(Errno::BUSY)?;
+        Ok((entry, inside))
     }
 
     /// `None` if the directory is in use, or was removed while we reached for it.
@@ -381,6 +407,8 @@ pub struct StagedEntry {
     resumable: bool,
     /// The name was published or removed, and may be somebody else's by now.
     is_removed: AtomicBool,
+    /// Keeps the directory in being, if it is a tray.
+    _tray: Option<Arc<dyn Send + Sync>>,
 }
 
 impl StagedEntry {

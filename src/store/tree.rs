@@ -125,8 +125,11 @@ impl Tree {
     }
 
     pub fn stat(&self, path: &RelPath) -> Result<Option<Stat>> {
-        let Some(dir) = if_present(self.dir(&path.parent()))? else { return Ok(None) };
-        dir.stat(path)
+        self.lookups().stat(path)
+    }
+
+    pub fn lookups(&self) -> Lookups<'_> {
+        Lookups { tree: self, parent: None, dir: None }
     }
 
     pub fn open_file(&self, path: &RelPath) -> Result<(File, Stat)> {
@@ -154,6 +157,26 @@ impl Tree {
 
     pub fn read_link(&self, path: &RelPath) -> Result<Vec<u8>> {
         self.dir(&path.parent())?.read_link(path)
+    }
+}
+
+/// Looks at a run of paths, and opens their directory only when it changes. It misses a directory that is made or
+/// moved meanwhile, so keep it only for a moment.
+pub struct Lookups<'a> {
+    tree: &'a Tree,
+    parent: Option<RelPath>,
+    /// `None` if `parent` is absent.
+    dir: Option<Dir>,
+}
+
+impl Lookups<'_> {
+    pub fn stat(&mut self, path: &RelPath) -> Result<Option<Stat>> {
+        let parent = path.parent();
+        if self.parent.as_ref() != Some(&parent) {
+            self.dir = if_present(self.tree.dir(&parent))?;
+            self.parent = Some(parent);
+        }
+        self.dir.as_ref().map_or(Ok(None), |dir| dir.stat(path))
     }
 }
 

@@ -20,6 +20,7 @@ mod old_kernels;
 mod operating;
 mod order;
 mod packages;
+mod parallel;
 mod pipeline;
 mod pool;
 mod ports;

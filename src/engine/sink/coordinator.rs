@@ -28,7 +28,7 @@ use crate::wire::hello::MAX_STREAMS;
 use crate::wire::request::{Answer, Call};
 use crate::wire::{Violation, decode};
 
-const PREPARED_AT_ONCE: usize = 512;
+const PREPARED_AT_ONCE: usize = 2048;
 const EVENTS_AT_ONCE: usize = 256;
 /// How long a source has to hear why the sink halted.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ impl Sink {
     /// `window` is how many operations a lane may have outstanding.
     pub fn new<T: Target>(target: Arc<T>, window: usize, receivers: Arc<Receivers>) -> (Self, SinkDriver<T>) {
         let (events, inbox) = mpsc::unbounded_channel();
-        let state = Arc::new(SinkState::new(target, events));
+        let state = Arc::new(SinkState::new(target, events, receivers.clone()));
         (Self { state: state.clone(), receivers }, SinkDriver { state, inbox, window, steward: None })
     }
 }

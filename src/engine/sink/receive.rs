@@ -1,4 +1,4 @@
-//! The receiver stage: one task for each stream, which decodes and checks frames and hands them to the target.
+//! The receiver stage: one task for each stream, which has frames decoded and checked, and hands them to the target.
 
 use std::collections::hash_map::Entry;
 use std::convert::Infallible;
@@ -7,8 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+
 use super::shared::{SinkEvent, SinkState, StreamActivity};
 use crate::codec::{Codec, Decoder};
+use crate::engine::decoders::{UnpackedFrame, decode_frame};
 use crate::engine::target::{Delivery, ReceivedFrame, Target};
 use crate::io::{Buffer, IoThread, submit_queued};
 use crate::link::Link;
@@ -19,6 +22,8 @@ use crate::wire::frame::{Header, MAX_HEADER_BYTES};
 
 /// An honest source numbers its frames in a row and has a bounded number in flight.
 const MOST_CLAIM_GAPS: usize = 1 << 14;
+/// A frame with fewer raw bytes is decoded by its receiver, because two changes of thread would add to its latency.
+const LEAST_HANDED_OVER_BYTES: usize = 128 << 10;
 
 pub struct ReceivedTotals {
     pub raw_bytes: AtomicU64,
@@ -56,13 +61,56 @@ pub(super) async fn receive_frames<T: Target>(
         Entry::Occupied(_) => return Err(Violation("two streams have one id").into()),
     };
     let _listed = ListedStream { state: state.clone(), id };
-    let mut decoder = Decoder::default();
-    let mut offered = state.offered.subscribe();
-    loop {
-        let header = Header::parse(&link.recv_delimited(MAX_HEADER_BYTES).await?)?;
-        let payload = link.recv_payload(header.payload_bytes as usize).await?;
-        let busy = BusyFrame::new(&activity);
-        let buffer = match unpack::<T>(&mut decoder, &header, payload).await {
+    let stream = InboundStream { state, thread, activity };
+    let (queue, mut decoding) = mpsc::unbounded_channel();
+    // Frames that arrived whole are delivered even if the link fails behind them.
+    let reading = async { Ok(stream.read_frames(&link, queue).await) };
+    let delivering = async {
+        while let Some(DecodingFrame { unpacked, busy, _turn }) = decoding.recv().await {
+            stream.deliver(unpacked.await.map_err(io::Error::other)?, busy).await?;
+        }
+        io::Result::Ok(())
+    };
+    let (ended, ()) = tokio::try_join!(reading, delivering)?;
+    ended
+}
+
+/// A frame that is with the decoder threads.
+struct DecodingFrame {
+    unpacked: oneshot::Receiver<UnpackedFrame>,
+    busy: BusyFrame,
+    _turn: OwnedSemaphorePermit,
+}
+
+struct InboundStream<T: Target> {
+    state: Arc<SinkState<T>>,
+    thread: Arc<IoThread>,
+    activity: Arc<StreamActivity>,
+}
+
+impl<T: Target> InboundStream<T> {
+    /// Hands large compressed frames to the decoder threads and lists them in `queue`. Delivers the others itself.
+    async fn read_frames(&self, link: &Link, queue: mpsc::UnboundedSender<DecodingFrame>) -> io::Result<Infallible> {
+        let mut decoder = Decoder::default();
+        loop {
+            let header = Header::parse(&link.recv_delimited(MAX_HEADER_BYTES).await?)?;
+            let payload = link.recv_payload(header.payload_bytes as usize).await?;
+            let busy = BusyFrame::new(&self.activity);
+            let is_slow_to_decode = header.codec != Codec::Stored && header.raw_bytes() >= LEAST_HANDED_OVER_BYTES;
+            if is_slow_to_decode && !T::KEEPS_FRAMES {
+                let _turn = self.state.decodes.clone().acquire_owned().await.map_err(io::Error::other)?;
+                let unpacked = self.state.receivers.decoders().decode(header, payload);
+                let _ = queue.send(DecodingFrame { unpacked, busy, _turn });
+            } else {
+                self.deliver(unpack::<T>(&mut decoder, header, payload).await, busy).await?;
+            }
+        }
+    }
+
+    /// Waits for the frame's offers and for a turn to write, and starts the write.
+    async fn deliver(&self, UnpackedFrame { header, bytes }: UnpackedFrame, busy: BusyFrame) -> io::Result<()> {
+        let state = self.state.clone();
+        let buffer = match bytes {
             // The fault may be the codec's, and would then come back with every try.
             Err(violation) if header.codec != Codec::Stored => {
                 // A frame with a proof comes from a disk or goes to one, and whoever stores it reports damage.
@@ -70,23 +118,22 @@ pub(super) async fn receive_frames<T: Target>(
                     tracing::warn!("asking for a frame again, without the {:?} codec: {violation}", header.codec);
                 }
                 state.report(SinkEvent::Undecodable(header.id));
-                continue;
+                return Ok(());
             }
-            unpacked => unpacked?,
+            bytes => bytes?,
         };
         RECEIVED.raw_bytes.fetch_add(header.raw_bytes() as u64, Relaxed);
         RECEIVED.wire_bytes.fetch_add(header.payload_bytes.into(), Relaxed);
 
         let waiting_since = Instant::now();
         let latest = header.extents.iter().map(|extent| extent.transfer).max().unwrap_or(0);
-        offered.wait_for(|&offered| offered >= latest).await.map_err(io::Error::other)?;
+        state.offered.subscribe().wait_for(|&offered| offered >= latest).await.map_err(io::Error::other)?;
         let turn = state.writes.clone().acquire_owned().await.map_err(io::Error::other)?;
         record(Stage::WriteQueue, waiting_since.elapsed());
-        let Some(frame) = claim(&state, &header, buffer)? else { continue };
+        let Some(frame) = claim(&state, &header, buffer)? else { return Ok(()) };
 
         // A claimed frame is never sent again, so its write must outlive the stream.
-        let state = state.clone();
-        let thread = thread.clone();
+        let thread = self.thread.clone();
         tokio::task::spawn_local(async move {
             let started = Instant::now();
             let written =
@@ -97,6 +144,7 @@ pub(super) async fn receive_frames<T: Target>(
             state.report(event);
             drop((busy, turn, thread));
         });
+        Ok(())
     }
 }
 
@@ -117,21 +165,17 @@ impl Drop for BusyFrame {
 }
 
 /// Checks a payload, and decodes it unless the target keeps frames.
-async fn unpack<T: Target>(decoder: &mut Decoder, header: &Header, payload: Buffer) -> Result<Buffer, Violation> {
+async fn unpack<T: Target>(decoder: &mut Decoder, header: Header, payload: Buffer) -> UnpackedFrame {
     let bytes = &payload[..header.payload_bytes as usize];
-    if header.codec == Codec::Stored {
-        return header.verify(bytes).map(|()| payload);
-    }
-    if T::KEEPS_FRAMES {
-        return header.verify_proof(bytes).map(|()| payload);
-    }
-    submit_queued().await;
-    let started = Instant::now();
-    let mut raw = Buffer::take();
-    let decoded = decoder.decode(header.codec, bytes, &mut raw[..header.raw_bytes()]);
-    decoded.map_err(|_| Violation("a chunk does not decompress to its stated size"))?;
-    record(Stage::Decompress, started.elapsed());
-    header.verify(&raw).map(|()| raw)
+    let checked = if header.codec == Codec::Stored {
+        header.verify(bytes)
+    } else if T::KEEPS_FRAMES {
+        header.verify_proof(bytes)
+    } else {
+        submit_queued().await;
+        return decode_frame(decoder, header, payload);
+    };
+    UnpackedFrame { header, bytes: checked.map(|()| payload) }
 }
 
 /// Finds the attempt of each extent that is still wanted. `None` for a second copy of a frame.

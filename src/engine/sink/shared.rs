@@ -9,12 +9,15 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 use tokio::sync::{Semaphore, mpsc, watch};
 
+use crate::engine::placement::Receivers;
 use crate::engine::target::{Attempt, Published, Target, Wants};
 use crate::store;
 use crate::wire::control::{FrameId, Halt, Lane, StreamId, TransferId, Want};
 
 /// Each write holds a chunk buffer. This many keep a 10 Gbit/s link busy while the disk flushes.
 const MOST_WRITES_IN_FLIGHT: usize = 32;
+/// One frame is being decoded, and the next is ready. Each holds up to two chunk buffers.
+const FRAMES_PER_DECODER: usize = 2;
 /// Answers for small files go in bundles, because each alone would cost both ends a wake-up.
 const WANTS_AT_ONCE: usize = 128;
 
@@ -49,6 +52,9 @@ pub(super) struct SinkState<T: Target> {
     /// Frames that a receiver has verified and is writing, or has written.
     pub claimed: Mutex<RangeSet<FrameId>>,
     pub writes: Arc<Semaphore>,
+    /// A frame holds a permit from when it goes to the decoder threads until its write starts.
+    pub decodes: Arc<Semaphore>,
+    pub receivers: Arc<Receivers>,
     pub streams: Mutex<HashMap<StreamId, Arc<StreamActivity>>>,
     /// What the streams that have ended received.
     pub closed_stream_bytes: AtomicU64,
@@ -57,7 +63,7 @@ pub(super) struct SinkState<T: Target> {
 }
 
 impl<T: Target> SinkState<T> {
-    pub fn new(target: Arc<T>, events: mpsc::UnboundedSender<SinkEvent<T>>) -> Self {
+    pub fn new(target: Arc<T>, events: mpsc::UnboundedSender<SinkEvent<T>>, receivers: Arc<Receivers>) -> Self {
         Self {
             target,
             events,
@@ -65,6 +71,8 @@ impl<T: Target> SinkState<T> {
             offered: watch::Sender::new(0),
             claimed: Mutex::default(),
             writes: Arc::new(Semaphore::new(MOST_WRITES_IN_FLIGHT)),
+            decodes: Arc::new(Semaphore::new(FRAMES_PER_DECODER * receivers.decoder_count())),
+            receivers,
             streams: Mutex::default(),
             closed_stream_bytes: AtomicU64::new(0),
             messages_heard: AtomicU64::new(0),

@@ -185,12 +185,21 @@ impl<'a> SourceCoordinator<'a> {
         }
     }
 
+    /// The last close of a deleted file frees its blocks, which must not hold up the main thread.
+    fn close_spent_origins(&mut self) {
+        let spent = self.outbox.take_spent();
+        if !spent.is_empty() {
+            drop(blocking(move || drop(spent)));
+        }
+    }
+
     fn hear(&mut self, message: ToSource) -> io::Result<()> {
         match message {
             ToSource::Want(want) => self.outbox.want(want)?,
             ToSource::Received(frame) => {
                 self.flights.received(&mut self.outbox, frame, self.streams.round_trip(), Instant::now());
                 self.source.totals.needed_window_bytes.store(self.flights.window().needed_bytes(), Relaxed);
+                self.close_spent_origins();
             }
             ToSource::Redo { lane, number } => {
                 let suspended = self.outbox.suspend(lane, number);
@@ -201,6 +210,7 @@ impl<'a> SourceCoordinator<'a> {
             ToSource::Durable { lane, below } => {
                 let finished = self.outbox.durable(lane, below, Instant::now())?;
                 self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);
+                self.close_spent_origins();
                 (self.on_finished)(lane, finished);
             }
             ToSource::Answer { id, answer } => {

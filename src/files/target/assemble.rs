@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use super::destination::{Destination, InheritanceCache};
 use super::prepare::sight_old;
-use super::state::{Basis, FileAttempt};
+use super::state::{Basis, FileAttempt, OPERATIONS_PER_RUN};
+use crate::io::parallel;
 use crate::store::attributes::{self, Inheritance, Shortfalls};
-use crate::store::{Doing, Error, Result, Unsynced, content, stat_of};
+use crate::store::{Doing, Error, Result, Unsynced, content, patch, stat_of};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, FileOffer};
 use crate::wire::{Kind, Stat};
@@ -37,31 +38,19 @@ pub struct Replacement {
     pub(super) shortfalls: Shortfalls,
 }
 
+type Assemblies = Vec<Result<Option<Assembly>>>;
+
 /// Returns, for each operation of a batch, how its file is ready if it is a whole file.
-pub(super) fn assemble_and_sync(
-    destination: &Destination,
-    batch: &[Arc<FileAttempt>],
-) -> Result<Vec<Result<Option<Assembly>>>> {
+pub(super) fn assemble_and_sync(destination: &Destination, batch: &[Arc<FileAttempt>]) -> Result<Assemblies> {
     let mut unsynced = Unsynced::default();
-    let mut inheritance = InheritanceCache::new(destination);
-    let mut assemble_one = |incoming: &Arc<FileAttempt>| {
-        if let Some(fault) = incoming.fault() {
-            return Err(fault.clone());
+    let mut assemblies = Vec::with_capacity(batch.len());
+    let assemble_one_run = |run| assemble_run(destination, run);
+    parallel::map(batch.chunks(OPERATIONS_PER_RUN), assemble_one_run, |runs| {
+        for (assembled, files) in runs {
+            assemblies.extend(assembled);
+            unsynced.merge(files);
         }
-        let Action::File(offer) = &incoming.offer.op.action else { return Ok(None) };
-        let basis = match incoming.basis() {
-            Some(basis) => basis,
-            // An eager file came unasked, so nobody has looked at its path yet.
-            None if offer.is_eager => sight_old(destination, incoming, offer)?.basis,
-            None => return Ok(None),
-        };
-        let assembly = assemble(destination, &mut inheritance, incoming, offer, basis)?;
-        if let (Assembly::Replace(_), Some(staged)) = (&assembly, incoming.staged()) {
-            unsynced.add_file(&incoming.offer.op.path, staged.file.clone());
-        }
-        Ok(Some(assembly))
-    };
-    let assemblies = batch.iter().map(&mut assemble_one).collect();
+    });
     if !unsynced.is_empty() {
         let started = Instant::now();
         if let Err(error) = unsynced.sync() {
@@ -72,6 +61,31 @@ pub(super) fn assemble_and_sync(
         record(Stage::Sync, started.elapsed());
     }
     Ok(assemblies)
+}
+
+/// One thread's share of a batch. Also returns the files that must be synced before they are renamed.
+fn assemble_run(destination: &Destination, run: &[Arc<FileAttempt>]) -> (Assemblies, Unsynced) {
+    let mut unsynced = Unsynced::default();
+    let mut inheritance = InheritanceCache::new(destination);
+    let assemble_one = |incoming: &Arc<FileAttempt>| {
+        if let Some(fault) = incoming.fault() {
+            return Err(fault.clone());
+        }
+        let Action::File(offer) = &incoming.offer.op.action else { return Ok(None) };
+        let basis = match incoming.basis() {
+            Some(basis) => basis,
+            // An eager file came unasked, so nobody has looked at its path yet.
+            None if offer.is_eager => sight_old(destination, &mut destination.tree.lookups(), incoming, offer)?.basis,
+            None => return Ok(None),
+        };
+        let assembly = assemble(destination, &mut inheritance, incoming, offer, basis)?;
+        if let (Assembly::Replace(_), Some(staged)) = (&assembly, incoming.staged()) {
+            unsynced.add_file(&incoming.offer.op.path, staged.file.clone());
+        }
+        Ok(Some(assembly))
+    };
+    let assemblies = run.iter().map(assemble_one).collect();
+    (assemblies, unsynced)
 }
 
 fn assemble(
@@ -141,8 +155,8 @@ fn use_old_file(
     }
     let staged = incoming.stage(destination)?;
     staged.file.set_len(size).doing("stage", path)?;
-    let is_equal = |gap| content::equal(&old_file, &staged.file, gap).unwrap_or(false);
-    let is_prefix = old.size <= size && reused.gaps(&(0..old.size)).all(is_equal);
+    let is_prefix =
+        old.size <= size && content::equal(&old_file, &staged.file, reused.gaps(&(0..old.size))).unwrap_or(false);
     if is_prefix && old.size == size {
         return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
     }
@@ -150,11 +164,11 @@ fn use_old_file(
     if may_extend && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
         return Ok(OldFile::Stays(Assembly::Extend));
     }
-    for range in reused {
-        if staged.resumed {
+    if staged.resumed {
+        for range in reused.iter() {
             staged.clear(range.clone()).inspect_err(|_| incoming.discard()).doing("patch", path)?;
         }
-        content::copy(&old_file, &staged.file, range).doing("patch", path)?;
     }
+    patch(&old_file, staged, reused.into_iter()).doing("patch", path)?;
     Ok(OldFile::Goes { is_prefix })
 }

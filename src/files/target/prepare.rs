@@ -2,31 +2,74 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::destination::Destination;
-use super::state::{Basis, FileAttempt, FileState};
+use super::state::{Basis, FileAttempt, FileState, OPERATIONS_PER_RUN};
 use crate::engine::target::Wants;
-use crate::io::Buffer;
+use crate::io::{Buffer, parallel};
 use crate::store::content::{chunk_end, next_data, read};
-use crate::store::{Doing, Result};
+use crate::store::{Doing, Lookups, Result, Stager};
 use crate::wire::control::{Action, FileOffer, Span, Want};
-use crate::wire::{CHUNK_BYTES, Kind, hash};
+use crate::wire::{CHUNK_BYTES, Hash, Kind, hash};
 
 /// Few enough that the source starts comparing while the sink is still hashing.
 const SPANS_PER_MESSAGE: usize = 32;
 
+/// Small files are answered many at once, and a large one alone with its chunks spread over the cores.
 pub(super) fn prepare(destination: &Destination, batch: &[Arc<FileAttempt>], wants: &mut dyn Wants<FileState>) {
+    let files: Vec<_> = batch.iter().filter_map(OfferedFile::of).collect();
     // Nothing is staged on a volume that has taken the replica's place.
-    let in_place = destination.check_in_place();
-    for incoming in batch.iter().filter(|incoming| !incoming.is_abandoned()) {
-        let Action::File(offer) = &incoming.offer.op.action else { continue };
-        if offer.size_now > CHUNK_BYTES {
-            wants.flush();
+    if let Err(error) = destination.check_in_place() {
+        return files.iter().for_each(|file| wants.fail(file.incoming, error.clone()));
+    }
+    for alike in files.chunk_by(|one, next| !one.is_large() && !next.is_large()) {
+        match alike {
+            [file] if file.is_large() => {
+                wants.flush();
+                let answered = Preparer::new(destination, 1).answer(file, &mut |want| wants.push(file.incoming, want));
+                answered.unwrap_or_else(|error| wants.fail(file.incoming, error));
+            }
+            small => prepare_small(destination, small, wants),
         }
-        if let Err(error) = in_place.clone().and_then(|()| answer(destination, incoming, offer, wants)) {
-            wants.fail(incoming, error);
+    }
+}
+
+fn prepare_small(destination: &Destination, files: &[OfferedFile<'_>], wants: &mut dyn Wants<FileState>) {
+    let answer_run = |run: &[OfferedFile<'_>]| {
+        let mut preparer = Preparer::new(destination, run.len());
+        let answer_one = |file| {
+            // A small file has too few spans for a second message.
+            let mut only = None;
+            preparer.answer(file, &mut |want| only = Some(want)).map(|()| only)
+        };
+        run.iter().map(answer_one).collect::<Vec<_>>()
+    };
+    parallel::map(files.chunks(OPERATIONS_PER_RUN), answer_run, |runs| {
+        for (file, answer) in files.iter().zip(runs.flatten()) {
+            match answer {
+                Ok(Some(want)) => wants.push(file.incoming, want),
+                Ok(None) => {}
+                Err(error) => wants.fail(file.incoming, error),
+            }
         }
+    });
+}
+
+struct OfferedFile<'a> {
+    incoming: &'a Arc<FileAttempt>,
+    offer: &'a FileOffer,
+}
+
+impl<'a> OfferedFile<'a> {
+    fn of(incoming: &'a Arc<FileAttempt>) -> Option<Self> {
+        let Action::File(offer) = &incoming.offer.op.action else { return None };
+        Some(Self { incoming, offer })
+    }
+
+    fn is_large(&self) -> bool {
+        self.offer.size_now > CHUNK_BYTES
     }
 }
 
@@ -41,10 +84,15 @@ pub(super) struct OldSighting {
 }
 
 /// Finds the attempt's basis.
-pub(super) fn sight_old(destination: &Destination, incoming: &FileAttempt, offer: &FileOffer) -> Result<OldSighting> {
+pub(super) fn sight_old(
+    destination: &Destination,
+    lookups: &mut Lookups<'_>,
+    incoming: &FileAttempt,
+    offer: &FileOffer,
+) -> Result<OldSighting> {
     let op = &incoming.offer.op;
     destination.guard.check_path(&op.path)?;
-    let mut old = destination.tree.stat(&op.path)?;
+    let mut old = lookups.stat(&op.path)?;
     let mut old_file = None;
     let mut old_size = 0;
     if old.is_some_and(|old| old.kind == Kind::File)
@@ -67,32 +115,40 @@ pub(super) fn sight_old(destination: &Destination, incoming: &FileAttempt, offer
     Ok(OldSighting { basis, file: old_file, size: old_size, is_current })
 }
 
-fn answer(
-    destination: &Destination,
-    incoming: &Arc<FileAttempt>,
-    offer: &FileOffer,
-    wants: &mut dyn Wants<FileState>,
-) -> Result<()> {
-    let op = &incoming.offer.op;
-    let OldSighting { basis, file: old_file, size: old_size, is_current } = sight_old(destination, incoming, offer)?;
-    let Basis { old, size } = basis;
-    if is_current {
-        wants.push(
-            incoming,
-            Want { transfer: incoming.offer.transfer, from: size, size, spans: Vec::new(), last: true },
-        );
-        return Ok(());
+/// Answers one thread's run of offers.
+struct Preparer<'a> {
+    destination: &'a Destination,
+    lookups: Lookups<'a>,
+    stager: Stager<'a>,
+}
+
+impl<'a> Preparer<'a> {
+    fn new(destination: &'a Destination, count: usize) -> Self {
+        Self { destination, lookups: destination.tree.lookups(), stager: destination.staging.stager(count) }
     }
 
-    let mut from = 0;
-    if size > CHUNK_BYTES {
-        from = stage_partial(destination, incoming, offer, basis, old_size)?;
-    } else if old.is_none() {
-        incoming.stage(destination)?;
+    fn answer(&mut self, &OfferedFile { incoming, offer }: &OfferedFile<'_>, tell: &mut dyn FnMut(Want)) -> Result<()> {
+        if incoming.is_abandoned() {
+            return Ok(());
+        }
+        let OldSighting { basis, file: old_file, size: old_size, is_current } =
+            sight_old(self.destination, &mut self.lookups, incoming, offer)?;
+        let Basis { old, size } = basis;
+        if is_current {
+            tell(Want { transfer: incoming.offer.transfer, from: size, size, spans: Vec::new(), last: true });
+            return Ok(());
+        }
+
+        let mut from = 0;
+        if size > CHUNK_BYTES {
+            from = stage_partial(self.destination, incoming, offer, basis, old_size)?;
+        } else if old.is_none() {
+            incoming.stage_with(self.destination, &mut self.stager)?;
+        }
+        let partial = incoming.staged().filter(|staged| staged.resumed).map(|staged| &*staged.file);
+        let survey = Survey { old: old_file.as_ref(), old_size: old_size.min(size), partial, size, offset: from };
+        survey.report(incoming, tell).doing("read", &incoming.offer.op.path)
     }
-    let partial = incoming.staged().filter(|staged| staged.resumed).map(|staged| &*staged.file);
-    let survey = Survey { old: old_file.as_ref(), old_size: old_size.min(size), partial, size, offset: from };
-    survey.report(incoming, wants).doing("read", &op.path)
 }
 
 /// Gives a large file a staged one that outlives the session. Returns how much of it needs no comparing.
@@ -130,9 +186,24 @@ struct Survey<'a> {
     offset: u64,
 }
 
-impl Survey<'_> {
-    /// Tells the source what is here, a few spans at a time.
-    fn report(mut self, incoming: &Arc<FileAttempt>, wants: &mut dyn Wants<FileState>) -> io::Result<()> {
+/// A span that has yet to be hashed.
+struct SurveyedRange<'a> {
+    range: Range<u64>,
+    /// `None` if neither file has data there.
+    file: Option<&'a File>,
+    is_in_old: bool,
+}
+
+impl SurveyedRange<'_> {
+    /// What cannot be read is as good as not there.
+    fn hash(&self) -> Option<Hash> {
+        read(self.file?, self.range.clone(), &mut Buffer::take()).ok().map(hash)
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// Tells the source what is here, in order and a few spans at a time.
+    fn report(mut self, incoming: &FileAttempt, tell: &mut dyn FnMut(Want)) -> io::Result<()> {
         let whole = Want {
             transfer: incoming.offer.transfer,
             from: self.offset,
@@ -140,25 +211,32 @@ impl Survey<'_> {
             spans: Vec::new(),
             last: true,
         };
-        let mut spans = Vec::new();
-        while let Some((span, is_in_old)) = self.next_span()? {
-            if is_in_old {
-                incoming.state.progress.lock().hashed_in_old.insert(self.offset - span.length..self.offset);
+        let hash_one = |surveyed: io::Result<SurveyedRange<'_>>| {
+            let surveyed = surveyed?;
+            let hash = surveyed.hash();
+            if surveyed.is_in_old && hash.is_some() {
+                incoming.state.progress.lock().hashed_in_old.insert(surveyed.range.clone());
             }
-            spans.push(span);
-            if spans.len() == SPANS_PER_MESSAGE {
-                if incoming.is_abandoned() {
-                    return Ok(());
+            io::Result::Ok(Span { length: surveyed.range.end - surveyed.range.start, hash })
+        };
+        parallel::map(std::iter::from_fn(|| self.next_range().transpose()), hash_one, |hashed| {
+            let mut spans = Vec::new();
+            for span in hashed {
+                spans.push(span?);
+                if spans.len() == SPANS_PER_MESSAGE {
+                    if incoming.is_abandoned() {
+                        return Ok(());
+                    }
+                    tell(Want { spans: std::mem::take(&mut spans), last: false, ..whole });
                 }
-                wants.push(incoming, Want { spans: std::mem::take(&mut spans), last: false, ..whole });
             }
-        }
-        wants.push(incoming, Want { spans, ..whole });
-        Ok(())
+            tell(Want { spans, ..whole });
+            Ok(())
+        })
     }
 
-    /// The next span, and whether it was hashed in the old file. `None` if nothing more is here.
-    fn next_span(&mut self) -> io::Result<Option<(Span, bool)>> {
+    /// `None` if nothing more is here.
+    fn next_range(&mut self) -> io::Result<Option<SurveyedRange<'a>>> {
         let start = self.offset;
         let data_in = |file: Option<&File>, size: u64| match file {
             Some(file) if start < size => next_data(file, start).map(|data| if data < size { data } else { u64::MAX }),
@@ -173,13 +251,9 @@ impl Survey<'_> {
         // A span never crosses the old file's end, so that a file which only grew matches all of it.
         let limit = if start < self.old_size { self.old_size } else { self.size };
         let end = chunk_end(start).min(limit);
-        let use_old = in_old < in_partial;
-        let (end, hash) = match if use_old { self.old } else { self.partial } {
-            // What cannot be read is as good as not there.
-            Some(file) if data < end => (end, read(file, start..end, &mut Buffer::take()).ok().map(hash)),
-            _ => ((data - data % CHUNK_BYTES).clamp(end, limit), None),
-        };
-        self.offset = end;
-        Ok(Some((Span { length: end - start, hash }, use_old && hash.is_some())))
+        let is_in_old = in_old < in_partial;
+        let file = if is_in_old { self.old } else { self.partial }.filter(|_| data < end);
+        self.offset = if file.is_some() { end } else { (data - data % CHUNK_BYTES).clamp(end, limit) };
+        Ok(Some(SurveyedRange { range: start..self.offset, file, is_in_old }))
     }
 }

@@ -135,7 +135,7 @@ impl<'a> Publisher<'a> {
         stat_of(&file).doing("look at", path)
     }
 
-    /// Moves the staged file to its path. `None` if something has taken that path meanwhile.
+    /// Moves the staged file to its path. The result is `Blocked` if something has taken that path meanwhile.
     pub fn replace(
         &mut self,
         incoming: &FileAttempt,
@@ -143,7 +143,7 @@ impl<'a> Publisher<'a> {
         replacement: Replacement,
         found: Option<Stat>,
         obstacle: Obstacle,
-    ) -> Result<Option<Stat>> {
+    ) -> Result<Carried> {
         let path = &incoming.offer.op.path;
         let overwrite = self.make_way(path, found, obstacle)?;
         let staged = incoming.stage(self.destination)?;
@@ -157,8 +157,14 @@ impl<'a> Publisher<'a> {
             self.editor.will_sync(path, staged.file.clone());
         }
         self.note_shortfalls(path, shortfalls);
-        match self.editor.publish_as(&staged.entry, path, overwrite)? {
-            Carried::Renamed => stat_of(&staged.file).map(Some).doing("look at", path),
+        self.editor.publish_as(&staged.entry, path, overwrite)
+    }
+
+    /// How a file looks after `replace`. `None` if it is not in its place.
+    pub fn stat_replaced(&self, incoming: &FileAttempt, carried: Carried) -> Result<Option<Stat>> {
+        let path = &incoming.offer.op.path;
+        match carried {
+            Carried::Renamed => stat_of(&incoming.stage(self.destination)?.file).map(Some).doing("look at", path),
             Carried::Copied => self.destination.tree.stat(path),
             Carried::Blocked => Ok(None),
         }

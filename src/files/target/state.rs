@@ -9,9 +9,12 @@ use rangemap::RangeSet;
 use super::destination::Destination;
 use crate::engine::target::Incoming;
 use crate::store::attributes::creation_mode;
-use crate::store::{self, Staged};
+use crate::store::{self, Staged, Stager};
 use crate::wire::control::Action;
 use crate::wire::{Kind, Stat};
+
+/// A batch is shared among threads in runs of this many operations. A run's new files share a tray.
+pub(super) const OPERATIONS_PER_RUN: usize = 64;
 
 pub type FileAttempt = Incoming<FileState>;
 
@@ -64,14 +67,17 @@ impl FileAttempt {
     }
 
     /// The staged file, which is a temporary one unless a partial one was set before.
-    pub fn stage(&self, Destination { staging, .. }: &Destination) -> store::Result<&Staged> {
+    pub fn stage(&self, destination: &Destination) -> store::Result<&Staged> {
+        self.stage_with(destination, &mut destination.staging.stager(1))
+    }
+
+    /// Works like `stage`, for one of a run of files.
+    pub(super) fn stage_with(&self, destination: &Destination, stager: &mut Stager<'_>) -> store::Result<&Staged> {
         let path = &self.offer.op.path;
         let make = || match &self.offer.op.action {
-            Action::File(offer) => {
-                staging.stage(path, |area| area.temporary_with_mode(path, creation_mode(&offer.attributes)))
-            }
+            Action::File(offer) => stager.temporary(path, creation_mode(&offer.attributes)),
             // An append is copied to its file, so any mount will do.
-            _ => staging.top()?.temporary(path),
+            _ => destination.staging.top()?.temporary(path),
         };
         self.state.staged.get_or_init(make).as_ref().map_err(Clone::clone)
     }

@@ -48,8 +48,9 @@ async fn make_ready(destination: &Arc<Destination>, deliveries: &[Delivery<FileS
     }
     let destination = destination.clone();
     blocking(move || {
+        let mut stager = destination.staging.stager(work.len());
         for (range, incoming) in work {
-            let ready = incoming.stage(&destination).and_then(|staged| {
+            let ready = incoming.stage_with(&destination, &mut stager).and_then(|staged| {
                 let cleared = if staged.resumed { staged.clear(range) } else { Ok(()) };
                 cleared.inspect_err(|_| incoming.discard()).doing("make a hole in", &incoming.offer.op.path)
             });

@@ -38,7 +38,8 @@ impl LedgerBatch<'_, '_> {
                     && found == basis.old
                     && found.is_some_and(|found| found.kind == Kind::File);
                 let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op, found)? };
-                let Some(stat) = self.publisher.replace(incoming, offer, replacement, found, obstacle)? else {
+                let carried = self.publisher.replace(incoming, offer, replacement, found, obstacle)?;
+                let Some(stat) = self.publisher.stat_replaced(incoming, carried)? else {
                     return Ok(Applied::Redo);
                 };
                 stat
@@ -105,7 +106,7 @@ impl LedgerBatch<'_, '_> {
         let overlap = range.start..range.end.min(found.size);
         if !overlap.is_empty() {
             let staged = &incoming.stage(self.publisher.destination)?.file;
-            let is_equal = staged.set_len(range.end).and_then(|()| content::equal(&file, staged, overlap));
+            let is_equal = staged.set_len(range.end).and_then(|()| content::equal(&file, staged, Some(overlap)));
             if !is_equal.doing("compare", &op.path)? {
                 return Ok(Applied::Redo);
             }

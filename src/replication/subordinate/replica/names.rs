@@ -83,7 +83,7 @@ impl LedgerBatch<'_, '_> {
         let (Ok((file, stat)), Ok((other, other_stat))) = (tree.open_file(path), tree.open_file(longer)) else {
             return false;
         };
-        stat.size <= other_stat.size && content::equal(&file, &other, 0..stat.size).unwrap_or(false)
+        stat.size <= other_stat.size && content::equal(&file, &other, Some(0..stat.size)).unwrap_or(false)
     }
 
     /// See [`Action::Supersede`].
