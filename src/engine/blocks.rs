@@ -27,6 +27,8 @@ use crate::wire::{CHUNK_BYTES, Hash, RelPath, Violation};
 pub const MOST_OUTSTANDING_BLOCKS: usize = 256;
 /// A feed uses this part of its window until the link proves to need more, because blocks hold memory.
 const LEAST_PART_OF_WINDOW: usize = 4;
+/// Blocks are acknowledged in order, so they wait for the slowest stream. They need this many times the frames' window.
+const IN_ORDER_FACTOR: u64 = 4;
 const WRITERS_AT_ONCE: usize = 4;
 
 /// What a block turned out to hold.
@@ -255,7 +257,8 @@ impl Feed {
 
     /// Pass on what the session's driver says has finished.
     pub fn note_finished(&self, finished: Vec<Finished>) {
-        let needed_places = ((self.source.needed_window_bytes() / CHUNK_BYTES) as usize).min(self.window);
+        let needed_bytes = IN_ORDER_FACTOR * self.source.needed_window_bytes();
+        let needed_places = ((needed_bytes / CHUNK_BYTES) as usize).min(self.window);
         let new_places = needed_places.saturating_sub(self.open_places.get());
         self.open_places.update(|places| places + new_places);
         self.places.add_permits(finished.len() + new_places);

@@ -22,9 +22,9 @@ use crate::codec::Codec;
 use crate::io::Buffer;
 use crate::store;
 use crate::telemetry::TransferFigures;
-use crate::wire::Violation;
 use crate::wire::control::{Action, Halt, Lane, Offer, Op, Want};
 use crate::wire::frame::Extent;
+use crate::wire::{RelPath, Violation};
 
 /// Where one session's bytes land.
 #[expect(async_fn_in_trait, reason = "no task changes threads")]
@@ -39,6 +39,11 @@ pub trait Target: Send + Sync + Sized + 'static {
 
     /// Refuses an operation that this target never takes. That ends the session.
     fn check(&self, op: &Op) -> Result<(), Violation>;
+
+    /// Whether the target holds nothing when the session begins. It may block.
+    fn is_empty(&self) -> bool {
+        false
+    }
 
     /// Tells `wants` what is missing of each operation, or that the operation has failed.
     fn prepare(&self, batch: &[Attempt<Self>], wants: &mut dyn Wants<Self::State>);
@@ -182,5 +187,7 @@ pub struct Published<U> {
     pub unchanged: Vec<u64>,
     /// Warnings for the source's user.
     pub notices: Vec<String>,
+    /// The topmost of the directories that the batch has made.
+    pub made_dirs: Vec<RelPath>,
     pub unsynced: U,
 }

@@ -177,23 +177,34 @@ impl Net {
                 answer => return Ok((link, answer?)),
             }
         }
-        let dialer = self.dialer(address)?;
-        let (link, ()) = dialer.call(dialer.address.port, &hello, DIAL_PATIENCE).await?;
-        let link = link.with_patience(SILENCE_LIMIT);
+        let link = self.dial(address, hello).await?;
         let answer = exchange(&link, call, on_update).await?;
         Ok((link, answer))
+    }
+
+    async fn dial(&self, address: &str, hello: CallPool) -> io::Result<Link> {
+        let dialer = self.dialer(address)?;
+        let (link, ()) = dialer.call(dialer.address.port, &hello, DIAL_PATIENCE).await?;
+        Ok(link.with_patience(SILENCE_LIMIT))
+    }
+
+    fn keep_idle(&self, address: &str, hello: CallPool, link: Link) {
+        self.links.borrow_mut().idle.push(IdleLink { address: address.into(), hello, since: Instant::now(), link });
+    }
+
+    /// Opens a link for a request that is to come, which spares that request three round trips.
+    pub(super) async fn dial_ahead(self, worker: Contact) {
+        let hello = CallPool::Worker(worker.id);
+        if let Ok(link) = self.dial(&worker.address, hello).await {
+            self.keep_idle(&worker.address, hello, link);
+        }
     }
 
     async fn call(&self, address: &str, hello: CallPool, call: &Call, on_update: &dyn Fn(Update)) -> Result<Answer> {
         match self.call_once(address, hello, call, on_update).await {
             Ok((link, answer)) => {
                 self.note_reached(address);
-                self.links.borrow_mut().idle.push(IdleLink {
-                    address: address.into(),
-                    hello,
-                    since: Instant::now(),
-                    link,
-                });
+                self.keep_idle(address, hello, link);
                 Ok(answer)
             }
             Err(CallError::Failed(cause)) => Err(anyhow!(cause)),

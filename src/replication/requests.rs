@@ -47,12 +47,12 @@ pub struct Resume {
 /// The service of a subordinate in a session.
 pub enum ReplicaService {}
 
-/// Compare the ledger with the disk under this path, and record doubts.
+/// Compare the ledger with the disk under this path, and record doubts. The reply is the first page of those.
 #[derive(Serialize, Deserialize)]
 pub struct Audit(pub RelPath);
-request!(ReplicaService: Audit => ());
+request!(ReplicaService: Audit => Vec<Doubt>);
 
-/// The next page of doubts under `top`. The page is empty at the end.
+/// The next page of doubts under `top`. A page that is not full is the last.
 #[derive(Serialize, Deserialize)]
 pub struct ListDoubts {
     pub top: RelPath,

@@ -155,52 +155,72 @@ mod tests {
     /// The ratio of each rung, and the chunks that it compresses in a millisecond.
     const RUNGS: [(f32, f32); 8] =
         [(1.0, 2.0), (1.9, 0.8), (3.0, 0.5), (3.3, 0.3), (3.6, 0.15), (3.9, 0.08), (4.1, 0.04), (4.2, 0.015)];
-    const BUDGET: usize = 6;
+    const TICK_MS: f32 = 0.05;
+    const TICKS: usize = 200_000;
 
-    /// Chunks a millisecond through one compressor, a queue and a link.
-    fn deliver(link: f32, mut choose: impl FnMut(bool, f32, bool) -> usize) -> f32 {
+    /// Chunks a millisecond through so many compressors, a queue and a link. `link` is the rate for each compressor.
+    fn deliver(cores: usize, link: f32, mut choose: impl FnMut(bool, f32, bool) -> usize) -> f32 {
+        let budget = 2 * cores + 4;
         let mut queue = std::collections::VecDeque::new();
         let mut on_wire = 0.0;
-        let mut work_left = 0.0;
-        let mut ratio = None;
+        // Each compressor's chunk: its ratio, and the milliseconds that it still needs.
+        let mut in_hand = vec![None; cores];
         let mut delivered = 0;
-        for _ in 0..200_000 {
-            let starts = ratio.is_none() && queue.len() < BUDGET;
-            let rung = choose(on_wire > 0.0, queue.len() as f32 / BUDGET as f32, starts);
-            if starts {
-                let (rung_ratio, chunks_per_ms) = RUNGS[rung];
-                ratio = Some(rung_ratio);
-                work_left = 1.0 / chunks_per_ms;
+        for _ in 0..TICKS {
+            let fullness = queue.len() as f32 / budget as f32;
+            choose(on_wire > 0.0, fullness, false);
+            for chunk in &mut in_hand {
+                if chunk.is_none() && queue.len() < budget {
+                    let (ratio, chunks_per_ms) = RUNGS[choose(on_wire > 0.0, fullness, true)];
+                    *chunk = Some((ratio, 1.0 / chunks_per_ms));
+                }
+                let done = chunk.take_if(|(_, work_left)| {
+                    *work_left -= TICK_MS;
+                    *work_left <= 0.0
+                });
+                queue.extend(done.map(|(ratio, _)| ratio));
             }
-            work_left -= 0.05;
-            queue.extend(ratio.take_if(|_| work_left <= 0.0));
-            on_wire = (on_wire - 0.05 * link).max(-0.05 * link);
-            if on_wire <= 0.0
+            let carried = TICK_MS * link * cores as f32;
+            on_wire = (on_wire - carried).max(-carried);
+            while on_wire <= 0.0
                 && let Some(ratio) = queue.pop_front()
             {
                 on_wire += 1.0 / ratio;
                 delivered += 1;
             }
         }
-        delivered as f32 / 10_000.0
+        delivered as f32 / (TICKS as f32 * TICK_MS)
     }
 
-    #[test]
-    fn one_controller_keeps_up_with_the_best_rung_as_the_link_changes() {
+    fn keeps_up_with_the_best_rung_as_the_link_changes(cores: usize) {
         let mut auto = Auto::default();
         let mut ticks = 0;
         for link in [0.012, 1.2, 0.12, 3.0, 0.04] {
-            let best = (0..RUNGS.len()).map(|rung| deliver(link, |_, _, _| rung)).fold(0.0, f32::max);
-            let achieved = deliver(link, |busy, fullness, starts| {
+            let best = (0..RUNGS.len()).map(|rung| deliver(cores, link, |_, _, _| rung)).fold(0.0, f32::max);
+            let achieved = deliver(cores, link, |busy, fullness, starts| {
+                if starts {
+                    let method = auto.choose(CHUNK_BYTES as usize, false);
+                    return LADDER.iter().position(|rung| *rung == method).unwrap();
+                }
                 ticks += 1;
                 if ticks % 60 == 0 {
                     auto.observe(busy, fullness, if busy { link * 1e9 } else { 0.0 });
                 }
-                let method = if starts { auto.choose(CHUNK_BYTES as usize, false) } else { Method::STORED };
-                LADDER.iter().position(|rung| *rung == method).unwrap()
+                0
             });
             assert!(achieved > 0.92 * best, "{achieved} against {best} on a link of {link}");
         }
+    }
+
+    #[test]
+    fn one_core_keeps_up_with_the_best_rung() {
+        keeps_up_with_the_best_rung_as_the_link_changes(1);
+    }
+
+    #[test]
+    fn many_cores_keep_up_with_the_best_rung() {
+        keeps_up_with_the_best_rung_as_the_link_changes(8);
+        keeps_up_with_the_best_rung_as_the_link_changes(64);
     }
 
     #[test]

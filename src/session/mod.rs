@@ -2,6 +2,7 @@
 //! can drive them.
 
 mod auto;
+mod eager;
 mod flights;
 mod inbox;
 mod outbox;
@@ -12,6 +13,7 @@ mod stream_count;
 mod window;
 
 pub use auto::Auto;
+pub use eager::Eagerness;
 pub use flights::{Flights, Planned};
 pub use inbox::{Inbox, Offered};
 pub use outbox::{Finished, Outbox, Proposed, SharedLength, Suspended};

@@ -9,11 +9,6 @@ use crate::wire::control::{Action, Lane, Offer, Op, TransferId, Want};
 use crate::wire::frame::MAX_EXTENTS;
 use crate::wire::{CHUNK_BYTES, RelPath, Violation};
 
-/// Files are sent unasked only if they and the lane's other operations are this few and this small. In a longer
-/// run of files, the round trips of the questions overlap.
-const MOST_EAGER_OPERATIONS: usize = 16;
-const MOST_EAGER_BYTES: u64 = 64 << 10;
-
 /// Says how many pieces another session has put into the frame that it began with this piece.
 pub type SharedLength<'a, F> = &'a dyn Fn(&Piece<F>) -> Option<usize>;
 
@@ -289,22 +284,9 @@ impl<F: Layout> Outbox<F> {
         pieces
     }
 
-    /// Has the small files among `ops`, which are about to be pushed, follow their offers unasked.
-    pub fn choose_eager<'a>(&self, lane: Lane, ops: impl ExactSizeIterator<Item = &'a mut Op>) {
-        let queue = &self.lanes[lane];
-        if queue.slots.len() + ops.len() > MOST_EAGER_OPERATIONS {
-            return;
-        }
-        let mut room = MOST_EAGER_BYTES;
-        for op in ops {
-            if let Action::File(file) = &mut op.action
-                && file.size == file.size_now
-                && let Some(left) = room.checked_sub(file.size)
-            {
-                room = left;
-                file.is_eager = true;
-            }
-        }
+    /// How many of the lane's operations are unfinished.
+    pub fn count(&self, lane: Lane) -> usize {
+        self.lanes[lane].slots.len()
     }
 
     pub fn count_sent(&mut self, transfer: TransferId, raw_bytes: u64, wire_bytes: u64) {

@@ -141,7 +141,7 @@ impl SimulatedSession {
             .then(|| Striped(self.random.bool().then_some(700_000)));
         let mut op = Op { position: self.submitted.len() as u64, ..Op::new(self.path(), 0, action) };
         if self.random.bool() {
-            self.outbox.choose_eager(LANE, [&mut op].into_iter());
+            super::Eagerness::new(true).choose(self.outbox.count(LANE), [&mut op].into_iter());
         }
         self.submitted.push(op.clone());
         self.to_sink.extend(self.outbox.push(LANE, Proposed { op, origin: file, fault: None, holds_lane: true }));

@@ -33,6 +33,8 @@ pub struct Editor<'a> {
     implied_mode: Mode,
     entered: HashMap<RelPath, Entered>,
     unsynced: Unsynced,
+    /// The directories that were made. One that lies in the one before it is left out.
+    pub made_dirs: Vec<RelPath>,
 }
 
 impl<'a> Editor<'a> {
@@ -42,6 +44,7 @@ impl<'a> Editor<'a> {
             implied_mode: Mode::from_raw_mode(implied_mode),
             entered: HashMap::new(),
             unsynced: Unsynced::default(),
+            made_dirs: Vec::new(),
         }
     }
 
@@ -73,12 +76,20 @@ impl<'a> Editor<'a> {
         for level in missing.iter().rev() {
             // What is kept has lost the directories that protected it.
             let mode = if level.is_reserved() { Mode::RWXU } else { self.implied_mode };
-            match fs::mkdirat(self.parent(level)?, level.name(), mode) {
-                Err(Errno::EXIST) => {}
-                made => made.doing("create", level)?,
-            }
+            self.create_dir(level, mode)?;
         }
         self.tree.dir(path)
+    }
+
+    fn create_dir(&mut self, path: &RelPath, mode: Mode) -> Result<()> {
+        match fs::mkdirat(self.parent(path)?, path.name(), mode) {
+            Err(Errno::EXIST) => return Ok(()),
+            made => made.doing("create", path)?,
+        }
+        if self.made_dirs.last().is_none_or(|earlier| !path.is_within(earlier)) {
+            self.made_dirs.push(path.clone());
+        }
+        Ok(())
     }
 
     fn leave_all(&mut self) {
@@ -114,10 +125,7 @@ impl<'a> Editor<'a> {
 
     /// Makes the directory, private for now, if it is missing.
     pub fn make_dir(&mut self, path: &RelPath) -> Result<Dir> {
-        match fs::mkdirat(self.parent(path)?, path.name(), Mode::RWXU) {
-            Err(Errno::EXIST) => {}
-            made => made.doing("create", path)?,
-        }
+        self.create_dir(path, Mode::RWXU)?;
         self.enter(path)
     }
 

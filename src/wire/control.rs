@@ -311,6 +311,8 @@ pub enum ToSource {
         lane: Lane,
         number: u64,
     },
+    /// This directory has nothing but what the session has put there, so its small files need not ask.
+    Fresh(RelPath),
     /// How long the sink's stages took since it last said.
     Latency(Summaries),
 }

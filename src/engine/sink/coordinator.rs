@@ -26,7 +26,7 @@ use crate::telemetry::latency::{Latencies, Stage, record};
 use crate::wire::control::{Ended, Halt, Lane, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId};
 use crate::wire::hello::MAX_STREAMS;
 use crate::wire::request::{Answer, Call};
-use crate::wire::{Violation, decode};
+use crate::wire::{RelPath, Violation, decode};
 
 const PREPARED_AT_ONCE: usize = 2048;
 const EVENTS_AT_ONCE: usize = 256;
@@ -94,6 +94,7 @@ impl<T: Target> SinkDriver<T> {
         let Self { state, mut inbox, window, steward } = self;
         let outgoing = Outgoing::default();
         let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, window, steward));
+        coordinator.borrow().start(|state| SinkEvent::Surveyed { is_empty: state.target.is_empty() });
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
             heard.notify_one();
@@ -257,6 +258,8 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
                 self.lanes[lane].inbox.give_up(number, transfer, now);
             }
             SinkEvent::PrepareDone(lane) => self.lanes[lane].is_preparing = false,
+            SinkEvent::Surveyed { is_empty: true } => self.outgoing.push(&ToSource::Fresh(RelPath::ROOT)),
+            SinkEvent::Surveyed { is_empty: false } => {}
             SinkEvent::Written(frame, extents) => {
                 for (incoming, range) in extents {
                     self.note_written(&incoming, range, now)?;
@@ -282,11 +285,14 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
     }
 
     fn note_published(&mut self, lane: Lane, published: Published<T::Unsynced>) {
-        let Published { count, stop, failures, unchanged, notices, unsynced } = published;
+        let Published { count, stop, failures, unchanged, notices, made_dirs, unsynced } = published;
         self.outcomes.unchanged += unchanged.len() as u64;
         self.outcomes.failed += failures.len() as u64;
         for number in unchanged {
             self.outgoing.push(&ToSource::Unchanged { lane, number });
+        }
+        for dir in made_dirs {
+            self.outgoing.push(&ToSource::Fresh(dir));
         }
         for notice in notices {
             self.outgoing.push(&ToSource::Notice(notice));

@@ -26,6 +26,10 @@ pub(super) enum SinkEvent<T: Target> {
     /// The operation has a fault, which is noted in its attempt.
     Faulted(Attempt<T>),
     PrepareDone(Lane),
+    /// Whether the target was empty when the session began.
+    Surveyed {
+        is_empty: bool,
+    },
     Written(FrameId, Vec<(Attempt<T>, Range<u64>)>),
     Undecodable(FrameId),
     Published(Lane, Box<Published<T::Unsynced>>),

@@ -25,7 +25,7 @@ use crate::engine::origin::{Origin, Renewal, Spoil};
 use crate::io::tcp::Backlog;
 use crate::io::{Queue, blocking};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
-use crate::session::{Auto, Finished, Flights, Outbox, Proposed, Suspended};
+use crate::session::{Auto, Eagerness, Finished, Flights, Outbox, Proposed, Suspended};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Action, Ended, Halt, Lane, MOST_QUESTIONS, StreamId, ToSink, ToSource};
 use crate::wire::frame::Header;
@@ -70,8 +70,7 @@ struct SourceCoordinator<'a> {
     flights: Flights<Arc<dyn Origin>>,
     streams: StreamSet,
     share: FrameShare,
-    /// Small files are sent without waiting to be asked.
-    is_eager: bool,
+    eagerness: Eagerness,
     /// How many streams this session has added to the totals.
     counted_streams: usize,
     unanswered: HashMap<u64, oneshot::Sender<Result<Answer, String>>>,
@@ -166,7 +165,7 @@ impl<'a> SourceCoordinator<'a> {
             source,
             share,
             // A tunnel's round trip is unknown, and ssh is seldom used for a short one.
-            is_eager: control.round_trip().is_none_or(|round_trip| round_trip >= LEAST_EAGER_ROUND_TRIP),
+            eagerness: Eagerness::new(control.round_trip().is_none_or(|time| time >= LEAST_EAGER_ROUND_TRIP)),
             outgoing,
             on_finished,
             outbox: Outbox::default(),
@@ -223,6 +222,7 @@ impl<'a> SourceCoordinator<'a> {
                 self.diagnosis.hear(&summaries);
                 *self.source.totals.sink_latency.lock() = summaries;
             }
+            ToSource::Fresh(dir) => self.eagerness.note_fresh(dir),
             ToSource::Undecodable(frame) => self.flights.undecodable(frame),
             ToSource::Notice(notice) => tracing::warn!("at the destination, {}", one_line(&notice)),
             ToSource::Halted(halt) => {
@@ -270,9 +270,7 @@ impl<'a> SourceCoordinator<'a> {
     }
 
     fn offer(&mut self, lane: Lane, mut submissions: Vec<Submission>) {
-        if self.is_eager {
-            self.outbox.choose_eager(lane, submissions.iter_mut().map(|submission| &mut submission.op));
-        }
+        self.eagerness.choose(self.outbox.count(lane), submissions.iter_mut().map(|submission| &mut submission.op));
         let push = |Submission { op, origin, fault, holds_lane }| {
             self.outbox.push(lane, Proposed { op, origin, fault, holds_lane })
         };
@@ -410,6 +408,9 @@ impl<'a> SourceCoordinator<'a> {
         *self.source.totals.method.lock() = Some(method);
         *self.source.totals.path.lock() = self.streams.take_path();
         self.share.expire(Instant::now());
+        if self.outbox.is_empty() {
+            self.eagerness.forget_fresh();
+        }
         *self.source.totals.bottleneck.lock() = self.diagnosis.take_bottleneck();
         if self.last_progress_line.elapsed() >= PROGRESS_EVERY {
             self.log_progress(peer, log);

@@ -14,7 +14,7 @@ use super::state::{FileAttempt, FileState};
 use super::{prepare, write};
 use crate::engine::target::{PassedOver, Published, ReceivedFrame, Stop, Target, Wants};
 use crate::store::attributes::{Shortfall, Shortfalls};
-use crate::store::{Error, Result, Unsynced};
+use crate::store::{Error, Result, Unsynced, Walk};
 use crate::telemetry::TransferFigures;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, Halt, Lane, Op};
@@ -131,6 +131,7 @@ impl<R: TreeRules> TreeTarget<R> {
         }
         published.notices = self.tell_shortfalls(publisher.shortfalls);
         published.unsynced.arrivals = publisher.arrivals;
+        published.made_dirs = std::mem::take(&mut publisher.editor.made_dirs);
         published.unsynced.unsynced = publisher.editor.finish();
         Ok(published)
     }
@@ -193,6 +194,12 @@ impl<R: TreeRules> Target for TreeTarget<R> {
 
     fn check(&self, op: &Op) -> std::result::Result<(), Violation> {
         self.rules.check(&op.action)
+    }
+
+    fn is_empty(&self) -> bool {
+        let mut walk = Walk::new(&self.destination.tree);
+        walk.descend(RelPath::ROOT);
+        walk.next().is_none()
     }
 
     fn prepare(&self, batch: &[Arc<FileAttempt>], wants: &mut dyn Wants<FileState>) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
+use futures_util::future::join;
 
 use super::build::Build;
 use super::client::TableClient;
@@ -75,16 +76,32 @@ impl Drop for OpenBuild {
     }
 }
 
+fn cannot_write(destination: &Path) -> String {
+    format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()))
+}
+
 /// Returns the table's size. Without a lease, nothing keeps the table from being dropped meanwhile.
 pub async fn get(client: &TableClient<'_>, lease: Option<Lease>, name: &TableName, destination: &Path) -> Result<u64> {
     let snapshot = TableSnapshot::take(client.net, lease, name).await?;
+    let (vouched, filled) = join(snapshot.vouch(client.net), fill(client, &snapshot, destination)).await;
+    if let (Err(_), Ok(OpenBuild(build))) = (&vouched, &filled) {
+        build.give_up();
+    }
+    let open = vouched.and(filled)?;
+    let build = open.0.clone();
+    blocking(move || build.finish()).await.with_context(|| cannot_write(destination))?;
+    Ok(snapshot.head.data_bytes())
+}
+
+/// Writes all of the table's data, out of sight.
+async fn fill(client: &TableClient<'_>, snapshot: &TableSnapshot, destination: &Path) -> Result<OpenBuild> {
     let segments = snapshot.data_segments()?;
     let files = snapshot.listing(client, &BTreeSet::new()).await?;
-    let cannot_write = || format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()));
     let place = destination.to_owned();
     let head = snapshot.head.clone();
-    let build = Arc::new(blocking(move || Build::begin(&place, &head, files)).await.with_context(cannot_write)?);
-    let _open = OpenBuild(build.clone());
+    let begun = blocking(move || Build::begin(&place, &head, files)).await;
+    let build = Arc::new(begun.with_context(|| cannot_write(destination))?);
+    let open = OpenBuild(build.clone());
 
     let ids: Vec<_> = segments.iter().map(|segment| segment.id).collect();
     let is_begun = ids.iter().map(|_| AtomicBool::new(false)).collect();
@@ -95,6 +112,5 @@ pub async fn get(client: &TableClient<'_>, lease: Option<Lease>, name: &TableNam
         }
         return Err(error);
     }
-    blocking(move || build.finish()).await.with_context(cannot_write)?;
-    Ok(snapshot.head.data_bytes())
+    Ok(open)
 }

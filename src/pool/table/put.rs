@@ -189,6 +189,7 @@ pub async fn append(put: &Put<'_>) -> Result<PutSize> {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
         if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
             let snapshot = TableSnapshot::take(net, Some(lease), name).await?;
+            snapshot.vouch(net).await?;
             if let Some(path) = local.listing.clash(&snapshot.listing(client, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
             }

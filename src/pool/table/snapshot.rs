@@ -71,17 +71,17 @@ fn has_new_source(now: &Sources, tried: &Sources) -> bool {
 
 impl TableSnapshot {
     /// There is no lease while etcd is out of space. No part is retired then either.
+    ///
+    /// Nothing that is read from the snapshot may be relied on before [`Self::vouch`] has succeeded.
     pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Self> {
         let key = keys::head(name);
         let reader = keys::reader(net.fresh_id());
         loop {
-            let mut overview = Overview::read(net).await?;
+            let found = net.transact(Overview::reads().read(&key)).await?;
+            let mut overview = Overview::from_found(&found)?;
             overview.is_out_of_space = lease.is_none();
             overview.check_unfrozen()?;
-            let head = existing(name, net.get(&key).await?.as_ref())?.clone();
-            for witness_segment in net.segments([head.witness_segment()]).await?.values() {
-                vouch(net, &overview, witness_segment).await?;
-            }
+            let head = existing(name, found.get(&key)?.as_ref())?.clone();
             // Any version from this one on is then kept, so the one read in the same step is safe.
             let mut pin = Txn::unless_frozen().read(&key);
             if let Some(lease) = lease {
@@ -95,6 +95,12 @@ impl TableSnapshot {
                 return Ok(Self { head, overview, segments });
             }
         }
+    }
+
+    /// Fails if the table's holders know of a later version than the catalogue does.
+    pub async fn vouch(&self, net: &Net) -> Result<()> {
+        let Some(witness_segment) = self.segments.get(&self.head.witness_segment()) else { return Ok(()) };
+        vouch(net, &self.overview, witness_segment).await
     }
 
     fn segment(&self, id: SegmentId) -> Result<&Segment> {

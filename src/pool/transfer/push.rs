@@ -44,6 +44,8 @@ impl HolderSession {
         let feed = Rc::new(Feed::new(source, MOST_OUTSTANDING_BLOCKS));
         let ended = Rc::new(SetOnce::new());
         let mut running = JoinSet::new();
+        // The worker will be a witness of the commit.
+        running.spawn_local(net.clone().dial_ahead(worker.clone()));
         running.spawn_local({
             let feed = feed.clone();
             let ended = ended.clone();

@@ -12,7 +12,7 @@ use super::decisions::index::IndexNode;
 use super::peer::{ErrandReply, FeederInput, PeerHandle, PeerSession};
 use super::shared::Master;
 use crate::engine::source::AskError;
-use crate::replication::requests::{ClearDoubts, Doubt, ListDoubts};
+use crate::replication::requests::{ClearDoubts, Doubt, ListDoubts, PAGE_ENTRIES};
 use crate::store::writers;
 use crate::wire::control::Lane;
 use crate::wire::{RelPath, Stat};
@@ -71,24 +71,25 @@ pub struct Settler<'a> {
 
 impl Settler<'_> {
     /// Goes through the doubts under `top`, and returns how many there were. `is_due` picks those to settle now.
+    ///
+    /// `doubts` is their first page.
     pub fn settle(
         self,
         top: &RelPath,
+        mut doubts: Vec<Doubt>,
         pace: &Pace<'_>,
         mut is_due: impl FnMut(&IndexNode, Remedy) -> bool,
         mut on_failure: impl FnMut(FileFailure),
     ) -> Result<usize> {
-        let mut after = None;
         let mut count = 0;
-        loop {
-            let doubts = self.session.source.ask(&ListDoubts { top: top.clone(), after }).wait()?;
-            let Some(last) = doubts.last() else { return Ok(count) };
-            after = Some(last.path.clone());
+        while !doubts.is_empty() {
             count += doubts.len();
-            for failure in self.settle_page(&doubts, pace, &mut is_due)? {
-                on_failure(failure);
-            }
+            self.settle_page(&doubts, pace, &mut is_due)?.into_iter().for_each(&mut on_failure);
+            let Some(last) = doubts.get(PAGE_ENTRIES - 1) else { break };
+            doubts =
+                self.session.source.ask(&ListDoubts { top: top.clone(), after: Some(last.path.clone()) }).wait()?;
         }
+        Ok(count)
     }
 
     fn settle_page(

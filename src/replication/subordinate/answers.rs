@@ -50,7 +50,10 @@ impl Answers {
     pub fn answer(&self, call: &Call) -> Result<Answer> {
         self.destination.check_in_place().inspect_err(|_| self.displaced.notify_one())?;
         route!(call, {
-            Audit(top) => self.audit(&top)?,
+            Audit(top) => {
+                self.audit(&top)?;
+                self.list_doubts(&top, None)?
+            },
             ListDoubts { top, after } => self.list_doubts(&top, after.as_ref())?,
             ClearDoubts(files) => self.clear_doubts(files)?,
             ReadDigests { ranges, sync } => self.read_digests(ranges, sync)?,

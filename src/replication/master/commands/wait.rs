@@ -109,8 +109,8 @@ fn confirm(
     let is_due = |node: &IndexNode, remedy| remedy == Remedy::Resend || needs_rereading(node);
     let mut failures = Vec::new();
     for top in tops {
-        session.source.ask(&Audit(top.clone())).wait()?;
-        settler.settle(top, &Pace::full_speed(cancelled), is_due, |failure| failures.push(failure))?;
+        let doubts = session.source.ask(&Audit(top.clone())).wait()?;
+        settler.settle(top, doubts, &Pace::full_speed(cancelled), is_due, |failure| failures.push(failure))?;
         if goal.scanned.has_untimed_writes {
             master.each_page(top, |mut nodes| {
                 nodes.retain(|node| needs_rereading(node) && may_change_unseen(&master.tree, node));

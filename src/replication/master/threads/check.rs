@@ -11,7 +11,7 @@ use crate::replication::master::decisions::Moment;
 use crate::replication::master::decisions::doubts::{CheckSchedule, ROUND_EVERY, Remedy};
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::doubts::Settler;
-use crate::replication::requests::{Audit, Reclaim};
+use crate::replication::requests::{Audit, ListDoubts, Reclaim};
 use crate::wire::RelPath;
 
 /// A check rests for this many times as long as it worked.
@@ -59,7 +59,8 @@ fn run_round(settler: Settler<'_>, schedule: &mut CheckSchedule, pace: &Pace<'_>
         schedule.poll_remedy(node, remedy, Moment { instant: started_at, ..now })
     };
     // The feeders note each failure for `pts status`.
-    let doubt_count = settler.settle(&RelPath::ROOT, pace, is_due, |_failure| {})?;
+    let doubts = settler.session.source.ask(&ListDoubts { top: RelPath::ROOT, after: None }).wait()?;
+    let doubt_count = settler.settle(&RelPath::ROOT, doubts, pace, is_due, |_failure| {})?;
     peer.state.lock().delivery.forget_lacks_except(&broken, started_at);
     let is_caught_up = !master.is_cold() && master.index.read()?.counters().is_delivered(peer.positions());
     if is_caught_up {
