@@ -56,7 +56,7 @@ impl Rogue {
     async fn hear(&self) -> Option<ToSource> {
         loop {
             match self.control.recv_message(wire::MAX_MESSAGE_BYTES).await.ok()? {
-                ToSource::Heartbeat(_) | ToSource::Latency(_) => {
+                ToSource::Heartbeat(_) | ToSource::Latency(_) | ToSource::Fresh(_) => {
                     self.control.send_message(&ToSink::Heartbeat).await.ok()?
                 }
                 message => return Some(message),

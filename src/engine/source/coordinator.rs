@@ -379,7 +379,7 @@ impl<'a> SourceCoordinator<'a> {
             queued_frames as f32 / pipeline.most_queued_frames() as f32
         };
         let rate = link.delivered_bytes.unwrap_or(sent_bytes) as f32 / took.as_secs_f32();
-        self.auto.lock().observe(link_is_busy, fullness, rate / pipeline.compressing_cores() as f32);
+        self.auto.lock().observe(link_is_busy, fullness, rate, pipeline.compressing_cores());
     }
 
     fn next_look(&self) -> Option<Instant> {
