@@ -166,7 +166,8 @@ mod tests {
 
     /// Chunks a millisecond through so many compressors, a queue and a link. `link` is the rate for each compressor.
     fn deliver(cores: usize, link: f32, mut choose: impl FnMut(bool, f32, bool) -> usize) -> f32 {
-        let budget = 2 * cores + 4;
+        // As in a pipeline, a frame counts against the budget from before it is read.
+        let budget = 4 * cores + 2;
         let mut queue = std::collections::VecDeque::new();
         let mut on_wire = 0.0;
         // Each compressor's chunk: its ratio, and the milliseconds that it still needs.
@@ -175,8 +176,10 @@ mod tests {
         for _ in 0..TICKS {
             let fullness = queue.len() as f32 / budget as f32;
             choose(on_wire > 0.0, fullness, false);
+            let mut room = budget.saturating_sub(queue.len() + in_hand.iter().flatten().count());
             for chunk in &mut in_hand {
-                if chunk.is_none() && queue.len() < budget {
+                if chunk.is_none() && room > 0 {
+                    room -= 1;
                     let (ratio, chunks_per_ms) = RUNGS[choose(on_wire > 0.0, fullness, true)];
                     *chunk = Some((ratio, 1.0 / chunks_per_ms));
                 }

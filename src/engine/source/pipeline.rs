@@ -10,6 +10,7 @@ use crate::codec::{Codec, Method};
 use crate::config::{CodecChoice, Config, Level, Senders};
 use crate::engine::placement::{Placement, auto_stream_threads, usable_cores};
 use crate::io::{IoThread, Queue, cores};
+use crate::wire::hello::MAX_STREAMS;
 
 /// More than all sessions together may have waiting for a compressor.
 const JOB_SLOTS: usize = 16_384;
@@ -148,10 +149,10 @@ impl Pipeline {
         self.running_compressors().max(1)
     }
 
-    /// How many frames may wait for a sender while every compressor and every stream has its own.
-    /// More would only push frames out of the cache.
+    /// The most frames that can wait for a sender, which is when the compressors have run out of room. More would only
+    /// push frames out of the cache. `AUTO` steers by the share of these, and swings if it cannot see the whole queue.
     pub(super) fn most_queued_frames(&self) -> usize {
-        self.packing_tasks() + self.threads.senders.len()
+        (2 * self.packing_tasks() + self.threads.senders.len()).min(MOST_UNSENT_FRAMES - usize::from(MAX_STREAMS))
     }
 
     fn packing_tasks(&self) -> usize {
@@ -159,8 +160,7 @@ impl Pipeline {
     }
 
     pub(super) fn most_unsent_frames(&self, stream_count: usize) -> usize {
-        let in_hand = self.packing_tasks() + stream_count.max(self.threads.senders.len());
-        (in_hand + self.most_queued_frames()).min(MOST_UNSENT_FRAMES)
+        (self.most_queued_frames() + stream_count.max(self.threads.senders.len())).min(MOST_UNSENT_FRAMES)
     }
 
     /// Sender n serves stream n of every peer. The first also serves stream 0, and `AUTO`'s further streams go round.
