@@ -19,7 +19,7 @@ need() {
     "${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
     # Debian starts what it installs. The scripts start their own, on loopback.
     [[ -d /run/systemd/system ]] || return 0
-    for pair in etcd-server:etcd prometheus:prometheus openssh-server:ssh; do
+    for pair in etcd-server:etcd prometheus:prometheus openssh-server:ssh postgresql:postgresql; do
         [[ " ${missing[*]} " != *" ${pair%:*} "* ]] || "${elevate[@]}" systemctl disable --now --quiet "${pair#*:}"
     done
 }

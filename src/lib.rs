@@ -7,6 +7,7 @@ pub mod codec;
 pub mod config;
 pub mod copy;
 pub mod daemon;
+pub mod delta;
 pub mod doctor;
 pub mod engine;
 pub mod files;

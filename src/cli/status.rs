@@ -142,6 +142,8 @@ fn describe_files(status: &DaemonStatus) -> Vec<String> {
     if status.errors.len() > MOST_ERRORS_SHOWN {
         lines.push(format!("failing: {} more, which --json lists", status.errors.len() - MOST_ERRORS_SHOWN));
     }
+    let inconsistent = status.inconsistent_files.iter().take(MOST_ERRORS_SHOWN);
+    lines.extend(inconsistent.map(|path| format!("not yet consistent: {path} was being written when it was sent")));
     if status.vanished_files > 0 {
         let count = status.vanished_files;
         lines.push(format!("{count} file(s) vanished before they could be sent; sender.log names them"));

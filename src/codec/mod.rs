@@ -94,6 +94,16 @@ impl Encoder {
             }
         }
     }
+
+    /// Compresses a few bytes for a decoder that has `context` too. `None` if they do not shrink.
+    pub fn encode_after(&mut self, context: &[u8], raw: &[u8]) -> Option<Vec<u8>> {
+        const LEVEL: i32 = 3;
+        let mut packed = vec![0; raw.len().checked_sub(1)?];
+        let length =
+            self.zstd.get_or_insert_default().compress_using_dict(&mut packed[..], raw, context, LEVEL).ok()?;
+        packed.truncate(length);
+        Some(packed)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -122,6 +132,12 @@ impl Decoder {
             Codec::Lz4 => lz4::block::decompress_to_buffer(packed, i32::try_from(raw.len()).ok(), raw).ok(),
         };
         if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
+    }
+
+    /// Undoes [`Encoder::encode_after`], and fills `raw` exactly.
+    pub fn decode_after(&mut self, context: &[u8], packed: &[u8], raw: &mut [u8]) -> Result<(), Undecodable> {
+        let length = self.zstd.get_or_insert_default().decompress_using_dict(raw, packed, context);
+        if length == Ok(raw.len()) { Ok(()) } else { Err(Undecodable) }
     }
 
     /// Tries to recover a stored chunk that does not decode to its checksum, in case pts 0.1.0 encoded it wrongly.

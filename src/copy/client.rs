@@ -12,6 +12,7 @@ use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::dry_run;
+use super::matches::users_cache;
 use super::messages::{Landing, Note, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::{Receiving, sole_window};
@@ -204,8 +205,12 @@ impl CopyClient<'_> {
         let mut stop = std::pin::pin!(stop);
         let dry_run = *purpose == Purpose::DryRun;
         // If a single file cannot land there, that is reported once the source is known to be one.
+        let cache = users_cache();
         let file_landing = match Space::Anywhere.land(destination, true, false) {
-            Ok(spot) => spot.landing(sole_window()),
+            Ok(spot) => {
+                let has_matches = spot.matches(cache.as_deref()).is_some_and(|matches| matches.has_any());
+                Landing { has_matches, ..spot.landing(sole_window()) }
+            }
             Err(_) => Landing::within(RelPath::ROOT, sole_window() as u32),
         };
         let request = Pull {
@@ -222,12 +227,8 @@ impl CopyClient<'_> {
         };
         let (link, Pulled { single_file }) = called;
         let spot = Space::Anywhere.land(destination, single_file, false)?;
-        let directory = Directory {
-            has_the_user: true,
-            protected: None,
-            trust_mtime: *trust_mtime,
-            asked_for: spot.asked_for(sources),
-        };
+        let directory =
+            Directory { has_the_user: true, asked_for: spot.asked_for(sources), ..Directory::new(*trust_mtime, cache) };
         if dry_run {
             return tokio::select! {
              done = dry_run::judge(link, spot, directory, self.user) => done,

@@ -1,14 +1,16 @@
-//! The rules by which a `TreeTarget` fills a plain directory. A copy only creates and replaces, always by a rename, and records nothing.
+//! The rules by which a `TreeTarget` fills a plain directory. A copy only creates and replaces, always by a rename.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::files::target::Ready;
+use super::matches::{Matched, Matches};
 use crate::files::target::{Applied, Assembly, FileAttempt, Guard, Obstacle, Publisher, StaleJournal, TreeRules};
+use crate::files::target::{Destination, Ready};
 use crate::store::carry::Carried;
-use crate::store::{Doing, Error, Ledger, Result, Tree, Walk, outlast_lease};
+use crate::store::{Doing, Error, FileSystem, Ledger, Result, Tree, Unsynced, Walk, outlast_lease};
 use crate::wire::control::{Action, FileOffer, Lane, Op};
 use crate::wire::{Attributes, Kind, RelPath, Stat, Violation};
 
@@ -20,6 +22,9 @@ pub(super) struct Directory {
     pub asked_for: Option<HashSet<RelPath>>,
     /// The command was given on this host.
     pub has_the_user: bool,
+    /// The directory that holds the matches of all destinations, and those of this one once it is known.
+    pub cache: Option<PathBuf>,
+    pub matches: Option<Matches>,
 }
 
 /// What is at `path`. A file that merely answers to that name is an error.
@@ -31,9 +36,17 @@ fn look_at(publisher: &mut Publisher<'_>, path: &RelPath) -> Result<Option<Stat>
 }
 
 impl Directory {
+    pub fn new(trust_mtime: bool, cache: Option<PathBuf>) -> Self {
+        Self { protected: None, trust_mtime, asked_for: None, has_the_user: false, cache, matches: None }
+    }
+
     /// Whether whatever is in the way is kept. On a replica it may be the last copy of a file that was pruned.
     pub fn keeps_obstacles(&self) -> bool {
         self.protected.is_some()
+    }
+
+    fn was_asked_for(&self, path: &RelPath) -> bool {
+        self.asked_for.as_ref().is_none_or(|tops| path.ancestry().any(|level| tops.contains(&level)))
     }
 
     fn unless_kept(&self, otherwise: Obstacle) -> Obstacle {
@@ -47,6 +60,7 @@ impl Directory {
     fn file(
         &self,
         publisher: &mut Publisher<'_>,
+        matched: &mut Vec<Matched>,
         incoming: &FileAttempt,
         offer: &FileOffer,
         assembly: Assembly,
@@ -55,19 +69,29 @@ impl Directory {
         let Some(basis) = incoming.basis() else { return Ok(Applied::Redo) };
         publisher.check_spelling_above(&op.path)?;
         let found = if basis.old.is_some() { look_at(publisher, &op.path)? } else { None };
+        let may_remember = self.matches.is_some() && offer.is_memorable;
+        let mut remember = |stat: Stat| matched.push(Matched::new(&op.path, offer.version, &stat));
         let applied = match assembly {
             _ if basis.is_outdated_by(found) => Applied::Redo,
             Assembly::Adopt(file) if found.is_some() => {
                 incoming.discard();
                 // The file's name may be no more durable than its bytes.
                 publisher.editor.parent(&op.path)?;
-                publisher.finish_in_place(&op.path, Arc::new(file), &offer.attributes)?;
+                let stat = publisher.finish_in_place(&op.path, file, &offer.attributes)?;
+                // With `trust_mtime`, the bytes may not have been compared.
+                if may_remember && incoming.was_old_file_quiet() && !self.trust_mtime {
+                    remember(stat);
+                }
                 Applied::Unchanged
             }
             Assembly::Replace(replacement) => {
                 let loses_nothing = replacement.old_is_prefix && found == basis.old;
                 let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op) };
                 let carried = publisher.replace(incoming, offer, replacement, found, obstacle)?;
+                if may_remember && carried == Carried::Renamed && incoming.is_staged_on(FileSystem::has_faithful_ctime)
+                {
+                    publisher.stat_replaced(incoming, carried)?.map(remember);
+                }
                 if carried == Carried::Blocked { Applied::Redo } else { Applied::Done }
             }
             _ => Applied::Redo,
@@ -115,7 +139,7 @@ impl Guard for Directory {
                 return Err(Error::new("replace", path, cause));
             }
         }
-        if self.asked_for.as_ref().is_some_and(|tops| !path.ancestry().any(|level| tops.contains(&level))) {
+        if !self.was_asked_for(path) {
             return Err(Error::new(
                 "write",
                 path,
@@ -125,18 +149,32 @@ impl Guard for Directory {
         Ok(())
     }
 
+    /// Marks give a file's bytes away to a host that asks for enough of them. So in a pull the other host may compare
+    /// only with what it may overwrite, and with files whose names differ only in their digits.
+    fn may_compare(&self, path: &RelPath, twin: &RelPath) -> bool {
+        let without_digits =
+            |path: &RelPath| path.name().iter().filter(|byte| !byte.is_ascii_digit()).copied().collect::<Vec<_>>();
+        self.was_asked_for(twin) || (twin.parent() == path.parent() && without_digits(twin) == without_digits(path))
+    }
+
+    fn seeks_moved_files(&self) -> bool {
+        true
+    }
+
     /// A copy has no later chance, so it waits for a file lease to be given up.
     fn open_old(&self, tree: &Tree, path: &RelPath) -> Result<(File, Stat)> {
         outlast_lease(|| tree.open_file(path))
     }
 
-    fn holds_already(&self, _: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
-        Ok(self.trust_mtime && found.meta.mtime == offer.attributes.meta.mtime)
+    fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
+        let is_matched = |matches: &Matches| offer.is_memorable && matches.contains(&op.path, offer.version, found);
+        Ok((self.trust_mtime && found.meta.mtime == offer.attributes.meta.mtime)
+            || self.matches.as_ref().is_some_and(is_matched))
     }
 }
 
 impl TreeRules for Directory {
-    type Notes = ();
+    type Notes = Vec<Matched>;
     type BatchGuard<'a> = ();
 
     /// No attributes will come for such a directory, so the umask decides.
@@ -154,14 +192,14 @@ impl TreeRules for Directory {
         error.is_general()
     }
 
-    fn begin_batch(&self, _: Lane, _: &[Ready<'_>], (): &mut ()) -> Result<Option<()>> {
+    fn begin_batch(&self, _: Lane, _: &[Ready<'_>], _: &mut Self::Notes) -> Result<Option<()>> {
         Ok(Some(()))
     }
 
     fn apply(
         &self,
         publisher: &mut Publisher<'_>,
-        (): &mut (),
+        matched: &mut Self::Notes,
         incoming: &FileAttempt,
         assembly: Option<Assembly>,
     ) -> Result<Applied> {
@@ -172,7 +210,9 @@ impl TreeRules for Directory {
             return if is_there { Ok(Applied::Done) } else { Err(error) };
         }
         match &op.action {
-            Action::File(offer) => return self.file(publisher, incoming, offer, assembly.unwrap_or(Assembly::Redo)),
+            Action::File(offer) => {
+                return self.file(publisher, matched, incoming, offer, assembly.unwrap_or(Assembly::Redo));
+            }
             Action::Dir(attributes) => self.dir(publisher, &op.path, attributes)?,
             Action::Symlink { meta, target } => {
                 let found = look_at(publisher, &op.path)?;
@@ -181,6 +221,19 @@ impl TreeRules for Directory {
             _ => {}
         }
         Ok(Applied::Done)
+    }
+
+    fn merge(earlier: &mut Self::Notes, later: Self::Notes) {
+        earlier.extend(later);
+    }
+
+    fn sync(&self, destination: &Destination, _: Lane, files: Unsynced, matched: Self::Notes) -> Result<()> {
+        destination.staging.tidy();
+        files.sync().map_err(Error::generalised)?;
+        if let Some(matches) = &self.matches {
+            matches.add(matched);
+        }
+        Ok(())
     }
 
     fn warn(&self, notice: &str) -> bool {

@@ -79,9 +79,9 @@ pub(super) async fn propose(
     let (listed, mut submissions) = mpsc::channel(OPS_AT_ONCE);
     let take = move |found| match found {
         Listed::Op(submission) => listed.blocking_send(*submission).is_ok(),
-        Listed::Top(_) => true,
+        Listed::Top(_) | Listed::Matched => true,
     };
-    drop(blocking(move || list(&items, &exclude, &landing, take)));
+    drop(blocking(move || list(&items, &exclude, &landing, || None, take)));
     let mut tally = Tally::default();
     let mut notes = Vec::new();
     while let mut batch = Vec::new()

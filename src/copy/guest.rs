@@ -93,6 +93,7 @@ impl Guest {
             receivers: self.receivers.clone(),
             protected: None,
             log: Arc::default(),
+            cache: super::matches::users_cache(),
             own: None,
         };
         if let Some((push, responder)) = hello.open()? {

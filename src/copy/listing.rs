@@ -5,13 +5,18 @@ use std::sync::Arc;
 
 use super::messages::{Landing, Note};
 use super::places::SourceItem;
+use super::sieve::{Sieve, WalkedEntry};
 use crate::config::Patterns;
-use crate::engine::source::Submission;
+use crate::engine::LEAST_WINDOW;
+use crate::engine::source::{Source, Submission};
 use crate::files::{Coverage, FileOrigin};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
 use crate::store::{self, Doing, Tree, Walk, WalkEntry, companions, outlast_lease, stat_of};
-use crate::wire::control::{Action, Op};
+use crate::wire::control::{Action, FileOffer, Op};
 use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint, hash};
+
+/// A walk of so many entries may be offered before the sink has answered. Its top need not be an operation.
+const SHORT_WALK_ENTRIES: usize = LEAST_WINDOW + 1;
 
 fn is_wanted(item: &SourceItem, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {
     let base = if item.contents { &item.top } else { &item.top.parent() };
@@ -43,6 +48,26 @@ pub(super) fn entries<'a>(
 pub(super) enum Listed {
     Op(Box<Submission>),
     Top(Note),
+    /// A file that the sink remembers as equal.
+    Matched,
+}
+
+/// An entry of the walk, and where it lands. `to` is `None` if that path would be too long.
+struct Placed<'a> {
+    item: &'a SourceItem,
+    found: store::Result<WalkEntry>,
+    to: Option<RelPath>,
+}
+
+fn path_of(found: &store::Result<WalkEntry>) -> &RelPath {
+    found.as_ref().map_or_else(|error| &error.path, |found| &found.path)
+}
+
+impl<'a> WalkedEntry<'a> for Placed<'a> {
+    fn candidate(&self) -> Option<(&'a Tree, &RelPath, RelPath)> {
+        let found = self.found.as_ref().ok().filter(|found| found.kind == Kind::File)?;
+        Some((&self.item.tree, &found.path, self.to.clone()?))
+    }
 }
 
 /// One walk over all the sources.
@@ -80,9 +105,12 @@ impl Lister<'_> {
             let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
             let is_sent = |companion: &RelPath| self.covers(&item.tree, companion);
             let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
-            let (file, action) = FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, under_default_acl)
+            let is_database = companions::is_database(&file, &stat);
+            let (file, offer) = FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, under_default_acl)
                 .doing("read", path)?;
-            let op = Op { absent_companions, ..Op::new(to, 0, action) };
+            // A database is offered each time, so that the journals beside it are looked at.
+            let offer = FileOffer { is_memorable: offer.is_memorable && !is_database, ..offer };
+            let op = Op { absent_companions, ..Op::new(to, 0, Action::File(offer)) };
             return Ok(Submission { holds_lane: false, ..Submission::with_bytes(op, file) });
         }
         let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
@@ -98,17 +126,18 @@ impl Lister<'_> {
         Ok(Submission::plain(Op::new(to, 0, action)))
     }
 
-    /// `top` is where the item's own top lands. `None` if there is nothing to send.
-    fn list_one(
-        &mut self,
-        item: &SourceItem,
-        top: Option<&RelPath>,
-        found: store::Result<WalkEntry>,
-    ) -> Option<Listed> {
-        let from = found.as_ref().map_or_else(|error| error.path.clone(), |found| found.path.clone());
-        let Some(to) = top.and_then(|top| from.rebased(&item.top, top)) else {
+    /// `None` if there is nothing to send.
+    fn list_one(&mut self, Placed { item, found, to }: Placed<'_>, is_matched: bool) -> Option<Listed> {
+        let from = path_of(&found).clone();
+        if from == item.top {
+            self.with_default_acl.clear();
+        }
+        let Some(to) = to else {
             return Some(refusal(from.clone(), format!("{from} would get a path of over 4095 bytes")));
         };
+        if is_matched && self.taken.as_mut().is_none_or(|taken| taken.insert(hash(to.as_bytes()))) {
+            return Some(Listed::Matched);
+        }
         if found.as_ref().is_ok_and(|found| found.kind == Kind::Special) {
             tracing::warn!("skipping {from}: FIFOs, sockets and devices are not copied");
             return None;
@@ -139,15 +168,31 @@ impl Lister<'_> {
 }
 
 /// Hands `take` all that there is to send, until it returns false.
-pub(super) fn list(items: &[SourceItem], exclude: &Patterns, landing: &Landing, mut take: impl FnMut(Listed) -> bool) {
+///
+/// If the walk is long, `sieve_with` is asked for a session whose sink has matches. It may block.
+pub(super) fn list<'a>(
+    items: &'a [SourceItem],
+    exclude: &'a Patterns,
+    landing: &Landing,
+    sieve_with: impl FnOnce() -> Option<&'a Source>,
+    take: impl FnMut(Listed) -> bool,
+) {
     let taken = (items.len() > 1).then(HashSet::new);
     let mut lister = Lister { items, exclude, landing, taken, with_default_acl: HashSet::new() };
-    for item in items {
+    let mut walk = items.iter().flat_map(|item| {
         let name = if item.contents || !landing.is_dir { b"" } else { item.top.name() };
         let top = landing.path.join(name).ok();
-        lister.with_default_acl.clear();
-        if !entries(item, exclude).filter_map(|found| lister.list_one(item, top.as_ref(), found)).all(&mut take) {
-            return;
-        }
-    }
+        entries(item, exclude).map(move |found| {
+            let to = top.as_ref().and_then(|top| path_of(&found).rebased(&item.top, top));
+            Placed { item, found, to }
+        })
+    });
+    let first: Vec<_> = walk.by_ref().take(SHORT_WALK_ENTRIES + 1).collect();
+    let source = (first.len() > SHORT_WALK_ENTRIES).then(sieve_with).flatten();
+    let walk = first.into_iter().chain(walk);
+    let sieved: Box<dyn Iterator<Item = _>> = match source {
+        Some(source) => Box::new(Sieve::new(walk, source)),
+        None => Box::new(walk.map(|placed| (placed, false))),
+    };
+    sieved.filter_map(|(placed, is_matched)| lister.list_one(placed, is_matched)).all(take);
 }

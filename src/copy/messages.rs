@@ -1,6 +1,7 @@
 //! What the two ends of a one-shot copy say besides operations. Touches nothing.
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use crate::wire::control::{Action, Op};
 use crate::wire::hello::{Greeter, Token};
@@ -57,12 +58,14 @@ pub struct Landing {
     /// Whether `path`, as a directory, is free to take the attributes of a source.
     pub takes_attributes: bool,
     pub window: u32,
+    /// An earlier copy has left matches there, so [`AreMatched`] is worth asking.
+    pub has_matches: bool,
 }
 
 impl Landing {
     /// Into the directory at `path`.
     pub fn within(path: RelPath, window: u32) -> Self {
-        Self { path, is_dir: true, takes_attributes: true, window }
+        Self { path, is_dir: true, takes_attributes: true, window, has_matches: false }
     }
 
     /// Corrects an operation that was listed before the source knew this landing. Any other stays as it is.
@@ -97,6 +100,8 @@ pub struct Tally {
 pub struct Walked {
     pub operations: u64,
     pub files: u64,
+    /// Files that were not offered, because the sink remembers them as equal.
+    pub matched_files: u64,
 }
 
 /// The source's account of the copy, for whichever end has the user.
@@ -124,6 +129,21 @@ pub enum Note {
         is_new: bool,
     },
 }
+
+/// The service of the sink's end of a copy.
+pub enum CopyService {}
+
+/// Files of one directory at the sink: each one's name, and the version of its source.
+#[derive(Serialize, Deserialize)]
+pub struct DirVersions {
+    pub dir: RelPath,
+    pub files: Vec<(ByteBuf, [u8; 8])>,
+}
+
+/// Whether each of these files is remembered as equal to that version, and has not changed since.
+#[derive(Serialize, Deserialize)]
+pub struct AreMatched(pub Vec<DirVersions>);
+request!(CopyService: AreMatched => Vec<bool>);
 
 /// The service of the sink's end of a dry run.
 pub enum DryRunService {}

@@ -8,6 +8,7 @@
 //! | `serve` | Answers the `Push` with a `Landing`, for the `Space` that its process may write in |
 //! | `places`, `messages` | Presume a `Landing`, so that the walk need not wait for one, and correct it at the sink |
 //! | `receive` | Runs the sink. Its target is a `files::target::TreeTarget`, under the rules in `directory` |
+//! | `sieve`, `matches` | Leave out the files that an earlier copy found equal, and that have not changed since |
 //!
 //! A new kind of destination, such as object storage, is added in this folder:
 //!
@@ -24,6 +25,7 @@ mod endpoint;
 pub mod far_end;
 mod guest;
 mod listing;
+mod matches;
 pub mod messages;
 mod params;
 mod places;
@@ -31,6 +33,7 @@ mod reach;
 mod receive;
 mod send;
 mod serve;
+mod sieve;
 mod ssh;
 mod top;
 

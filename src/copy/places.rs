@@ -9,10 +9,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
+use super::matches::Matches;
 use super::messages::{Failure, Landing};
 use super::top::is_unused;
 use crate::engine::LEAST_WINDOW;
-use crate::store::{Tree, make_dirs, names_a_descriptor, parent_and_name};
+use crate::store::{FileSystem, Tree, make_dirs, names_a_descriptor, parent_and_name};
 use crate::wire::{Kind, RelPath, printable};
 
 /// Where typed paths lead.
@@ -84,7 +85,14 @@ impl Spot {
             is_dir: self.is_dir,
             takes_attributes: self.takes_attributes,
             window: window as u32,
+            has_matches: false,
         }
+    }
+
+    /// What earlier copies to this place have left in `cache`.
+    pub fn matches(&self, cache: Option<&Path>) -> Option<Matches> {
+        let tree = self.tree.as_ref().filter(|tree| FileSystem::of(tree.root()).has_faithful_ctime())?;
+        Matches::open(cache?, tree.location(), &if self.is_dir { self.path.clone() } else { self.path.parent() })
     }
 }
 

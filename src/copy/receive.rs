@@ -10,17 +10,20 @@ use anyhow::{Context, Result};
 use tokio::sync::SetOnce;
 
 use super::directory::Directory;
-use super::messages::{Landing, Note, Tally, Walked};
+use super::matches::Matches;
+use super::messages::{AreMatched, Landing, Note, Tally, Walked};
 use super::places::Space;
+use super::sieve;
 use super::top::Top;
 use crate::engine::sink::{Outcomes, RECEIVED, Sink, SinkDriver, Steward};
 use crate::engine::{Receivers, window_for};
-use crate::files::target::{Destination, TreeTarget};
+use crate::files::target::{Destination, TreeTarget, Twins};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::store::{Owner, Spelling, StagingAreas, Walk};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Action, Op};
+use crate::wire::request::{Call, route};
 use crate::wire::{Kind, RelPath};
 
 /// A copy that nobody has resumed for this long is abandoned.
@@ -61,7 +64,11 @@ impl Steward for CopySteward {
             return false;
         };
         let files_sent = walked.files.saturating_sub(unchanged);
-        self.tally.set(Some(Tally { files_sent, files_unchanged: unchanged, ..Tally::default() }));
+        self.tally.set(Some(Tally {
+            files_sent,
+            files_unchanged: unchanged.saturating_add(walked.matched_files),
+            ..Tally::default()
+        }));
         true
     }
 }
@@ -71,6 +78,7 @@ pub(super) struct Receiving {
     pub landing: Landing,
     driver: SinkDriver<TreeTarget<Directory>>,
     destination: Arc<Destination>,
+    directory: Arc<Directory>,
     top: Top,
     steward: Rc<CopySteward>,
 }
@@ -81,7 +89,7 @@ impl Receiving {
         space: Space,
         typed: Vec<u8>,
         single_file: bool,
-        directory: Directory,
+        mut directory: Directory,
         log: Arc<TransferLog>,
         peer: Option<String>,
         receivers: Arc<Receivers>,
@@ -89,11 +97,13 @@ impl Receiving {
         let is_guest = matches!(space, Space::Anywhere);
         let window = if is_guest { sole_window() } else { window_for(2) };
         let is_push = peer.is_some();
-        let directory = Arc::new(directory);
-        let guard = directory.clone();
-        let (destination, landing) = blocking(move || {
+        let (destination, directory, landing) = blocking(move || {
             let spot = space.land(&typed, single_file, true)?;
-            let landing = spot.landing(window);
+            directory.matches = spot.matches(directory.cache.as_deref());
+            let has_matches = directory.matches.as_ref().is_some_and(Matches::has_any);
+            let landing = Landing { has_matches, ..spot.landing(window) };
+            let directory = Arc::new(directory);
+            let guard = directory.clone();
             let tree = spot.tree.context("the destination is gone")?;
             let staging = StagingAreas::open(&tree, if is_guest { Owner::Guest } else { Owner::Copy });
             if let Err(error) = staging.top() {
@@ -105,11 +115,13 @@ impl Receiving {
             }
             staging.reclaim(PARTIAL_LIFE);
             let peer = peer.unwrap_or_default();
-            let destination = Destination { tree, staging, spelling: Spelling::default(), guard, log, peer };
-            anyhow::Ok((Arc::new(destination), landing))
+            let destination =
+                Destination { tree, staging, spelling: Spelling::default(), twins: Twins::default(), guard, log, peer };
+            anyhow::Ok((Arc::new(destination), directory, landing))
         })
         .await?;
-        let (sink, mut driver) = Sink::new(TreeTarget::new(destination.clone(), directory).into(), window, receivers);
+        let (sink, mut driver) =
+            Sink::new(TreeTarget::new(destination.clone(), directory.clone()).into(), window, receivers);
         let top = Top::new(is_guest, landing.takes_attributes && landing.path.is_root());
         let steward = Rc::new(CopySteward {
             landing: is_push.then(|| landing.clone()),
@@ -120,12 +132,12 @@ impl Receiving {
             tally: Cell::default(),
         });
         driver.steward = Some(steward.clone());
-        Ok(Self { sink, landing, driver, destination, top, steward })
+        Ok(Self { sink, landing, driver, destination, directory, top, steward })
     }
 
     /// Runs until the copy is complete, or `stop` resolves.
     pub async fn run(self, mut control: Link, user: &dyn Fn(Note), stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { sink, driver, destination, top, steward, .. } = self;
+        let Self { sink, driver, destination, directory, top, steward, .. } = self;
         // The source takes the close of this socket to mean that the destination is tidy.
         let _held_open = control.socket().try_clone()?;
         let control_bytes = Arc::<AtomicU64>::default();
@@ -146,7 +158,17 @@ impl Receiving {
                 () = stop => {}
             }
         };
-        let ended = driver.run(control, stop, async |call| Err(call.unknown().into()), on_note).await;
+        let answer = async |call: Call| {
+            let destination = destination.clone();
+            let directory = directory.clone();
+            blocking(move || {
+                route!(&call, {
+                    AreMatched(dirs) => sieve::answer(&destination.tree, directory.matches.as_ref(), dirs)?,
+                })
+            })
+            .await
+        };
+        let ended = driver.run(control, stop, answer, on_note).await;
         if let Some(tally) = steward.tally.get().filter(|_| done.set(()).is_ok()) {
             // A stream's count lacks whatever came together with its greeting.
             let stream_bytes = sink.received_bytes().max(RECEIVED.wire_bytes.load(Relaxed));
@@ -154,7 +176,12 @@ impl Receiving {
             user(Note::Done(Tally { raw_bytes: RECEIVED.raw_bytes.load(Relaxed), wire_bytes, ..tally }));
         }
         let is_complete = done.initialized();
-        blocking(move || top.finish(&destination, is_complete)).await;
+        blocking(move || {
+            top.finish(&destination, is_complete);
+            // Without its matches, the next copy only has more to read.
+            let _ = directory.matches.as_ref().map(Matches::save);
+        })
+        .await;
         if is_complete { Ok(()) } else { Err(anyhow::anyhow!(ended.cause)) }
     }
 }

@@ -58,25 +58,31 @@ impl Room {
     }
 }
 
-/// Offers everything, as fast as the window has room. Sets `count` to the operations of a whole walk.
+/// Offers everything, as fast as the window has room. Sets `count` once the walk is whole.
 fn feed(
     items: &[SourceItem],
     exclude: &Patterns,
     landing: &Landing,
     source: &Source,
     mut room: Room,
-    count: &OnceLock<u64>,
+    has_matches: &Receiver<bool>,
+    count: &OnceLock<Walked>,
 ) {
     let mut batch = Vec::new();
     let mut walked = Walked::default();
     let mut has_faults = false;
     let mut goes_on = true;
-    list(items, exclude, landing, |listed| {
+    let sieve_with = || (has_matches.recv() == Ok(true)).then_some(source);
+    list(items, exclude, landing, sieve_with, |listed| {
         let submission = match listed {
             Listed::Op(submission) => *submission,
             Listed::Top(note) => {
                 source.tell(&note);
                 return true;
+            }
+            Listed::Matched => {
+                walked.matched_files += 1;
+                return !source.has_ended();
             }
         };
         let is_full = batch.len() == OFFERS_AT_ONCE;
@@ -91,10 +97,10 @@ fn feed(
         batch.push(submission);
         goes_on
     });
-    if !goes_on {
+    if !goes_on || source.has_ended() {
         return;
     }
-    count.get_or_init(|| walked.operations);
+    count.get_or_init(|| walked);
     source.submit(Lane::Ordered, batch);
     if !has_faults {
         source.tell(&Note::Walked(walked));
@@ -184,9 +190,10 @@ impl Account<'_> {
         }
     }
 
-    /// Waits until so many operations have finished, and tells both ends that the copy is done.
-    async fn conclude(&self, count: u64) {
-        while self.finished_count.get() < count {
+    /// Waits until the walk's operations have finished, and tells both ends that the copy is done.
+    async fn conclude(&self, walked: Walked) {
+        self.files_unchanged.update(|count| count + walked.matched_files);
+        while self.finished_count.get() < walked.operations {
             self.progressed.notified().await;
         }
         let done = Note::Done(self.tally());
@@ -237,6 +244,7 @@ impl Sending {
         let single_file = selection.is_single_file();
         let Selection { items, failures } = selection;
         let (grant, granted) = unbounded();
+        let (tell_matches, has_matches) = unbounded();
         let (tell_finished, finished) = unbounded();
         let room = Room { places: None, granted, finished, weights: VecDeque::new(), taken: 0 };
         let account = Account {
@@ -254,17 +262,20 @@ impl Sending {
             progressed: Notify::new(),
         };
         let feeding = source.clone();
-        let operations = Arc::<OnceLock<u64>>::default();
+        let operations = Arc::<OnceLock<Walked>>::default();
         let counted = operations.clone();
         let mut work = pin!(async {
-            let walk = || blocking(move || feed(&items, &exclude, &presumed, &feeding, room, &counted));
+            let walk = || blocking(move || feed(&items, &exclude, &presumed, &feeding, room, &has_matches, &counted));
             let opening = async {
-                let _ = grant.send(window_for(2).min(landing.wait().await.window as usize));
+                let landing = landing.wait().await;
+                let _ = grant.send(window_for(2).min(landing.window as usize));
+                let _ = tell_matches.send(landing.has_matches);
                 failures.into_iter().for_each(|failure| account.tell(Note::Failure(failure)));
             };
             // A user at the sink's end hears the failures before the walk's last note can end the session.
             tokio::join!(biased; opening, async { walk().await });
-            account.conclude(operations.get().copied().unwrap_or(u64::MAX)).await;
+            let Some(walked) = operations.get() else { return std::future::pending().await };
+            account.conclude(*walked).await;
         });
         let log = Arc::default();
         let mut session = pin!(driver.run(control, "", &log, |_, batch| account.note_finished(batch)));
@@ -280,7 +291,7 @@ impl Sending {
         };
         if landing.initialized() {
             // A sink that has everything hangs up by itself, and that may be heard together with its last word.
-            if operations.get() == Some(&account.finished_count.get()) {
+            if operations.get().is_some_and(|walked| walked.operations == account.finished_count.get()) {
                 work.await;
                 return Ok(());
             }

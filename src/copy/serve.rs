@@ -1,5 +1,6 @@
 //! The answering end of a copy.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -28,6 +29,8 @@ pub struct Host<'a> {
     /// Lists the files that a master owns here.
     pub protected: Option<Arc<Ledger>>,
     pub log: Arc<TransferLog>,
+    /// Where copies remember which files are equal.
+    pub cache: Option<PathBuf>,
     /// The daemon's parameters. Its back end and cores stand, whatever the caller asks for.
     pub own: Option<Config>,
 }
@@ -42,17 +45,12 @@ impl Host<'_> {
         peer: String,
     ) -> Result<()> {
         let Push { session, destination, single_file, trust_mtime, purpose } = push;
-        let Self { mut space, mut protected, mut log, .. } = self;
+        let Self { mut space, mut protected, mut log, mut cache, .. } = self;
         if purpose == Purpose::DryRun {
             let spot = blocking(move || space.land(&destination, single_file, false)).await?;
             let link = caller.accept(responder, &spot.landing(0)).await?;
-            return dry_run::judge(
-                link,
-                spot,
-                Directory { protected, trust_mtime, asked_for: None, has_the_user: false },
-                &drop,
-            )
-            .await;
+            return dry_run::judge(link, spot, Directory { protected, ..Directory::new(trust_mtime, None) }, &drop)
+                .await;
         }
         let mut scratch = None;
         if purpose == Purpose::Discard {
@@ -62,9 +60,10 @@ impl Host<'_> {
             scratch = Some(entry);
             space = Space::Confined(tree);
             protected = None;
+            cache = None;
             log = Arc::default();
         }
-        let directory = Directory { protected, trust_mtime, asked_for: None, has_the_user: false };
+        let directory = Directory { protected, ..Directory::new(trust_mtime, cache) };
         let receiving =
             Receiving::open(space, destination, single_file, directory, log, Some(peer), self.receivers).await?;
         let _listed = self.switchboard.list(session, End::Sink(receiving.sink.clone()));
@@ -84,7 +83,9 @@ impl Host<'_> {
         }
         let items = blocking(move || self.space.select(&sources)).await?;
         let single_file = items.is_single_file();
-        let landing = if single_file { file_landing } else { Landing::within(RelPath::ROOT, file_landing.window) };
+        let Landing { window, has_matches, .. } = file_landing;
+        let landing =
+            if single_file { file_landing } else { Landing { has_matches, ..Landing::within(RelPath::ROOT, window) } };
         if dry_run {
             let link = caller.accept(responder, &Pulled { single_file }).await?;
             return dry_run::propose(link, items, config.exclude, landing, None).await;

@@ -34,6 +34,12 @@ async fn serve(home: &Home) -> Result<()> {
     let _lock = PidLock::take(home)?;
     let checked = CheckedConfig::load(home)?;
     let daemon = Rc::new(Daemon::new(home, &checked)?);
+    match daemon.subordinate.finish_patches(checked.data_dir.clone()).await.context("cannot finish a patch in DATA_DIR")
+    {
+        // A subordinate tries again whenever its master calls. A master would send the half-patched file.
+        Err(error) if checked.config.subordinates.is_empty() => tracing::warn!("{error:#}"),
+        finished => finished?,
+    }
     let mut supervisor = Supervisor::new(&daemon)?;
     supervisor.apply(checked).await?;
     let _control = ControlSocket::serve(daemon.clone())?;

@@ -34,6 +34,8 @@ pub struct DaemonStatus {
     pub master: Option<MasterStatus>,
     pub subordinates: Vec<SubordinateStatus>,
     pub errors: Vec<FileError>,
+    /// The files that were sent while they were being written, and are not known to be consistent on a replica.
+    pub inconsistent_files: Vec<String>,
     pub kept_bytes: u64,
     pub vanished_files: u64,
     pub free_bytes: u64,
@@ -55,7 +57,11 @@ pub struct MasterStatus {
 
 /// Copies what the main thread knows, and leaves the rest to a blocking thread, because a disk may hang.
 pub async fn read_status(daemon: &Daemon) -> DaemonStatus {
-    let inputs = StatusInputs::copy_from(daemon);
+    let mut inputs = StatusInputs::copy_from(daemon);
+    if !inputs.is_master {
+        // A ledger that cannot be read shows among the errors once a master calls.
+        inputs.torn_files = daemon.subordinate.torn_files().await.unwrap_or_default();
+    }
     blocking(move || inputs.into_status()).await
 }
 
@@ -72,6 +78,7 @@ struct StatusInputs {
     is_master_connected: bool,
     /// Why the master has stopped, or what the subordinate cannot write.
     replication_errors: Vec<FileError>,
+    torn_files: Vec<RelPath>,
     worker_problem: Option<String>,
     pool: Option<Presence>,
     pool_transfers: Vec<TransferStatus>,
@@ -101,6 +108,7 @@ impl StatusInputs {
             master: daemon.master.borrow().as_ref().map(|role| role.master.clone()),
             is_master_connected: daemon.subordinate.is_connected(),
             replication_errors,
+            torn_files: daemon.master.borrow().as_ref().map(|role| role.master.torn_files()).unwrap_or_default(),
             worker_problem: daemon.worker_problem.borrow().clone(),
             pool: worker.as_ref().map(|role| role.presence()),
             pool_transfers: worker.as_ref().map(|role| role.transfers()).unwrap_or_default(),
@@ -132,6 +140,7 @@ impl StatusInputs {
             scanning: self.master.as_ref().is_some_and(|master| master.is_cold()),
             subordinates,
             errors,
+            inconsistent_files: self.torn_files.iter().map(RelPath::to_string).collect(),
             kept_bytes: tree.as_ref().map_or(0, kept_bytes),
             vanished_files: self.master.map_or(0, |master| master.vanished_count()),
             free_bytes: tree.and_then(|tree| tree.capacity().ok()).map_or(0, |capacity| capacity.free_bytes),

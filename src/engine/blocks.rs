@@ -9,7 +9,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -112,6 +112,7 @@ impl<W: BlockWriter> Blocks<W> {
             }
             Content::Same => BlockData::Held,
             Content::Hole => BlockData::Hole,
+            Content::Patch { .. } => bail!(Violation("a block came as a patch")),
         };
         self.writer.write(sequence, block, data)?;
         self.next_offsets.lock().insert(sequence.clone(), NextOffset::At(block.range().end));
@@ -140,7 +141,7 @@ impl<W: BlockWriter> Target for Blocks<W> {
             let spans = vec![Span { length: block.bytes, hash }];
             wants.push(
                 incoming,
-                Want { transfer: incoming.offer.transfer, from: 0, size: block.bytes, spans, last: true },
+                Want { transfer: incoming.offer.transfer, size: block.bytes, spans, last: true, ..Want::default() },
             );
             wants.flush();
         }

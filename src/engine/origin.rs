@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 
 use crate::codec::Codec;
 use crate::io::Buffer;
-use crate::session::{Layout, Piece};
+use crate::session::{Layout, Piece, Treatment};
 use crate::store::{self, cache};
 use crate::wire::control::Action;
 use crate::wire::frame::Content;
@@ -39,6 +39,11 @@ pub trait Origin: Send + Sync {
         Some(0..u64::MAX)
     }
 
+    /// What lies between those stretches: holes, or bytes that the sink has.
+    fn gaps(&self) -> Treatment {
+        Treatment::Hole
+    }
+
     fn sharing(&self) -> Sharing<'_> {
         Sharing::Never
     }
@@ -47,6 +52,9 @@ pub trait Origin: Send + Sync {
     fn check_read(&self, _piece: &OriginPiece, _cached: Option<&[u8]>) -> Result<(), Spoil> {
         Ok(())
     }
+
+    /// Sees each piece as it was read. A hole has no bytes.
+    fn note_read(&self, _piece: &OriginPiece, _bytes: &[u8]) {}
 
     /// Hears the hash of a piece that is about to be sent, or `None` for a hole.
     fn note_packed(&self, _piece: &OriginPiece, _hash: Option<Hash>) -> Permission {
@@ -74,6 +82,10 @@ impl Origin for Vec<u8> {
 impl Layout for Arc<dyn Origin> {
     fn data_after(&self, offset: u64) -> Option<Range<u64>> {
         Origin::data_after(&**self, offset)
+    }
+
+    fn gaps(&self) -> Treatment {
+        Origin::gaps(&**self)
     }
 
     fn travels_alone(&self) -> bool {

@@ -23,6 +23,7 @@ use crate::io::Buffer;
 use crate::store;
 use crate::telemetry::TransferFigures;
 use crate::wire::control::{Action, Halt, Lane, Offer, Op, Want};
+use crate::wire::delta::Wish;
 use crate::wire::frame::Extent;
 use crate::wire::{RelPath, Violation};
 
@@ -47,6 +48,11 @@ pub trait Target: Send + Sync + Sized + 'static {
 
     /// Tells `wants` what is missing of each operation, or that the operation has failed.
     fn prepare(&self, batch: &[Attempt<Self>], wants: &mut dyn Wants<Self::State>);
+
+    /// The marks that a sound wish asks for. Only a target whose wants name a base needs this. It may block.
+    fn outline(_incoming: &Attempt<Self>, _wish: &Wish) -> Vec<u8> {
+        Vec::new()
+    }
 
     /// Takes the bytes of a frame that has passed its hashes. A fault goes to [`Incoming::fail`].
     async fn write(self: &Arc<Self>, frame: ReceivedFrame<Self::State>);

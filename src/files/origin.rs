@@ -11,7 +11,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::pages::{PageTable, page_hash};
 use super::readings::Readings;
+use super::target::sketch_of;
+use crate::delta::LEAST_TWIN_BYTES;
 use crate::engine::origin::{Origin, OriginPiece, Permission, ReadableFile, Renewal, Sharing, Spoil};
 use crate::io::{Buffer, PAGE_BYTES};
 use crate::store::attributes::read_xattrs;
@@ -40,6 +43,38 @@ enum EarlierAttempts {
     Rewritten,
 }
 
+/// Whether an attempt goes on when the file is written meanwhile.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Retry {
+    Strict,
+    /// Earlier attempts met writes to a small part of the file, and the follower will mend what this one misses.
+    Tolerant,
+}
+
+/// Sends a file's later changes.
+pub(super) trait Follower: Send + Sync {
+    /// Hears of each attempt at the whole file, and completes its offer. Returns a table for the pages that are read.
+    fn follow(&self, stat: &Stat, offer: &mut FileOffer, retry: Retry) -> Option<Arc<Mutex<PageTable>>>;
+}
+
+/// The hashes of a few places in a file.
+struct Sample(Vec<u64>);
+
+impl Sample {
+    const PLACES: u64 = 32;
+
+    fn of(file: &File, size: u64) -> io::Result<Self> {
+        let mut bytes = vec![0; (size / Self::PLACES).min(512) as usize];
+        let hash_place =
+            |place| content::read_into(file, place * (size / Self::PLACES), &mut bytes).map(|()| page_hash(&bytes));
+        (0..Self::PLACES).map(hash_place).collect::<io::Result<_>>().map(Self)
+    }
+
+    fn is_mostly_like(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).filter(|(ours, theirs)| ours == theirs).count() * 4 >= self.0.len() * 3
+    }
+}
+
 pub struct FileOrigin {
     file: ReadableFile,
     stat: Stat,
@@ -58,6 +93,11 @@ pub struct FileOrigin {
     spoiled: OnceLock<Spoil>,
     /// Files with the same non-zero value may share frames.
     sharing: u64,
+    follower: Option<Arc<dyn Follower>>,
+    table: Option<Arc<Mutex<PageTable>>>,
+    retry: Retry,
+    /// Taken when the last attempt was spoiled, over a file of this size.
+    sample: Option<(u64, Sample)>,
 }
 
 fn map_data(file: &File, range: Range<u64>) -> io::Result<Option<Vec<Range<u64>>>> {
@@ -102,7 +142,15 @@ impl FileOrigin {
             is_confirmed: AtomicBool::new(false),
             spoiled: OnceLock::new(),
             sharing: 0,
+            follower: None,
+            table: None,
+            retry: Retry::Strict,
+            sample: None,
         }
+    }
+
+    pub(super) fn followed_by(self, follower: Arc<dyn Follower>, table: Option<Arc<Mutex<PageTable>>>) -> Self {
+        Self { follower: Some(follower), table, ..self }
     }
 
     fn attributes(&self, under_default_acl: bool) -> io::Result<Attributes> {
@@ -116,7 +164,7 @@ impl FileOrigin {
         scope: Coverage,
         at_rest: bool,
         under_default_acl: bool,
-    ) -> io::Result<(Self, Action)> {
+    ) -> io::Result<(Self, FileOffer)> {
         if stat.size == 0 && file.read_at(&mut [0], 0)? > 0 && stat_of(&file)?.size == 0 {
             return Err(io::Error::other("it has contents but no size, as in /proc; copy it to a file first"));
         }
@@ -126,13 +174,15 @@ impl FileOrigin {
             // Cheaper than reading it all a second time.
             std::thread::sleep(writers::CLOCK_TICK.saturating_sub(stat.ctime.age()));
         }
-        // A small file in a copy needs no version, and reading it twice costs less than the proof.
-        let is_quiet = at_rest && (is_large || scope != Coverage::Everything) && writers::is_quiet(&file, &stat);
+        let file_system = FileSystem::of(&file);
+        // A copy has no use for a small file's version unless it can remember it, and the proof may cost a sync.
+        let needs_version = is_large || scope != Coverage::Everything || file_system == FileSystem::Disk;
+        let is_quiet = at_rest && needs_version && writers::is_quiet(&file, &stat);
         let version = if is_quiet { stored::version_of(&stat) } else { 0 };
         let data = map_data(&file, 0..stat.size)?;
         let mut source = Self::new(file, stat, Some(scope), data);
         source.sharing = version;
-        source.trusts_stat = is_quiet && writers::times_show_every_mapping(FileSystem::of(&source.file.cached));
+        source.trusts_stat = is_quiet && writers::times_show_every_mapping(file_system);
         if is_large || !at_rest {
             source.guard = Some((stat.size, content::guard(&source.file.cached, stat.size)?));
         }
@@ -143,8 +193,11 @@ impl FileOrigin {
             sparse: source.data.is_some(),
             version,
             is_eager: false,
+            sketch: (stat.size >= LEAST_TWIN_BYTES).then(|| sketch_of(&source.file.cached)).transpose()?.map(Box::new),
+            is_memorable: is_quiet && scope == Coverage::Everything && file_system.has_faithful_ctime(),
+            tracked: None,
         };
-        Ok((source, Action::File(offer)))
+        Ok((source, offer))
     }
 
     /// Offers bytes that were appended. `sharing` names the file between two rewrites.
@@ -192,8 +245,23 @@ impl FileOrigin {
             _ if stat == self.stat => EarlierAttempts::Nothing,
             _ => EarlierAttempts::Rewritten,
         };
-        let (fresh, action) = Self::whole(self.file.cached.clone(), stat, scope, false, attributes.under_default_acl)?;
-        Ok(Renewal { action, origin: Some(Arc::new(Self { history, ..fresh })) })
+        let follower = self.follower.clone();
+        let is_overwritten = follower.is_some() && self.is_spoiled() && stat.size >= self.stat.size;
+        let sample = match &self.sample {
+            _ if !is_overwritten => None,
+            Some((size, _)) => Some((*size, Sample::of(&self.file.cached, *size)?)),
+            None => Some((stat.size, Sample::of(&self.file.cached, stat.size)?)),
+        };
+        let is_patched =
+            sample.as_ref().zip(self.sample.as_ref()).is_some_and(|(now, then)| now.1.is_mostly_like(&then.1));
+        let retry = if is_patched { Retry::Tolerant } else { Retry::Strict };
+        let (fresh, mut offer) =
+            Self::whole(self.file.cached.clone(), stat, scope, false, attributes.under_default_acl)?;
+        // A twin that keeps changing would spoil every attempt.
+        offer.sketch = None;
+        let table = follower.as_ref().and_then(|follower| follower.follow(&stat, &mut offer, retry));
+        let origin = Self { history, follower, table, retry, sample, ..fresh };
+        Ok(Renewal { action: Action::File(offer), origin: Some(Arc::new(origin)) })
     }
 
     fn spoil(&self, why: Spoil) {
@@ -286,6 +354,9 @@ impl Origin for FileOrigin {
 
     /// Fails as soon as a look shows that the piece cannot belong with the others of this attempt.
     fn check_read(&self, piece: &OriginPiece, cached: Option<&[u8]>) -> Result<(), Spoil> {
+        if self.retry == Retry::Tolerant {
+            return Ok(());
+        }
         if let Some(first) = cached {
             self.compare_with_second_read(piece, first)?;
         }
@@ -297,10 +368,16 @@ impl Origin for FileOrigin {
         self.spoiled.get().cloned().map_or(Ok(()), Err)
     }
 
+    fn note_read(&self, piece: &OriginPiece, bytes: &[u8]) {
+        if let Some(table) = &self.table {
+            PageTable::record(table, piece.range.clone(), bytes);
+        }
+    }
+
     /// Holds the file's last piece back until all of them are known to be of one version.
     fn note_packed(&self, piece: &OriginPiece, hash: Option<Hash>) -> Permission {
         let mut is_last = false;
-        if self.scope.is_some() && !is_lone(piece) {
+        if self.scope.is_some() && self.retry == Retry::Strict && !is_lone(piece) {
             let mut readings = self.readings.lock();
             if !readings.add(&piece.range, hash) {
                 self.spoil(Spoil::Changed);

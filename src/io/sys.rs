@@ -77,6 +77,14 @@ pub fn clone_range(from: &File, to: &File, range: &Range<u64>) -> io::Result<()>
     Ok(())
 }
 
+/// Whether the file's file system can clone. The file must be open for writing, and is not changed.
+pub fn can_clone(file: &File) -> bool {
+    // No file reaches this far. A file system that can clone finds fault with the range, and any other with the request.
+    const BEYOND: u64 = 1 << 62;
+    clone_range(file, file, &(BEYOND..BEYOND + (1 << 20)))
+        .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+}
+
 /// Syncs a directory. File systems that have no such call, such as SMB before Linux 4.17 and some
 /// on FUSE, make changes to names durable by themselves or not at all.
 pub fn sync_dir(dir: impl AsFd) -> io::Result<()> {

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use crate::delta::LEAST_TWIN_BYTES;
 use crate::wire::control::{Action, Op};
 use crate::wire::{CHUNK_BYTES, RelPath};
 
@@ -54,7 +55,8 @@ impl Eagerness {
             if file.size != file.size_now || file.size > CHUNK_BYTES {
                 continue;
             }
-            if self.is_fresh(&op.path) {
+            // A larger file may have a twin elsewhere, unless the whole target is fresh.
+            if self.is_fresh(&op.path) && (file.size < LEAST_TWIN_BYTES || self.is_fresh(&RelPath::ROOT)) {
                 file.is_eager = true;
             } else if let Some(left) = room.and_then(|room| room.checked_sub(file.size)) {
                 room = Some(left);
@@ -88,8 +90,8 @@ mod tests {
     }
 
     #[test]
-    fn files_of_one_chunk_go_unasked_into_a_fresh_directory_until_a_pause() {
-        let files = [("new/deep/a", CHUNK_BYTES), ("new/b", CHUNK_BYTES + 1), ("newer", 10)];
+    fn files_too_small_for_a_twin_go_unasked_into_a_fresh_directory_until_a_pause() {
+        let files = [("new/deep/a", LEAST_TWIN_BYTES - 1), ("new/b", LEAST_TWIN_BYTES), ("newer", 10)];
         let mut eagerness = Eagerness::new(true);
         eagerness.note_fresh(RelPath::new("new").unwrap());
         for number in 0..100 {

@@ -9,6 +9,9 @@ use super::window::Window;
 use crate::wire::control::{FrameId, Lane, StreamId};
 
 const MOST_UNRECEIVED_FRAMES: usize = 4096;
+/// How many frames of a lane may be narrowed at once, and how many of their bytes may be kept meanwhile.
+pub const MOST_NARROWING_FRAMES: usize = 1024;
+const MOST_NARROWING_BYTES: u64 = 64 << 20;
 /// A stream with frames on it that delivers nothing for this long is given up.
 const DARK_AFTER: Duration = Duration::from_secs(5);
 
@@ -17,6 +20,8 @@ enum FlightState {
     /// The frame was lost, and is to be read again.
     Requeued,
     Packing,
+    /// The frame has given up its buffer, and waits for what the sink has to say about its base.
+    Narrowing,
     Sending(StreamId),
     Sent(StreamId),
 }
@@ -24,6 +29,7 @@ enum FlightState {
 struct Flight<F> {
     lane: Lane,
     pieces: Vec<Piece<F>>,
+    /// What the frame counts for in the window: the bytes to read, until it is known that fewer travel.
     bytes: u64,
     state: FlightState,
     /// The sink could not decode the frame, so it goes uncompressed from now on.
@@ -38,6 +44,8 @@ struct Load {
     bytes: u64,
     /// Frames that hold, or will soon hold, a buffer.
     unsent: usize,
+    narrowing_frames: usize,
+    narrowing_bytes: u64,
     requeued: BTreeSet<FrameId>,
 }
 
@@ -80,7 +88,9 @@ impl<F: Layout> Flights<F> {
         now: Instant,
     ) -> Option<Planned<F>> {
         let load = &mut self.loads[lane];
-        if load.unsent >= most_unsent {
+        let is_narrowing_all_it_may =
+            load.narrowing_frames >= MOST_NARROWING_FRAMES || load.narrowing_bytes >= MOST_NARROWING_BYTES;
+        if load.unsent >= most_unsent || is_narrowing_all_it_may {
             return None;
         }
         let id = match load.requeued.first() {
@@ -124,6 +134,11 @@ impl<F: Layout> Flights<F> {
         self.flights.values().filter(|flight| flight.state == FlightState::Packing).count()
     }
 
+    /// Whether a frame of the ordered lane waits for the sink to describe its base.
+    pub fn is_narrowing(&self) -> bool {
+        self.loads[Lane::Ordered].narrowing_frames > 0
+    }
+
     /// How many frames are being packed or sent.
     pub fn unsent_count(&self) -> usize {
         self.loads.iter().map(|load| load.unsent).sum()
@@ -134,6 +149,14 @@ impl<F: Layout> Flights<F> {
         let load = &mut self.loads[flight.lane];
         let holds_buffer = |state| usize::from(matches!(state, FlightState::Packing | FlightState::Sending(_)));
         load.unsent = load.unsent + holds_buffer(state) - holds_buffer(flight.state);
+        if flight.state == FlightState::Narrowing {
+            load.narrowing_frames -= 1;
+            load.narrowing_bytes -= flight.bytes;
+        }
+        if state == FlightState::Narrowing {
+            load.narrowing_frames += 1;
+            load.narrowing_bytes += flight.bytes;
+        }
         if state == FlightState::Requeued {
             load.requeued.insert(id)
         } else {
@@ -142,13 +165,31 @@ impl<F: Layout> Flights<F> {
         flight.state = state;
     }
 
+    /// Call only while the frame is not `Narrowing`.
+    fn set_bytes(&mut self, id: FrameId, bytes: u64) {
+        if let Some(flight) = self.flights.get_mut(&id) {
+            let load = &mut self.loads[flight.lane];
+            load.bytes = load.bytes + bytes - std::mem::replace(&mut flight.bytes, bytes);
+        }
+    }
+
+    /// The frame waits for the sink, and keeps so many bytes meanwhile.
+    pub fn narrowing(&mut self, id: FrameId, kept_bytes: u64) {
+        if self.flights.get(&id).is_some_and(|flight| flight.state == FlightState::Packing) {
+            self.set_bytes(id, kept_bytes);
+            self.set_state(id, FlightState::Narrowing);
+        }
+    }
+
     pub fn taken(&mut self, id: FrameId, stream: StreamId) {
         self.set_state(id, FlightState::Sending(stream));
     }
 
-    pub fn sent(&mut self, id: FrameId, stream: StreamId) {
+    /// `raw_bytes` is what the frame carried, before compression.
+    pub fn sent(&mut self, id: FrameId, stream: StreamId, raw_bytes: u64) {
         let is_refused = self.flights.get_mut(&id).is_some_and(|flight| std::mem::take(&mut flight.is_refused));
         self.set_state(id, if is_refused { FlightState::Requeued } else { FlightState::Sent(stream) });
+        self.set_bytes(id, raw_bytes);
     }
 
     /// The sink could not decode the frame.
@@ -157,7 +198,7 @@ impl<F: Layout> Flights<F> {
         flight.is_plain = true;
         match flight.state {
             FlightState::Sent(_) => self.set_state(id, FlightState::Requeued),
-            FlightState::Packing | FlightState::Sending(_) => flight.is_refused = true,
+            FlightState::Packing | FlightState::Narrowing | FlightState::Sending(_) => flight.is_refused = true,
             FlightState::Requeued => {}
         }
     }
@@ -180,7 +221,7 @@ impl<F: Layout> Flights<F> {
     fn on_streams(&self) -> impl Iterator<Item = (FrameId, StreamId)> {
         self.flights.iter().filter_map(|(&id, flight)| match flight.state {
             FlightState::Sending(stream) | FlightState::Sent(stream) => Some((id, stream)),
-            FlightState::Requeued | FlightState::Packing => None,
+            FlightState::Requeued | FlightState::Packing | FlightState::Narrowing => None,
         })
     }
 

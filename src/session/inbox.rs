@@ -94,7 +94,11 @@ impl Inbox {
     pub fn offer(&mut self, offer: &Offer, now: Instant) -> Result<Offered, Violation> {
         let Offer { number, transfer, ref op, .. } = *offer;
         let needs = match op.action {
-            Action::File(ref file) if file.is_eager && file.size == file.size_now && file.size <= CHUNK_BYTES => {
+            Action::File(ref file)
+                if file.is_eager
+                    && file.size == file.size_now
+                    && file.size <= if file.changes_since().is_some() { MAX_FILE_BYTES } else { CHUNK_BYTES } =>
+            {
                 Some(0..file.size)
             }
             Action::File(ref file)

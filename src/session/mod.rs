@@ -5,6 +5,7 @@ mod auto;
 mod eager;
 mod flights;
 mod inbox;
+mod link_speed;
 mod outbox;
 mod plan;
 #[cfg(test)]
@@ -14,8 +15,9 @@ mod window;
 
 pub use auto::Auto;
 pub use eager::Eagerness;
-pub use flights::{Flights, Planned};
+pub use flights::{Flights, MOST_NARROWING_FRAMES, Planned};
 pub use inbox::{Inbox, Offered};
+pub use link_speed::LinkSpeed;
 pub use outbox::{Finished, Outbox, Proposed, SharedLength, Suspended};
 pub use plan::{Layout, Piece, Treatment};
 pub use stream_count::{FEWEST_STREAMS, StreamCount, StreamSample, first_stream_count};

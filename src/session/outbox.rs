@@ -56,7 +56,9 @@ impl<F: Layout> OutboundLane<F> {
                 && let Some((range, treatment)) = plan.peek(origin)
             {
                 let wanted = plan.wanted.clone();
-                return Some((number, Piece { transfer: *transfer, origin: origin.clone(), range, treatment, wanted }));
+                let base = plan.base.clone();
+                let origin = origin.clone();
+                return Some((number, Piece { transfer: *transfer, origin, range, treatment, wanted, base }));
             }
             self.ready.remove(&number);
         }
@@ -224,7 +226,7 @@ impl<F: Layout> Outbox<F> {
         self.transfers.contains_key(&transfer)
     }
 
-    pub fn want(&mut self, want: Want) -> Result<(), Violation> {
+    pub fn want(&mut self, want: Want, now: Instant) -> Result<(), Violation> {
         let Some(&(lane, number)) = self.transfers.get(&want.transfer) else { return Ok(()) };
         let Some(slot) = self.lanes[lane].slot(number) else { return Ok(()) };
         let was_offered = match &slot.op.action {
@@ -241,7 +243,7 @@ impl<F: Layout> Outbox<F> {
             slot.settled_bytes = want.from;
             self.settled_bytes = self.settled_bytes.wrapping_add(want.from);
         }
-        slot.plan.get_or_insert_with(|| Plan::new(want.from..want.size)).learn(want)?;
+        slot.plan.get_or_insert_with(|| Plan::new(want.from..want.size)).learn(want, now)?;
         self.lanes[lane].ready.insert(number);
         Ok(())
     }

@@ -2,14 +2,22 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
 
+use crate::delta::Base;
 use crate::wire::control::{Span, TransferId, Want};
-use crate::wire::{CHUNK_BYTES, Hash, Violation};
+use crate::wire::{CHUNK_BYTES, Hash, MAX_FILE_BYTES, Violation};
 
 /// An origin, as far as planning needs to know it.
 pub trait Layout: Clone {
     /// The first stretch of data that ends after `offset`.
     fn data_after(&self, offset: u64) -> Option<Range<u64>>;
+
+    /// What lies between the stretches of data.
+    fn gaps(&self) -> Treatment {
+        Treatment::Hole
+    }
 
     /// Whether each piece needs a frame to itself.
     fn travels_alone(&self) -> bool {
@@ -23,6 +31,8 @@ pub enum Treatment {
     /// Send unless it hashes to this.
     Compare(Hash),
     Hole,
+    /// The sink is known to have these bytes.
+    Keep,
 }
 
 #[derive(Clone)]
@@ -33,11 +43,13 @@ pub struct Piece<F> {
     pub treatment: Treatment,
     /// What the pieces of this transfer cover together.
     pub wanted: Range<u64>,
+    /// The file at the sink from which the piece may take bytes.
+    pub base: Option<Arc<Base>>,
 }
 
 impl<F> Piece<F> {
     pub fn read_bytes(&self) -> u64 {
-        if self.treatment == Treatment::Hole { 0 } else { self.range.end - self.range.start }
+        if matches!(self.treatment, Treatment::Hole | Treatment::Keep) { 0 } else { self.range.end - self.range.start }
     }
 }
 
@@ -49,11 +61,12 @@ pub(super) struct Plan {
     spans: VecDeque<Span>,
     /// Where those spans end.
     described: u64,
+    pub base: Option<Arc<Base>>,
 }
 
 impl Plan {
     pub fn new(range: Range<u64>) -> Self {
-        Self { described: range.start, wanted: range.clone(), rest: range, spans: VecDeque::new() }
+        Self { described: range.start, wanted: range.clone(), rest: range, spans: VecDeque::new(), base: None }
     }
 
     /// For a range of which the sink has nothing.
@@ -70,7 +83,14 @@ impl Plan {
         }
     }
 
-    pub fn learn(&mut self, want: Want) -> Result<(), Violation> {
+    pub fn learn(&mut self, want: Want, now: Instant) -> Result<(), Violation> {
+        if want.base_bytes > MAX_FILE_BYTES {
+            return Err(Violation("the sink describes an impossible file"));
+        }
+        if want.base_bytes > 0 {
+            let base = self.base.get_or_insert_with(|| Arc::new(Base::new(want.transfer, want.base_bytes, now)));
+            base.learn(&want.landmarks, want.last);
+        }
         for span in want.spans {
             let fits =
                 span.length <= self.rest.end - self.described && (span.hash.is_none() || span.length <= CHUNK_BYTES);
@@ -95,9 +115,9 @@ impl Plan {
         let span = self.spans.front()?;
         let end = start + span.length;
         Some(match (origin.data_after(start).filter(|data| data.start < end), span.hash) {
-            (None, _) => (start..end, Treatment::Hole),
+            (None, _) => (start..end, origin.gaps()),
             (Some(_), Some(hash)) => (start..end, Treatment::Compare(hash)),
-            (Some(data), None) if data.start > start => (start..data.start, Treatment::Hole),
+            (Some(data), None) if data.start > start => (start..data.start, origin.gaps()),
             (Some(data), None) => {
                 (start..end.min(data.end).min((start / CHUNK_BYTES + 1) * CHUNK_BYTES), Treatment::Send)
             }

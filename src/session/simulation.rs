@@ -160,11 +160,17 @@ impl SimulatedSession {
         let (Some(stream), Some(index)) = (self.random.choice(open), self.random.choice(0..self.packing.len())) else {
             return;
         };
+        if self.random.u8(..4) == 0 {
+            // The frame waits for outlines, and keeps some of its bytes meanwhile.
+            return self.flights.narrowing(self.packing[index].id, self.random.u64(..CHUNK_BYTES));
+        }
         let Planned { id, mut pieces, is_plain } = self.packing.swap_remove(index);
         if self.fault(40) {
             return self.flights.dropped(id);
         }
-        assert!(pieces.iter().map(Piece::read_bytes).sum::<u64>() <= CHUNK_BYTES);
+        let read_bytes: u64 = pieces.iter().map(Piece::read_bytes).sum();
+        assert!(read_bytes <= CHUNK_BYTES);
+        let sent_bytes = self.random.u64(..=read_bytes);
         self.flights.taken(id, stream);
         if self.fault(60)
             && let Some(spoiled) = pieces.pop()
@@ -179,9 +185,9 @@ impl SimulatedSession {
             } else {
                 self.to_source.push_back(ToSource::Undecodable(id));
             }
-            return self.flights.sent(id, stream);
+            return self.flights.sent(id, stream, sent_bytes);
         }
-        self.flights.sent(id, stream);
+        self.flights.sent(id, stream, sent_bytes);
         self.streams.get_mut(&stream).unwrap().frames.push_back((id, pieces));
     }
 
@@ -253,7 +259,7 @@ impl SimulatedSession {
         let spans = vec![Span { length: 1000, hash: Some([1; 16]) }; ((size - from) / 1000).min(3) as usize];
         self.to_source.extend(
             [(spans, false), (vec![], true)]
-                .map(|(spans, last)| ToSource::Want(Want { transfer, from, size, spans, last })),
+                .map(|(spans, last)| ToSource::Want(Want { transfer, from, size, spans, last, ..Want::default() })),
         );
     }
 
@@ -294,7 +300,7 @@ impl SimulatedSession {
 
     fn source_hears(&mut self) {
         match self.to_source.pop_front() {
-            Some(ToSource::Want(want)) => self.outbox.want(want).unwrap(),
+            Some(ToSource::Want(want)) => self.outbox.want(want, self.now).unwrap(),
             Some(ToSource::Undecodable(frame)) => self.flights.undecodable(frame),
             Some(ToSource::Received(frame)) => self.flights.received(&mut self.outbox, frame, Duration::ZERO, self.now),
             Some(ToSource::Redo { lane, number }) => {

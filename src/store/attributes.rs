@@ -374,7 +374,8 @@ pub fn apply(fd: impl AsFd, attributes: &Attributes, inherited: &Inheritance) ->
         setter.set_default_acl()?;
     }
     setter.set_mode(permissions)?;
-    if !set_mtime(fd, &attributes.meta)? {
+    // Setting the same mtime again would move the ctime.
+    if stat.meta.mtime != attributes.meta.mtime && !set_mtime(fd, &attributes.meta)? {
         setter.shortfalls.insert(Shortfall::Mtime);
     }
     Ok(setter.shortfalls)

@@ -23,6 +23,11 @@ fn whole_pages(range: &Range<u64>, page_bytes: u64) -> Range<u64> {
     range.start - range.start % page_bytes..range.end.next_multiple_of(page_bytes)
 }
 
+/// The range, narrowed to the pages that it covers whole. It may come out empty.
+pub fn inner_pages(range: &Range<u64>) -> Range<u64> {
+    range.start.next_multiple_of(page_bytes())..range.end - range.end % page_bytes()
+}
+
 fn is_under_a_quarter(cached_pages: u64, range: &Range<u64>, page_bytes: u64) -> bool {
     let pages = whole_pages(range, page_bytes);
     4 * cached_pages * page_bytes < pages.end - pages.start

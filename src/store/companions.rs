@@ -115,6 +115,11 @@ pub fn may_be_journal(tree: &Tree, path: &RelPath) -> bool {
     is_companion(tree, path) || database_of(path).is_some_and(is_empty)
 }
 
+pub fn is_database(file: &File, stat: &Stat) -> bool {
+    stat.size.is_multiple_of(SMALLEST_PAGE_BYTES)
+        && FORMATS.iter().any(|format| format.signature.is_in(&first_bytes_of(file)))
+}
+
 /// The journals that will not arrive beside `file`, if that is a database at `path`.
 /// `is_sent` is asked about each one that exists.
 pub fn absent_journals(
@@ -152,6 +157,16 @@ pub fn with_suffix(path: &RelPath, suffix: &str) -> Option<RelPath> {
 /// Whether `path` is a journal that would change what a reader sees of the database beside it.
 pub fn is_journal(tree: &Tree, path: &RelPath) -> bool {
     postgres_neighbour_of(path).is_none() && !path.name().ends_with(b"-shm") && is_companion(tree, path)
+}
+
+/// The files that make sense only together with the one at `path`: a database's journals, or a journal's database.
+pub fn partners(tree: &Tree, path: &RelPath) -> Vec<RelPath> {
+    if is_journal(tree, path) {
+        return database_of(path).into_iter().collect();
+    }
+    let has_bytes = |journal: &RelPath| tree.stat(journal).is_ok_and(|found| found.is_some_and(|found| found.size > 0));
+    let named = FORMATS.iter().flat_map(|format| format.suffixes).filter_map(|suffix| with_suffix(path, suffix));
+    named.filter(|journal| has_bytes(journal) && is_journal(tree, journal)).collect()
 }
 
 /// Whether a companion that was just deleted had done its job. Otherwise a person may be deleting it

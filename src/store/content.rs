@@ -21,6 +21,15 @@ pub fn chunk_end(offset: u64) -> u64 {
     (offset / CHUNK_BYTES + 1) * CHUNK_BYTES
 }
 
+/// Cuts a range where chunks end.
+pub fn on_chunk_grid(mut range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    std::iter::from_fn(move || {
+        let piece = range.start..chunk_end(range.start).min(range.end);
+        range.start = piece.end;
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
 /// The first offset from `offset` on that is not in a hole, or `u64::MAX`.
 pub fn next_data(file: &File, offset: u64) -> io::Result<u64> {
     match seek(file, SeekFrom::Data(offset)) {

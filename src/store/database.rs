@@ -21,25 +21,28 @@ pub fn number(table: &impl ReadableTable<&'static str, u64>, name: &str) -> Resu
     Ok(table.get(name)?.map_or(0, |value| value.value()))
 }
 
-/// In a table keyed by path, the next keys that are `top` or lie under it.
-pub fn page<V: redb::Value + 'static>(
+/// In a table keyed by path, the next rows whose key is `top` or lies under it. `read` takes each one's value.
+pub fn page<V: redb::Value + 'static, T>(
     table: &impl ReadableTable<&'static [u8], V>,
     top: &RelPath,
     after: Option<&RelPath>,
     most: usize,
-) -> Result<Vec<RelPath>> {
-    let mut paths = Vec::new();
-    if after.is_none() && table.get(top.as_bytes())?.is_some() {
-        paths.push(top.clone());
+    read: impl Fn(V::SelfType<'_>) -> Result<T>,
+) -> Result<Vec<(RelPath, T)>> {
+    let mut rows = Vec::new();
+    if after.is_none()
+        && let Some(value) = table.get(top.as_bytes())?
+    {
+        rows.push((top.clone(), read(value.value())?));
     }
     let keys = top.descendant_keys();
     let after = after.map(RelPath::as_bytes).filter(|after| *after >= &keys.start[..] && *after < &keys.end[..]);
     let start = after.map_or(Bound::Included(&keys.start[..]), Bound::Excluded);
-    for entry in table.range((start, Bound::Excluded(&keys.end[..])))?.take(most - paths.len()) {
-        let (key, _) = entry?;
-        paths.push(RelPath::new(key.value())?);
+    for entry in table.range((start, Bound::Excluded(&keys.end[..])))?.take(most - rows.len()) {
+        let (key, value) = entry?;
+        rows.push((RelPath::new(key.value())?, read(value.value())?));
     }
-    Ok(paths)
+    Ok(rows)
 }
 
 thread_local! {

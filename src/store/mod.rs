@@ -19,6 +19,7 @@ mod error;
 mod known_volumes;
 mod ledger;
 mod patch;
+pub mod redo;
 mod spelling;
 mod staging;
 pub mod stored;

@@ -17,11 +17,11 @@ use crate::io::{Buffer, PATHS, parallel, sys};
 /// Copies the data in `ranges` of `old` to the same offsets of `staged`, in any order.
 pub fn patch(old: &File, staged: &Staged, ranges: impl Iterator<Item = Range<u64>>) -> io::Result<()> {
     // Elsewhere the kernel's own copy is better: a file server, for one, makes it without sending the bytes.
-    let is_on_disk = staged.is_resumable() && FileSystem::of(&staged.file) == FileSystem::Disk;
+    let is_on_disk = FileSystem::of(&staged.file) == FileSystem::Disk;
     let mut uncopied = Vec::new();
     for data in ranges.flat_map(|range| content::data_ranges(old, range)) {
         let data = data?;
-        let pages = data.start.next_multiple_of(cache::page_bytes())..data.end - data.end % cache::page_bytes();
+        let pages = cache::inner_pages(&data);
         if !is_on_disk || pages.is_empty() {
             content::copy(old, &staged.file, data)?;
             continue;
@@ -33,16 +33,8 @@ pub fn patch(old: &File, staged: &Staged, ranges: impl Iterator<Item = Range<u64
             uncopied.push(pages);
         }
     }
-    let pieces = uncopied.into_iter().flat_map(on_chunk_grid);
+    let pieces = uncopied.into_iter().flat_map(content::on_chunk_grid);
     parallel::map(pieces, |piece| copy_piece(old, staged, piece), |outcomes| outcomes.collect())
-}
-
-fn on_chunk_grid(mut range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    std::iter::from_fn(move || {
-        let piece = range.start..content::chunk_end(range.start).min(range.end);
-        range.start = piece.end;
-        (!piece.is_empty()).then_some(piece)
-    })
 }
 
 fn copy_piece(old: &File, staged: &Staged, piece: Range<u64>) -> io::Result<()> {

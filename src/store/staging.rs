@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::carry::Place;
 use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of, stored};
-use crate::io::PAGE_BYTES;
+use crate::io::{PAGE_BYTES, sys};
 use crate::wire::{self, Hash, Kind, OWN_NAME_PREFIX, RelPath, Timestamp};
 
 const STAGING_DIR: &str = ".nzptstmp";
@@ -123,7 +123,7 @@ impl Staging {
         fs::flock(&self.dir, FlockOperation::NonBlockingLockExclusive).is_ok()
     }
 
-    fn names(&self) -> impl Iterator<Item = String> + use<> {
+    pub(super) fn names(&self) -> impl Iterator<Item = String> + use<> {
         fs::Dir::read_from(&self.dir)
             .into_iter()
             .flatten()
@@ -161,6 +161,29 @@ impl Staging {
         self.open_entry(name, OFlags::WRONLY | OFlags::CREATE).map(drop).doing("write in", &self.path)
     }
 
+    /// Whether the staging directory at the top of a `DATA_DIR` has such a name.
+    pub(super) fn has_named(tree: &Tree, prefix: &str) -> bool {
+        let entries = std::fs::read_dir(tree.root().proc_path().join(STAGING_DIR)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name()).any(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    }
+
+    /// Gives a temporary file a name that survives a power cut.
+    pub(super) fn name_durably(&self, entry: &StagedEntry, name: &str) -> io::Result<()> {
+        fs::renameat(&entry.staging.dir, &entry.name, &self.dir, name)?;
+        entry.published();
+        sys::sync_dir(&self.dir)
+    }
+
+    pub(super) fn rename_durably(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::renameat(&self.dir, from, &self.dir, to)?;
+        sys::sync_dir(&self.dir)
+    }
+
+    pub(super) fn remove_durably(&self, name: &str) -> io::Result<()> {
+        fs::unlinkat(&self.dir, name, AtFlags::empty())?;
+        sys::sync_dir(&self.dir)
+    }
+
     pub fn remove_all_named(&self, prefix: &str) {
         self.names().filter(|name| name.starts_with(prefix)).for_each(|name| self.remove(&name));
     }
@@ -169,7 +192,7 @@ impl Staging {
         fs::fstat(&self.dir).is_ok_and(|stat| stat.st_nlink > 0)
     }
 
-    fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<File> {
+    pub(super) fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<File> {
         self.open_with_mode(name, flags, PRIVATE_MODE)
     }
 

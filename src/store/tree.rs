@@ -170,6 +170,10 @@ pub struct Lookups<'a> {
 }
 
 impl Lookups<'_> {
+    pub fn is_in(&self, tree: &Tree) -> bool {
+        self.tree.location.as_os_str() == tree.location.as_os_str()
+    }
+
     pub fn stat(&mut self, path: &RelPath) -> Result<Option<Stat>> {
         let parent = path.parent();
         if self.parent.as_ref() != Some(&parent) {

@@ -52,6 +52,11 @@ impl FileSystem {
         }
     }
 
+    /// Whether every change to a file moves its ctime, which nothing can set, and inode numbers last.
+    pub fn has_faithful_ctime(self) -> bool {
+        matches!(self, Self::Disk | Self::Overlay)
+    }
+
     /// Whether `syncfs` does as much as an `fsync` of every file. FUSE and SMB only hand the data to
     /// their server, and do not ask it to sync.
     pub fn honours_syncfs(self) -> bool {

@@ -14,7 +14,7 @@ use rustix::fs::{SeekFrom, seek};
 use super::dir::stat_of;
 use super::volume::FileSystem;
 use crate::io::sys;
-use crate::wire::Stat;
+use crate::wire::{Stat, Timestamp};
 
 /// Many kernels take file times from a clock that moves once a tick, at most 10 ms.
 pub const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -22,6 +22,11 @@ pub const CLOCK_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
 /// By this age the kernel has usually written a file's pages back, so that doing so costs nothing.
 pub const WRITTEN_BACK_AFTER: Duration = Duration::from_secs(60);
+
+/// For how long the clock that gave this time may stand still.
+pub fn tick_of(time: Timestamp) -> Duration {
+    if time.nanos == 0 { COARSE_TICK } else { CLOCK_TICK }
+}
 
 /// Whether anyone has the file open for writing, or mapped for it. `None` if the kernel will not say,
 /// as for another user's file.
@@ -39,8 +44,7 @@ pub fn has_writer(file: &File) -> Option<bool> {
 /// that leaves out a mapping that is made later: see [`times_show_every_mapping`].
 pub fn is_quiet(file: &File, stat: &Stat) -> bool {
     let age = stat.ctime.age();
-    let tick = if stat.ctime.nanos == 0 { COARSE_TICK } else { CLOCK_TICK };
-    if age < tick {
+    if age < tick_of(stat.ctime) {
         return false;
     }
     let is_old = age >= WRITTEN_BACK_AFTER;

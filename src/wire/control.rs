@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::delta::{Landmark, Sketch, Wish};
 use super::request::{Answer, Call};
 use super::{Attributes, Hash, MAX_MESSAGE_BYTES, Meta, RelPath, Timestamp, Violation, decode, encode};
 use crate::codec::{Codec, Decoder, Encoder, Method};
@@ -175,8 +176,43 @@ pub struct FileOffer {
     pub sparse: bool,
     /// Equal versions have equal bytes. 0 if the source cannot promise that.
     pub version: u64,
-    /// The whole file follows unasked, which saves a round trip. Only a file of one chunk may.
+    /// The whole file follows unasked, which saves a round trip. Only a file of one chunk may, or changes.
     pub is_eager: bool,
+    /// How the file begins, if it is large enough for a twin to be worth finding.
+    pub sketch: Option<Box<Sketch>>,
+    /// The source's file system keeps ctime faithfully, so the sink may remember `version` for later copies.
+    pub is_memorable: bool,
+    /// For a file that a master follows page by page.
+    pub tracked: Option<Tracked>,
+}
+
+impl FileOffer {
+    /// The label of the sink's file, if only the changes since then follow.
+    pub fn changes_since(&self) -> Option<u64> {
+        self.tracked?.changes_since
+    }
+
+    pub fn is_torn(&self) -> bool {
+        self.tracked.is_some_and(|tracked| tracked.is_torn)
+    }
+
+    /// What a replica records of these bytes. A later offer may name it.
+    pub fn label(&self) -> u64 {
+        self.tracked.map_or(self.version, |tracked| tracked.label)
+    }
+}
+
+/// What a master says about a file whose pages it remembers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tracked {
+    /// Names the offered bytes. It is the version if there is one, and otherwise random.
+    pub label: u64,
+    /// Only what differs from the bytes with this label follows, unasked.
+    pub changes_since: Option<u64>,
+    /// The master's file is the one that it last sent, and was written in place.
+    pub is_in_place: bool,
+    /// The file was being written, so these bytes may never have been in it together, or may not suit its journal.
+    pub is_torn: bool,
 }
 
 /// A stretch of a file as the sink has it: at most one chunk with its hash, or any length of nothing.
@@ -188,13 +224,17 @@ pub struct Span {
 
 /// The sink needs `from..size`. The spans of successive messages run on from `from`; after the
 /// last message, it has nothing of the rest.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Want {
     pub transfer: TransferId,
     pub from: u64,
     pub size: u64,
     pub spans: Vec<Span>,
     pub last: bool,
+    /// The size of the file from which patches may take bytes. 0 if there is none.
+    pub base_bytes: u64,
+    /// The next marks of that file, if it is larger than a chunk.
+    pub landmarks: Vec<Landmark>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -223,6 +263,11 @@ pub enum ToSink {
     Note(Vec<u8>),
     /// A sink that dials streams of `SENDER_THREADS=AUTO` should keep so many open.
     Streams(u8),
+    /// The sink answers with `Outlines`.
+    Wishes {
+        id: u64,
+        wishes: Vec<Wish>,
+    },
 }
 
 impl ToSink {
@@ -313,6 +358,11 @@ pub enum ToSource {
     },
     /// This directory has nothing but what the session has put there, so its small files need not ask.
     Fresh(RelPath),
+    /// One for each wish. It is empty if the base cannot be read.
+    Outlines {
+        id: u64,
+        outlines: Vec<Vec<u8>>,
+    },
     /// How long the sink's stages took since it last said.
     Latency(Summaries),
 }

@@ -9,16 +9,21 @@ use super::{CHUNK_BYTES, Hash, MAX_FILE_BYTES, Violation, decode, delimit, encod
 use crate::codec::Codec;
 
 pub const MAX_EXTENTS: usize = 256;
-/// An extent takes at most 47 bytes.
+/// An extent takes at most 52 bytes.
 pub const MAX_HEADER_BYTES: usize = 64 * MAX_EXTENTS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Content {
     /// The bytes are in the payload, after those of earlier extents.
     Data(Hash),
-    /// The bytes match the hash that the sink offered.
+    /// The bytes match the hash that the sink offered, or are the same as under the label that the offer names.
     Same,
     Hole,
+    /// So many bytes of the payload are a patch. Applied to the base, it gives bytes with this hash.
+    Patch {
+        hash: Hash,
+        bytes: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,8 +38,14 @@ impl Extent {
     pub fn data_bytes(&self) -> u64 {
         match self.content {
             Content::Data(_) => self.range.end - self.range.start,
+            Content::Patch { bytes, .. } => bytes.into(),
             Content::Same | Content::Hole => 0,
         }
+    }
+
+    /// How many bytes the extent stands for, unless it is a hole or the sink has them.
+    pub fn expanded_bytes(&self) -> u64 {
+        if matches!(self.content, Content::Same | Content::Hole) { 0 } else { self.range.end - self.range.start }
     }
 }
 
@@ -80,14 +91,16 @@ impl Header {
         let sound = |extent: &Extent| {
             extent.range.start < extent.range.end
                 && extent.range.end <= MAX_FILE_BYTES
-                && extent.data_bytes() <= CHUNK_BYTES
+                && extent.expanded_bytes() <= CHUNK_BYTES
+                && extent.data_bytes() <= extent.expanded_bytes()
         };
         if header.id == FrameId::MAX || header.extents.len() > MAX_EXTENTS || !header.extents.iter().all(sound) {
             return Err(Violation("a frame lists too many extents, or an impossible one"));
         }
         let raw = header.raw_bytes();
         let payload = header.payload_bytes as usize;
-        if raw > CHUNK_BYTES as usize || payload > raw || (header.codec == Codec::Stored && payload != raw) {
+        let expanded_bytes: u64 = header.extents.iter().map(Extent::expanded_bytes).sum();
+        if expanded_bytes > CHUNK_BYTES || payload > raw || (header.codec == Codec::Stored && payload != raw) {
             return Err(Violation("a frame's sizes are too large or disagree"));
         }
         Ok(header)
@@ -101,14 +114,14 @@ impl Header {
         }
     }
 
-    /// Checks the decompressed payload against every extent's hash.
+    /// Checks the decompressed payload against the hash of each extent of data. A patch is checked once it is applied.
     pub fn verify(&self, mut raw: &[u8]) -> Result<(), Violation> {
+        const MISMATCH: Violation = Violation("a chunk does not match its hash");
         for extent in &self.extents {
-            if let Content::Data(stated) = extent.content {
-                match raw.split_at_checked(extent.data_bytes() as usize) {
-                    Some((data, rest)) if hash(data) == stated => raw = rest,
-                    _ => return Err(Violation("a chunk does not match its hash")),
-                }
+            match (raw.split_at_checked(extent.data_bytes() as usize), extent.content) {
+                (Some((data, _)), Content::Data(stated)) if hash(data) != stated => return Err(MISMATCH),
+                (Some((_, rest)), _) => raw = rest,
+                (None, _) => return Err(MISMATCH),
             }
         }
         Ok(())

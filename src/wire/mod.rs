@@ -3,6 +3,7 @@
 
 mod attributes;
 pub mod control;
+pub mod delta;
 pub mod frame;
 pub mod hello;
 mod path;

@@ -3,13 +3,13 @@
 use std::fs::{self, File};
 
 use crate::rig::host::{self, Disk};
-use crate::rig::{MIB, Pair, data, eventually};
+use crate::rig::{EDIT_BYTES, MIB, Pair, data, eventually};
 
 #[test]
 fn verify_lists_differences_and_mends_them_when_asked() {
     let pair = Pair::running("auto", "");
-    for name in ["dir/rotten", "lost", "fine"] {
-        pair.master.write(name, data::noise(1, 3 * MIB));
+    for (seed, name) in (1..).zip(["dir/rotten", "lost", "fine"]) {
+        pair.master.write(name, data::noise(seed, 3 * MIB));
     }
     pair.converge();
     pair.replica.write("extra", "only here");
@@ -23,7 +23,7 @@ fn verify_lists_differences_and_mends_them_when_asked() {
     pair.master.pts(&["verify", "/etc"]).expect_one_line(2, &["not under DATA_DIR"]);
     let before = pair.master.sent();
     pair.master.pts(&["verify", "--repair"]).expect(0, &["dir/rotten: repaired", "lost: repaired"]);
-    assert_eq!(pair.master.sent() - before, 4 * MIB);
+    assert!((1..=EDIT_BYTES).contains(&(pair.master.sent() - before - 3 * MIB)));
     assert_eq!(pair.replica.kept().len(), 1);
     pair.replica.remove("extra");
     pair.converge();

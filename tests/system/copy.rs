@@ -8,7 +8,7 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::rig::{MIB, Node, Outcome, Pair, data, eventually, host, on_both_backends, trees};
+use crate::rig::{EDIT_BYTES, MIB, Node, Outcome, Pair, data, eventually, host, on_both_backends, trees};
 
 on_both_backends!(
     a_tree_goes_there_and_back_and_then_costs_nothing,
@@ -59,7 +59,7 @@ fn a_tree_goes_there_and_back_and_then_costs_nothing(backend: &str) {
 
         data::flip_quietly(&landed.join("tree/lineitem"), 2 * MIB);
         assert_eq!(copy(&node, &["--trust-mtime", &from, &to])["files_sent"], 0);
-        assert_eq!(copy(&node, &[&from, &to])["raw_bytes"], MIB);
+        assert!((1..=EDIT_BYTES as u64).contains(&copy(&node, &[&from, &to])["raw_bytes"].as_u64().unwrap()));
         trees::assert_same(source.as_ref(), &landed);
     }
     assert_eq!(fs::read_dir(node.scratch().join("back")).unwrap().count(), 1);

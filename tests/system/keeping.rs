@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::rig::{MIB, Node, Pair, data, eventually, trees};
+use crate::rig::{EDIT_BYTES, MIB, Node, Pair, data, eventually, trees};
 
 #[test]
 fn files_already_there_are_adopted_extended_or_kept() {
@@ -96,7 +96,7 @@ fn changes_made_while_the_master_was_down_are_found_and_destroy_nothing() {
     let mut expected = [contents("shrank"), contents("quietly-changed")];
     expected.sort();
     assert!(pair.replica.kept() == expected);
-    assert_eq!(pair.master.sent(), MIB + "more".len() + "fresh".len());
+    assert!((1..=EDIT_BYTES).contains(&(pair.master.sent() - "more".len() - "fresh".len())));
 }
 
 #[test]

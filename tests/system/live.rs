@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use crate::rig::{MIB, Pair, data, eventually, host, on_both_backends, trees};
+use crate::rig::{EDIT_BYTES, MIB, Pair, data, eventually, host, on_both_backends, trees};
 
 on_both_backends!(
     a_growing_file_shows_only_true_prefixes,
-    only_changed_chunks_travel,
+    only_changed_blocks_travel,
     rotations_are_replayed,
     changes_become_visible_in_order
 );
@@ -37,28 +37,27 @@ fn a_growing_file_shows_only_true_prefixes(backend: &str) {
     assert_eq!(inodes.len(), 1);
 }
 
-fn only_changed_chunks_travel(backend: &str) {
+fn only_changed_blocks_travel(backend: &str) {
     let pair = Pair::running(backend, "");
     let master = &pair.master;
     let mut table = data::noise(1, 20 * MIB + 5);
     pair.cost_of(|| master.put("table", &table));
-    let mut reader = File::open(pair.replica.path("table")).unwrap();
 
-    assert_eq!(pair.cost_of(|| master.frozen(|| data::flip_quietly(&master.path("table"), 7 * MIB + 9))), MIB);
-    let mut seen = Vec::new();
-    std::io::Read::read_to_end(&mut reader, &mut seen).unwrap();
-    assert!(seen == table, "a rewrite was patched under a reader");
-
+    assert!(pair.cost_of(|| master.frozen(|| data::flip_quietly(&master.path("table"), 7 * MIB + 9))) <= EDIT_BYTES);
     let cost = pair.cost_of(|| {
         master.frozen(|| {
             data::flip_quietly(&master.path("table"), 11 * MIB);
             master.append("table", "tail");
         });
     });
-    assert_eq!(cost, MIB + 4);
+    assert!(cost <= EDIT_BYTES);
     table = master.read("table").unwrap();
+    let mut reader = File::open(pair.replica.path("table")).unwrap();
     table[3 * MIB] ^= 1;
-    assert_eq!(pair.cost_of(|| master.put("table", &table)), MIB);
+    assert!(pair.cost_of(|| master.put("table", &table)) <= EDIT_BYTES);
+    let mut seen = Vec::new();
+    std::io::Read::read_to_end(&mut reader, &mut seen).unwrap();
+    assert!(seen[3 * MIB] != table[3 * MIB], "a file that was replaced was patched under a reader");
     assert_eq!(
         pair.cost_of(|| File::options()
             .write(true)

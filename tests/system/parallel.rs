@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::rig::host::{self, Trace};
-use crate::rig::{MIB, Pair, data, eventually, on_both_backends, trees};
+use crate::rig::{EDIT_BYTES, MIB, Pair, data, eventually, on_both_backends, trees};
 
 on_both_backends!(one_stream_gets_a_decoder_for_each_core_once_frames_are_large);
 
@@ -17,7 +17,7 @@ fn one_stream_gets_a_decoder_for_each_core_once_frames_are_large(backend: &str) 
 }
 
 #[test]
-fn scattered_changes_to_a_large_file_cost_only_their_chunks() {
+fn scattered_changes_to_a_large_file_cost_only_their_blocks() {
     let pair = Pair::running("auto", "");
     let mut bytes = data::noise(1, 70 * MIB + 123);
     pair.cost_of(|| pair.master.put("table", &bytes));
@@ -25,7 +25,7 @@ fn scattered_changes_to_a_large_file_cost_only_their_chunks() {
         bytes[chunk * MIB + 7] ^= 1;
     }
     let cost = pair.cost_of(|| pair.master.put("table", &bytes));
-    assert!((4 * MIB..5 * MIB).contains(&cost), "{cost}");
+    assert!((4..=4 * EDIT_BYTES).contains(&cost), "{cost}");
     assert!(pair.replica.read("table").unwrap() == bytes);
 }
 

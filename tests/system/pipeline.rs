@@ -29,6 +29,10 @@ fn sweep(pair: &Pair, bytes: usize) {
             pair.master.wait();
             assert!(pair.replica.read(&name).unwrap() == table, "{name}");
             assert!(ratios.contains(&ratio_in(&pair.replica.log("receiver.log"), &name)), "{name}");
+            // The next file would take its bytes from this one.
+            pair.master.remove(&name);
+            pair.master.wait();
+            pair.replica.remove(&name);
         }
     }
 }
@@ -76,10 +80,13 @@ fn every_codec_delivers() {
     let table = data::lineitem(3 * MIB);
     for codec in ["deflate", "zstd", "lz4", "columnar"] {
         pair.master.set(&format!("COMPRESSION_CODEC={codec}"));
-        pair.master.put(codec, &table);
-        pair.master.put(&format!("{codec}-noise"), data::noise(1, 2 * MIB));
+        // Beside an earlier copy, the table would take its bytes from that.
+        std::fs::create_dir(pair.master.path(codec)).unwrap();
+        let name = format!("{codec}/table");
+        pair.master.put(&name, &table);
+        pair.master.put(&format!("{codec}/noise"), data::noise(1, 2 * MIB));
         pair.converge();
-        assert!(ratio_in(&pair.replica.log("receiver.log"), codec) > 1.8);
+        assert!((1.8..8.0).contains(&ratio_in(&pair.replica.log("receiver.log"), &name)));
     }
 }
 

@@ -123,13 +123,13 @@ fn behind_a_firewall_the_data_goes_through_ssh() {
     let bytes = data::noise(1, 12 * MIB);
     fs::write(rig.path("long"), &bytes).unwrap();
     let slowly = ["--param", "BANDWIDTH_LIMIT=2MB/s"];
-    for (from, to, landed) in [("long", "far:pushed", "pushed"), ("far:long", "pulled", "pulled")] {
+    for (from, to, landed) in [("long", "far:pushed/", "pushed/long"), ("far:long", "pulled/", "pulled/long")] {
         let outcome = rig.run(&[&slowly[..], &[from, to]].concat()).expect(0, &[FALLING_BACK, "cannot be reached"]);
         assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:?}");
         assert!(fs::read(rig.path(landed)).unwrap() == bytes);
     }
     rig.tap_ssh();
-    rig.copy(&[&slowly[..], &["--direct-port", "22023", "long", "far:direct"]].concat(), Route::Direct);
+    rig.copy(&[&slowly[..], &["--direct-port", "22023", "long", "far:direct/"]].concat(), Route::Direct);
     assert!(rig.size_of("said") < bytes.len() / 2);
 }
 
@@ -142,7 +142,7 @@ fn data_moves_from_ssh_to_direct_streams_once_they_get_through() {
     let bytes = data::noise(1, 40 * MIB);
     fs::write(rig.path("source"), &bytes).unwrap();
     for (from, to, landed, tap) in
-        [("far:source", "pulled", "pulled", "heard"), ("source", "far:pushed", "pushed", "said")]
+        [("far:source", "pulled/", "pulled/source", "heard"), ("source", "far:pushed/", "pushed/source", "said")]
     {
         network.drop_packets("tcp dport != 22022");
         let copy = rig.spawn(&["--param", "BANDWIDTH_LIMIT=5MB/s", from, to]);

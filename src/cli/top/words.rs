@@ -70,6 +70,10 @@ fn about_files(status: &DaemonStatus) -> Vec<Line<'static>> {
     if status.errors.len() > MOST_ERRORS_SHOWN {
         lines.push(format!("{} files are failing; `pts status` lists them", status.errors.len()).red().into());
     }
+    if let Some(first) = status.inconsistent_files.first() {
+        let count = status.inconsistent_files.len();
+        lines.push(format!("{count} file(s) not yet consistent, such as {first}").yellow().into());
+    }
     if status.kept_bytes > 0 {
         lines.push(format!("{} is kept in .nzptskept", human_bytes(status.kept_bytes)).yellow().into());
     }

@@ -36,6 +36,11 @@ fn add_daemon(page: &mut MetricsPage, status: &DaemonStatus) {
     page.count("uptime_seconds", "Time since the daemon started.", status.uptime_seconds);
     page.count("failing_files", "Files that cannot be replicated at present.", status.errors.len() as u64);
     page.count("vanished_files_total", "Files deleted before they could be sent.", status.vanished_files);
+    page.count(
+        "inconsistent_files",
+        "Files that are not yet consistent on a replica.",
+        status.inconsistent_files.len() as u64,
+    );
     page.count("kept_bytes", "The size of .nzptskept.", status.kept_bytes);
     page.count("data_dir_free_bytes", "Free space in DATA_DIR.", status.free_bytes);
     page.count("received_raw_bytes_total", "File bytes received.", status.received_raw_bytes);

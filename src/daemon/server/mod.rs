@@ -250,6 +250,7 @@ impl PeerServer {
             receivers: self.daemon.receivers(),
             protected: None,
             log: self.daemon.subordinate.log.clone(),
+            cache: Some(self.daemon.home.state("copies")),
             own: Some(Config::clone(&config)),
         })
     }

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, mpsc};
 use super::handle::Sink;
 use super::shared::{SinkEvent, SinkState, WantBundle};
 use super::steward::{Outcomes, Steward};
+use crate::delta::outline_bytes;
 use crate::engine::limits::PROGRESS_EVERY;
 use crate::engine::placement::Receivers;
 use crate::engine::target::{Attempt, Incoming, PassedOver, Published, Stop, Target, Wants};
@@ -24,6 +25,7 @@ use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
 use crate::telemetry::latency::{Latencies, Stage, record};
 use crate::wire::control::{Ended, Halt, Lane, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId};
+use crate::wire::delta::{MOST_OUTLINE_BYTES, MOST_WISH_LISTS, MOST_WISHED_BYTES, Wish};
 use crate::wire::hello::MAX_STREAMS;
 use crate::wire::request::{Answer, Call};
 use crate::wire::{RelPath, Violation, decode};
@@ -66,6 +68,7 @@ struct SinkCoordinator<'a, T: Target> {
     /// Requests that have arrived, by id, and are not being answered yet.
     new_questions: Vec<(u64, Call)>,
     unanswered_count: usize,
+    unanswered_wish_lists: usize,
     /// Nothing new is started.
     is_closing: bool,
     /// Nothing is acknowledged after a sync has failed.
@@ -167,6 +170,7 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
             lanes: Lane::ALL.map(lane),
             new_questions: Vec::new(),
             unanswered_count: 0,
+            unanswered_wish_lists: 0,
             is_closing: false,
             has_sync_failed: false,
             halt: None,
@@ -209,10 +213,29 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
                 self.unanswered_count += 1;
                 self.new_questions.push((id, call));
             }
+            ToSink::Wishes { id, wishes } => self.start_outlining(id, wishes)?,
             ToSink::Heartbeat => {}
             ToSink::Streams(count) => _ = self.state.wanted_streams.send_replace(Some(count.clamp(1, MAX_STREAMS))),
             ToSink::Note(note) => on_note(decode(&note)?),
         }
+        Ok(())
+    }
+
+    fn start_outlining(&mut self, id: u64, wishes: Vec<Wish>) -> Result<(), Violation> {
+        let is_modest = wishes.iter().all(Wish::is_sound)
+            && wishes.iter().map(Wish::read_bytes).sum::<u64>() <= MOST_WISHED_BYTES
+            && wishes.iter().map(outline_bytes).sum::<u64>() <= MOST_OUTLINE_BYTES;
+        if !is_modest || self.unanswered_wish_lists == MOST_WISH_LISTS {
+            return Err(Violation("the source wishes for too much"));
+        }
+        self.unanswered_wish_lists += 1;
+        self.start(move |state| {
+            let outline = |wish: &Wish| {
+                let incoming = state.transfers.lock().get(&wish.transfer).cloned();
+                incoming.map(|incoming| T::outline(&incoming, wish)).unwrap_or_default()
+            };
+            SinkEvent::Outlined(id, wishes.iter().map(outline).collect())
+        });
         Ok(())
     }
 
@@ -267,6 +290,10 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
                 self.outgoing.push(&ToSource::Received(frame));
             }
             SinkEvent::Undecodable(frame) => self.outgoing.push(&ToSource::Undecodable(frame)),
+            SinkEvent::Outlined(id, outlines) => {
+                self.unanswered_wish_lists -= 1;
+                self.outgoing.push(&ToSource::Outlines { id, outlines });
+            }
             SinkEvent::Published(lane, published) => self.note_published(lane, *published),
             SinkEvent::Synced(lane, outcome) => self.note_synced(lane, outcome),
         }

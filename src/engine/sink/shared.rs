@@ -32,6 +32,8 @@ pub(super) enum SinkEvent<T: Target> {
     },
     Written(FrameId, Vec<(Attempt<T>, Range<u64>)>),
     Undecodable(FrameId),
+    /// The answer to the list of wishes with this id.
+    Outlined(u64, Vec<Vec<u8>>),
     Published(Lane, Box<Published<T::Unsynced>>),
     Synced(Lane, Result<(), Halt>),
 }

@@ -19,13 +19,16 @@ use super::pipeline::{MOST_UNSENT_FRAMES, Pipeline};
 use super::retry::retry;
 use super::shared_frames::FrameShare;
 use super::stream_set::{FramePressure, StreamSet};
+use super::wishes::WishDesk;
 use crate::codec::Method;
 use crate::engine::limits::PROGRESS_EVERY;
 use crate::engine::origin::{Origin, Renewal, Spoil};
 use crate::io::tcp::Backlog;
 use crate::io::{Queue, blocking};
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
-use crate::session::{Auto, Eagerness, Finished, Flights, Outbox, Proposed, Suspended};
+use crate::session::{
+    Auto, Eagerness, Finished, Flights, LinkSpeed, MOST_NARROWING_FRAMES, Outbox, Proposed, Suspended,
+};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Action, Ended, Halt, Lane, MOST_QUESTIONS, StreamId, ToSink, ToSource};
 use crate::wire::frame::Header;
@@ -33,7 +36,7 @@ use crate::wire::one_line;
 use crate::wire::request::Answer;
 
 /// All that a session may have waiting for its senders.
-const FRAME_SLOTS: usize = MOST_UNSENT_FRAMES + MOST_UNSENT_URGENT_FRAMES;
+const FRAME_SLOTS: usize = MOST_UNSENT_FRAMES + MOST_UNSENT_URGENT_FRAMES + 2 * MOST_NARROWING_FRAMES;
 const MOST_UNSENT_URGENT_FRAMES: usize = 2;
 const SAMPLE_EVERY: Duration = Duration::from_millis(3);
 const STREAMS_PER_SAMPLE: usize = 8;
@@ -71,6 +74,8 @@ struct SourceCoordinator<'a> {
     streams: StreamSet,
     share: FrameShare,
     eagerness: Eagerness,
+    wishes: WishDesk,
+    link_speed: LinkSpeed,
     /// How many streams this session has added to the totals.
     counted_streams: usize,
     unanswered: HashMap<u64, oneshot::Sender<Result<Answer, String>>>,
@@ -119,7 +124,9 @@ impl SourceDriver {
                 meter.set_limit(pipelines.borrow_and_update().bandwidth_limit);
                 let next_sample = coordinator.borrow().next_sample();
                 let next_look = coordinator.borrow().next_look();
+                let next_wishes = coordinator.borrow().wishes.due_at();
                 tokio::select! {
+                    () = until(next_wishes) => {}
                     () = until(next_look) => coordinator.borrow_mut().look(),
                     () = until(next_sample) => coordinator.borrow_mut().sample(),
                     _ = inbox.recv_many(&mut events, EVENTS_AT_ONCE) => {}
@@ -166,6 +173,8 @@ impl<'a> SourceCoordinator<'a> {
             share,
             // A tunnel's round trip is unknown, and ssh is seldom used for a short one.
             eagerness: Eagerness::new(control.round_trip().is_none_or(|time| time >= LEAST_EAGER_ROUND_TRIP)),
+            wishes: WishDesk::default(),
+            link_speed: LinkSpeed::default(),
             outgoing,
             on_finished,
             outbox: Outbox::default(),
@@ -194,7 +203,8 @@ impl<'a> SourceCoordinator<'a> {
 
     fn hear(&mut self, message: ToSource) -> io::Result<()> {
         match message {
-            ToSource::Want(want) => self.outbox.want(want)?,
+            ToSource::Want(want) => self.outbox.want(want, Instant::now())?,
+            ToSource::Outlines { id, outlines } => self.wishes.hear(id, outlines),
             ToSource::Received(frame) => {
                 self.flights.received(&mut self.outbox, frame, self.streams.round_trip(), Instant::now());
                 self.source.totals.needed_window_bytes.store(self.flights.window().needed_bytes(), Relaxed);
@@ -249,6 +259,8 @@ impl<'a> SourceCoordinator<'a> {
                 self.streams.remove(id);
                 self.flights.stream_ended(id);
             }
+            SourceEvent::Narrowing(frame, kept_bytes) => self.flights.narrowing(frame, kept_bytes),
+            SourceEvent::Wish(wishes) => self.wishes.push(wishes, Instant::now()),
             SourceEvent::Taken(frame, stream) => self.flights.taken(frame, stream),
             SourceEvent::Dropped(frame) => self.flights.dropped(frame),
             SourceEvent::Sent(stream, header) => self.note_sent(stream, &header),
@@ -281,7 +293,7 @@ impl<'a> SourceCoordinator<'a> {
     }
 
     fn note_sent(&mut self, stream: StreamId, header: &Header) {
-        self.flights.sent(header.id, stream);
+        self.flights.sent(header.id, stream, header.raw_bytes() as u64);
         self.source.totals.raw_bytes.fetch_add(header.raw_bytes() as u64, Relaxed);
         for (extent, wire_bytes) in header.shares() {
             self.outbox.count_sent(extent.transfer, extent.data_bytes(), wire_bytes);
@@ -316,6 +328,9 @@ impl<'a> SourceCoordinator<'a> {
             self.unanswered.insert(self.last_question, answer);
             self.outgoing.push(&ToSink::Ask { id: self.last_question, call });
         }
+        while let Some(wishes) = self.wishes.poll_message(Instant::now()) {
+            self.outgoing.push(&wishes);
+        }
         self.count_streams();
         let pipeline = self.source.pipelines.borrow().clone();
         if !pipeline.streams.express {
@@ -342,6 +357,7 @@ impl<'a> SourceCoordinator<'a> {
                 pieces: planned.pieces,
                 choice: method.map_or_else(|| MethodChoice::Auto(self.auto.clone()), MethodChoice::Fixed),
                 is_plain: planned.is_plain,
+                is_link_fast: self.link_speed.is_fast(),
                 packed: None,
                 onward: Arc::downgrade(to_senders),
                 queued_at: now,
@@ -378,7 +394,9 @@ impl<'a> SourceCoordinator<'a> {
         } else {
             queued_frames as f32 / pipeline.most_queued_frames() as f32
         };
-        let rate = link.delivered_bytes.unwrap_or(sent_bytes) as f32 / took.as_secs_f32();
+        let delivered_bytes = link.delivered_bytes.unwrap_or(sent_bytes);
+        self.link_speed.observe(took, delivered_bytes, link_is_busy);
+        let rate = delivered_bytes as f32 / took.as_secs_f32();
         self.auto.lock().observe(link_is_busy, fullness, rate, pipeline.compressing_cores());
     }
 
@@ -397,7 +415,7 @@ impl<'a> SourceCoordinator<'a> {
             packing,
             is_compressing: packing > 0 && COMPRESSING.load(Relaxed) > 0,
             has_unreceived: self.flights.is_busy(),
-            awaits_answer: self.outbox.awaits_answer(),
+            awaits_answer: self.outbox.awaits_answer() || self.flights.is_narrowing(),
         };
         self.diagnosis.vote(&observation, now);
     }

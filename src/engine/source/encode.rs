@@ -32,12 +32,16 @@ pub(super) enum MethodChoice {
     Auto(Arc<Mutex<Auto>>),
 }
 
+pub(super) fn with_encoder<T>(work: impl FnOnce(&mut Encoder) -> T) -> T {
+    ENCODER.with_borrow_mut(work)
+}
+
 /// Runs a codec, once the thread's pending I/O is on its way.
 async fn timed<T>(work: impl FnOnce(&mut Encoder) -> T) -> T {
     submit_queued().await;
     let started = Instant::now();
     COMPRESSING.fetch_add(1, Relaxed);
-    let outcome = ENCODER.with_borrow_mut(work);
+    let outcome = with_encoder(work);
     COMPRESSING.fetch_sub(1, Relaxed);
     record(Stage::Compress, started.elapsed());
     outcome

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 use super::stream_set::OpenStream;
+use super::wishes::FrameWishes;
 use crate::engine::origin::{Origin, Renewal, Spoil};
 use crate::wire::control::{FrameId, Halt, Lane, Op, StreamId, TransferId};
 use crate::wire::frame::Header;
@@ -52,6 +53,9 @@ pub(super) enum SourceEvent {
     Tell(Vec<u8>),
     StreamUp(OpenStream),
     StreamDown(StreamId),
+    /// The frame waits for the sink, and keeps so many bytes meanwhile.
+    Narrowing(FrameId, u64),
+    Wish(FrameWishes),
     Taken(FrameId, StreamId),
     Sent(StreamId, Header),
     Dropped(FrameId),
@@ -87,6 +91,14 @@ pub(super) struct FrameClaim {
 impl FrameClaim {
     pub fn new(frame: FrameId, events: EventSender) -> Self {
         Self { frame, events, is_used: false }
+    }
+
+    pub fn events(&self) -> &EventSender {
+        &self.events
+    }
+
+    pub fn note_narrowing(&self, kept_bytes: u64) {
+        self.events.send(SourceEvent::Narrowing(self.frame, kept_bytes));
     }
 
     pub fn use_on(mut self, stream: StreamId) -> FrameId {

@@ -63,6 +63,10 @@ impl<R: Request> Asked<R> {
         Self::open(self.answer.await)
     }
 
+    pub fn is_answered(&self) -> bool {
+        !self.answer.is_empty()
+    }
+
     /// Like `reply`, for threads outside the runtime.
     pub fn wait(self) -> Result<R::Reply, AskError> {
         Self::open(self.answer.blocking_recv())

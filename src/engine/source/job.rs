@@ -1,20 +1,19 @@
 //! One frame on its way to a stream: read, hashed and compressed, unless another session has done that.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use super::encode::{MethodChoice, encode_for_the_wire, encode_to_keep};
+use super::encode::MethodChoice;
 use super::events::FrameClaim;
-use super::read::{RawPieces, read};
-use crate::codec::Codec;
-use crate::engine::origin::{FrameCell, OriginPiece, Packed, Payload, Permission, Sharing, Spoil};
+use super::hashed::read_and_hash;
+use super::narrow::NarrowingFrame;
+use crate::codec::{Codec, Method};
+use crate::engine::origin::{FrameCell, OriginPiece, Packed, Payload, Permission, Sharing};
 use crate::io::{Buffer, Queue, blocking};
 use crate::session::Treatment;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::frame::Content;
-use crate::wire::hash;
 
 pub(super) struct FrameJob {
     pub claim: FrameClaim,
@@ -22,6 +21,8 @@ pub(super) struct FrameJob {
     pub choice: MethodChoice,
     /// The sink could not decode this frame, so it goes uncompressed and unshared.
     pub is_plain: bool,
+    /// Sending is about as quick as searching for changes.
+    pub is_link_fast: bool,
     /// Where other sessions find this frame, or have left it.
     pub shared: Option<Arc<FrameCell>>,
     /// A sender that finds this empty does the work itself.
@@ -31,54 +32,35 @@ pub(super) struct FrameJob {
     pub queued_at: Instant,
 }
 
-/// Pieces that were read and hashed. The bytes to send lie together at the start of the buffer.
-struct HashedPieces {
-    buffer: Buffer,
-    length: usize,
-    contents: Vec<Result<Content, Spoil>>,
-}
-
-async fn read_and_hash(pieces: &[OriginPiece]) -> HashedPieces {
-    let started = Instant::now();
-    let RawPieces { mut buffer, places } = read(pieces).await;
-    record(Stage::Read, started.elapsed());
-    let mut length = 0;
-    let mut examine = |piece: &OriginPiece, place: Range<usize>| {
-        let hash = hash(&buffer[place.clone()]);
-        match piece.treatment {
-            Treatment::Hole => Content::Hole,
-            Treatment::Compare(theirs) if theirs == hash => Content::Same,
-            Treatment::Compare(_) | Treatment::Send => {
-                if place.start != length {
-                    buffer.copy_within(place.clone(), length);
-                }
-                length += place.len();
-                Content::Data(hash)
-            }
-        }
-    };
-    let contents = pieces.iter().zip(places).map(|(piece, place)| Ok(examine(piece, place?))).collect();
-    HashedPieces { buffer, length, contents }
-}
-
-impl HashedPieces {
-    async fn for_the_wire(self, choice: &MethodChoice) -> Arc<Packed> {
-        let payload = encode_for_the_wire(self.buffer, self.length, choice).await;
-        Arc::new(Packed { payload, contents: self.contents })
-    }
-
-    async fn for_keeping(self, choice: &MethodChoice) -> Arc<Packed> {
-        let payload = encode_to_keep(self.buffer, self.length, choice).await;
-        Arc::new(Packed { payload, contents: self.contents })
-    }
-}
-
 impl FrameJob {
-    pub async fn pack(&self) -> Arc<Packed> {
-        let mut packed = match self.kept_cell() {
-            Some(cell) => self.pack_to_keep(cell).await,
-            None => self.pack_or_share().await,
+    /// `None` if the frame has to wait for the sink. It then joins the senders' ring when it is ready.
+    pub async fn pack(self) -> Option<(Self, Arc<Packed>)> {
+        let packed = if let Some(cell) = self.kept_cell() {
+            self.pack_to_keep(cell).await
+        } else if self.pieces.iter().any(|piece| piece.base.is_some()) {
+            match NarrowingFrame::begin(read_and_hash(&self.pieces).await, &self.pieces, self.is_link_fast) {
+                Ok(frame) => {
+                    tokio::task::spawn_local(self.narrow(frame));
+                    return None;
+                }
+                Err(hashed) => hashed.for_the_wire(&self.choice).await,
+            }
+        } else {
+            self.pack_or_share().await
         };
+        let packed = self.cleared(packed).await;
+        Some((self, packed))
+    }
+
+    async fn narrow(self, frame: NarrowingFrame) {
+        self.claim.note_narrowing(frame.kept_bytes());
+        let may_compress = !matches!(self.choice, MethodChoice::Fixed(Method::STORED));
+        let hashed = frame.finish(self.claim.events(), may_compress).await;
+        let packed = self.cleared(hashed.for_the_wire(&self.choice).await).await;
+        self.pass_on(packed);
+    }
+
+    async fn cleared(&self, mut packed: Arc<Packed>) -> Arc<Packed> {
         // The payload holds pieces that were refused after they were read. Their reads now fail at once.
         while !self.is_cleared(&packed).await {
             packed = self.pack_alone().await;
@@ -141,7 +123,7 @@ impl FrameJob {
         for (piece, content) in self.pieces.iter().zip(&packed.contents) {
             let hash = match (content, piece.treatment) {
                 (Err(_), _) => continue,
-                (Ok(Content::Data(hash)), _) => Some(*hash),
+                (Ok(Content::Data(hash) | Content::Patch { hash, .. }), _) => Some(*hash),
                 (Ok(Content::Same), Treatment::Compare(hash)) => Some(hash),
                 (Ok(_), _) => None,
             };
@@ -157,12 +139,20 @@ impl FrameJob {
         are_all_cleared
     }
 
-    async fn pack_and_pass_on(mut self) {
+    fn pass_on(mut self, packed: Arc<Packed>) {
         if let Some(onward) = self.onward.upgrade() {
-            self.packed = Some(self.pack().await);
+            self.packed = Some(packed);
             self.queued_at = Instant::now();
             // A job that does not fit is dropped, which has its frame planned again.
             let _ = onward.push(self);
+        }
+    }
+
+    async fn pack_and_pass_on(self) {
+        if self.onward.strong_count() > 0
+            && let Some((job, packed)) = self.pack().await
+        {
+            job.pass_on(packed);
         }
     }
 }

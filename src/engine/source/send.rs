@@ -70,13 +70,16 @@ impl StreamSender {
     }
 
     async fn next_frame(&self) -> (FrameJob, Arc<Packed>) {
-        let mut job = self.next_job().await;
-        record(Stage::Queue, job.queued_at.elapsed());
-        let packed = match job.packed.take() {
-            Some(packed) => packed,
-            None => job.pack().await,
-        };
-        (job, packed)
+        loop {
+            let mut job = self.next_job().await;
+            record(Stage::Queue, job.queued_at.elapsed());
+            if let Some(packed) = job.packed.take() {
+                return (job, packed);
+            }
+            if let Some(frame) = job.pack().await {
+                return frame;
+            }
+        }
     }
 
     async fn send_packed(&self, link: &Link) -> io::Result<Infallible> {

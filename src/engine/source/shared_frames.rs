@@ -31,7 +31,8 @@ struct PieceKey {
 impl PieceKey {
     fn of(piece: &OriginPiece) -> Option<Self> {
         let Sharing::Recent(origin) = piece.origin.sharing() else { return None };
-        Some(Self { origin, range: piece.range.clone(), treatment: piece.treatment })
+        // A patch suits only one sink's base.
+        piece.base.is_none().then(|| Self { origin, range: piece.range.clone(), treatment: piece.treatment })
     }
 }
 

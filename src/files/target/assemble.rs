@@ -5,8 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rangemap::RangeSet;
+
+use super::base::BaseFile;
 use super::destination::{Destination, InheritanceCache};
-use super::prepare::sight_old;
+use super::in_place::{InPlacePatch, plan_in_place};
+use super::prepare::{OldSighting, sight_old};
 use super::state::{Basis, FileAttempt, OPERATIONS_PER_RUN};
 use crate::io::parallel;
 use crate::store::attributes::{self, Inheritance, Shortfalls};
@@ -22,9 +26,11 @@ pub enum Assembly {
     /// What is at the path changed while the bytes travelled.
     Redo,
     /// The old file has the right bytes already.
-    Adopt(File),
+    Adopt(Arc<File>),
     /// The old file is a prefix, and the staged one has the rest.
     Extend,
+    /// The old file gets a few ranges of the staged one.
+    Patch(InPlacePatch),
     /// The staged file is whole and synced, and can take the old one's place.
     Replace(Replacement),
 }
@@ -75,7 +81,12 @@ fn assemble_run(destination: &Destination, run: &[Arc<FileAttempt>]) -> (Assembl
         let basis = match incoming.basis() {
             Some(basis) => basis,
             // An eager file came unasked, so nobody has looked at its path yet.
-            None if offer.is_eager => sight_old(destination, &mut destination.tree.lookups(), incoming, offer)?.basis,
+            None if offer.is_eager => {
+                let OldSighting { basis, file, .. } =
+                    sight_old(destination, &mut destination.tree.lookups(), incoming, offer)?;
+                file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));
+                basis
+            }
             None => return Ok(None),
         };
         let assembly = assemble(destination, &mut inheritance, incoming, offer, basis)?;
@@ -96,19 +107,43 @@ fn assemble(
     Basis { old, size }: Basis,
 ) -> Result<Assembly> {
     let path = &incoming.offer.op.path;
+    // A batch that stops short is assembled again, so nothing here may be used up.
+    let mut reused = incoming.state.progress.lock().reused.clone();
+    let base = incoming.state.base.get();
+    if incoming.state.progress.lock().has_misfit || (!reused.is_empty() && !base.is_some_and(BaseFile::is_unchanged)) {
+        return Ok(Assembly::Redo);
+    }
+    if let Some(label) = offer.changes_since() {
+        let is_long_enough = |old: &Stat| reused.last().is_none_or(|last| last.end <= old.size);
+        match old.filter(is_long_enough) {
+            Some(old) if destination.guard.may_change(&incoming.offer.op, &old, Some(label))? => {}
+            _ => return Ok(Assembly::Redo),
+        }
+    }
+    if let Some(twin) = base.filter(|base| base.is_twin) {
+        take_over(destination, incoming, &twin.file, std::mem::take(&mut reused), size)?;
+    }
     let mut old_is_prefix = false;
     if let Some(old) = old.filter(|old| old.kind == Kind::File) {
-        match destination.open_old(path) {
-            Ok(Some((old_file, now))) if now == old => match use_old_file(destination, incoming, old_file, &old, size)?
+        let opened = match base.filter(|base| !base.is_twin) {
+            Some(base) => Ok(Some((base.file.clone(), stat_of(&base.file).doing("look at", path)?))),
+            None => destination.open_old(path).map(|opened| opened.map(|(file, stat)| (Arc::new(file), stat))),
+        };
+        match opened {
+            Ok(Some((file, now))) if now == old => match use_old_file(destination, incoming, file, &old, reused, size)?
             {
                 OldFile::Stays(assembly) => return Ok(assembly),
                 OldFile::Goes { is_prefix } => old_is_prefix = is_prefix,
             },
-            // A file that we may not read can still be replaced, if none of it is needed.
-            Ok(None) if incoming.state.progress.lock().reused.is_empty() => {}
+            // A file that we may not read can still be replaced, because none of it is needed.
+            Ok(None) => {}
             Err(error) if !error.is_absence() => return Err(error),
             _ => return Ok(Assembly::Redo),
         }
+    }
+    // Bytes that were copied while the base changed may be of two versions.
+    if base.is_some_and(|base| base.is_twin && !base.is_unchanged()) {
+        return Ok(Assembly::Redo);
     }
     let staged = incoming.stage(destination)?;
     if offer.sparse {
@@ -143,13 +178,12 @@ fn is_ours_to_change(file: &Stat) -> bool {
 fn use_old_file(
     destination: &Destination,
     incoming: &FileAttempt,
-    old_file: File,
+    old_file: Arc<File>,
     old: &Stat,
+    reused: RangeSet<u64>,
     size: u64,
 ) -> Result<OldFile> {
     let path = &incoming.offer.op.path;
-    // A batch that stops short is assembled again, so nothing here may be used up.
-    let reused = incoming.state.progress.lock().reused.clone();
     if old.size == size && reused.gaps(&(0..size)).next().is_none() {
         return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
     }
@@ -164,11 +198,28 @@ fn use_old_file(
     if may_extend && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
         return Ok(OldFile::Stays(Assembly::Extend));
     }
+    if let Some(patch) = plan_in_place(destination, incoming, &staged.file, old, &reused, size)? {
+        return Ok(OldFile::Stays(Assembly::Patch(patch)));
+    }
+    take_over(destination, incoming, &old_file, reused, size)?;
+    Ok(OldFile::Goes { is_prefix })
+}
+
+/// Puts the ranges that were left to the base into the staged file.
+fn take_over(
+    destination: &Destination,
+    incoming: &FileAttempt,
+    base: &File,
+    reused: RangeSet<u64>,
+    size: u64,
+) -> Result<()> {
+    let path = &incoming.offer.op.path;
+    let staged = incoming.stage(destination)?;
+    staged.file.set_len(size).doing("stage", path)?;
     if staged.resumed {
         for range in reused.iter() {
             staged.clear(range.clone()).inspect_err(|_| incoming.discard()).doing("patch", path)?;
         }
     }
-    patch(&old_file, staged, reused.into_iter()).doing("patch", path)?;
-    Ok(OldFile::Goes { is_prefix })
+    patch(base, staged, reused.into_iter()).doing("patch", path)
 }

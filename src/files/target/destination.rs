@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use super::twins::Twins;
 use crate::store::attributes::Inheritance;
 use crate::store::{Doing, Error, Result, Spelling, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
@@ -32,6 +33,21 @@ pub trait Guard: Send + Sync {
     /// Whether a file of the right size is known to be the offered one without reading it.
     fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool>;
 
+    /// Whether the source may learn the marks of `twin` while it sends the file at `path`.
+    fn may_compare(&self, _path: &RelPath, _twin: &RelPath) -> bool {
+        true
+    }
+
+    /// Whether a file that the source has moved arrives as a new one, so that its twin may be anywhere.
+    fn seeks_moved_files(&self) -> bool {
+        false
+    }
+
+    /// Whether the operation may write into the file that was `found`. With a label, the file must have those bytes.
+    fn may_change(&self, _op: &Op, _found: &Stat, _label: Option<u64>) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether a file that has only grown gets its new tail in place, so that its readers keep following it.
     fn extends_in_place(&self) -> bool {
         false
@@ -47,6 +63,7 @@ pub struct Destination {
     pub tree: Tree,
     pub staging: StagingAreas,
     pub spelling: Spelling,
+    pub twins: Twins,
     pub guard: Arc<dyn Guard>,
     pub log: Arc<TransferLog>,
     /// The source's name, for the log.

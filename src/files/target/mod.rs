@@ -4,16 +4,23 @@
 //! `replication/subordinate/replica/` has a replica's, and `copy/directory.rs` a plain directory's.
 
 mod assemble;
+mod base;
 mod batch;
 mod destination;
+mod expand;
+mod in_place;
 mod prepare;
 mod publisher;
 mod state;
+mod survey;
 mod tree_target;
+mod twins;
 mod write;
 
 pub use assemble::Assembly;
 pub use destination::{Destination, Guard};
+pub use in_place::InPlacePatch;
 pub use publisher::{Applied, Obstacle, Publisher, StaleJournal, require_moved};
 pub use state::FileAttempt;
 pub use tree_target::{Ready, TreeRules, TreeTarget};
+pub use twins::{Twins, sketch_of};

@@ -1,21 +1,16 @@
 //! Answers the offer of a whole file: what is here already, and where the rest will go.
 
-use std::fs::File;
-use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
+use super::base::BaseFile;
 use super::destination::Destination;
 use super::state::{Basis, FileAttempt, FileState, OPERATIONS_PER_RUN};
+use super::survey::Survey;
 use crate::engine::target::Wants;
-use crate::io::{Buffer, parallel};
-use crate::store::content::{chunk_end, next_data, read};
-use crate::store::{Doing, Lookups, Result, Stager};
-use crate::wire::control::{Action, FileOffer, Span, Want};
-use crate::wire::{CHUNK_BYTES, Hash, Kind, hash};
-
-/// Few enough that the source starts comparing while the sink is still hashing.
-const SPANS_PER_MESSAGE: usize = 32;
+use crate::io::{parallel, sys};
+use crate::store::{Doing, FileSystem, Lookups, Result, Stager, writers};
+use crate::wire::control::{Action, FileOffer, Want};
+use crate::wire::{CHUNK_BYTES, Kind};
 
 /// Small files are answered many at once, and a large one alone with its chunks spread over the cores.
 pub(super) fn prepare(destination: &Destination, batch: &[Arc<FileAttempt>], wants: &mut dyn Wants<FileState>) {
@@ -77,8 +72,7 @@ impl<'a> OfferedFile<'a> {
 pub(super) struct OldSighting {
     pub basis: Basis,
     /// `None` unless a readable file is there.
-    file: Option<File>,
-    size: u64,
+    pub file: Option<BaseFile>,
     /// The file is known to be the offered one, without being read.
     is_current: bool,
 }
@@ -99,7 +93,9 @@ pub(super) fn sight_old(
         && let Some((file, stat)) = destination.open_old(&op.path)?
     {
         old = Some(stat);
-        old_file = Some(file);
+        let is_quiet =
+            offer.is_memorable && FileSystem::of(&file).has_faithful_ctime() && writers::is_quiet(&file, &stat);
+        old_file = Some(BaseFile { file: Arc::new(file), stat, is_twin: false, is_quiet });
         old_size = stat.size;
     }
     // An offer that is replayed must not cut off what later appends had added.
@@ -112,7 +108,7 @@ pub(super) fn sight_old(
     if is_current {
         incoming.state.progress.lock().reused.extend((size > 0).then_some(0..size));
     }
-    Ok(OldSighting { basis, file: old_file, size: old_size, is_current })
+    Ok(OldSighting { basis, file: old_file, is_current })
 }
 
 /// Answers one thread's run of offers.
@@ -131,23 +127,30 @@ impl<'a> Preparer<'a> {
         if incoming.is_abandoned() {
             return Ok(());
         }
-        let OldSighting { basis, file: old_file, size: old_size, is_current } =
+        let path = &incoming.offer.op.path;
+        let OldSighting { basis, file: old_file, is_current } =
             sight_old(self.destination, &mut self.lookups, incoming, offer)?;
         let Basis { old, size } = basis;
         if is_current {
-            tell(Want { transfer: incoming.offer.transfer, from: size, size, spans: Vec::new(), last: true });
+            old_file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));
+            tell(Want { transfer: incoming.offer.transfer, from: size, size, last: true, ..Want::default() });
             return Ok(());
         }
 
+        let old_size = old_file.as_ref().map_or(0, |old| old.stat.size);
+        let base = BaseFile::choose(self.destination, path, offer, old_file);
+        let base = base.map(|base| incoming.state.base.get_or_init(|| base));
         let mut from = 0;
         if size > CHUNK_BYTES {
             from = stage_partial(self.destination, incoming, offer, basis, old_size)?;
+            let can_clone = base.and(incoming.staged()).is_some_and(|staged| sys::can_clone(&staged.file));
+            incoming.state.progress.lock().spares_pages =
+                can_clone || offer.tracked.is_some_and(|tracked| tracked.is_in_place);
         } else if old.is_none() {
             incoming.stage_with(self.destination, &mut self.stager)?;
         }
         let partial = incoming.staged().filter(|staged| staged.resumed).map(|staged| &*staged.file);
-        let survey = Survey { old: old_file.as_ref(), old_size: old_size.min(size), partial, size, offset: from };
-        survey.report(incoming, tell).doing("read", &incoming.offer.op.path)
+        Survey { base, partial, size, offset: from }.report(incoming, tell).doing("read", path)
     }
 }
 
@@ -175,85 +178,4 @@ fn stage_partial(
         reserved.doing("reserve space for", path)?;
     }
     Ok(from)
-}
-
-/// Hashes what the sink has of a file, preferring what an earlier transfer staged to the old file.
-struct Survey<'a> {
-    old: Option<&'a File>,
-    old_size: u64,
-    partial: Option<&'a File>,
-    size: u64,
-    offset: u64,
-}
-
-/// A span that has yet to be hashed.
-struct SurveyedRange<'a> {
-    range: Range<u64>,
-    /// `None` if neither file has data there.
-    file: Option<&'a File>,
-    is_in_old: bool,
-}
-
-impl SurveyedRange<'_> {
-    /// What cannot be read is as good as not there.
-    fn hash(&self) -> Option<Hash> {
-        read(self.file?, self.range.clone(), &mut Buffer::take()).ok().map(hash)
-    }
-}
-
-impl<'a> Survey<'a> {
-    /// Tells the source what is here, in order and a few spans at a time.
-    fn report(mut self, incoming: &FileAttempt, tell: &mut dyn FnMut(Want)) -> io::Result<()> {
-        let whole = Want {
-            transfer: incoming.offer.transfer,
-            from: self.offset,
-            size: self.size,
-            spans: Vec::new(),
-            last: true,
-        };
-        let hash_one = |surveyed: io::Result<SurveyedRange<'_>>| {
-            let surveyed = surveyed?;
-            let hash = surveyed.hash();
-            if surveyed.is_in_old && hash.is_some() {
-                incoming.state.progress.lock().hashed_in_old.insert(surveyed.range.clone());
-            }
-            io::Result::Ok(Span { length: surveyed.range.end - surveyed.range.start, hash })
-        };
-        parallel::map(std::iter::from_fn(|| self.next_range().transpose()), hash_one, |hashed| {
-            let mut spans = Vec::new();
-            for span in hashed {
-                spans.push(span?);
-                if spans.len() == SPANS_PER_MESSAGE {
-                    if incoming.is_abandoned() {
-                        return Ok(());
-                    }
-                    tell(Want { spans: std::mem::take(&mut spans), last: false, ..whole });
-                }
-            }
-            tell(Want { spans, ..whole });
-            Ok(())
-        })
-    }
-
-    /// `None` if nothing more is here.
-    fn next_range(&mut self) -> io::Result<Option<SurveyedRange<'a>>> {
-        let start = self.offset;
-        let data_in = |file: Option<&File>, size: u64| match file {
-            Some(file) if start < size => next_data(file, start).map(|data| if data < size { data } else { u64::MAX }),
-            _ => Ok(u64::MAX),
-        };
-        let in_old = data_in(self.old, self.old_size)?;
-        let in_partial = data_in(self.partial, self.size)?;
-        let data = in_old.min(in_partial);
-        if data == u64::MAX {
-            return Ok(None);
-        }
-        // A span never crosses the old file's end, so that a file which only grew matches all of it.
-        let limit = if start < self.old_size { self.old_size } else { self.size };
-        let end = chunk_end(start).min(limit);
-        let is_in_old = in_old < in_partial;
-        let file = if is_in_old { self.old } else { self.partial }.filter(|_| data < end);
-        self.offset = if file.is_some() { end } else { (data - data % CHUNK_BYTES).clamp(end, limit) };
-        Ok(Some(SurveyedRange { range: start..self.offset, file, is_in_old }))
-    }
 }

@@ -6,10 +6,11 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+use super::base::BaseFile;
 use super::destination::Destination;
 use crate::engine::target::Incoming;
 use crate::store::attributes::creation_mode;
-use crate::store::{self, Staged, Stager};
+use crate::store::{self, FileSystem, Staged, Stager};
 use crate::wire::control::Action;
 use crate::wire::{Kind, Stat};
 
@@ -36,10 +37,14 @@ impl Basis {
 
 #[derive(Default)]
 pub(super) struct FileProgress {
-    /// Ranges whose offered hash came from the old file.
-    pub hashed_in_old: RangeSet<u64>,
-    /// Ranges that the old file already has right, and the staged one lacks.
+    /// Ranges whose offered hash came from the base.
+    pub hashed_in_base: RangeSet<u64>,
+    /// Ranges that the base already has right, and the staged file lacks.
     pub reused: RangeSet<u64>,
+    /// The base's pages can be taken over without copying them, so a patch writes only the others.
+    pub spares_pages: bool,
+    /// A patch did not give the bytes that the source had read.
+    pub has_misfit: bool,
     /// The length at the last checkpoint.
     pub checkpointed: u64,
 }
@@ -47,6 +52,7 @@ pub(super) struct FileProgress {
 #[derive(Default)]
 pub struct FileState {
     pub(super) basis: OnceLock<Basis>,
+    pub(super) base: OnceLock<BaseFile>,
     pub(super) staged: OnceLock<store::Result<Staged>>,
     pub(super) progress: Mutex<FileProgress>,
 }
@@ -55,6 +61,15 @@ impl FileAttempt {
     /// `None` until a whole file is prepared.
     pub fn basis(&self) -> Option<Basis> {
         self.state.basis.get().copied()
+    }
+
+    /// Whether the old file cannot have changed unseen since it was compared.
+    pub fn was_old_file_quiet(&self) -> bool {
+        self.state.base.get().is_some_and(|base| base.is_quiet && !base.is_twin)
+    }
+
+    pub fn is_staged_on(&self, is_wanted: fn(FileSystem) -> bool) -> bool {
+        self.staged().is_some_and(|staged| is_wanted(FileSystem::of(&staged.file)))
     }
 
     /// Whether zeros among the bytes are holes.

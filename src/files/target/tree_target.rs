@@ -18,6 +18,7 @@ use crate::store::{Error, Result, Unsynced, Walk};
 use crate::telemetry::TransferFigures;
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, Halt, Lane, Op};
+use crate::wire::delta::Wish;
 use crate::wire::{RelPath, Violation};
 
 /// An operation whose turn has come.
@@ -74,13 +75,10 @@ pub trait TreeRules: Send + Sync + 'static {
     /// Tells this host's user of something that fell short, or returns true to have the source's user told.
     fn warn(&self, notice: &str) -> bool;
 
-    fn merge(_earlier: &mut Self::Notes, _later: Self::Notes) {}
+    fn merge(earlier: &mut Self::Notes, later: Self::Notes);
 
     /// Makes published operations durable.
-    fn sync(&self, destination: &Destination, _lane: Lane, files: Unsynced, _notes: Self::Notes) -> Result<()> {
-        destination.staging.tidy();
-        files.sync().map_err(Error::generalised)
-    }
+    fn sync(&self, destination: &Destination, lane: Lane, files: Unsynced, notes: Self::Notes) -> Result<()>;
 
     /// Hears of published operations that will never be synced.
     fn abandon(&self, _notes: Self::Notes) {}
@@ -204,6 +202,10 @@ impl<R: TreeRules> Target for TreeTarget<R> {
 
     fn prepare(&self, batch: &[Arc<FileAttempt>], wants: &mut dyn Wants<FileState>) {
         prepare::prepare(&self.destination, batch, wants);
+    }
+
+    fn outline(incoming: &Arc<FileAttempt>, wish: &Wish) -> Vec<u8> {
+        incoming.state.base.get().map(|base| base.outline(wish)).unwrap_or_default()
     }
 
     async fn write(self: &Arc<Self>, frame: ReceivedFrame<FileState>) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::destination::Destination;
+use super::expand::expand;
 use super::state::{FileAttempt, FileState};
 use crate::engine::target::{Delivery, ReceivedFrame};
 use crate::io::file::{FileSlice, write_at};
@@ -79,7 +80,9 @@ fn plan_writes<'a>(deliveries: &'a [Delivery<FileState>], raw: &Buffer) -> Vec<S
     for Delivery { incoming, extent, place } in deliveries {
         if extent.content == Content::Same {
             let mut progress = incoming.state.progress.lock();
-            if progress.hashed_in_old.contains(&extent.range.start) {
+            let is_only_changes =
+                matches!(&incoming.offer.op.action, Action::File(offer) if offer.changes_since().is_some());
+            if is_only_changes || progress.hashed_in_base.contains(&extent.range.start) {
                 progress.reused.insert(extent.range.clone());
             }
         }
@@ -104,7 +107,10 @@ fn plan_writes<'a>(deliveries: &'a [Delivery<FileState>], raw: &Buffer) -> Vec<S
     writes
 }
 
-pub(super) async fn write(destination: &Arc<Destination>, frame: ReceivedFrame<FileState>) {
+pub(super) async fn write(destination: &Arc<Destination>, mut frame: ReceivedFrame<FileState>) {
+    if frame.deliveries.iter().any(|delivery| matches!(delivery.extent.content, Content::Patch { .. })) {
+        frame = blocking(move || expand(frame)).await;
+    }
     make_ready(destination, &frame.deliveries).await;
     let writes = plan_writes(&frame.deliveries, &frame.buffer);
     let slices = writes.iter().map(|write| write.direct().unwrap_or_else(|| write.slice.clone()));
@@ -142,8 +148,9 @@ pub(super) fn checkpoint(incoming: &Arc<FileAttempt>, complete_below: u64) {
     }
     // No other starts until this one is done.
     progress.checkpointed = u64::MAX;
-    // Bytes that the old file has are not in the staged one.
-    let version = (offer.version != 0 && basis.old.is_none()).then_some(offer.version);
+    // Bytes that the base has are not in the staged file.
+    let is_all_staged = basis.old.is_none() && incoming.state.base.get().is_none() && !progress.has_misfit;
+    let version = (offer.version != 0 && is_all_staged).then_some(offer.version);
     let incoming = incoming.clone();
     drop(blocking(move || match incoming.staged().map(|staged| staged.checkpoint(version, complete_below)) {
         Some(Err(error)) if error.raw_os_error() == Some(libc::EIO) => {

@@ -149,7 +149,13 @@ impl Settler<'_> {
                 [Comparison::Equal { .. }] if was_quiet => cleared.push((file.replica_path.clone(), file.replica_stat)),
                 // A file that may change without a trace stays in doubt, so that each `pts wait` reads it again.
                 [Comparison::Equal { .. }] => {}
-                _ => differing.push(file.node),
+                _ => {
+                    // The pages that the master remembers cannot be trusted if the file has not changed since.
+                    if was_quiet {
+                        self.peer.pages.forget(file.node.id);
+                    }
+                    differing.push(file.node);
+                }
             }
         }
         if !cleared.is_empty() {

@@ -16,7 +16,7 @@ use crate::files::target::Destination;
 use crate::replication::requests::{
     Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
 };
-use crate::store::{Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
+use crate::store::{Lookups, Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
 use crate::wire::request::{Answer, Call, route};
 use crate::wire::{Attributes, Digest, Kind, RelPath, Stat};
 
@@ -142,9 +142,9 @@ impl Answers {
     fn audit(&self, top: &RelPath) -> Result<()> {
         let tree = &self.destination.tree;
         let ledger = &self.replica.ledger;
-        let is_damaged = |path: &RelPath, record: &Record| {
+        let is_damaged = |lookups: &mut Lookups<'_>, path: &RelPath, record: &Record| {
             record.trust.is_current()
-                && !tree.stat(path).is_ok_and(|found| found.is_some_and(|found| record.describes(&found)))
+                && !lookups.stat(path).is_ok_and(|found| found.is_some_and(|found| record.describes(&found)))
         };
         let mut after = None;
         while let mut records = ledger.records(top, after.as_ref())?
@@ -154,12 +154,14 @@ impl Answers {
             after = Some(last.clone());
             let mut dirs = records.iter().filter(|(_, record)| record.stat.is_some_and(|stat| stat.kind == Kind::Dir));
             dirs.try_for_each(|(path, _)| self.look_for_mount(path))?;
-            records.retain(|(path, record)| is_damaged(path, record));
+            let mut lookups = tree.lookups();
+            records.retain(|(path, record)| is_damaged(&mut lookups, path, record));
             if !records.is_empty() {
                 // Some of those may only have been caught in the middle of being published.
                 let at_rest = ledger.publishing.write();
                 records.retain(|(path, record)| {
-                    ledger.get(path).is_ok_and(|now| now == Some(*record)) && is_damaged(path, record)
+                    ledger.get(path).is_ok_and(|now| now == Some(*record))
+                        && is_damaged(&mut tree.lookups(), path, record)
                 });
                 drop(at_rest);
                 ledger.set_trust(&records, Trust::Stale)?;

@@ -27,7 +27,7 @@ use crate::engine::{Receivers, window_for};
 use crate::files::target::{Destination, TreeTarget};
 use crate::io::blocking;
 use crate::link::{Caller, GREETING_PATIENCE, HEARTBEAT};
-use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, StagingAreas, Tree};
+use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, Staging, StagingAreas, Tree, redo};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Halt, Lane, ToSource};
 use crate::wire::hello::{MAX_GREETING_BYTES, Node, Token};
@@ -96,6 +96,7 @@ fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tr
         );
     }
     ledger.recover(&tree).context("cannot write its ledger")?;
+    ledger.finish_patches(&tree, staging.top()?)?;
     Ok((tree, staging, Replica::new(ledger, volumes).into()))
 }
 
@@ -145,6 +146,31 @@ impl Subordinate {
             None => Arc::new(blocking(move || Ledger::open(&path)).await?),
         };
         Ok(open.insert(ledger).clone())
+    }
+
+    /// Finishes the patches that a crash cut short. Call it at the start in either role, because a master may have
+    /// been a subordinate then.
+    pub async fn finish_patches(&self, tree: Tree) -> Result<()> {
+        if !redo::is_unfinished(&tree) {
+            return Ok(());
+        }
+        let ledger = self.ledger().await?;
+        let home = self.home.clone();
+        blocking(move || {
+            // A file on a volume that is not mounted would be taken for gone.
+            open_volumes(&home, tree.location())?;
+            ledger.finish_patches(&tree, &Staging::open(&tree, Owner::Replication)?)
+        })
+        .await
+    }
+
+    /// The files here that are not known to be consistent.
+    pub async fn torn_files(&self) -> Result<Vec<RelPath>> {
+        if !self.has_followed() {
+            return Ok(Vec::new());
+        }
+        let ledger = self.ledger().await?;
+        blocking(move || ledger.torn_files()).await
     }
 
     /// Whether the open session's master is still speaking. A master calls again only after it has
@@ -224,6 +250,7 @@ impl Subordinate {
             tree,
             staging,
             spelling: Spelling::default(),
+            twins: Default::default(),
             guard: replica.clone(),
             log: self.log.clone(),
             peer: printable(&caller.name),

@@ -1,6 +1,6 @@
 //! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule. Touches nothing.
 //!
-//! Format 2 differs from format 1 only in having two more kinds of trust.
+//! Format 2 differs from format 1 only in having three more kinds of trust.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ enum TrustV2 {
     Stale,
     Doomed,
     Spent,
+    Torn,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +43,7 @@ pub fn encode(&Record { lineage, as_of, version, stat, trust }: &Record) -> Vec<
         Trust::Stale => TrustV2::Stale,
         Trust::Doomed => TrustV2::Doomed,
         Trust::Spent => TrustV2::Spent,
+        Trust::Torn => TrustV2::Torn,
     };
     stored::encode(&RecordV2 { lineage, as_of, version, stat: stat.map(Into::into), trust })
 }
@@ -54,6 +56,7 @@ pub fn decode(bytes: &[u8]) -> Result<Record> {
         TrustV2::Stale => Trust::Stale,
         TrustV2::Doomed => Trust::Doomed,
         TrustV2::Spent => Trust::Spent,
+        TrustV2::Torn => Trust::Torn,
     };
     Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust })
 }

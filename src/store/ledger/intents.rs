@@ -29,10 +29,23 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 10_000_000;
 /// How to recognise the file after the change. Signs are stored, so variants are only ever added.
 #[derive(Clone, Serialize, Deserialize)]
 enum Sign {
-    Placed { inode: u64, size: u64, mtime: TimeV1 },
-    ChangedInPlace { inode: u64, old_size: u64, new_size: u64, began: TimeV1 },
+    Placed {
+        inode: u64,
+        size: u64,
+        mtime: TimeV1,
+    },
+    ChangedInPlace {
+        inode: u64,
+        old_size: u64,
+        new_size: u64,
+        began: TimeV1,
+    },
     Dir,
-    Link { target_bytes: u64 },
+    Link {
+        target_bytes: u64,
+    },
+    /// Whatever is at the path may be torn from now on.
+    Tear,
 }
 
 /// One change that is about to be made.
@@ -53,6 +66,14 @@ impl IntentRecord {
     pub fn place(path: &RelPath, lineage: u64, as_of: u64, stat: &Stat) -> Self {
         let sign = Sign::Placed { inode: stat.inode, size: stat.size, mtime: stat.meta.mtime.into() };
         Self::new(path, lineage, as_of, sign)
+    }
+
+    pub fn tear(path: &RelPath) -> Self {
+        Self::new(path, 0, 0, Sign::Tear)
+    }
+
+    pub(super) fn is_torn(&self) -> bool {
+        matches!(self.sign, Sign::Tear)
     }
 
     /// The file that looks like `stat` is about to get new attributes, and to grow to `new_size`.
@@ -77,6 +98,7 @@ impl IntentRecord {
     /// Whether `found` is the result of this change, and not of something that a person did since.
     pub(super) fn explains(&self, found: &Stat) -> bool {
         match self.sign {
+            Sign::Tear => false,
             Sign::Placed { inode, size, mtime } => {
                 found.inode == inode && found.size == size && found.meta.mtime == mtime.into()
             }
@@ -166,6 +188,10 @@ impl IntentLog {
         self.end += bytes.len() as u64;
         self.uncommitted.push_back(UncommittedNote { lane, number, bytes });
         Ok(number)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
     }
 
     pub fn start_write_back(&self) {

@@ -8,7 +8,7 @@ mod format;
 mod intents;
 mod record;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
@@ -20,6 +20,8 @@ pub use intents::IntentRecord;
 pub use record::{Record, Trust};
 
 use super::database::{self, NUMBERS, number, page};
+use super::redo;
+use super::staging::Staging;
 use super::tree::Tree;
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
@@ -96,13 +98,11 @@ impl<'a> RecordTables<'a> {
     ) -> Result<()> {
         let mut after = None;
         loop {
-            let mut paths = page(&self.records, top, after.as_ref(), PAGE_RECORDS)?;
-            for path in &paths {
-                if let Some(record) = read_record(&self.records, path)? {
-                    visit(self, path, record)?;
-                }
+            let mut records = page(&self.records, top, after.as_ref(), PAGE_RECORDS, format::decode)?;
+            for (path, record) in &records {
+                visit(self, path, *record)?;
             }
-            after = paths.pop();
+            after = records.pop().map(|(path, _)| path);
             if after.is_none() {
                 return Ok(());
             }
@@ -112,11 +112,17 @@ impl<'a> RecordTables<'a> {
     /// Records the file that an intent explains, as one that must be compared again.
     fn claim(&mut self, tree: &Tree, intent: &IntentRecord) -> Result<()> {
         let path = intent.path()?;
+        if intent.is_torn() {
+            let earlier = read_record(&self.records, &path)?.unwrap_or(Record::missing(0));
+            return self.set(&path, Some(&Record { trust: Trust::Torn, ..earlier }));
+        }
         let Some(found) = tree.stat(&path).ok().flatten().filter(|found| intent.explains(found)) else { return Ok(()) };
-        if read_record(&self.records, &path)?.is_some_and(|record| record.describes(&found)) {
+        let earlier = read_record(&self.records, &path)?;
+        if earlier.is_some_and(|record| record.describes(&found)) {
             return Ok(());
         }
-        self.set(&path, Some(&Record { as_of: intent.as_of, stat: Some(found), ..Record::missing(intent.lineage) }))
+        let was_torn = earlier.is_some_and(|record| record.trust == Trust::Torn);
+        self.set(&path, Some(&Record::claimed(intent.lineage, intent.as_of, found, was_torn)))
     }
 
     fn move_tree(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
@@ -174,9 +180,37 @@ impl Ledger {
         Ok(log.restart(committed[Lane::Ordered].max(committed[Lane::Urgent]))?)
     }
 
+    /// Finishes the patches in place that a crash or a fault cut short, and takes their files back.
+    pub fn finish_patches(&self, tree: &Tree, staging: &Staging) -> Result<()> {
+        redo::recover(tree, staging, |path, redo| {
+            let record = tree.stat(path)?.map(|found| Record::claimed(redo.lineage, redo.as_of, found, redo.is_torn));
+            self.write(|tables, _| tables.set(path, record.as_ref()))
+        })
+    }
+
+    /// The files that are torn, as far as the first so many doubts show.
+    pub fn torn_files(&self) -> Result<Vec<RelPath>> {
+        const MOST_DOUBTS: usize = 100_000;
+        let pending = self.pending.lock().clone();
+        let committed = self.doubts(&RelPath::ROOT, None, MOST_DOUBTS)?;
+        let records =
+            committed.into_iter().chain(pending.into_iter().filter_map(|(path, record)| Some((path, record?))));
+        // After a crash, some are known only to the intents until the next session.
+        let committed = lane_numbers(&self.database.begin_read()?.open_table(NUMBERS)?, LAST_INTENTS)?;
+        let intents = self.intents.lock().read(committed)?;
+        let intended = intents.iter().filter(|intent| intent.is_torn()).filter_map(|intent| intent.path().ok());
+        let torn: BTreeSet<_> =
+            records.filter(|(_, record)| record.trust == Trust::Torn).map(|(path, _)| path).chain(intended).collect();
+        Ok(torn.into_iter().collect())
+    }
+
     /// Notes changes that are about to be made, and returns the number of the note.
     pub fn intend(&self, lane: Lane, intents: Vec<IntentRecord>) -> std::io::Result<u64> {
         self.intents.lock().append(lane, intents)
+    }
+
+    pub fn sync_intents(&self) -> std::io::Result<()> {
+        self.intents.lock().sync()
     }
 
     /// Starts writing the log to disk. Call it before the changes are synced, so that their intents arrive no later.
@@ -256,26 +290,16 @@ impl Ledger {
 
     /// The next committed records at or under `top`.
     pub fn records(&self, top: &RelPath, after: Option<&RelPath>) -> Result<Vec<(RelPath, Record)>> {
-        self.list(RECORDS, top, after, PAGE_RECORDS)
+        page(&self.database.begin_read()?.open_table(RECORDS)?, top, after, PAGE_RECORDS, format::decode)
     }
 
     /// Works like `records`, for those that the master must settle.
     pub fn doubts(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, Record)>> {
-        self.list(DOUBTS, top, after, most)
-    }
-
-    fn list<V: redb::Value + 'static>(
-        &self,
-        keys: TableDefinition<'_, &'static [u8], V>,
-        top: &RelPath,
-        after: Option<&RelPath>,
-        most: usize,
-    ) -> Result<Vec<(RelPath, Record)>> {
         let transaction = self.database.begin_read()?;
         let records = transaction.open_table(RECORDS)?;
-        let paths = page(&transaction.open_table(keys)?, top, after, most)?;
+        let paths = page(&transaction.open_table(DOUBTS)?, top, after, most, |()| Ok(()))?;
         let mut listed = Vec::new();
-        for path in paths {
+        for (path, ()) in paths {
             if let Some(record) = read_record(&records, &path)? {
                 listed.push((path, record));
             }

@@ -15,6 +15,8 @@ pub enum Trust {
     Doomed,
     /// The master no longer has this file. If it is a journal, it goes when its database next arrives.
     Spent,
+    /// The file was being written when it was sent, and may not be consistent. It may have missed a change since.
+    Torn,
 }
 
 impl Trust {
@@ -34,7 +36,7 @@ pub struct Record {
     pub lineage: u64,
     /// The position in the master's journal whose loss would leave the master ignorant of these bytes.
     pub as_of: u64,
-    /// The version token of the master's file, or 0 if it has none.
+    /// The version token of the master's file, or else the label that the master gave these bytes, or 0.
     pub version: u64,
     /// How the file looked when we last wrote it.
     pub stat: Option<Stat>,
@@ -45,6 +47,16 @@ impl Record {
     /// The record of a file that should be here, but that we did not write.
     pub fn missing(lineage: u64) -> Self {
         Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale }
+    }
+
+    /// The record of a file that we wrote just before a crash, and that must be sent again.
+    pub(super) fn claimed(lineage: u64, as_of: u64, found: Stat, is_torn: bool) -> Self {
+        Self { lineage, as_of, version: 0, stat: Some(found), trust: if is_torn { Trust::Torn } else { Trust::Stale } }
+    }
+
+    /// The same record once the file has missed a change. A torn file is sent again anyway, and must stay known as torn.
+    pub fn doubted(self) -> Self {
+        Self { trust: if self.trust == Trust::Torn { Trust::Torn } else { Trust::Stale }, ..self }
     }
 
     /// Whether the file still looks as we left it.

@@ -169,6 +169,11 @@ impl Trace {
         trace
     }
 
+    /// For a process that is dying. strace may wait for ever if it is asked to detach from one.
+    pub fn kill(mut self) {
+        let _ = self.strace.kill();
+    }
+
     pub fn finish(self) -> String {
         let output = self.output.clone();
         drop(self);

@@ -7,6 +7,7 @@ pub mod host;
 pub mod mounts;
 mod node;
 pub mod pool;
+pub mod postgres;
 pub mod proxy;
 pub mod sshd;
 pub mod trees;
@@ -18,6 +19,8 @@ pub use node::{Node, Outcome, Pair, fresh_address};
 
 pub const BACKENDS: [&str; 2] = ["io_uring", "epoll"];
 pub const MIB: usize = 1 << 20;
+/// The most that one changed byte costs: on a fast link, a block of 64 KiB and its patch.
+pub const EDIT_BYTES: usize = (64 << 10) + 100;
 /// Only ever reached by a failing test.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 

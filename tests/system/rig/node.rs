@@ -150,7 +150,7 @@ impl Node {
 
     pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.programs.join(program));
-        command.env("PTS_HOME", &self.home).args(arguments);
+        command.env("PTS_HOME", &self.home).env("XDG_CACHE_HOME", self.scratch().join("cache")).args(arguments);
         // A copy takes no parameters from the home.
         let is_copy = program == "pts" && arguments.first() == Some(&"copy");
         let has_its_own_say = arguments.iter().any(|word| *word == "--" || word.contains("IO_BACKEND="));

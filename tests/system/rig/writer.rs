@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 const INTERPRETER: &str = "
-import fcntl, mmap, os, signal, sys
+import fcntl, mmap, os, signal, sqlite3, sys
 signal.signal(signal.SIGIO, signal.SIG_IGN)
 path = sys.argv[1]
 for line in sys.stdin:
@@ -45,6 +45,18 @@ impl Writer {
             path,
             &format!("{create}; fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK); os.write(fd, b'leased')"),
         )
+    }
+
+    /// Opens a SQLite database with a write-ahead log, which is checkpointed often.
+    pub fn database(path: &Path) -> Self {
+        let setup =
+            "pragma journal_mode=wal; pragma wal_autocheckpoint=200; pragma synchronous=off; create table item(row)";
+        Self::start(path, &format!("db = sqlite3.connect(path, isolation_level=None); db.executescript('{setup}')"))
+    }
+
+    /// Each row is one transaction.
+    pub fn commit_rows(&mut self, count: usize) {
+        self.run(&format!("for _ in range({count}): db.execute('insert into item values (randomblob(900))')"));
     }
 
     /// Changes one byte through the mapping.

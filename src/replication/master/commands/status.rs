@@ -1,5 +1,7 @@
 //! The master's part of `pts status`. This module reads the index and the subordinates' state.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -122,6 +124,12 @@ impl Master {
             subordinates.push(status_of(&peer, &index, &mut errors)?);
         }
         Ok((subordinates, errors))
+    }
+
+    /// The files that some subordinate has in a state that is not known to be consistent.
+    pub fn torn_files(&self) -> Vec<RelPath> {
+        let of_peer = |peer: &Arc<PeerHandle>| peer.state.lock().delivery.torn.values().cloned().collect::<Vec<_>>();
+        self.peers().iter().flat_map(of_peer).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Call once a second.

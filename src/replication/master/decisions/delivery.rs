@@ -54,6 +54,8 @@ pub struct DeliveryState {
     pub lacks: HashMap<u64, Lack>,
     /// The errors of this session, by node. They have a list of their own, so that lacks cannot crowd them out.
     pub failures: BTreeMap<u64, FileFailure>,
+    /// The files whose latest version went out torn, by node.
+    pub torn: BTreeMap<u64, RelPath>,
     /// Counts batches of finished operations, so that others can tell whether anything happened.
     pub activity: u64,
     warnings: VecDeque<DeliveryWarning>,
@@ -90,6 +92,15 @@ impl DeliveryState {
         }
         let settles_file =
             !matches!(op.action, Action::Nothing | Action::Expect | Action::Missed | Action::Rename { .. });
+        match &op.action {
+            _ if fault.is_some() => {}
+            Action::File(offer) if offer.is_torn() => _ = self.torn.insert(op.lineage, op.path.clone()),
+            Action::Append { .. } | Action::Nothing | Action::Missed => {}
+            Action::Rename { .. } | Action::Expect => {
+                _ = self.torn.get_mut(&op.lineage).map(|path| path.clone_from(&op.path))
+            }
+            _ => _ = self.torn.remove(&op.lineage),
+        }
         if let Some(cause) = fault {
             self.note_failure(op.lineage, FileFailure { path: op.path.clone(), cause: cause.clone() });
         } else if settles_file {

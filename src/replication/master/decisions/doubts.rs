@@ -19,7 +19,10 @@ const AUDIT_EVERY: Duration = Duration::from_secs(600);
 const LONGEST_REST: Duration = Duration::from_secs(24 * 3600);
 /// A file is not checked again, nor the replica audited, for this many times as long as that took.
 const REST_MULTIPLE: u32 = 200;
-/// A floor on what a background check is taken to cost, so that a log's checks thin out as it grows.
+/// A log that keeps growing is reread when it has doubled, and otherwise at this rate. So its checks cost about as
+/// much as its appends.
+const GROWING_BYTES_PER_SECOND: f64 = 10e3;
+/// A floor on what a background check is taken to cost, so that a file's checks thin out as it grows.
 const ASSUMED_BYTES_PER_SECOND: f64 = 2e9;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -70,13 +73,21 @@ pub struct CheckSchedule {
     /// For each node and remedy that was applied lately, when that may be done again.
     resting: HashMap<(u64, Remedy), Instant>,
     compared: HashMap<u64, ComparedFile>,
+    /// For each file that was compared lately, its size then, and until when its growth alone is no reason to do so again.
+    growing: HashMap<u64, (u64, Instant)>,
     /// The subordinate's activity count when it last had no doubts and nothing to receive.
     settled_at: Option<u64>,
 }
 
 impl CheckSchedule {
     pub fn new(now: Instant) -> Self {
-        Self { next_audit: now, resting: HashMap::new(), compared: HashMap::new(), settled_at: None }
+        Self {
+            next_audit: now,
+            resting: HashMap::new(),
+            compared: HashMap::new(),
+            growing: HashMap::new(),
+            settled_at: None,
+        }
     }
 
     pub fn is_audit_due(&self, now: Instant) -> bool {
@@ -95,14 +106,20 @@ impl CheckSchedule {
         }
         self.resting.retain(|_, until| *until > now);
         self.compared.retain(|_, file| file.until > now);
+        self.growing.retain(|_, (_, until)| *until > now);
         true
     }
 
     /// Returns whether to apply the remedy now. If so, the node rests afterwards.
-    pub fn poll_remedy(&mut self, node: &IndexNode, remedy: Remedy, now: Moment) -> bool {
+    pub fn poll_remedy(&mut self, node: &IndexNode, remedy: Remedy, is_append_only: bool, now: Moment) -> bool {
         let ctime = node.stat.ctime;
         let is_unchanged = self.compared.get(&node.id).is_some_and(|file| file.ctime == ctime);
         if (remedy == Remedy::Compare && is_unchanged) || self.resting.contains_key(&(node.id, remedy)) {
+            return false;
+        }
+        let is_growing = |(size, _): &(u64, Instant)| (size + 1..size.saturating_mul(2)).contains(&node.stat.size);
+        let may_wait = is_append_only || now.age_of(ctime) < WRITTEN_BACK_AFTER;
+        if remedy == Remedy::Compare && may_wait && self.growing.get(&node.id).is_some_and(is_growing) {
             return false;
         }
         let cost = Duration::from_secs_f64(node.stat.size as f64 / ASSUMED_BYTES_PER_SECOND);
@@ -117,6 +134,8 @@ impl CheckSchedule {
             // The checks of a file that stays open thin out, until it is old enough to be proved quiet.
             let until = now.instant + now.age_of(ctime).min(WRITTEN_BACK_AFTER);
             self.compared.insert(node.id, ComparedFile { ctime, until });
+            let rest = Duration::from_secs_f64(node.stat.size as f64 / GROWING_BYTES_PER_SECOND).min(LONGEST_REST);
+            self.growing.insert(node.id, (node.stat.size, now.instant + rest));
         }
         true
     }

@@ -78,8 +78,8 @@ impl ReadIndex for IndexSnapshot {
         Ok(self.names.get(path.as_bytes())?.map(|id| id.value()))
     }
 
-    fn paths_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<RelPath>> {
-        page(&self.names, top, after, most)
+    fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
+        page(&self.names, top, after, most, Ok)
     }
 
     fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>> {
@@ -138,8 +138,8 @@ impl ReadIndex for IndexTransaction<'_> {
         Ok(self.names.get(path.as_bytes())?.map(|id| id.value()))
     }
 
-    fn paths_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<RelPath>> {
-        page(&self.names, top, after, most)
+    fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
+        page(&self.names, top, after, most, Ok)
     }
 
     fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>> {

@@ -55,8 +55,12 @@ fn run_round(settler: Settler<'_>, schedule: &mut CheckSchedule, pace: &Pace<'_>
             broken.insert(node.id);
             peer.state.lock().delivery.note_lack(node.id, now.wall, node.data_bytes(), now.instant);
         }
+        if remedy == Remedy::Compare && peer.pages.is_polled(node.id) {
+            return false;
+        }
+        let is_append_only = master.rules().append_only.matches(node.path.as_path(), false);
         // Every rest counts from the start of the round.
-        schedule.poll_remedy(node, remedy, Moment { instant: started_at, ..now })
+        schedule.poll_remedy(node, remedy, is_append_only, Moment { instant: started_at, ..now })
     };
     // The feeders note each failure for `pts status`.
     let doubts = settler.session.source.ask(&ListDoubts { top: RelPath::ROOT, after: None }).wait()?;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use tokio::sync::{mpsc, watch};
 
-use super::check;
 use super::feed::{self, FeedThread};
 use super::spawn::spawn;
+use super::{check, poll};
 use crate::engine::source::{AskError, Ended, Source};
 use crate::engine::{End, Pipeline, keep_streams, window_for};
 use crate::io::blocking;
@@ -163,8 +163,10 @@ fn start_threads(
             }
         })?;
     }
-    let peer = peer.clone();
-    let session = open.session.clone();
-    spawn("pts-check", master, move |master| check::run(Settler { master, peer: &peer, session: &session }))?;
+    for (name, run) in [("pts-check", check::run as fn(Settler<'_>)), ("pts-poll", poll::run)] {
+        let peer = peer.clone();
+        let session = open.session.clone();
+        spawn(name, master, move |master| run(Settler { master, peer: &peer, session: &session }))?;
+    }
     Ok(open)
 }

@@ -10,8 +10,9 @@ use anyhow::Result;
 use crossbeam::channel::{Receiver, bounded, select, unbounded};
 use rustix::fs::OFlags;
 
+use crate::engine::origin::Origin;
 use crate::engine::source::{AskError, Submission};
-use crate::files::{Coverage, FileOrigin};
+use crate::files::live::Offered;
 use crate::replication::master::clock;
 use crate::replication::master::decisions::Opened;
 use crate::replication::master::decisions::feeder::{DueOperation, Feeder, FeederPort, IndexView, Portion, UnsentFile};
@@ -95,7 +96,7 @@ impl FeedThread {
         let positions = self.peer.positions();
         let index = master.index.read()?;
         let view = IndexView { index: &index, run: master.index.run, is_cold, positions };
-        let batch = self.feeder.poll_batch(view, &mut MasterFiles { master })?;
+        let batch = self.feeder.poll_batch(view, &mut MasterFiles { master, peer: &self.peer })?;
         if self.feeder.changes_hold(&batch) {
             self.peer.update_delivery(|delivery| self.feeder.handle_batch(&batch, delivery, Instant::now()));
         }
@@ -111,6 +112,11 @@ impl FeedThread {
     fn finish(&mut self, master: &Master, finished: &[Finished]) {
         // The log comes first, so that it is complete when `pts wait` returns.
         master.log.write(finished.iter().filter_map(|done| self.log_line(done)));
+        for done in finished {
+            if matches!(done.op.action, Action::Delete | Action::Forget | Action::Withdraw { .. }) {
+                self.peer.pages.forget(done.op.lineage);
+            }
+        }
         let now = clock::now();
         let seen_times = self.peer.update_delivery(|delivery| self.feeder.handle_finished(finished, delivery, now));
         // The other lane may be waiting for this one's position.
@@ -138,24 +144,19 @@ impl FeedThread {
     }
 }
 
-fn submission_of(DueOperation { op, bytes, fault, holds_lane }: DueOperation<FileOrigin>) -> Submission {
-    let mut submission = match bytes {
-        Some(origin) => Submission::with_bytes(op, origin),
-        None => Submission::plain(op),
-    };
-    submission.fault = fault;
-    submission.holds_lane = holds_lane;
-    submission
+fn submission_of(DueOperation { op, bytes, fault, holds_lane }: DueOperation<Arc<dyn Origin>>) -> Submission {
+    Submission { op, origin: bytes, fault, holds_lane }
 }
 
 /// [`FeederPort`] over the real tree and the watcher's thread.
 struct MasterFiles<'a> {
     master: &'a Master,
+    peer: &'a PeerHandle,
 }
 
 impl FeederPort for MasterFiles<'_> {
     type File = File;
-    type Bytes = FileOrigin;
+    type Bytes = Arc<dyn Origin>;
 
     fn open_in_place(&mut self, node: &IndexNode) -> Option<(File, Stat)> {
         let dir = self.master.tree.dir(&node.path.parent()).ok()?;
@@ -187,18 +188,21 @@ impl FeederPort for MasterFiles<'_> {
 
     fn prepare(
         &mut self,
+        node: &IndexNode,
         file: File,
         stat: Stat,
         portion: Portion,
         under_default_acl: bool,
-    ) -> io::Result<(FileOrigin, Action)> {
-        let file = Arc::new(file);
+    ) -> io::Result<Offered> {
+        let tracker = self.peer.tracker(&self.master.tree, node, file, under_default_acl);
         match portion {
-            Portion::Start { most_bytes, at_rest } => {
-                FileOrigin::whole(file, stat, Coverage::FirstBytes(most_bytes), at_rest, under_default_acl)
-            }
-            Portion::Tail { range, sharing } => FileOrigin::tail(file, stat, range, sharing, under_default_acl),
+            Portion::Start { most_bytes, at_rest } => tracker.whole(stat, most_bytes, at_rest),
+            Portion::Tail { range, sharing } => tracker.tail(stat, range, sharing),
         }
+    }
+
+    fn may_overlap(&mut self, node: u64) -> bool {
+        self.peer.pages.may_overlap(node)
     }
 
     fn note_vanished(&mut self, file: UnsentFile) {

@@ -4,6 +4,7 @@
 mod check;
 pub mod dial;
 mod feed;
+mod poll;
 pub mod scrub;
 mod spawn;
 pub mod watch;

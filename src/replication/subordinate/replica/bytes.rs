@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::ledger_batch::{ExtendedFile, LedgerBatch};
-use crate::files::target::{Applied, Assembly, FileAttempt, Obstacle};
-use crate::store::{Doing, Error, IntentRecord, Result, Trust, content, stat_of};
+use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle};
+use crate::store::redo::{self, InPlace};
+use crate::store::{Doing, Error, IntentRecord, Record, Result, Trust, content, stat_of};
 use crate::wire::control::{FileOffer, Offer};
 use crate::wire::{Attributes, Hash, Kind, Stat};
 
@@ -20,7 +21,12 @@ impl LedgerBatch<'_, '_> {
         if basis.is_outdated_by(found) {
             return Ok(Applied::Redo);
         }
+        let obstacle = self.obstacle_for(op, found)?;
+        if offer.is_torn() {
+            self.announce_torn(&incoming.offer)?;
+        }
         let stat = match (assembly, found) {
+            (Assembly::Patch(patch), Some(_)) => self.patch(incoming, offer, patch)?,
             (Assembly::Adopt(file), Some(found)) => {
                 incoming.discard();
                 // The file's name may be no more durable than its bytes.
@@ -37,7 +43,7 @@ impl LedgerBatch<'_, '_> {
                 let loses_nothing = replacement.old_is_prefix
                     && found == basis.old
                     && found.is_some_and(|found| found.kind == Kind::File);
-                let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op, found)? };
+                let obstacle = if loses_nothing { Obstacle::Overwrite } else { obstacle };
                 let carried = self.publisher.replace(incoming, offer, replacement, found, obstacle)?;
                 let Some(stat) = self.publisher.stat_replaced(incoming, carried)? else {
                     return Ok(Applied::Redo);
@@ -46,20 +52,73 @@ impl LedgerBatch<'_, '_> {
             }
             _ => return Ok(Applied::Redo),
         };
-        self.vouch(op, Some(stat), offer.version, if offer.version == 0 { Trust::Unchecked } else { Trust::Sound });
+        let trust = match offer.version {
+            _ if offer.is_torn() => Trust::Torn,
+            0 => Trust::Unchecked,
+            _ => Trust::Sound,
+        };
+        self.vouch(op, Some(stat), offer.label(), trust);
         self.drop_stale_journals(op).map(|()| Applied::Done)
+    }
+
+    /// Lists a file as torn before any reader can see it so, and before a power cut could leave it so.
+    fn announce_torn(&mut self, Offer { lane, op, .. }: &Offer) -> Result<()> {
+        let earlier = self.record(&op.path)?.unwrap_or(Record::missing(op.lineage));
+        if earlier.trust != Trust::Torn {
+            self.ledger.set_pending(&op.path, Some(Record { trust: Trust::Torn, ..earlier }));
+            self.intend(*lane, IntentRecord::tear(&op.path))?;
+            self.ledger.sync_intents().doing("write the ledger for", &op.path).map_err(Error::generalised)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the changed ranges over the file's own.
+    fn patch(
+        &mut self,
+        incoming: &FileAttempt,
+        offer: &FileOffer,
+        InPlacePatch { file, ranges }: InPlacePatch,
+    ) -> Result<Stat> {
+        let Offer { lane, op, .. } = &incoming.offer;
+        let destination = self.publisher.destination;
+        let size = incoming.basis().map_or(offer.size, |basis| basis.size);
+        let patch = InPlace {
+            path: &op.path,
+            file: &file,
+            staged: &incoming.stage(destination)?.file,
+            ranges: &ranges,
+            size,
+            lineage: op.lineage,
+            as_of: op.as_of,
+            is_torn: offer.is_torn(),
+        };
+        // Any fault ends the session, and the next one finishes the patch before it does anything else.
+        let halting = |error: Error| {
+            if error.may_pass() {
+                error
+            } else {
+                Error::new("patch", &op.path, io::Error::new(io::ErrorKind::ResourceBusy, error))
+            }
+        };
+        let patched = redo::patch_in_place(&destination.tree, destination.staging.top()?, &patch, || {
+            let now = stat_of(&file).doing("look at", &op.path)?;
+            self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, &now, size))
+        });
+        patched.map_err(halting)?;
+        incoming.discard();
+        self.publisher.finish_in_place(&op.path, file, &offer.attributes)
     }
 
     /// Takes a file that has the right bytes already.
     fn adopt(
         &mut self,
         Offer { lane, op, .. }: &Offer,
-        file: File,
+        file: Arc<File>,
         found: &Stat,
         attributes: &Attributes,
     ) -> Result<Stat> {
         self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, found.size))?;
-        self.publisher.finish_in_place(&op.path, Arc::new(file), attributes)
+        self.publisher.finish_in_place(&op.path, file, attributes)
     }
 
     /// Adds the staged bytes past the file's end, front to back, so that a reader sees a true prefix.
@@ -79,7 +138,8 @@ impl LedgerBatch<'_, '_> {
         let grown = copied.and_then(|()| if stat_of(&file)?.size < size { file.set_len(size) } else { Ok(()) });
         if grown.is_err() {
             // What did get written is still the master's, to add to or to delete.
-            self.vouch(op, stat_of(&file).ok(), 0, Trust::Stale);
+            let trust = self.record(&op.path)?.map_or(Trust::Stale, |record| record.doubted().trust);
+            self.vouch(op, stat_of(&file).ok(), 0, trust);
         }
         grown.doing("append to", &op.path)?;
         self.publisher.finish_in_place(&op.path, file, attributes)
@@ -98,9 +158,11 @@ impl LedgerBatch<'_, '_> {
             Err(_) => return Ok(Applied::Redo),
             Ok(opened) => opened,
         };
-        let is_current =
-            self.untouched_record(&op.path, op.lineage, &found)?.is_some_and(|record| record.trust.is_current());
-        if !is_current || found.size < range.start || content::guard(&file, range.start).ok() != Some(guard) {
+        let Some(record) = self.untouched_record(&op.path, op.lineage, &found)? else { return Ok(Applied::Redo) };
+        if !(record.trust.is_current() || record.trust == Trust::Torn)
+            || found.size < range.start
+            || content::guard(&file, range.start).ok() != Some(guard)
+        {
             return Ok(Applied::Redo);
         }
         let overlap = range.start..range.end.min(found.size);
@@ -114,9 +176,15 @@ impl LedgerBatch<'_, '_> {
         let stat = if found.size < range.end {
             self.extend(incoming, &found, range.end, attributes)?
         } else {
-            self.adopt(&incoming.offer, file, &found, attributes)?
+            self.adopt(&incoming.offer, Arc::new(file), &found, attributes)?
         };
-        self.vouch(op, Some(stat), 0, Trust::Unchecked);
+        // The label still names the bytes that the master remembers, and no offer of this size has it as a version.
+        self.vouch(
+            op,
+            Some(stat),
+            record.version,
+            if record.trust == Trust::Torn { Trust::Torn } else { Trust::Unchecked },
+        );
         self.drop_stale_journals(op).map(|()| Applied::Done)
     }
 }

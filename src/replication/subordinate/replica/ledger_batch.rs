@@ -104,7 +104,7 @@ impl<'p> LedgerBatch<'_, 'p> {
             }
             _ => Record::missing(op.lineage),
         };
-        self.set(&op.path, Some(Record { trust: Trust::Stale, ..record }));
+        self.set(&op.path, Some(record.doubted()));
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLockReadGuard};
 use super::ledger_batch::{LedgerBatch, LedgerNotes, intend, look_up};
 use crate::files::target::{Applied, Assembly, Destination, FileAttempt, Guard, Publisher, Ready, TreeRules};
 use crate::store::attributes::Inheritance;
-use crate::store::{Doing, Error, IntentRecord, KnownVolumes, Ledger, Result, Tree, Trust, Unsynced};
+use crate::store::{Doing, Error, IntentRecord, KnownVolumes, Ledger, Record, Result, Tree, Trust, Unsynced};
 use crate::wire::control::{Action, FileOffer, Lane, Op};
 use crate::wire::{RelPath, Stat, Violation};
 
@@ -70,6 +70,13 @@ impl Guard for Replica {
             && record.describes(found)
             && record.version == offer.version
             && record.trust == Trust::Sound)
+    }
+
+    fn may_change(&self, op: &Op, found: &Stat, label: Option<u64>) -> Result<bool> {
+        let is_ours = |record: Record| {
+            record.lineage == op.lineage && record.describes(found) && label.is_none_or(|label| label == record.version)
+        };
+        Ok(op.may_replace && look_up(&self.ledger, &op.path)?.is_some_and(is_ours))
     }
 
     fn extends_in_place(&self) -> bool {

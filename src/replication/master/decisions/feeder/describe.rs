@@ -146,15 +146,17 @@ impl<'a, P: FeederPort> Describer<'a, P> {
         };
         let under_default_acl = self.is_under_default_acl(node)?;
         let absent_companions = self.port.absent_journals(&node.path, &file, &stat);
-        let (bytes, action) = match self.port.prepare(file, stat, portion, under_default_acl) {
+        let (bytes, action) = match self.port.prepare(node, file, stat, portion, under_default_acl) {
             Ok(prepared) => prepared,
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 return Ok(due.missed(Some(format!("{} shrank while it was being read", due.path))));
             }
             Err(error) => return Ok(due.unreadable(Error::new("read", due.path, error))),
         };
+        let is_later =
+            matches!(&action, Action::File(offer) if offer.attributes.meta != stat.meta || offer.size_now != stat.size);
         let mut op = Op { absent_companions, ..due.op(action) };
-        if !at_rest {
+        if !at_rest || is_later {
             // The journal does not know these bytes yet, nor, before the first scan, when they came.
             op.as_of = u64::MAX;
             op.may_replace = !self.view.is_cold || self.view.run.has_seen(node);

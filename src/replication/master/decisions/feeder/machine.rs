@@ -2,25 +2,25 @@
 //! This module touches only the view and the port that it is given.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::iter::Peekable;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::describe::{Described, Describer, DueBytes, DueChange};
+use super::merge::{Gathering, MergedEntry, gather_appends, next_merged};
 use super::port::{DueOperation, FeederPort, IndexView};
 use super::translate::Translator;
 use crate::replication::master::decisions::Moment;
 use crate::replication::master::decisions::delivery::{Debt, DeliveryState, FileFailure};
 use crate::replication::master::decisions::hold::{Clearance, Hold, LOOK_EVERY};
-use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntries, JournalEntry, ReadIndex};
+use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntry, ReadIndex};
 use crate::session::Finished;
 use crate::wire::control::{Action, Halt, Lane, Op};
 use crate::wire::{RelPath, Timestamp};
 
 const OPERATIONS_PER_BATCH: usize = 256;
-/// With this many of one file's appends under way, the next waits and gathers more bytes.
-const MOST_APPENDS_IN_FLIGHT: u32 = 16;
+/// With this many of one file's appends or snapshots under way, the next waits and gathers more bytes.
+const MOST_CHANGES_IN_FLIGHT: u32 = 16;
 
 /// Sends a file again. `reply` is handed back with the outcome.
 pub struct Repair<R> {
@@ -69,21 +69,14 @@ pub struct FeedBatch<B> {
     pub operations: Vec<DueOperation<B>>,
     /// The file on the master at which the batch had to stop.
     halt: Option<Halt>,
+    has_more: bool,
 }
 
 impl<B> FeedBatch<B> {
-    /// Whether the batch was cut at its limit, so that another may follow at once.
+    /// Whether the batch was cut short, so that another may follow at once.
     pub fn is_full(&self) -> bool {
-        self.operations.len() >= OPERATIONS_PER_BATCH
+        self.has_more || self.operations.len() >= OPERATIONS_PER_BATCH
     }
-}
-
-/// Neighbouring entries of one node, merged into one.
-struct MergedEntry {
-    /// The position of the last of the entries.
-    position: u64,
-    entry: JournalEntry,
-    debt: Debt,
 }
 
 /// Reads one lane of the journal for one session. `R` is the caller's way to reply to an errand.
@@ -97,6 +90,7 @@ pub struct Feeder<R> {
     /// Entries up to here have been offered.
     cursor: u64,
     translator: Translator,
+    gathering: Gathering,
     outstanding: VecDeque<Outstanding<R>>,
     outstanding_weight: usize,
     /// For each node, how many outstanding operations carry its bytes.
@@ -117,6 +111,7 @@ impl<R> Feeder<R> {
             window,
             cursor: position,
             translator: Translator::default(),
+            gathering: Gathering { appends: VecDeque::new(), through: 0 },
             outstanding: VecDeque::new(),
             outstanding_weight: 0,
             in_flight: HashMap::new(),
@@ -163,7 +158,7 @@ impl<R> Feeder<R> {
     }
 
     pub fn poll_batch<P: FeederPort>(&mut self, view: IndexView<'_>, port: &mut P) -> Result<FeedBatch<P::Bytes>> {
-        let mut batch = FeedBatch { operations: Vec::new(), halt: None };
+        let mut batch = FeedBatch { operations: Vec::new(), halt: None, has_more: false };
         while self.has_room(&batch)
             && let Some(errand) = self.errands.pop_front()
         {
@@ -224,6 +219,16 @@ impl<R> Feeder<R> {
         let view = describer.view;
         let counters = view.index.counters();
         let head = counters.heads[self.lane];
+        let is_behind = head.saturating_sub(self.cursor) > self.window.min(OPERATIONS_PER_BATCH) as u64;
+        if is_behind && self.cursor >= self.gathering.through {
+            let entries = view.index.entries_after(self.lane, self.cursor)?;
+            self.gathering = gather_appends(entries, head, view.positions[self.lane.other()])?;
+        }
+        if !self.gathering.appends.is_empty() {
+            self.offer_gathered(describer, batch)?;
+            batch.has_more = self.gathering.appends.is_empty();
+            return Ok(());
+        }
         let mut entries = view.index.entries_after(self.lane, self.cursor)?.peekable();
         while self.has_room(batch) {
             let next_position = match entries.peek() {
@@ -242,7 +247,7 @@ impl<R> Feeder<R> {
                 break;
             };
             let key = EntryKey { lane: self.lane, position };
-            if self.waits_for_own_file(&entry, position, entries.peek().is_none())
+            if self.waits_for_own_file(describer.port, &entry, position, entries.peek().is_none())
                 || self.waits_for_other_lane(view, &entry)?
                 || (position == head && !describer.port.claim_for_sending(key))
             {
@@ -259,13 +264,48 @@ impl<R> Feeder<R> {
         Ok(())
     }
 
-    /// The sink takes one rewrite of a file at a time. Waiting here instead lets one operation
+    fn offer_gathered<P: FeederPort>(
+        &mut self,
+        describer: &mut Describer<'_, P>,
+        batch: &mut FeedBatch<P::Bytes>,
+    ) -> Result<()> {
+        while self.has_room(batch)
+            && let Some(&MergedEntry { position, ref entry, debt }) = self.gathering.appends.front()
+        {
+            let mut outgoing =
+                match self.translator.translate(describer, EntryKey { lane: self.lane, position }, entry)? {
+                    Described::Ready(outgoing) => outgoing,
+                    Described::Unavailable(error) => {
+                        batch.halt = Some(Halt { lineage: entry.node, ..Halt::new(self.lane, &entry.path, error) });
+                        break;
+                    }
+                };
+            self.gathering.appends.pop_front();
+            if self.gathering.appends.is_empty() {
+                self.offer_at(batch, position, outgoing, debt);
+            } else {
+                // Earlier entries are still to come, so the subordinate stays where it is.
+                outgoing.op.position = self.cursor;
+                self.offer(batch, outgoing, Motive::Journal(debt));
+            }
+        }
+        Ok(())
+    }
+
+    /// The sink compares one rewrite of a file at a time. Waiting here instead lets one operation
     /// stand for all that happened meanwhile, so a file that changes often cannot clog the lane.
-    fn waits_for_own_file(&self, entry: &JournalEntry, position: u64, is_newest: bool) -> bool {
+    fn waits_for_own_file(
+        &self,
+        port: &mut impl FeederPort,
+        entry: &JournalEntry,
+        position: u64,
+        is_newest: bool,
+    ) -> bool {
         let in_flight = self.in_flight.get(&entry.node).copied().unwrap_or(0);
         match entry.change {
-            Change::Whole { .. } => in_flight > 0 && !self.translator.skips(entry.node, position),
-            Change::Tail { .. } => is_newest && in_flight >= MOST_APPENDS_IN_FLIGHT,
+            Change::Whole { .. } if in_flight == 0 || self.translator.skips(entry.node, position) => false,
+            Change::Whole { .. } => in_flight >= MOST_CHANGES_IN_FLIGHT || !port.may_overlap(entry.node),
+            Change::Tail { .. } => is_newest && in_flight >= MOST_CHANGES_IN_FLIGHT,
             _ => false,
         }
     }
@@ -375,22 +415,4 @@ impl<R> Feeder<R> {
             Motive::Journal(_) | Motive::Tidy(None) => {}
         }
     }
-}
-
-/// Takes the next entry, and with it those right after it that one operation can also stand for.
-fn next_merged(entries: &mut Peekable<JournalEntries<'_>>) -> Result<Option<MergedEntry>> {
-    let Some((mut position, mut entry)) = entries.next().transpose()? else { return Ok(None) };
-    let mut debt = Debt { bytes: entry.change.bytes(), seen_at: Some(entry.seen_at) };
-    while let Some(Ok((next_position, next))) = entries.peek()
-        && next.node == entry.node
-        && next.path == entry.path
-        && next.after == entry.after
-        && let Some(merged) = entry.change.merged_with(&next.change)
-    {
-        debt.bytes = debt.bytes.wrapping_add(next.change.bytes());
-        position = *next_position;
-        entry.change = merged;
-        entries.next();
-    }
-    Ok(Some(MergedEntry { position, entry, debt }))
 }

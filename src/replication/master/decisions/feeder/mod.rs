@@ -5,6 +5,7 @@
 
 mod describe;
 mod machine;
+mod merge;
 mod port;
 mod translate;
 

@@ -87,11 +87,17 @@ pub trait FeederPort {
     /// Reads what the offer of a portion has to say about the file.
     fn prepare(
         &mut self,
+        node: &IndexNode,
         file: Self::File,
         stat: Stat,
         portion: Portion,
         under_default_acl: bool,
     ) -> io::Result<(Self::Bytes, Action)>;
+
+    /// Whether the node's next rewrite will be a few changed pages, which the subordinate need not compare.
+    fn may_overlap(&mut self, _node: u64) -> bool {
+        false
+    }
 
     fn note_vanished(&mut self, file: UnsentFile);
 }

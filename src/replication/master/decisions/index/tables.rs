@@ -20,8 +20,8 @@ pub trait ReadIndex {
 
     fn id_at(&self, path: &RelPath) -> Result<Option<u64>>;
 
-    /// The next paths at or under `top`, each before those under it.
-    fn paths_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<RelPath>>;
+    /// The next paths at or under `top` with their nodes, each before those under it.
+    fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>>;
 
     /// The entries as they were written. Readers of the journal want [`Self::entries_after`].
     fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>>;
@@ -44,7 +44,7 @@ pub trait ReadIndex {
 
     /// The next nodes at or under `top`, each before those under it.
     fn nodes_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<IndexNode>> {
-        self.paths_under(top, after, most)?.iter().filter_map(|path| self.node_at(path).transpose()).collect()
+        self.ids_under(top, after, most)?.iter().filter_map(|(_, id)| self.node(*id).transpose()).collect()
     }
 
     /// The position of a node's `Delete` entry. For one that is not journalled yet, the earliest that it can have.

@@ -47,9 +47,15 @@ impl ReadIndex for ModelIndex {
         Ok(self.names.get(path).copied())
     }
 
-    fn paths_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<RelPath>> {
+    fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
         let is_next = |path: &&RelPath| path.is_within(top) && Some(*path) > after;
-        Ok(self.names.keys().filter(is_next).take(most).cloned().collect())
+        Ok(self
+            .names
+            .iter()
+            .filter(|(path, _)| is_next(path))
+            .take(most)
+            .map(|(path, id)| (path.clone(), *id))
+            .collect())
     }
 
     fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>> {

@@ -210,7 +210,14 @@ impl FeederPort for ModelMaster {
     }
 
     /// The engine checks each read against its offer, so the words are those that the file had when it was opened.
-    fn prepare(&mut self, inode: usize, stat: Stat, portion: Portion, _: bool) -> io::Result<(OfferedWords, Action)> {
+    fn prepare(
+        &mut self,
+        _: &IndexNode,
+        inode: usize,
+        stat: Stat,
+        portion: Portion,
+        _: bool,
+    ) -> io::Result<(OfferedWords, Action)> {
         let attributes = stat.meta.into();
         let action = match portion {
             Portion::Start { most_bytes, .. } => {

@@ -164,7 +164,7 @@ impl ModelSession {
                 self.lanes[Lane::Ordered].feeder.handle_errand(Errand::Tidy { op: op.into(), reply: None });
             }
             if let Some(node) = subject.node
-                && self.schedule.poll_remedy(&node, Remedy::Resend, now)
+                && self.schedule.poll_remedy(&node, Remedy::Resend, false, now)
             {
                 let repair = Repair { node: node.id, path: node.path.clone(), may_replace: true, reply: () };
                 self.lanes[node.lane()].feeder.handle_errand(Errand::Repair(repair));

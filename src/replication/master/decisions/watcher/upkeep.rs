@@ -16,7 +16,8 @@ pub struct RescanPause {
 }
 
 impl RescanPause {
-    pub const WITH_EVENTS: Self = Self { least: Duration::from_secs(60), multiple: 300 };
+    /// No event reports the first write through a mapping, so a small tree is scanned often.
+    pub const WITH_EVENTS: Self = Self { least: Duration::from_secs(1), multiple: 300 };
     pub const WITHOUT_EVENTS: Self = Self { least: Duration::from_secs(2), multiple: 10 };
 }
 
