@@ -73,9 +73,9 @@ class Host:
         return subprocess.run(self.words(script), capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
 
     @contextmanager
-    def serving(self, command: str, port: int | None = None) -> Iterator[int]:
+    def serving(self, command: str, port: int | None = None, log: Path | None = None) -> Iterator[int]:
         """Runs a server for the length of the block, and gives its process id."""
-        words = self.words(f"echo $$; exec {command} >/dev/null 2>>{quote(self.scratch / 'servers.log')}")
+        words = self.words(f"echo $$; exec {command} >/dev/null 2>>{quote(log or self.scratch / 'servers.log')}")
         # Ctrl-C must not reach an ssh, whose end would leave the server running.
         with subprocess.Popen(
             words, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, start_new_session=True
