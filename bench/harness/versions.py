@@ -110,3 +110,34 @@ def archive() -> Path:
         HERE.run(f"tar -C {quote(data.small_files(20_000))} --sort=name {options} -cf {quote(top / 'file.tar')} .")
 
     return pair("archive", pack, lambda top: pack(top, "--exclude='*77.tbl'"))
+
+
+def image() -> Path:
+    """A virtual machine's disk: ext4 with this host's headers and libraries, and then a day's logs and edits."""
+
+    def mounted(top: Path, script: str) -> None:
+        place = quote(top.parent / "mount")
+        HERE.run(f"mkdir {place}; mount -o loop {quote(top / 'disk')} {place}")
+        try:
+            HERE.run(f"cd {place}; {script}")
+        finally:
+            HERE.run(f"umount {place}; rmdir {place}")
+
+    def install(top: Path) -> None:
+        HERE.run(f"truncate -s 1G {quote(top / 'disk')}; mkfs.ext4 -q {quote(top / 'disk')}")
+        mounted(top, "cp -a /usr/include /usr/lib/postgresql /etc .")
+
+    def run_for_a_day(top: Path) -> None:
+        edit = "find include -name 'a*.h' -exec sed -i '1i /* edited */' {} +"
+        mounted(top, f"{edit}; rm -r etc/ssl; head -c 5MB {quote(data.tpch('orders'))} > log")
+
+    return pair("image", install, run_for_a_day)
+
+
+def source_tree() -> Path:
+    """This project, and this project 40 commits before."""
+
+    def check_out(top: Path, commit: str) -> None:
+        HERE.run(f"git -C {quote(Path(__file__).parents[2])} archive {commit} | tar -xC {quote(top)}")
+
+    return pair("source", lambda top: check_out(top, "HEAD~40"), lambda top: check_out(top, "HEAD"))

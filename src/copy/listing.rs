@@ -7,9 +7,10 @@ use super::messages::{Landing, Note};
 use super::places::SourceItem;
 use super::sieve::{Sieve, WalkedEntry};
 use crate::config::Patterns;
-use crate::engine::LEAST_WINDOW;
 use crate::engine::source::{Source, Submission};
+use crate::engine::{LEAST_WINDOW, window_for};
 use crate::files::{Coverage, FileOrigin};
+use crate::io::parallel;
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
 use crate::store::{self, Doing, Tree, Walk, WalkEntry, companions, outlast_lease, stat_of};
 use crate::wire::control::{Action, FileOffer, Op};
@@ -17,6 +18,8 @@ use crate::wire::{Attributes, Hash, Kind, OWN_NAME_PREFIX, RelPath, fingerprint,
 
 /// A walk of so many entries may be offered before the sink has answered. Its top need not be an operation.
 const SHORT_WALK_ENTRIES: usize = LEAST_WINDOW + 1;
+/// The most files that are opened side by side, ahead of their offers.
+const MOST_OPENED_AT_ONCE: usize = 256;
 
 fn is_wanted(item: &SourceItem, exclude: &Patterns, WalkEntry { path, kind }: &WalkEntry) -> bool {
     let base = if item.contents { &item.top } else { &item.top.parent() };
@@ -94,24 +97,42 @@ impl Lister<'_> {
         self.items.iter().filter(contains_it).any(|item| is_wanted(item, self.exclude, &found))
     }
 
+    fn describe_file(&self, item: &SourceItem, path: &RelPath, to: RelPath) -> store::Result<Submission> {
+        let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
+        let is_sent = |companion: &RelPath| self.covers(&item.tree, companion);
+        let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
+        let is_database = companions::is_database(&file, &stat);
+        let (file, offer) =
+            FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, false).doing("read", path)?;
+        // A database is offered each time, so that the journals beside it are looked at.
+        let offer = FileOffer { is_memorable: offer.is_memorable && !is_database, ..offer };
+        let op = Op { absent_companions, ..Op::new(to, 0, Action::File(offer)) };
+        Ok(Submission { holds_lane: false, ..Submission::with_bytes(op, file) })
+    }
+
+    /// Describes, side by side, those of the entries that are files to be offered.
+    fn describe_files(&self, entries: &[(Placed<'_>, bool)]) -> Vec<Option<store::Result<Submission>>> {
+        let describe = |(placed, is_matched): &(Placed<'_>, bool)| {
+            let (_, path, to) = placed.candidate().filter(|_| !is_matched)?;
+            Some(self.describe_file(placed.item, path, to))
+        };
+        parallel::map_runs(entries, |run| run.iter().map(describe).collect())
+    }
+
     fn describe(
         &mut self,
         item: &SourceItem,
         WalkEntry { path, kind }: &WalkEntry,
         to: RelPath,
+        described: Option<store::Result<Submission>>,
     ) -> store::Result<Submission> {
         let under_default_acl = !self.with_default_acl.is_empty() && self.with_default_acl.contains(&path.parent());
         if *kind == Kind::File {
-            let (file, stat) = outlast_lease(|| item.tree.open_file(path))?;
-            let is_sent = |companion: &RelPath| self.covers(&item.tree, companion);
-            let absent_companions = companions::absent_journals(&item.tree, path, &file, &stat, is_sent);
-            let is_database = companions::is_database(&file, &stat);
-            let (file, offer) = FileOrigin::whole(Arc::new(file), stat, Coverage::Everything, true, under_default_acl)
-                .doing("read", path)?;
-            // A database is offered each time, so that the journals beside it are looked at.
-            let offer = FileOffer { is_memorable: offer.is_memorable && !is_database, ..offer };
-            let op = Op { absent_companions, ..Op::new(to, 0, Action::File(offer)) };
-            return Ok(Submission { holds_lane: false, ..Submission::with_bytes(op, file) });
+            let mut submission = described.unwrap_or_else(|| self.describe_file(item, path, to))?;
+            if let Action::File(offer) = &mut submission.op.action {
+                offer.attributes.under_default_acl = under_default_acl;
+            }
+            return Ok(submission);
         }
         let meta = item.tree.stat(path)?.ok_or(rustix::io::Errno::NOENT).doing("look at", path)?.meta;
         let action = if *kind == Kind::Dir {
@@ -127,7 +148,11 @@ impl Lister<'_> {
     }
 
     /// `None` if there is nothing to send.
-    fn list_one(&mut self, Placed { item, found, to }: Placed<'_>, is_matched: bool) -> Option<Listed> {
+    fn list_one(
+        &mut self,
+        (Placed { item, found, to }, is_matched): (Placed<'_>, bool),
+        described: Option<store::Result<Submission>>,
+    ) -> Option<Listed> {
         let from = path_of(&found).clone();
         if from == item.top {
             self.with_default_acl.clear();
@@ -142,7 +167,7 @@ impl Lister<'_> {
             tracing::warn!("skipping {from}: FIFOs, sockets and devices are not copied");
             return None;
         }
-        let submission = match found.and_then(|found| self.describe(item, &found, to.clone())) {
+        let submission = match found.and_then(|found| self.describe(item, &found, to.clone(), described)) {
             Ok(submission) => submission,
             Err(error) => return Some(refusal(to, error.to_string())),
         };
@@ -175,7 +200,7 @@ pub(super) fn list<'a>(
     exclude: &'a Patterns,
     landing: &Landing,
     sieve_with: impl FnOnce() -> Option<&'a Source>,
-    take: impl FnMut(Listed) -> bool,
+    mut take: impl FnMut(Listed) -> bool,
 ) {
     let taken = (items.len() > 1).then(HashSet::new);
     let mut lister = Lister { items, exclude, landing, taken, with_default_acl: HashSet::new() };
@@ -190,9 +215,19 @@ pub(super) fn list<'a>(
     let first: Vec<_> = walk.by_ref().take(SHORT_WALK_ENTRIES + 1).collect();
     let source = (first.len() > SHORT_WALK_ENTRIES).then(sieve_with).flatten();
     let walk = first.into_iter().chain(walk);
-    let sieved: Box<dyn Iterator<Item = _>> = match source {
+    let mut sieved: Box<dyn Iterator<Item = _>> = match source {
         Some(source) => Box::new(Sieve::new(walk, source)),
         None => Box::new(walk.map(|placed| (placed, false))),
     };
-    sieved.filter_map(|(placed, is_matched)| lister.list_one(placed, is_matched)).all(take);
+    let batch_entries = (window_for(2) / 2).min(MOST_OPENED_AT_ONCE);
+    loop {
+        let batch: Vec<_> = sieved.by_ref().take(batch_entries).collect();
+        let is_last = batch.len() < batch_entries;
+        let is_any_offered = batch.iter().any(|(_, is_matched)| !is_matched);
+        let mut described = if is_any_offered { lister.describe_files(&batch) } else { Vec::new() }.into_iter();
+        let mut listed = batch.into_iter().filter_map(|entry| lister.list_one(entry, described.next().flatten()));
+        if !listed.all(&mut take) || is_last {
+            return;
+        }
+    }
 }

@@ -17,7 +17,7 @@ use super::places::{Selection, SourceItem};
 use crate::config::{Config, Patterns};
 use crate::engine::source::{Source, SourceDriver, Totals};
 use crate::engine::{LEAST_WINDOW, Pipeline, Placement, window_for};
-use crate::io::blocking;
+use crate::io::{blocking, on_own_thread};
 use crate::link::Link;
 use crate::session::Finished;
 use crate::wire::Kind;
@@ -265,7 +265,7 @@ impl Sending {
         let operations = Arc::<OnceLock<Walked>>::default();
         let counted = operations.clone();
         let mut work = pin!(async {
-            let walk = || blocking(move || feed(&items, &exclude, &presumed, &feeding, room, &has_matches, &counted));
+            let walk = move || feed(&items, &exclude, &presumed, &feeding, room, &has_matches, &counted);
             let opening = async {
                 let landing = landing.wait().await;
                 let _ = grant.send(window_for(2).min(landing.window as usize));
@@ -273,15 +273,18 @@ impl Sending {
                 failures.into_iter().for_each(|failure| account.tell(Note::Failure(failure)));
             };
             // A user at the sink's end hears the failures before the walk's last note can end the session.
-            tokio::join!(biased; opening, async { walk().await });
+            let ((), walking) = tokio::join!(biased; opening, on_own_thread("pts-walk", walk));
+            walking?;
             let Some(walked) = operations.get() else { return std::future::pending().await };
             account.conclude(*walked).await;
+            anyhow::Ok(())
         });
         let log = Arc::default();
         let mut session = pin!(driver.run(control, "", &log, |_, batch| account.note_finished(batch)));
         let ended = tokio::select! {
             ended = &mut session => ended,
-            () = &mut work => {
+            worked = &mut work => {
+                worked?;
                 if parting == Parting::AfterTheSink {
                     session.await;
                 }
@@ -292,8 +295,7 @@ impl Sending {
         if landing.initialized() {
             // A sink that has everything hangs up by itself, and that may be heard together with its last word.
             if operations.get().is_some_and(|walked| walked.operations == account.finished_count.get()) {
-                work.await;
-                return Ok(());
+                return work.await;
             }
             account.tell_progress();
         }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::wire::control::MOST_OUTSTANDING;
+
 /// How often a long file gets a line in the transfer logs.
 pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -14,5 +16,5 @@ pub const LEAST_WINDOW: usize = 16;
 pub fn window_for(sessions: usize) -> usize {
     const KEPT_FOR_SOCKETS: u64 = 700;
     let spare = crate::io::sys::raise_open_file_limit().saturating_sub(KEPT_FOR_SOCKETS);
-    (spare / (3 * sessions.max(1) as u64)).clamp(LEAST_WINDOW as u64, 8192) as usize
+    (spare / (3 * sessions.max(1) as u64)).clamp(LEAST_WINDOW as u64, MOST_OUTSTANDING as u64) as usize
 }

@@ -221,6 +221,13 @@ impl FileOrigin {
         Ok((source, action))
     }
 
+    /// Reads and checks appended bytes ahead of their turn.
+    pub(super) fn read_now(&self, range: Range<u64>) -> Result<Vec<u8>, Spoil> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        content::read_into(&self.file.cached, range.start, &mut bytes)?;
+        self.look_for_changes(true).map(|()| bytes)
+    }
+
     fn offer_again(&self, failed: &Action) -> io::Result<Renewal> {
         let stat = stat_of(&self.file.cached)?;
         let has_grown = stat.size > self.stat.size;

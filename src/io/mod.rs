@@ -21,4 +21,4 @@ pub use paths::{PATHS, Paths};
 pub use queue::Queue;
 pub use ring::submit_queued;
 pub use socket::{Socket, Stable};
-pub use thread::{Backend, IoThread, blocking, optional_opcodes, probe_ring, run_main, start_pinned};
+pub use thread::{Backend, IoThread, blocking, on_own_thread, optional_opcodes, probe_ring, run_main, start_pinned};

@@ -13,6 +13,9 @@ use super::cores;
 /// How far each thread may work ahead of the result that is awaited.
 const ITEMS_AHEAD_PER_THREAD: usize = 4;
 
+/// So many system calls are worth waking a thread for.
+const LEAST_RUN_ITEMS: usize = 16;
+
 static THREADS_TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// The right to start so many threads.
@@ -74,6 +77,16 @@ pub fn map<T: Send, R: Send, U>(
     })
 }
 
+/// Works like `map`, for items that each take only a few system calls. `work` gets a run of neighbours, and
+/// gives a result for each.
+pub fn map_runs<T: Sync, R: Send>(items: &[T], work: impl Fn(&[T]) -> Vec<R> + Sync) -> Vec<R> {
+    if items.len() < 4 * LEAST_RUN_ITEMS {
+        return work(items);
+    }
+    let run_items = items.len().div_ceil(2 * cores::usable()).max(LEAST_RUN_ITEMS);
+    map(items.chunks(run_items), work, |runs| runs.flatten().collect())
+}
+
 /// Whether `test` holds for every item. The first failure or error in the items' order ends the work.
 pub fn all<T: Send, E: Send>(
     items: impl Iterator<Item = T> + Send,
@@ -96,6 +109,14 @@ mod tests {
         };
         let results: Vec<_> = map(0..200, work, |results| results.collect());
         assert_eq!(results, (0..200).map(|number| 3 * number + 3).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn runs_cover_each_item_once_and_in_order() {
+        for count in [0, 1, 63, 64, 1001] {
+            let items: Vec<_> = (0..count).collect();
+            assert_eq!(map_runs(&items, <[u32]>::to_vec), items);
+        }
     }
 
     #[test]

@@ -63,6 +63,16 @@ pub fn start_pinned(name: String, core: Option<usize>, body: impl FnOnce() + Sen
     Ok(())
 }
 
+/// Works like [`blocking`], for a long task that is worth a thread with a name of its own.
+pub async fn on_own_thread(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let (done, has_ended) = oneshot::channel();
+    start_pinned(name.into(), None, move || {
+        work();
+        let _ = done.send(());
+    })?;
+    has_ended.await.map_err(io::Error::other)
+}
+
 /// A future cannot cross threads, so an I/O thread is sent the means to make it.
 type TaskMaker = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()>>> + Send>;
 

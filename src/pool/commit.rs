@@ -57,13 +57,18 @@ struct PreparedCommit {
 impl Draft {
     /// Opens an intent for a command. The planner aborts the intent if `lease` ends first.
     pub async fn open(world: &impl World, lease: Lease) -> Result<Self> {
+        Self::open_from(world, lease, Overview::read(world).await?).await
+    }
+
+    /// Works like `open`, and saves a round trip if the roster is still that of `overview`.
+    pub async fn open_from(world: &impl World, lease: Lease, mut overview: Overview) -> Result<Self> {
         loop {
-            let overview = Overview::read(world).await?;
             overview.check_unfrozen()?;
             // Each attempt has a new id, because a late arrival of an earlier one could open the intent a second time.
             if let Some(draft) = Self::try_open(world, overview, world.fresh_id(), None, Some(lease)).await? {
                 return Ok(draft);
             }
+            overview = Overview::read(world).await?;
         }
     }
 
@@ -111,30 +116,46 @@ impl Draft {
         upload: Upload,
         mut edit: impl AsyncFnMut(Option<&Head>) -> Result<Option<Head>>,
     ) -> Result<()> {
-        self.record_segments(world, &upload.segments).await?;
-        let committed = self.swap_head(world, name, &upload, &mut edit).await?;
-        persistently(async || self.announce(world, &committed, &upload).await).await.map_err(|error| {
+        let reading = self.record_segments(world, name, &upload.segments).await?;
+        let (committed, overview) = self.swap_head(world, name, reading, &upload, &mut edit).await?;
+        let mut at_commit = Some(overview);
+        let announce = async || self.announce(world, at_commit.take(), &committed, &upload).await;
+        persistently(announce).await.map_err(|error| {
             anyhow!("{name} has changed in the catalogue, but too few workers have confirmed it: {error:#}")
         })
     }
 
     /// Segment records go in ahead of the head, because a part may have more of them than one transaction takes.
-    async fn record_segments(&self, world: &impl World, segments: &[Segment]) -> Result<()> {
+    ///
+    /// Returns what the last transaction read for the commit, if there was one.
+    async fn record_segments(
+        &self,
+        world: &impl World,
+        name: &TableName,
+        segments: &[Segment],
+    ) -> Result<Option<Found>> {
+        let reads = self.reads_for_commit(name).reads;
         let mut index = 0;
-        for chunk in segments.chunks(MOST_OPS) {
+        let mut reading = None;
+        for chunk in segments.chunks(MOST_OPS - reads.len()) {
             let mut txn = self.while_open();
             for segment in chunk {
                 txn = txn.put(&keys::segment(SegmentId { part: self.id, index }), segment);
                 index += 1;
             }
-            if !persistently(async || world.attempt(txn.clone()).await).await? {
+            if index as usize == segments.len() {
+                txn.reads.clone_from(&reads);
+            }
+            let found = persistently(async || world.transact(txn.clone()).await).await?;
+            if !found.succeeded {
                 return Err(explain_abort(world).await);
             }
+            reading = Some(found);
         }
-        Ok(())
+        Ok(reading)
     }
 
-    /// Tries until the commit is in the catalogue, and returns the committed intent.
+    /// Tries until the commit is in the catalogue, and returns the committed intent and an overview that is no older.
     ///
     /// A transaction that gets no answer may have happened, or may still happen. So each try begins by reading the
     /// intent, and after such a transaction no error may claim that the table is unchanged unless the intent is closed.
@@ -142,20 +163,28 @@ impl Draft {
         &self,
         world: &impl World,
         name: &TableName,
+        mut first_reading: Option<Found>,
         upload: &Upload,
         edit: &mut impl AsyncFnMut(Option<&Head>) -> Result<Option<Head>>,
-    ) -> Result<Intent> {
+    ) -> Result<(Intent, Overview)> {
         let mut unknown_outcomes = 0;
         loop {
             let is_in_doubt = unknown_outcomes > 0;
-            let (found, overview) = match persistently(async || self.read_for_commit(world, name).await).await {
+            let read = async || {
+                let found = match first_reading.take() {
+                    Some(found) => found,
+                    None => world.transact(self.reads_for_commit(name)).await?,
+                };
+                Ok((Overview::from_found(&found)?, found))
+            };
+            let (overview, found) = match persistently(read).await {
                 Ok(reading) => reading,
                 Err(error) if is_in_doubt => return Err(explain_unknown_outcome(name, error)),
                 Err(error) => return Err(error),
             };
             let old = found.get(&keys::head(name))?;
             match found.get(&keys::intent(self.id))? {
-                Some(intent @ Intent { phase: Phase::Committed(_), .. }) => return Ok(intent),
+                Some(intent @ Intent { phase: Phase::Committed(_), .. }) => return Ok((intent, overview)),
                 Some(Intent { phase: Phase::Open, .. }) if overview.freeze.is_none() => {}
                 // The planner deletes a finished intent, whether it was committed or aborted.
                 None if is_in_doubt => {
@@ -173,9 +202,9 @@ impl Draft {
                     Err(cause) => return Err(explain_unknown_outcome(name, cause)),
                 },
             };
-            match world.attempt(prepared.txn).await {
-                Ok(true) => return Ok(prepared.committed),
-                Ok(false) => {}
+            match world.transact(Txn { reads: Overview::reads().reads, ..prepared.txn }).await {
+                Ok(found) if found.succeeded => return Ok((prepared.committed, Overview::from_found(&found)?)),
+                Ok(_) => {}
                 Err(error) if unknown_outcomes == MOST_UNKNOWN_OUTCOMES => {
                     return Err(explain_unknown_outcome(name, error));
                 }
@@ -188,10 +217,8 @@ impl Draft {
     }
 
     /// Reads the table's head, this intent and the overview at one moment.
-    async fn read_for_commit(&self, world: &impl World, name: &TableName) -> Result<(Found, Overview)> {
-        let found = world.transact(Overview::reads().read(&keys::head(name)).read(&keys::intent(self.id))).await?;
-        let overview = Overview::from_found(&found)?;
-        Ok((found, overview))
+    fn reads_for_commit(&self, name: &TableName) -> Txn {
+        Overview::reads().read(&keys::head(name)).read(&keys::intent(self.id))
     }
 
     /// Returns false if the intent was no longer open, or the pool is frozen.
@@ -252,8 +279,17 @@ impl Draft {
     }
 
     /// Has enough workers record the commit.
-    async fn announce(&self, world: &impl World, committed: &Intent, upload: &Upload) -> Result<()> {
-        let mut overview = Overview::read(world).await?;
+    async fn announce(
+        &self,
+        world: &impl World,
+        at_commit: Option<Overview>,
+        committed: &Intent,
+        upload: &Upload,
+    ) -> Result<()> {
+        let mut overview = match at_commit {
+            Some(overview) => overview,
+            None => Overview::read(world).await?,
+        };
         if !upload.segments.is_empty() {
             // A recovery finds workers through the holders' rosters, so a stand-in must be one that they know of.
             overview.alive.retain(|worker, _| self.overview.roster.members.contains_key(worker));

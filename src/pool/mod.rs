@@ -28,4 +28,5 @@ mod world;
 
 pub use net::{Access, Net};
 pub use recover::{RecoveryCause, recover};
+pub use view::TableOpening;
 pub use world::{World, leased};

@@ -51,6 +51,8 @@ const SMOOTHING: f32 = 0.4;
 const FLOORS: [(f32, f32); 2] = [(10e6, 3.0 + LEAN), (25e6, 2.0 + LEAN)];
 /// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
 const TRY_NOISE_EVERY: u32 = 32;
+/// A frame this small is a live change, and lz4 delays it by microseconds.
+const ALWAYS_COMPRESSED_BYTES: usize = 64 << 10;
 
 pub struct Auto {
     /// A position on the ladder.
@@ -127,7 +129,8 @@ impl Auto {
         self.effort = (self.effort + step).clamp(floor.map_or(-1.0, |(_, effort)| *effort), top);
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
-        self.last = LADDER[(wanted as usize).min(LADDER.len() - 1)];
+        let least_rung = usize::from(bytes <= ALWAYS_COMPRESSED_BYTES);
+        self.last = LADDER[(wanted as usize).clamp(least_rung, LADDER.len() - 1)];
         self.last
     }
 

@@ -52,6 +52,8 @@ pub enum Offered {
 #[derive(Default)]
 pub struct Inbox {
     window: usize,
+    /// How many operations may be published and not yet durable. Each holds a file open.
+    most_unsynced: usize,
     /// Every operation that is not yet published.
     slots: VecDeque<Inbound>,
     published: u64,
@@ -80,7 +82,11 @@ fn is_barrier(op: &Op) -> bool {
 
 impl Inbox {
     pub fn new(window: usize) -> Self {
-        Self { window, ..Self::default() }
+        Self { window, most_unsynced: window, ..Self::default() }
+    }
+
+    pub fn with_most_unsynced(self, most_unsynced: usize) -> Self {
+        Self { most_unsynced, ..self }
     }
 
     fn slot(&mut self, number: u64) -> Option<&mut Inbound> {
@@ -218,7 +224,8 @@ impl Inbox {
             return Vec::new();
         }
         let fits = |slot: &&Inbound| slot.barrier == barrier && (!slot.is_eager || slot.after <= self.published);
-        let run = self.slots.iter().take(if barrier { 1 } else { MOST_PER_BATCH }).take_while(fits);
+        let room = self.most_unsynced.saturating_sub((self.published - self.durable) as usize);
+        let run = self.slots.iter().take(if barrier { 1 } else { room.min(MOST_PER_BATCH) }).take_while(fits);
         let batch: Vec<_> = run.map_while(|slot| slot.transfer.zip(slot.complete_at)).collect();
         self.publishing = batch.len();
         batch

@@ -174,13 +174,18 @@ impl Lookups<'_> {
         self.tree.location.as_os_str() == tree.location.as_os_str()
     }
 
-    pub fn stat(&mut self, path: &RelPath) -> Result<Option<Stat>> {
+    /// The directory that holds `path`. `None` if it is absent.
+    pub fn dir_of(&mut self, path: &RelPath) -> Result<Option<&Dir>> {
         let parent = path.parent();
         if self.parent.as_ref() != Some(&parent) {
             self.dir = if_present(self.tree.dir(&parent))?;
             self.parent = Some(parent);
         }
-        self.dir.as_ref().map_or(Ok(None), |dir| dir.stat(path))
+        Ok(self.dir.as_ref())
+    }
+
+    pub fn stat(&mut self, path: &RelPath) -> Result<Option<Stat>> {
+        self.dir_of(path)?.map_or(Ok(None), |dir| dir.stat(path))
     }
 }
 

@@ -48,6 +48,12 @@ pub type StreamId = u64;
 /// The most requests of a session that may be unanswered.
 pub const MOST_QUESTIONS: usize = 64;
 
+const MOST_BRIEF_BYTES: u64 = 8 << 10;
+/// So many brief appends share one place in a replica's window.
+pub const BRIEF_PER_PLACE: usize = 16;
+/// No lane has more operations outstanding.
+pub const MOST_OUTSTANDING: usize = 8192;
+
 /// What should become of one path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Op {
@@ -140,6 +146,11 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether this is an append so short that both ends keep it in memory, and need no open file meanwhile.
+    pub fn is_brief(&self) -> bool {
+        matches!(*self, Self::Append { from, size, sparse: false, .. } if size.saturating_sub(from) <= MOST_BRIEF_BYTES)
+    }
+
     /// The bytes that follow the offer without waiting for a [`Want`].
     pub fn unasked_range(&self) -> Option<Range<u64>> {
         match *self {

@@ -191,13 +191,19 @@ fn the_documented_archive_command_never_overwrites_a_segment() {
 
 #[test]
 fn a_journal_stays_with_a_database_whose_last_change_never_arrived() {
-    for journal_mode in ["DELETE", "WAL"] {
+    for (journal_mode, later_work) in [("DELETE", ""), ("WAL", ""), ("DELETE", "INSERT INTO t VALUES (2)")] {
         let mut pair = Pair::running("auto", "");
-        let sqlite = begin(&pair.master.path("a.db"), journal_mode);
+        let database = pair.master.path("a.db");
+        let sqlite = begin(&database, journal_mode);
         pair.converge_by_waiting();
         pair.replica.stop();
-        commit_and_close(sqlite);
-        pair.master.pts(&["wait", "--timeout", "0.2"]).expect(4, &[]);
+        // The master hears at once of the commit, of the journal's delete, and of the close or write after that.
+        pair.master.frozen(|| {
+            commit_and_close(sqlite);
+            sql(&database, later_work);
+        });
+        pair.master.write("last", vec![0; 8 << 20]);
+        eventually("all of that is journalled", || pair.master.peer("bytes_behind").as_u64() >= Some(8 << 20));
         pair.master.remove("a.db");
         pair.replica.start();
         pair.master.wait();

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::rig::host::{self, Trace};
+use crate::rig::host::{self, Disk, Trace};
 use crate::rig::mounts::Mounted;
 use crate::rig::postgres::Postgres;
 use crate::rig::writer::Writer;
@@ -71,6 +71,25 @@ fn only_a_file_that_was_written_in_place_is_patched_in_place() {
 }
 
 #[test]
+fn a_master_that_has_restarted_still_knows_which_files_are_written_in_place() {
+    for is_replaced in [false, true] {
+        let mut pair = pair_with_table();
+        let first = File::open(pair.replica.path("table")).unwrap();
+        pair.master.stop();
+        pair.master.start();
+        pair.master.wait();
+        pair.master.frozen(|| {
+            if is_replaced {
+                pair.master.put("table", pair.master.read("table").unwrap());
+            }
+            change_a_page(&pair, 2);
+        });
+        pair.converge();
+        assert_eq!(inode_of(&pair.replica, "table") != first.metadata().unwrap().ino(), is_replaced);
+    }
+}
+
+#[test]
 fn a_replica_that_was_changed_behind_its_master_gets_no_blind_patch() {
     let pair = pair_with_table();
     data::flip_quietly(&pair.replica.path("table"), MIB);
@@ -97,8 +116,7 @@ fn a_file_system_that_can_clone_gets_a_new_file_and_shares_its_blocks() {
 }
 
 /// Returns with the replica dead and its table half patched, and the master frozen.
-fn kill_in_mid_patch() -> Pair {
-    let mut pair = pair_with_table();
+fn kill_in_mid_patch(mut pair: Pair) -> Pair {
     let table = pair.replica.path("table").display().to_string();
     let killing = ["-e", "trace=pwrite64", "-P", &table, "-e", "inject=pwrite64:signal=KILL:when=2"];
     let trace = Trace::attach(pair.replica.pid(), pair.replica.scratch(), &killing);
@@ -121,7 +139,7 @@ fn kill_in_mid_patch() -> Pair {
 #[test]
 #[ignore = "needs root"]
 fn an_unfinished_patch_is_not_made_over_later_changes() {
-    let mut pair = kill_in_mid_patch();
+    let mut pair = kill_in_mid_patch(pair_with_table());
     for journal in trees::files_under(&pair.replica.path(".nzptstmp")) {
         data::set_mtime(&journal, data::days_ago(1));
     }
@@ -134,7 +152,29 @@ fn an_unfinished_patch_is_not_made_over_later_changes() {
 #[test]
 #[ignore = "needs root"]
 fn a_patch_that_is_cut_short_is_finished_at_the_next_start() {
-    let mut pair = kill_in_mid_patch();
+    let mut pair = kill_in_mid_patch(pair_with_table());
+    pair.replica.start();
+    assert!(pair.replica.read("table") == pair.master.read("table"));
+    pair.master.thaw();
+    pair.cost_of(|| ());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_power_cut_in_mid_patch_leaves_the_new_version_once_the_daemon_has_started() {
+    let disk = Disk::new(64);
+    let mut pair = Pair::new("auto", "");
+    pair.replica.move_data_to(&disk.path());
+    pair.start();
+    pair.cost_of(|| pair.master.put("table", data::noise(1, 8 * MIB)));
+    let old = pair.master.read("table");
+    let mut pair = kill_in_mid_patch(pair);
+    // The kernel may write a page back at any time, so the half that was made is on the disk.
+    File::open(pair.replica.path("table")).unwrap().sync_data().unwrap();
+    disk.cut_power();
+    disk.unmount();
+    disk.mount();
+    assert!(![old, pair.master.read("table")].contains(&pair.replica.read("table")));
     pair.replica.start();
     assert!(pair.replica.read("table") == pair.master.read("table"));
     pair.master.thaw();

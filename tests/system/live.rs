@@ -200,6 +200,18 @@ fn a_commit_record_never_overtakes_the_file_that_it_names() {
 }
 
 #[test]
+fn a_close_or_a_chmod_after_the_commit_does_not_put_a_file_behind_it() {
+    let pair = Pair::running("auto", "");
+    pair.master.frozen(|| {
+        let line = "exec 3>load; echo rows >&3; echo done >commit; chmod 640 load; exec 3>&-";
+        pair.master.shell(&format!("cd home/data; {line}")).expect(0, &[]);
+    });
+    pair.converge();
+    let log = pair.master.log("sender.log");
+    assert!(log.find("path=load").unwrap() < log.find("path=commit").unwrap(), "{log}");
+}
+
+#[test]
 fn priority_files_overtake_and_excluded_ones_stay() {
     let pair = Pair::running("auto", "PRIORITY=heartbeat,EXCLUDE=*.tmp,scratch/,BANDWIDTH_LIMIT=200kB/s");
     pair.master.put("bulk", data::noise(1, 40 * MIB));

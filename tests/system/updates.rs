@@ -138,6 +138,52 @@ fn a_log_that_is_rotated_by_a_copy_is_not_sent_again() {
     assert!(pair.cost_of(|| pair.master.frozen(rotate)) < 10_000);
 }
 
+/// Writes a file in steps that the master sees one by one, with changes to another file between them.
+fn write_in_steps(pair: &Pair, name: &str, bytes: &[u8]) {
+    let mut file = fs::File::create(pair.master.path(name)).unwrap();
+    for step in bytes.chunks(MIB) {
+        pair.master.append("other", "x");
+        let behind = pair.master.peer("bytes_behind").as_u64().unwrap();
+        std::io::Write::write_all(&mut file, step).unwrap();
+        eventually("the master has seen the step", || {
+            pair.master.peer("bytes_behind").as_u64().unwrap() >= behind + step.len() as u64
+        });
+    }
+}
+
+#[test]
+fn a_file_that_the_master_saw_being_copied_is_compared_with_its_original() {
+    let log = data::noise(1, 6 * MIB);
+    for name in ["log.1", "log"] {
+        let mut pair = Pair::running("auto", SLOW);
+        pair.cost_of(|| pair.master.put("log", &log));
+        pair.replica.stop();
+        write_in_steps(&pair, name, &with_insertions(&log, 3));
+        let sent_before = pair.master.sent();
+        pair.replica.start();
+        pair.converge();
+        assert!(pair.master.sent() - sent_before < 100_000, "{name} was sent again");
+    }
+}
+
+#[test]
+fn appends_to_more_logs_than_may_be_open_are_under_way_at_once() {
+    let mut pair = Pair::new("auto", "");
+    for node in [&mut pair.master, &mut pair.replica] {
+        node.launcher = ["prlimit", "--nofile=1024"].map(String::from).into();
+    }
+    pair.start();
+    let append_to_all = || (0..1200).for_each(|number| pair.master.append(&format!("{number}.log"), "a line\n"));
+    pair.cost_of(append_to_all);
+    let sent_before = pair.master.sent();
+    pair.replica.frozen(|| {
+        append_to_all();
+        eventually("all are sent unacknowledged", || pair.master.sent() - sent_before >= 1200 * 7);
+    });
+    pair.cost_of(|| ());
+    assert!(!pair.replica.stderr().contains("Too many open files"));
+}
+
 #[test]
 fn a_pull_compares_only_with_names_that_differ_in_their_digits() {
     let node = Node::serving("auto");

@@ -17,7 +17,7 @@ use crate::pool::catalogue::{Lease, OutOfSpace};
 use crate::pool::settings::{Scope, Setting, TableName};
 use crate::pool::status::{TableStatus, status};
 use crate::pool::table::{self, Put, TableClient, edits};
-use crate::pool::{Net, leased};
+use crate::pool::{Net, TableOpening, leased};
 use crate::telemetry::human_bytes;
 
 #[derive(clap::Subcommand)]
@@ -84,10 +84,12 @@ pub async fn run(home: &Home, command: &TableCommand) -> Result<()> {
     check_params(command, &params)?;
     let mut settings = params.settings;
     let mut scope = Scope::default().with(&settings)?;
-    if !matches!(command, TableCommand::Drop { .. }) {
+    let opening = if matches!(command, TableCommand::Drop { .. }) {
+        TableOpening::read(net, &name).await?
+    } else {
         check_copies(net, scope.copies)?;
-        await_end_of_suspension(net, &|why| warn("pts", why)).await?;
-    }
+        await_end_of_suspension(net, &name, &|why| warn("pts", why)).await?
+    };
     // The other commands call a worker anyway, and so find out if their key is wrong.
     if matches!(command, TableCommand::Alter { .. } | TableCommand::Drop { .. }) {
         check_key(net).await?;
@@ -98,7 +100,7 @@ pub async fn run(home: &Home, command: &TableCommand) -> Result<()> {
     }
     let client = TableClient::new(net, params.transfer)?;
     let interruption = Interruption::watch()?;
-    let run = TableRun { net, client, command, name, settings, scope, began: Instant::now() };
+    let run = TableRun { net, client, command, name, opening, settings, scope, began: Instant::now() };
     match run.carry_out(&interruption).await {
         Err(_) if interruption.has_come() && !matches!(command, TableCommand::Get { .. }) => {
             bail!("interrupted; it has happened wholly or not at all, and `pts table list` shows the table's size")
@@ -144,6 +146,7 @@ struct TableRun<'a> {
     client: TableClient<'a>,
     command: &'a TableCommand,
     name: TableName,
+    opening: TableOpening,
     settings: Vec<Setting>,
     scope: Scope,
     began: Instant,
@@ -162,17 +165,18 @@ impl TableRun<'_> {
 
     async fn under_lease(&self, lease: Lease) -> Result<()> {
         let Self { net, client, name, .. } = self;
+        let opening = self.opening.clone();
         match self.command {
             TableCommand::Put { path, replace, .. } => {
-                let size = table::put(&Put { client, lease, name, path }, self.scope, *replace).await?;
+                let size = table::put(&Put { client, lease, name, path, opening }, self.scope, *replace).await?;
                 self.report("stored", size.data_bytes, Some(size.stored_bytes))
             }
             TableCommand::Append { path, .. } => {
-                let size = table::append(&Put { client, lease, name, path }).await?;
+                let size = table::append(&Put { client, lease, name, path, opening }).await?;
                 self.report("appended to", size.data_bytes, Some(size.stored_bytes))
             }
             TableCommand::Get { dest, .. } => {
-                self.report("read", table::get(client, Some(lease), name, dest).await?, None)
+                self.report("read", table::get(client, Some(lease), name, opening, dest).await?, None)
             }
             TableCommand::Alter { .. } => edits::alter(*net, lease, name, &self.settings).await,
             TableCommand::Drop { .. } => edits::drop(*net, lease, name).await,
@@ -187,7 +191,8 @@ impl TableRun<'_> {
         match self.command {
             TableCommand::Get { dest, .. } if is_out_of_space => {
                 warn("pts", OutOfSpace);
-                self.report("read", interruption.or(table::get(&self.client, None, &self.name, dest)).await?, None)
+                let getting = table::get(&self.client, None, &self.name, self.opening.clone(), dest);
+                self.report("read", interruption.or(getting).await?, None)
             }
             TableCommand::Drop { .. } if is_out_of_space => {
                 warn("pts", format_args!("{OutOfSpace}; a table's copies are unlinked once it has room"));

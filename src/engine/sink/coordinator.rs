@@ -24,7 +24,9 @@ use crate::io::blocking;
 use crate::link::{HEARTBEAT, Link, Outgoing, converse};
 use crate::session::{Inbox, Offered};
 use crate::telemetry::latency::{Latencies, Stage, record};
-use crate::wire::control::{Ended, Halt, Lane, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId};
+use crate::wire::control::{
+    BRIEF_PER_PLACE, Ended, FrameId, Halt, Lane, MOST_OUTSTANDING, MOST_QUESTIONS, Offer, ToSink, ToSource, TransferId,
+};
 use crate::wire::delta::{MOST_OUTLINE_BYTES, MOST_WISH_LISTS, MOST_WISHED_BYTES, Wish};
 use crate::wire::hello::MAX_STREAMS;
 use crate::wire::request::{Answer, Call};
@@ -32,6 +34,9 @@ use crate::wire::{RelPath, Violation, decode};
 
 const PREPARED_AT_ONCE: usize = 2048;
 const EVENTS_AT_ONCE: usize = 256;
+/// On a fast link, the frames of a large file are acknowledged together, because each message wakes both main threads.
+const FRAMES_PER_RECEIPT: usize = 8;
+const RECEIPT_GAP: Duration = Duration::from_millis(8);
 /// How long a source has to hear why the sink halted.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -40,6 +45,8 @@ pub struct SinkDriver<T: Target> {
     state: Arc<SinkState<T>>,
     inbox: mpsc::UnboundedReceiver<SinkEvent<T>>,
     window: usize,
+    /// Brief appends may be outstanding beyond the window, because they hold no file until they are published.
+    pub takes_brief_appends: bool,
     pub steward: Option<Rc<dyn Steward>>,
 }
 
@@ -48,7 +55,10 @@ impl Sink {
     pub fn new<T: Target>(target: Arc<T>, window: usize, receivers: Arc<Receivers>) -> (Self, SinkDriver<T>) {
         let (events, inbox) = mpsc::unbounded_channel();
         let state = Arc::new(SinkState::new(target, events, receivers.clone()));
-        (Self { state: state.clone(), receivers }, SinkDriver { state, inbox, window, steward: None })
+        (
+            Self { state: state.clone(), receivers },
+            SinkDriver { state, inbox, window, takes_brief_appends: false, steward: None },
+        )
     }
 }
 
@@ -69,6 +79,9 @@ struct SinkCoordinator<'a, T: Target> {
     new_questions: Vec<(u64, Call)>,
     unanswered_count: usize,
     unanswered_wish_lists: usize,
+    /// Frames that are written, and that the source will hear of with the next.
+    untold_frames: Vec<FrameId>,
+    told_frames_at: Instant,
     /// Nothing new is started.
     is_closing: bool,
     /// Nothing is acknowledged after a sync has failed.
@@ -94,9 +107,12 @@ impl<T: Target> SinkDriver<T> {
         answer: impl AsyncFn(Call) -> anyhow::Result<Answer>,
         on_note: impl Fn(N),
     ) -> Ended {
-        let Self { state, mut inbox, window, steward } = self;
+        let Self { state, mut inbox, window, takes_brief_appends, steward } = self;
+        let most_outstanding =
+            if takes_brief_appends { (window * BRIEF_PER_PLACE).min(MOST_OUTSTANDING) } else { window };
+        let inboxes = Lane::ALL.map(|_| Inbox::new(most_outstanding).with_most_unsynced(window));
         let outgoing = Outgoing::default();
-        let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, window, steward));
+        let coordinator = RefCell::new(SinkCoordinator::new(state, &outgoing, inboxes, steward));
         coordinator.borrow().start(|state| SinkEvent::Surveyed { is_empty: state.target.is_empty() });
         let heard = Notify::new();
         let conversation = converse(control, Arc::default(), &outgoing, |message| {
@@ -156,9 +172,14 @@ async fn work<T: Target>(
 }
 
 impl<'a, T: Target> SinkCoordinator<'a, T> {
-    fn new(state: Arc<SinkState<T>>, outgoing: &'a Outgoing, window: usize, steward: Option<Rc<dyn Steward>>) -> Self {
-        let lane = |_| SinkLane {
-            inbox: Inbox::new(window),
+    fn new(
+        state: Arc<SinkState<T>>,
+        outgoing: &'a Outgoing,
+        inboxes: [Inbox; 2],
+        steward: Option<Rc<dyn Steward>>,
+    ) -> Self {
+        let lane = |inbox| SinkLane {
+            inbox,
             is_preparing: false,
             batch: Vec::new(),
             unsynced: Default::default(),
@@ -167,10 +188,12 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
         Self {
             state,
             outgoing,
-            lanes: Lane::ALL.map(lane),
+            lanes: inboxes.map(lane),
             new_questions: Vec::new(),
             unanswered_count: 0,
             unanswered_wish_lists: 0,
+            untold_frames: Vec::new(),
+            told_frames_at: Instant::now(),
             is_closing: false,
             has_sync_failed: false,
             halt: None,
@@ -284,10 +307,17 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
             SinkEvent::Surveyed { is_empty: true } => self.outgoing.push(&ToSource::Fresh(RelPath::ROOT)),
             SinkEvent::Surveyed { is_empty: false } => {}
             SinkEvent::Written(frame, extents) => {
+                let mut has_more = true;
                 for (incoming, range) in extents {
-                    self.note_written(&incoming, range, now)?;
+                    has_more &= self.note_written(&incoming, range, now)?;
                 }
-                self.outgoing.push(&ToSource::Received(frame));
+                self.untold_frames.push(frame);
+                if !has_more
+                    || self.untold_frames.len() == FRAMES_PER_RECEIPT
+                    || now >= self.told_frames_at + RECEIPT_GAP
+                {
+                    self.tell_received(now);
+                }
             }
             SinkEvent::Undecodable(frame) => self.outgoing.push(&ToSource::Undecodable(frame)),
             SinkEvent::Outlined(id, outlines) => {
@@ -300,15 +330,24 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
         Ok(())
     }
 
-    fn note_written(&mut self, incoming: &Attempt<T>, range: Range<u64>, now: Instant) -> Result<(), Violation> {
+    fn tell_received(&mut self, now: Instant) {
+        self.told_frames_at = now;
+        for frame in self.untold_frames.drain(..) {
+            self.outgoing.push(&ToSource::Received(frame));
+        }
+    }
+
+    /// Returns whether more of the operation's bytes are still to come.
+    fn note_written(&mut self, incoming: &Attempt<T>, range: Range<u64>, now: Instant) -> Result<bool, Violation> {
         let Offer { lane, number, transfer, .. } = incoming.offer;
         let inbox = &mut self.lanes[lane].inbox;
         if incoming.fault().is_some() {
             inbox.give_up(number, transfer, now);
-        } else {
-            T::note_complete_below(incoming, inbox.arrived(number, transfer, range, now)?);
+            return Ok(false);
         }
-        Ok(())
+        let complete_below = inbox.arrived(number, transfer, range, now)?;
+        T::note_complete_below(incoming, complete_below);
+        Ok((1..u64::MAX).contains(&complete_below))
     }
 
     fn note_published(&mut self, lane: Lane, published: Published<T::Unsynced>) {
@@ -445,6 +484,7 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
     }
 
     fn tick(&mut self) {
+        self.tell_received(Instant::now());
         let mut delivered = Vec::new();
         for (&id, stream) in self.state.streams.lock().iter() {
             // A stream whose frames wait for the target must not look dark, so its figure keeps changing.

@@ -54,8 +54,13 @@ impl Source {
     pub fn new(pipelines: watch::Receiver<Arc<Pipeline>>, totals: Arc<Totals>) -> (Self, SourceDriver) {
         let (events, inbox) = mpsc::unbounded_channel();
         let frames = Lane::ALL.map(|_| Arc::new(Queue::new(FRAME_SLOTS)));
-        let source =
-            Self { events: EventSender(events), frames, totals, pipelines, wanted_streams: watch::Sender::new(None) };
+        let source = Self {
+            events: EventSender::new(events),
+            frames,
+            totals,
+            pipelines,
+            wanted_streams: watch::Sender::new(None),
+        };
         (source.clone(), SourceDriver { source, inbox })
     }
 
@@ -135,7 +140,8 @@ impl SourceDriver {
                     () = heard.notified() => {}
                 }
                 let mut coordinator = coordinator.borrow_mut();
-                events.drain(..).for_each(|event| coordinator.handle(event));
+                let quiet = coordinator.source.events.take_quiet();
+                quiet.into_iter().chain(events.drain(..)).for_each(|event| coordinator.handle(event));
                 if let Some(halt) = &coordinator.halt {
                     break io::Error::other(halt.cause.clone());
                 }
@@ -405,6 +411,7 @@ impl<'a> SourceCoordinator<'a> {
     }
 
     fn look(&mut self) {
+        self.source.events.take_quiet().into_iter().for_each(|event| self.handle(event));
         let now = Instant::now();
         let packing = self.flights.packing_count();
         let observation = Observation {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::stream_set::OpenStream;
@@ -72,12 +73,28 @@ pub(super) enum SourceEvent {
 
 /// Unbounded in type only: the window and the frame budget bound what can be waiting.
 #[derive(Clone)]
-pub(super) struct EventSender(pub mpsc::UnboundedSender<SourceEvent>);
+pub(super) struct EventSender {
+    waking: mpsc::UnboundedSender<SourceEvent>,
+    /// Events that are not worth waking the coordinator for. It takes them ahead of the next that is.
+    quiet: Arc<Mutex<Vec<SourceEvent>>>,
+}
 
 impl EventSender {
+    pub fn new(waking: mpsc::UnboundedSender<SourceEvent>) -> Self {
+        Self { waking, quiet: Arc::default() }
+    }
+
     /// An event for a session that has ended is dropped, because nothing waits for it.
     pub fn send(&self, event: SourceEvent) {
-        let _ = self.0.send(event);
+        let _ = self.waking.send(event);
+    }
+
+    pub fn take_quiet(&self) -> Vec<SourceEvent> {
+        std::mem::take(&mut self.quiet.lock())
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.waking.is_closed()
     }
 }
 
@@ -103,7 +120,7 @@ impl FrameClaim {
 
     pub fn use_on(mut self, stream: StreamId) -> FrameId {
         self.is_used = true;
-        self.events.send(SourceEvent::Taken(self.frame, stream));
+        self.events.quiet.lock().push(SourceEvent::Taken(self.frame, stream));
         self.frame
     }
 }

@@ -108,7 +108,7 @@ impl Source {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.events.0.is_closed()
+        self.events.is_closed()
     }
 
     pub(in crate::engine) fn wanted_streams(&self) -> watch::Receiver<Option<u8>> {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::files::pages::PageTable;
+use crate::wire::CHUNK_BYTES;
 
 const MOST_MEMORY_BYTES: usize = 64 << 20;
 /// About what an entry takes beside its table.
@@ -93,6 +94,11 @@ impl PageMemory {
 
     pub fn may_overlap(&self, lineage: u64) -> bool {
         self.files.lock().by_lineage.get(&lineage).is_some_and(|file| file.may_overlap)
+    }
+
+    /// Whether the file was sent with over twice this size, and a large one at that.
+    pub fn was_cut(&self, lineage: u64, size: u64) -> bool {
+        self.get(lineage).is_some_and(|file| file.table.lock().size > size.saturating_mul(2).max(CHUNK_BYTES))
     }
 
     /// Whether the file is read again and again anyway.

@@ -8,4 +8,4 @@ mod snapshot;
 mod tracker;
 
 pub use memory::PageMemory;
-pub use tracker::{Offered, Tracker};
+pub use tracker::{Offered, Surroundings, TrackedFile, Tracker};

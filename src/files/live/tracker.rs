@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::memory::{POLL_EVERY, POLL_REST_MULTIPLE, PageMemory, SentFile};
 use super::snapshot::{Snapshot, has_changes};
-use crate::engine::origin::{Origin, Renewal, Spoil};
+use crate::engine::origin::{Origin, Renewal, Sharing, Spoil};
 use crate::files::origin::{Coverage, FileOrigin, Follower, Retry};
 use crate::files::pages::PageTable;
 use crate::session::Treatment;
@@ -36,14 +36,30 @@ const LEAST_RECORDED_APPEND_BYTES: u64 = 64 << 10;
 
 pub type Offered = (Arc<dyn Origin>, Action);
 
+/// What only the master knows about a file. Each call may look at the disk.
+pub trait Surroundings: Send + Sync {
+    /// Whether the file is a database with a journal beside it, or that journal.
+    fn has_partner(&self) -> bool;
+
+    /// Opens the file wherever it is by now. `None` if it is gone.
+    fn reopen(&self) -> Option<File>;
+}
+
+/// A file as one subordinate gets it.
 #[derive(Clone)]
-pub struct Tracker {
+pub struct TrackedFile {
     pub memory: Arc<PageMemory>,
     pub lineage: u64,
-    pub file: Arc<File>,
     pub under_default_acl: bool,
-    /// Whether the file is a database with a journal beside it, or that journal. It may look at the disk.
-    pub has_partner: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// The subordinate has an earlier state of this very inode, even if the memory does not say so.
+    pub was_written_in_place: bool,
+    pub surroundings: Arc<dyn Surroundings>,
+}
+
+#[derive(Clone)]
+pub struct Tracker {
+    pub of: TrackedFile,
+    pub file: Arc<File>,
 }
 
 fn label_for(version: u64) -> u64 {
@@ -53,7 +69,7 @@ fn label_for(version: u64) -> u64 {
 
 impl Tracker {
     fn last_sent(&self, stat: &Stat) -> Option<SentFile> {
-        self.memory.get(self.lineage).filter(|sent| sent.inode == stat.inode)
+        self.of.memory.get(self.of.lineage).filter(|sent| sent.inode == stat.inode)
     }
 
     /// Offers a file that was rewritten, up to `most_bytes` unless it is a snapshot.
@@ -67,7 +83,8 @@ impl Tracker {
     /// Offers a file for the subordinate to compare with its own.
     fn compared(&self, stat: Stat, most_bytes: u64, at_rest: bool) -> io::Result<Offered> {
         let scope = Coverage::FirstBytes(most_bytes);
-        let (origin, mut offer) = FileOrigin::whole(self.file.clone(), stat, scope, at_rest, self.under_default_acl)?;
+        let (origin, mut offer) =
+            FileOrigin::whole(self.file.clone(), stat, scope, at_rest, self.of.under_default_acl)?;
         let table = self.follow(&stat, &mut offer, Retry::Strict);
         Ok((Arc::new(origin.followed_by(Arc::new(self.clone()), table)), Action::File(offer)))
     }
@@ -80,7 +97,14 @@ impl Tracker {
             return Ok(offered);
         }
         let table = sent.and_then(|sent| self.note_append(sent, &range));
-        let (origin, action) = FileOrigin::tail(self.file.clone(), stat, range, sharing, self.under_default_acl)?;
+        let (origin, action) =
+            FileOrigin::tail(self.file.clone(), stat, range.clone(), sharing, self.of.under_default_acl)?;
+        if action.is_brief()
+            && let Ok(bytes) = origin.read_now(range.clone())
+        {
+            let brief = BriefAppend { of: self.of.clone(), inode: stat.inode, from: range.start, bytes, sharing };
+            return Ok((Arc::new(brief), action));
+        }
         Ok((Arc::new(origin.followed_by(Arc::new(self.clone()), table)), action))
     }
 
@@ -98,7 +122,7 @@ impl Tracker {
         // A log is not read again for each line.
         let poll_at = sent.poll_at.filter(|_| sent.is_torn || range.is_empty());
         let table = is_recorded.then(|| sent.table.clone());
-        self.memory.set(self.lineage, SentFile { poll_at, may_overlap: false, ..sent }, added_bytes);
+        self.of.memory.set(self.of.lineage, SentFile { poll_at, may_overlap: false, ..sent }, added_bytes);
         table
     }
 
@@ -106,10 +130,11 @@ impl Tracker {
     fn changes(&self, stat: &Stat, sent: SentFile) -> io::Result<Option<Offered>> {
         std::thread::sleep(sent.rests_until.saturating_duration_since(Instant::now()));
         let started = Instant::now();
-        let room = MOST_SNAPSHOT_BYTES.saturating_sub(self.memory.snapshot_bytes.load(Relaxed)).min(MOST_CHANGED_BYTES);
+        let room =
+            MOST_SNAPSHOT_BYTES.saturating_sub(self.of.memory.snapshot_bytes.load(Relaxed)).min(MOST_CHANGED_BYTES);
         let is_closed = writers::has_writer(&self.file) == Some(false);
         let most_bytes = if is_closed { room.min(FEW_BYTES.max(stat.size / PARTS)) } else { room };
-        let had_partner = (self.has_partner)();
+        let had_partner = self.of.surroundings.has_partner();
         let table = sent.table.lock().clone();
         let old_bytes = table.memory_bytes();
         let snapshot = match Snapshot::take(&self.file, table, most_bytes) {
@@ -119,14 +144,14 @@ impl Tracker {
         };
         let Snapshot { stat, table, changed_pages, changed_bytes, is_quiet, .. } = snapshot;
         let may_outrun_partner = if changed_bytes == 0 { sent.is_torn && !sent.has_settled } else { !is_quiet };
-        let is_torn = snapshot.is_torn || (may_outrun_partner && (had_partner || (self.has_partner)()));
+        let is_torn = snapshot.is_torn || (may_outrun_partner && (had_partner || self.of.surroundings.has_partner()));
         let version = if is_quiet && !is_torn { stored::version_of(&stat) } else { 0 };
         let label = label_for(version);
         let offer = FileOffer {
             attributes: Attributes {
                 meta: stat.meta,
                 xattrs: read_xattrs(&self.file)?,
-                under_default_acl: self.under_default_acl,
+                under_default_acl: self.of.under_default_acl,
             },
             size: stat.size,
             size_now: stat.size,
@@ -153,7 +178,7 @@ impl Tracker {
                 sent.suspected_appends.saturating_sub(1)
             },
         };
-        self.memory.set(self.lineage, sent, added_bytes);
+        self.of.memory.set(self.of.lineage, sent, added_bytes);
         Ok(Some((Arc::new(ChangedPages::new(self.clone(), changed_pages)), Action::File(offer))))
     }
 
@@ -164,7 +189,7 @@ impl Tracker {
         let started = Instant::now();
         let stat = stat_of(&self.file)?;
         let Some(sent) = self.last_sent(&stat) else {
-            self.memory.forget(self.lineage);
+            self.of.memory.forget(self.of.lineage);
             return Ok(false);
         };
         let was_quiet = writers::is_quiet(&self.file, &stat);
@@ -173,7 +198,7 @@ impl Tracker {
         let has_changes = (stat.size == table.size || sent.is_torn) && has_changes(&self.file, &table)?;
         let has_settled = sent.is_torn && !has_changes && has_partner_settled();
         let rest = POLL_EVERY.max(started.elapsed() * POLL_REST_MULTIPLE);
-        self.memory.update(self.lineage, sent.label, |sent| {
+        self.of.memory.update(self.of.lineage, sent.label, |sent| {
             sent.poll_at = (has_changes || sent.is_torn || !was_quiet).then(|| Instant::now() + rest);
             sent.has_settled = has_settled;
         });
@@ -185,15 +210,17 @@ impl Follower for Tracker {
     fn follow(&self, stat: &Stat, offer: &mut FileOffer, retry: Retry) -> Option<Arc<Mutex<PageTable>>> {
         let last_sent = self.last_sent(stat);
         let may_be_written = offer.version == 0 && writers::has_writer(&self.file) != Some(false);
-        let is_torn = retry == Retry::Tolerant || (may_be_written && offer.size > 0 && (self.has_partner)());
+        let is_torn =
+            retry == Retry::Tolerant || (may_be_written && offer.size > 0 && self.of.surroundings.has_partner());
         let is_worth_it = is_torn || may_be_written || last_sent.is_some() || offer.size > CHUNK_BYTES;
         let label = label_for(offer.version);
         let table = is_worth_it.then(|| PageTable::new(offer.size)).flatten();
         if table.is_some() || is_torn {
-            offer.tracked = Some(Tracked { label, changes_since: None, is_in_place: last_sent.is_some(), is_torn });
+            let is_in_place = last_sent.is_some() || self.of.was_written_in_place;
+            offer.tracked = Some(Tracked { label, changes_since: None, is_in_place, is_torn });
         }
         let Some(table) = table else {
-            self.memory.forget(self.lineage);
+            self.of.memory.forget(self.of.lineage);
             return None;
         };
         let added_bytes = table.memory_bytes();
@@ -211,8 +238,42 @@ impl Follower for Tracker {
             may_overlap: false,
             suspected_appends: if retry == Retry::Tolerant { SUSPECTED_APPENDS } else { 0 },
         };
-        self.memory.set(self.lineage, sent, added_bytes);
+        self.of.memory.set(self.of.lineage, sent, added_bytes);
         Some(table)
+    }
+}
+
+/// A few appended bytes, read at once. The file is closed meanwhile, so thousands can be under way.
+struct BriefAppend {
+    of: TrackedFile,
+    inode: u64,
+    from: u64,
+    bytes: Vec<u8>,
+    sharing: u64,
+}
+
+impl Origin for BriefAppend {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Spoil> {
+        self.bytes.read(offset.checked_sub(self.from).ok_or(Spoil::Changed)?, bytes)
+    }
+
+    fn sharing(&self) -> Sharing<'_> {
+        Sharing::Recent(self.sharing)
+    }
+
+    /// The subordinate lacks the bytes before these, so the file is compared up to their end.
+    fn renew(&self, _failed: &Action) -> Result<Renewal, Spoil> {
+        let end = self.from + self.bytes.len() as u64;
+        if let Some(file) = self.of.surroundings.reopen()
+            && let stat = stat_of(&file)?
+            // A file that was replaced or cut short has its own place in the order.
+            && stat.inode == self.inode
+            && stat.size >= end
+        {
+            let (origin, action) = Tracker { of: self.of.clone(), file: Arc::new(file) }.compared(stat, end, false)?;
+            return Ok(Renewal { action, origin: Some(origin) });
+        }
+        Ok(Renewal { action: Action::Missed, origin: None })
     }
 }
 
@@ -233,7 +294,7 @@ impl ChangedPages {
             }
         }
         let pages = Self { tracker, runs };
-        pages.tracker.memory.snapshot_bytes.fetch_add(pages.held_bytes(), Relaxed);
+        pages.tracker.of.memory.snapshot_bytes.fetch_add(pages.held_bytes(), Relaxed);
         pages
     }
 
@@ -248,7 +309,7 @@ impl ChangedPages {
 
 impl Drop for ChangedPages {
     fn drop(&mut self) {
-        self.tracker.memory.snapshot_bytes.fetch_sub(self.held_bytes(), Relaxed);
+        self.tracker.of.memory.snapshot_bytes.fetch_sub(self.held_bytes(), Relaxed);
     }
 }
 

@@ -32,7 +32,10 @@ impl BaseFile {
         let try_twin = |twin: RelPath| {
             let (file, stat) = guard.may_compare(path, &twin).then(|| tree.open_file(&twin).ok())??;
             // Bytes that match are taken over later, with only the stat to show that they are still the same.
-            let is_usable = begins_like(&file, sketch) && writers::is_quiet(&file, &stat);
+            let is_usable = begins_like(&file, sketch) && {
+                std::thread::sleep(writers::CLOCK_TICK.saturating_sub(stat.ctime.age()));
+                writers::is_quiet(&file, &stat)
+            };
             is_usable.then(|| Self { file: Arc::new(file), stat, is_twin: true, is_quiet: true })
         };
         let moved = guard.seeks_moved_files().then(|| twins.moved(tree, offer)).flatten().and_then(try_twin);

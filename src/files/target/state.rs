@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeSet;
 
 use super::base::BaseFile;
@@ -55,6 +55,8 @@ pub struct FileState {
     pub(super) base: OnceLock<BaseFile>,
     pub(super) staged: OnceLock<store::Result<Staged>>,
     pub(super) progress: Mutex<FileProgress>,
+    /// The bytes of a brief append, which has no staged file.
+    pub(super) brief: Mutex<Vec<u8>>,
 }
 
 impl FileAttempt {
@@ -70,6 +72,15 @@ impl FileAttempt {
 
     pub fn is_staged_on(&self, is_wanted: fn(FileSystem) -> bool) -> bool {
         self.staged().is_some_and(|staged| is_wanted(FileSystem::of(&staged.file)))
+    }
+
+    /// The bytes that have arrived for a brief append. `None` for any other operation.
+    pub fn brief_bytes(&self) -> Option<MutexGuard<'_, Vec<u8>>> {
+        let action = &self.offer.op.action;
+        let range = action.unasked_range().filter(|_| action.is_brief())?;
+        let mut bytes = self.state.brief.lock();
+        bytes.resize(range.end.saturating_sub(range.start) as usize, 0);
+        Some(bytes)
     }
 
     /// Whether zeros among the bytes are holes.

@@ -107,10 +107,24 @@ fn plan_writes<'a>(deliveries: &'a [Delivery<FileState>], raw: &Buffer) -> Vec<S
     writes
 }
 
+/// Returns whether the bytes are those of a brief append, which stay in memory.
+fn keep_if_brief(Delivery { incoming, extent, place }: &Delivery<FileState>, raw: &Buffer) -> bool {
+    let (Action::Append { from, .. }, Some(mut kept)) = (&incoming.offer.op.action, incoming.brief_bytes()) else {
+        return false;
+    };
+    // An extent outside the append ends the session when it is counted.
+    let start = extent.range.start.checked_sub(*from).map_or(usize::MAX, |start| start as usize);
+    if let Some(room) = kept.get_mut(start..start.saturating_add(place.len())) {
+        room.copy_from_slice(&raw[place.clone()]);
+    }
+    true
+}
+
 pub(super) async fn write(destination: &Arc<Destination>, mut frame: ReceivedFrame<FileState>) {
     if frame.deliveries.iter().any(|delivery| matches!(delivery.extent.content, Content::Patch { .. })) {
         frame = blocking(move || expand(frame)).await;
     }
+    frame.deliveries.retain(|delivery| !keep_if_brief(delivery, &frame.buffer));
     make_ready(destination, &frame.deliveries).await;
     let writes = plan_writes(&frame.deliveries, &frame.buffer);
     let slices = writes.iter().map(|write| write.direct().unwrap_or_else(|| write.slice.clone()));

@@ -7,34 +7,36 @@ use tokio::time::{Instant, sleep};
 
 use super::messages::Tell;
 use crate::pool::planner::STALLED_AFTER;
-use crate::pool::view::{NO_WORKER, Overview};
+use crate::pool::settings::TableName;
+use crate::pool::view::{NO_WORKER, Overview, TableOpening};
 use crate::pool::world::{World, persistently};
 use crate::wire::one_line;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 
-/// Returns when a table command may start.
-pub async fn await_end_of_suspension(world: &impl World, tell: Tell<'_>) -> Result<()> {
-    let mut overview = Overview::read(world).await?;
+/// Returns when a command on this table may start.
+pub async fn await_end_of_suspension(world: &impl World, name: &TableName, tell: Tell<'_>) -> Result<TableOpening> {
+    let mut opening = TableOpening::read(world, name).await?;
     let mut planner_seen_at = Instant::now();
     let mut has_told = false;
     loop {
+        let overview = &opening.overview;
         overview.check_unfrozen()?;
         ensure!(!overview.roster.members.is_empty(), NO_WORKER);
-        let Some(suspending_move) = overview.suspending_move() else { return Ok(()) };
+        let Some(suspending_move) = overview.suspending_move() else { return Ok(opening) };
         if overview.planner.is_some() {
             planner_seen_at = Instant::now();
         }
-        if let Some(cause) = cause_to_lift_suspension(world, &overview, planner_seen_at).await {
+        if let Some(cause) = cause_to_lift_suspension(world, overview, planner_seen_at).await {
             tell(format!("the suspension is lifted, because {cause}"));
-            return Ok(());
+            return Ok(opening);
         }
         if !has_told {
             tell(format!("waiting: table commands are suspended while {suspending_move}"));
             has_told = true;
         }
         sleep(POLL_EVERY).await;
-        overview = persistently(async || Overview::read(world).await).await?;
+        opening = persistently(async || TableOpening::read(world, name).await).await?;
     }
 }
 

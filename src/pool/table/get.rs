@@ -17,6 +17,7 @@ use crate::pool::catalogue::Lease;
 use crate::pool::settings::TableName;
 use crate::pool::transfer::SegmentWriter;
 use crate::pool::transfer::messages::{CopyForm, sequence_number};
+use crate::pool::view::TableOpening;
 use crate::wire::control::Block;
 use crate::wire::{Hash, RelPath, printable};
 
@@ -81,8 +82,14 @@ fn cannot_write(destination: &Path) -> String {
 }
 
 /// Returns the table's size. Without a lease, nothing keeps the table from being dropped meanwhile.
-pub async fn get(client: &TableClient<'_>, lease: Option<Lease>, name: &TableName, destination: &Path) -> Result<u64> {
-    let snapshot = TableSnapshot::take(client.net, lease, name).await?;
+pub async fn get(
+    client: &TableClient<'_>,
+    lease: Option<Lease>,
+    name: &TableName,
+    opening: TableOpening,
+    destination: &Path,
+) -> Result<u64> {
+    let snapshot = TableSnapshot::take(client.net, lease, name, opening).await?;
     let (vouched, filled) = join(snapshot.vouch(client.net), fill(client, &snapshot, destination)).await;
     if let (Err(_), Ok(OpenBuild(build))) = (&vouched, &filled) {
         build.give_up();

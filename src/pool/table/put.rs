@@ -20,6 +20,7 @@ use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::{Placer, segment_bytes};
 use crate::pool::records::{Head, Id, Part, StoredMeta};
 use crate::pool::settings::{Scope, TableName};
+use crate::pool::view::TableOpening;
 use crate::pool::world::World;
 use crate::wire::{encode, fingerprint, hash, printable};
 
@@ -31,6 +32,7 @@ pub struct Put<'a> {
     pub lease: Lease,
     pub name: &'a TableName,
     pub path: &'a Path,
+    pub opening: TableOpening,
 }
 
 pub struct PutSize {
@@ -155,10 +157,10 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> 
     };
     // The commit checks again. This early look only spares a useless upload.
     if !replace {
-        check(net.get(&keys::head(name)).await?.as_ref())?;
+        check(put.opening.head.as_ref())?;
     }
     let local = put.list().await?;
-    let draft = Draft::open(net, lease).await?;
+    let draft = Draft::open_from(net, lease, put.opening.overview.clone()).await?;
     let copies = scope.copies.unwrap_or(draft.overview.settings.copies(name));
     let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
     let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };
@@ -181,14 +183,13 @@ pub async fn append(put: &Put<'_>) -> Result<PutSize> {
     let Put { client, lease, name, .. } = *put;
     let net = client.net;
     let local = put.list().await?;
-    let found = net.get(&keys::head(name)).await?;
-    let first = existing(name, found.as_ref())?;
+    let first = existing(name, put.opening.head.as_ref())?;
     ensure!(first.is_dir || !local.is_dir(), "{name} is a file, so only a file can be appended to it");
     let mut checked = BTreeSet::new();
     let mut check = async |head: &Head| {
         ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
         if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
-            let snapshot = TableSnapshot::take(net, Some(lease), name).await?;
+            let snapshot = TableSnapshot::take(net, Some(lease), name, TableOpening::read(net, name).await?).await?;
             snapshot.vouch(net).await?;
             if let Some(path) = local.listing.clash(&snapshot.listing(client, &checked).await?) {
                 bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
@@ -198,7 +199,7 @@ pub async fn append(put: &Put<'_>) -> Result<PutSize> {
         Ok(())
     };
     check(first).await?;
-    let draft = Draft::open(net, lease).await?;
+    let draft = Draft::open_from(net, lease, put.opening.overview.clone()).await?;
     let listing = first.is_dir.then(|| listing::encode(local.listing.entries.iter()));
     let UploadedPart { part, upload, size } =
         put.upload(&draft, &local, listing, first.copies, first.data_bytes()).await?;

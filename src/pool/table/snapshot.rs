@@ -10,7 +10,7 @@ use super::client::TableClient;
 use super::edits::existing;
 use super::listing::Listing;
 use crate::engine::blocks::{BlockData, BlockWriter};
-use crate::pool::catalogue::{Lease, Txn, keys};
+use crate::pool::catalogue::{Lease, MOST_OPS, Txn, keys};
 use crate::pool::frames::CopyFault;
 use crate::pool::net::{Net, is_timeout};
 use crate::pool::records::{Head, Id, Part, Reader, Segment, SegmentId};
@@ -18,7 +18,7 @@ use crate::pool::requests::Sources;
 use crate::pool::settings::TableName;
 use crate::pool::transfer::SegmentWriter;
 use crate::pool::transfer::messages::{CopyForm, sequence_number};
-use crate::pool::view::Overview;
+use crate::pool::view::{Overview, TableOpening};
 use crate::pool::witness::vouch;
 use crate::pool::world::{RENEW_EVERY, World, persistently};
 use crate::wire::control::Block;
@@ -73,27 +73,31 @@ impl TableSnapshot {
     /// There is no lease while etcd is out of space. No part is retired then either.
     ///
     /// Nothing that is read from the snapshot may be relied on before [`Self::vouch`] has succeeded.
-    pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName) -> Result<Self> {
+    pub async fn take(net: &Net, lease: Option<Lease>, name: &TableName, mut opening: TableOpening) -> Result<Self> {
         let key = keys::head(name);
         let reader = keys::reader(net.fresh_id());
         loop {
-            let found = net.transact(Overview::reads().read(&key)).await?;
-            let mut overview = Overview::from_found(&found)?;
+            let TableOpening { mut overview, head } = opening;
             overview.is_out_of_space = lease.is_none();
             overview.check_unfrozen()?;
-            let head = existing(name, found.get(&key)?.as_ref())?.clone();
+            let head = existing(name, head.as_ref())?;
             // Any version from this one on is then kept, so the one read in the same step is safe.
             let mut pin = Txn::unless_frozen().read(&key);
             if let Some(lease) = lease {
                 pin = pin.put_leased(&reader, &Reader { table: head.table, version: head.version }, lease);
             }
+            // A small table's records come with the pin.
+            pin = head.segment_ids().take(MOST_OPS - 2).fold(pin, |pin, id| pin.read(&keys::segment(id)));
             let found = net.transact(pin).await?;
             if let Some(head) =
                 found.get(&key)?.filter(|now| found.succeeded && now.table == head.table && now.version >= head.version)
             {
-                let segments = net.segments(head.segment_ids()).await?;
+                let mut segments = found.segments()?;
+                let unread: Vec<_> = head.segment_ids().filter(|id| !segments.contains_key(id)).collect();
+                segments.extend(net.segments(unread).await?);
                 return Ok(Self { head, overview, segments });
             }
+            opening = TableOpening::read(net, name).await?;
         }
     }
 

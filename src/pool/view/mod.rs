@@ -3,6 +3,7 @@
 //! An [`Overview`] has the small part, which every command reads. A [`View`] adds the records that grow with the data,
 //! and keeps them current by replaying the catalogue's changes. This file reads the catalogue, and never writes it.
 
+mod opening;
 mod overview;
 mod roster;
 
@@ -10,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+pub use opening::TableOpening;
 pub use overview::{NO_WORKER, Overview};
 
 use super::catalogue::{Entry, keys, requests::ListChanges};

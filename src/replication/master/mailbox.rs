@@ -26,11 +26,12 @@ pub enum WatcherCommand {
 }
 
 /// The callers' end. Calls block until the watcher has answered.
+#[derive(Clone)]
 pub struct WatcherHandle {
     commands: Sender<WatcherCommand>,
     doorbell: Arc<OwnedFd>,
     /// Why the watcher ended, once it has.
-    end_cause: OnceLock<String>,
+    end_cause: Arc<OnceLock<String>>,
 }
 
 /// The watcher's end.
@@ -55,7 +56,7 @@ impl WatcherHandle {
     pub fn new() -> Result<(Self, Mailbox)> {
         let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (sender, receiver) = unbounded();
-        let handle = Self { commands: sender, doorbell: doorbell.clone(), end_cause: OnceLock::new() };
+        let handle = Self { commands: sender, doorbell: doorbell.clone(), end_cause: Arc::default() };
         Ok((handle, Mailbox { commands: receiver, doorbell }))
     }
 

@@ -18,6 +18,7 @@ mod compare;
 mod decisions;
 mod disk;
 mod doubts;
+mod files;
 mod index;
 mod mailbox;
 mod peer;

@@ -1,7 +1,6 @@
 //! One subordinate as the master's threads share it: its state, and its session while it has one.
 //! This module touches locks and channels, and asks the subordinate to protect its `DATA_DIR`.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,13 +9,12 @@ use parking_lot::{Condvar, Mutex};
 
 use super::decisions::delivery::{DeliveryState, DeliveryWarning, FileFailure};
 use super::decisions::feeder::Errand;
-use super::decisions::index::IndexNode;
 use crate::config::Address;
 use crate::engine::source::{Source, Totals};
-use crate::files::live::{PageMemory, Tracker};
+use crate::files::live::PageMemory;
 use crate::replication::requests::Restrict;
 use crate::session::Finished;
-use crate::store::{Tree, attributes, companions, stat_of};
+use crate::store::{Tree, attributes, stat_of};
 use crate::telemetry::Rate;
 use crate::wire::Attributes;
 use crate::wire::control::{Halt, Lane};
@@ -107,19 +105,6 @@ pub struct PeerHandle {
 impl PeerHandle {
     pub fn new(address: Address, totals: Arc<Totals>) -> Self {
         Self { address, totals, state: Mutex::default(), pages: Arc::default(), changed: Condvar::new() }
-    }
-
-    /// What offers the node's file to this subordinate.
-    pub fn tracker(&self, tree: &Tree, node: &IndexNode, file: File, under_default_acl: bool) -> Tracker {
-        let tree = tree.clone();
-        let path = node.path.clone();
-        Tracker {
-            memory: self.pages.clone(),
-            lineage: node.id,
-            file: Arc::new(file),
-            under_default_acl,
-            has_partner: Arc::new(move || !companions::partners(&tree, &path).is_empty()),
-        }
     }
 
     pub fn positions(&self) -> [u64; 2] {

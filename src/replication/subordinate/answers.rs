@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use super::replica::Replica;
 use super::troubles::ReplicaTroubles;
 use crate::files::target::Destination;
+use crate::io::parallel;
 use crate::replication::requests::{
     Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
 };
@@ -154,8 +155,12 @@ impl Answers {
             after = Some(last.clone());
             let mut dirs = records.iter().filter(|(_, record)| record.stat.is_some_and(|stat| stat.kind == Kind::Dir));
             dirs.try_for_each(|(path, _)| self.look_for_mount(path))?;
-            let mut lookups = tree.lookups();
-            records.retain(|(path, record)| is_damaged(&mut lookups, path, record));
+            let verdicts = parallel::map_runs(&records, |run| {
+                let mut lookups = tree.lookups();
+                run.iter().map(|(path, record)| is_damaged(&mut lookups, path, record)).collect()
+            });
+            let mut verdicts = verdicts.into_iter();
+            records.retain(|_| verdicts.next() == Some(true));
             if !records.is_empty() {
                 // Some of those may only have been caught in the middle of being published.
                 let at_rest = ledger.publishing.write();

@@ -259,7 +259,8 @@ impl Subordinate {
         let answers = Arc::new(Answers::new(destination.clone(), replica.clone(), self.troubles.clone()));
         let window = window_for(1);
         let target = Arc::new(TreeTarget::new(destination, replica.clone()));
-        let (sink, driver) = Sink::new(target, window, receivers);
+        let (sink, mut driver) = Sink::new(target, window, receivers);
+        driver.takes_brief_appends = true;
         self.connection.replace(Some(CurrentSession { via, sink: sink.clone(), replica }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
     }

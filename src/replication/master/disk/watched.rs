@@ -8,6 +8,7 @@ use rustix::fs::OFlags;
 
 use super::inotify::KernelWatches;
 use super::unlink;
+use crate::io::parallel;
 use crate::replication::master::clock;
 use crate::replication::master::decisions::index::IndexNode;
 use crate::replication::master::decisions::watcher::{
@@ -39,6 +40,22 @@ impl WatchedTree {
         let (file, stat) = dir.open(path, OFlags::RDONLY)?;
         Ok(FoundFile { file, stat, identity: dir.identity(path) })
     }
+}
+
+fn look_in(dir: &Dir, path: &RelPath) -> Result<Option<Sight>> {
+    let Some(stat) = dir.stat(path)? else { return Ok(None) };
+    if dir.is_lost_and_found(path) {
+        return Ok(None);
+    }
+    let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
+    // The roots of two file systems can have the same inode number and handle.
+    let mount = if stat.kind == Kind::Dir { dir.mounted_at(path) } else { None };
+    let identity = mount.or_else(|| dir.identity(path));
+    let xattrs = match stat.kind {
+        Kind::Dir => read_dir_xattrs(&dir.child(path)?).doing("read the attributes of", path)?,
+        _ => Xattrs::new(),
+    };
+    Ok(Some(Sight { stat, identity, link_target, xattrs }))
 }
 
 fn glance_in(dir: &Dir, path: &RelPath) -> Glance {
@@ -83,20 +100,15 @@ impl WatchedDisk for WatchedTree {
     }
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>> {
-        let dir = self.tree.dir(&path.parent())?;
-        let Some(stat) = dir.stat(path)? else { return Ok(None) };
-        if dir.is_lost_and_found(path) {
-            return Ok(None);
-        }
-        let link_target = if stat.kind == Kind::Symlink { dir.read_link(path)? } else { Vec::new() };
-        // The roots of two file systems can have the same inode number and handle.
-        let mount = if stat.kind == Kind::Dir { dir.mounted_at(path) } else { None };
-        let identity = mount.or_else(|| dir.identity(path));
-        let xattrs = match stat.kind {
-            Kind::Dir => read_dir_xattrs(&dir.child(path)?).doing("read the attributes of", path)?,
-            _ => Xattrs::new(),
-        };
-        Ok(Some(Sight { stat, identity, link_target, xattrs }))
+        look_in(&self.tree.dir(&path.parent())?, path)
+    }
+
+    fn look_at_all(&self, paths: &[&RelPath]) -> Vec<Option<Sight>> {
+        let tree = &self.tree;
+        parallel::map_runs(paths, |run| {
+            let mut lookups = tree.lookups();
+            run.iter().map(|path| look_in(lookups.dir_of(path).ok()??, path).ok()?).collect()
+        })
     }
 
     fn stat_after_write(&self, path: &RelPath) -> Result<Stat> {
@@ -105,18 +117,15 @@ impl WatchedDisk for WatchedTree {
     }
 
     fn glance(&self, nodes: &[IndexNode]) -> Vec<Glance> {
-        let mut glances = Vec::with_capacity(nodes.len());
-        // Neighbours mostly share their directory, which is then entered once.
-        let mut parent = RelPath::ROOT;
-        let mut dir = Some(self.tree.root().clone());
-        for node in nodes {
-            if node.path.parent() != parent {
-                parent = node.path.parent();
-                dir = self.tree.dir(&parent).ok();
-            }
-            glances.push(dir.as_ref().map_or(Glance::Unknown, |dir| glance_in(dir, &node.path)));
-        }
-        glances
+        let tree = &self.tree;
+        parallel::map_runs(nodes, |run| {
+            let mut lookups = tree.lookups();
+            let glance = |IndexNode { path, .. }: &IndexNode| match lookups.dir_of(path) {
+                Ok(Some(dir)) => glance_in(dir, path),
+                _ => Glance::Unknown,
+            };
+            run.iter().map(glance).collect()
+        })
     }
 
     fn start_walk(&self) -> Box<dyn DirWalk> {

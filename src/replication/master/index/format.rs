@@ -1,6 +1,6 @@
 //! The index's records as they are stored, and their migration. See [`stored`] for the rule.
 //!
-//! Format 2 adds a directory's extended attributes to its node, two kinds of change, and the table of runs in order.
+//! Format 2 adds two fields to a node, two kinds of change, and the table of runs in order.
 
 use anyhow::{Result, ensure};
 use redb::{ReadableTable, WriteTransaction};
@@ -69,12 +69,13 @@ struct NodeV1 {
 struct NodeV2 {
     base: NodeV1,
     xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    replaced: u64,
 }
 
 /// The first scan finds the attributes that a directory really has, and journals them.
 impl From<NodeV1> for NodeV2 {
     fn from(base: NodeV1) -> Self {
-        Self { base, xattrs: Vec::new() }
+        Self { replaced: base.rewritten, base, xattrs: Vec::new() }
     }
 }
 
@@ -93,11 +94,11 @@ impl StoredForm for IndexNode {
             heard: self.heard,
             ending: self.ending.map(|Ending { position, vanished }| EndingV1 { position, vanished }),
         };
-        stored::encode(&NodeV2 { base, xattrs: self.xattrs.clone().into_iter().collect() })
+        stored::encode(&NodeV2 { base, xattrs: self.xattrs.clone().into_iter().collect(), replaced: self.replaced })
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let NodeV2 { base, xattrs } = stored::decode(bytes)?;
+        let NodeV2 { base, xattrs, replaced } = stored::decode(bytes)?;
         Ok(Self {
             id: base.id,
             path: base.path.try_into()?,
@@ -108,6 +109,7 @@ impl StoredForm for IndexNode {
             latest: base.latest.map(Into::into),
             touched: base.touched,
             rewritten: base.rewritten,
+            replaced,
             seen: base.seen,
             heard: base.heard,
             ending: base.ending.map(|EndingV1 { position, vanished }| Ending { position, vanished }),

@@ -1,5 +1,6 @@
 //! The index on disk, in redb. What its contents mean is in `decisions/index/`.
 
+mod buffered;
 mod database;
 mod format;
 mod schema;

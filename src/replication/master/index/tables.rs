@@ -4,14 +4,20 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use redb::{AccessGuard, ReadOnlyTable, ReadTransaction, ReadableTable, Table, WriteTransaction};
 
+use super::buffered::{BufferedTable, Flush};
 use super::format::StoredForm;
 use super::schema::{BARRIERS, COUNTERS, FOUND, FoundKey, IDENTITIES, JOURNAL, JournalKey, NAMES, NODES};
+use crate::io::parallel;
 use crate::replication::master::decisions::index::{
     Claims, Counters, EntryKey, IndexNode, JournalEntries, JournalEntry, ReadIndex, WriteIndex,
 };
 use crate::store::database::page;
 use crate::wire::control::Lane;
 use crate::wire::{RelPath, Timestamp};
+
+/// Fewer waiting rows than this are written sooner than threads are started.
+const LEAST_PARALLEL_ROWS: usize = 256;
+const ENTRIES_PER_READ: usize = 128;
 
 fn decoded<T: StoredForm>(bytes: Option<AccessGuard<'_, &[u8]>>) -> Result<Option<T>> {
     bytes.map(|bytes| T::decode(bytes.value())).transpose()
@@ -32,19 +38,6 @@ fn entries_after(
         let (_, position) = key.value();
         Ok((position, JournalEntry::decode(bytes.value())?))
     })))
-}
-
-/// Writes a row, or removes it for `None`.
-fn set<K: redb::Key, V: redb::Value>(
-    table: &mut Table<'_, K, V>,
-    key: K::SelfType<'_>,
-    value: Option<V::SelfType<'_>>,
-) -> Result<()> {
-    match value {
-        Some(value) => table.insert(key, value)?,
-        None => table.remove(key)?,
-    };
-    Ok(())
 }
 
 pub struct IndexSnapshot {
@@ -92,12 +85,12 @@ pub struct IndexTransaction<'a> {
     counters: Counters,
     pub must_be_durable: bool,
     claims: &'a Mutex<[Claims; 2]>,
-    nodes: Table<'a, u64, &'static [u8]>,
-    names: Table<'a, &'static [u8], u64>,
-    identities: Table<'a, u64, u64>,
-    journal: Table<'a, JournalKey, &'static [u8]>,
-    barriers: Table<'a, &'static [u8], u64>,
-    found: Table<'a, FoundKey, ()>,
+    nodes: BufferedTable<'a, u64, &'static [u8]>,
+    names: BufferedTable<'a, &'static [u8], u64>,
+    identities: BufferedTable<'a, u64, u64>,
+    journal: BufferedTable<'a, JournalKey, &'static [u8]>,
+    barriers: BufferedTable<'a, &'static [u8], u64>,
+    found: BufferedTable<'a, FoundKey, ()>,
     saved_counters: Table<'a, (), &'static [u8]>,
 }
 
@@ -109,18 +102,27 @@ impl<'a> IndexTransaction<'a> {
             counters,
             must_be_durable: false,
             claims,
-            nodes: transaction.open_table(NODES)?,
-            names: transaction.open_table(NAMES)?,
-            identities: transaction.open_table(IDENTITIES)?,
-            journal: transaction.open_table(JOURNAL)?,
-            barriers: transaction.open_table(BARRIERS)?,
-            found: transaction.open_table(FOUND)?,
+            nodes: BufferedTable::new(transaction.open_table(NODES)?),
+            names: BufferedTable::new(transaction.open_table(NAMES)?),
+            identities: BufferedTable::new(transaction.open_table(IDENTITIES)?),
+            journal: BufferedTable::new(transaction.open_table(JOURNAL)?),
+            barriers: BufferedTable::new(transaction.open_table(BARRIERS)?),
+            found: BufferedTable::new(transaction.open_table(FOUND)?),
             saved_counters,
         })
     }
 
     pub fn close(mut self) -> Result<()> {
-        self.saved_counters.insert((), &*self.counters.encode())?;
+        let tables: [&dyn Flush; 6] =
+            [&self.identities, &self.found, &self.nodes, &self.journal, &self.names, &self.barriers];
+        if tables.iter().map(|table| table.waiting_count()).sum::<usize>() < LEAST_PARALLEL_ROWS {
+            tables.into_iter().try_for_each(Flush::flush)?;
+        } else {
+            parallel::all(tables.into_iter(), |table| table.flush().map(|()| true))?;
+        }
+        if decoded(self.saved_counters.get(())?)? != Some(self.counters) {
+            self.saved_counters.insert((), &*self.counters.encode())?;
+        }
         Ok(())
     }
 }
@@ -131,19 +133,36 @@ impl ReadIndex for IndexTransaction<'_> {
     }
 
     fn node(&self, id: u64) -> Result<Option<IndexNode>> {
-        decoded(self.nodes.get(id)?)
+        self.nodes.get(id, IndexNode::decode)
     }
 
     fn id_at(&self, path: &RelPath) -> Result<Option<u64>> {
-        Ok(self.names.get(path.as_bytes())?.map(|id| id.value()))
+        self.names.get(path.as_bytes(), Ok)
     }
 
     fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
-        page(&self.names, top, after, most, Ok)
+        page(&*self.names.flushed()?, top, after, most, Ok)
     }
 
-    fn stored_entries_after(&self, lane: Lane, position: u64) -> Result<JournalEntries<'_>> {
-        entries_after(&self.journal, lane, position)
+    fn stored_entries_after(&self, lane: Lane, mut position: u64) -> Result<JournalEntries<'_>> {
+        let mut read_page = move || -> Result<Vec<_>> {
+            let journal = self.journal.flushed()?;
+            let page: Vec<_> =
+                entries_after(&*journal, lane, position)?.take(ENTRIES_PER_READ).collect::<Result<_>>()?;
+            position = page.last().map_or(position, |(last, _)| *last);
+            Ok(page)
+        };
+        let pages = std::iter::from_fn(move || match read_page() {
+            Ok(page) => (!page.is_empty()).then(|| page.into_iter().map(Ok).collect()),
+            Err(error) => Some(vec![Err(error)]),
+        });
+        Ok(Box::new(pages.flatten()))
+    }
+
+    fn nodes_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<IndexNode>> {
+        let ids = self.ids_under(top, after, most)?;
+        let read = |run: &[(RelPath, u64)]| run.iter().filter_map(|(_, id)| self.node(*id).transpose()).collect();
+        parallel::map_runs(&ids, read).into_iter().collect()
     }
 }
 
@@ -152,56 +171,63 @@ impl WriteIndex for IndexTransaction<'_> {
         &mut self.counters
     }
 
+    fn are_named(&self, paths: &[RelPath]) -> Result<Vec<bool>> {
+        let look_up = |run: &[RelPath]| run.iter().map(|path| Ok(self.id_at(path)?.is_some())).collect();
+        parallel::map_runs(paths, look_up).into_iter().collect()
+    }
+
     fn save_node(&mut self, node: &IndexNode) -> Result<()> {
-        set(&mut self.nodes, node.id, Some(&node.encode()))
+        self.nodes.set(node.id, Some(&node.encode()));
+        Ok(())
     }
 
     fn remove_node(&mut self, id: u64) -> Result<()> {
-        set(&mut self.nodes, id, None)
+        self.nodes.set(id, None);
+        Ok(())
     }
 
     fn set_name(&mut self, path: &RelPath, id: Option<u64>) -> Result<()> {
-        set(&mut self.names, path.as_bytes(), id)
+        self.names.set(path.as_bytes(), id);
+        Ok(())
     }
 
     fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
-        Ok(self.identities.get(identity)?.map(|id| id.value()))
+        self.identities.get(identity, Ok)
     }
 
     fn set_identity(&mut self, identity: u64, id: Option<u64>) -> Result<()> {
-        set(&mut self.identities, identity, id)
+        self.identities.set(identity, id);
+        Ok(())
     }
 
     fn entry(&self, key: EntryKey) -> Result<Option<JournalEntry>> {
-        decoded(self.journal.get(journal_key(key))?)
+        self.journal.get(journal_key(key), JournalEntry::decode)
     }
 
     fn set_entry(&mut self, key: EntryKey, entry: Option<&JournalEntry>) -> Result<()> {
-        set(&mut self.journal, journal_key(key), entry.map(JournalEntry::encode).as_deref())
+        self.journal.set(journal_key(key), entry.map(JournalEntry::encode).as_deref());
+        Ok(())
     }
 
     fn barrier(&self, path: &RelPath) -> Result<Option<u64>> {
-        Ok(self.barriers.get(path.as_bytes())?.map(|position| position.value()))
+        self.barriers.get(path.as_bytes(), Ok)
     }
 
     fn set_barrier(&mut self, path: &RelPath, position: Option<u64>) -> Result<()> {
-        set(&mut self.barriers, path.as_bytes(), position)
+        self.barriers.set(path.as_bytes(), position);
+        Ok(())
     }
 
     fn push_found(&mut self, scan: u64, mtime: Timestamp, path: &RelPath) -> Result<()> {
-        set(&mut self.found, (scan, mtime.seconds, mtime.nanos, path.as_bytes()), Some(()))
+        self.found.set((scan, mtime.seconds, mtime.nanos, path.as_bytes()), Some(()));
+        Ok(())
     }
 
-    fn pop_found(&mut self, scan: u64) -> Result<Option<RelPath>> {
+    fn pop_found(&mut self, scan: u64, most: usize) -> Result<Vec<RelPath>> {
         let first_key_of = |scan| (scan, i64::MIN, 0, &[][..]);
-        let Some((key, _)) = self.found.range(first_key_of(scan)..first_key_of(scan + 1))?.next().transpose()? else {
-            return Ok(None);
-        };
-        let (_, seconds, nanos, path) = key.value();
-        let path = RelPath::new(path)?;
-        drop(key);
-        self.found.remove((scan, seconds, nanos, path.as_bytes()))?;
-        Ok(Some(path))
+        let found = self.found.flushed_mut()?;
+        let rows = found.extract_if(first_key_of(scan)..first_key_of(scan + 1), |_, ()| true)?;
+        rows.take(most).map(|row| Ok(RelPath::new(row?.0.value().3)?)).collect()
     }
 
     fn require_durability(&mut self) {

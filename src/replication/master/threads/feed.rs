@@ -1,30 +1,22 @@
-//! A `pts-feed` thread, which runs one [`Feeder`]: it opens the files that the feeder names, and submits
-//! the operations to the session.
+//! A `pts-feed` thread, which runs one [`Feeder`] and submits its operations to the session.
 
-use std::fs::File;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam::channel::{Receiver, bounded, select, unbounded};
-use rustix::fs::OFlags;
 
 use crate::engine::origin::Origin;
 use crate::engine::source::{AskError, Submission};
-use crate::files::live::Offered;
 use crate::replication::master::clock;
-use crate::replication::master::decisions::Opened;
-use crate::replication::master::decisions::feeder::{DueOperation, Feeder, FeederPort, IndexView, Portion, UnsentFile};
+use crate::replication::master::decisions::feeder::{DueOperation, Feeder, IndexView};
 use crate::replication::master::decisions::hold::Clearance;
-use crate::replication::master::decisions::index::{EntryKey, IndexNode, ReadIndex};
+use crate::replication::master::files::MasterFiles;
 use crate::replication::master::peer::{ErrandReply, FeederHandle, FeederInput, PeerHandle, PeerSession};
 use crate::replication::master::shared::Master;
 use crate::session::Finished;
-use crate::store::companions;
 use crate::telemetry::latency::{Stage, record};
-use crate::wire::control::{AbsentCompanion, Action, Lane};
-use crate::wire::{RelPath, Stat};
+use crate::wire::control::{Action, Lane};
 
 /// The thread's end of a [`FeederHandle`].
 pub struct FeederInbox {
@@ -146,66 +138,4 @@ impl FeedThread {
 
 fn submission_of(DueOperation { op, bytes, fault, holds_lane }: DueOperation<Arc<dyn Origin>>) -> Submission {
     Submission { op, origin: bytes, fault, holds_lane }
-}
-
-/// [`FeederPort`] over the real tree and the watcher's thread.
-struct MasterFiles<'a> {
-    master: &'a Master,
-    peer: &'a PeerHandle,
-}
-
-impl FeederPort for MasterFiles<'_> {
-    type File = File;
-    type Bytes = Arc<dyn Origin>;
-
-    fn open_in_place(&mut self, node: &IndexNode) -> Option<(File, Stat)> {
-        let dir = self.master.tree.dir(&node.path.parent()).ok()?;
-        let (file, stat) = dir.open(&node.path, OFlags::RDONLY).ok()?;
-        node.is_same_file(&stat, || dir.identity(&node.path)).then_some((file, stat))
-    }
-
-    fn open_through_watcher(&mut self, node: u64) -> Result<Opened<File>> {
-        self.master.watcher.open(node)
-    }
-
-    fn scan(&mut self, top: RelPath) -> Result<()> {
-        self.master.watcher.scan(&[top], &|| Ok(()))?;
-        Ok(())
-    }
-
-    fn end_position(&mut self, node: u64) -> Result<u64> {
-        self.master.index.read()?.end_position(node)
-    }
-
-    fn claim_for_sending(&mut self, head: EntryKey) -> bool {
-        self.master.index.claim_for_sending(head)
-    }
-
-    fn absent_journals(&mut self, path: &RelPath, file: &File, stat: &Stat) -> Vec<AbsentCompanion> {
-        let is_sent = |companion: &RelPath| !self.master.rules().exclude.matches(companion.as_path(), false);
-        companions::absent_journals(&self.master.tree, path, file, stat, is_sent)
-    }
-
-    fn prepare(
-        &mut self,
-        node: &IndexNode,
-        file: File,
-        stat: Stat,
-        portion: Portion,
-        under_default_acl: bool,
-    ) -> io::Result<Offered> {
-        let tracker = self.peer.tracker(&self.master.tree, node, file, under_default_acl);
-        match portion {
-            Portion::Start { most_bytes, at_rest } => tracker.whole(stat, most_bytes, at_rest),
-            Portion::Tail { range, sharing } => tracker.tail(stat, range, sharing),
-        }
-    }
-
-    fn may_overlap(&mut self, node: u64) -> bool {
-        self.peer.pages.may_overlap(node)
-    }
-
-    fn note_vanished(&mut self, file: UnsentFile) {
-        self.master.unsent.note_vanished(file);
-    }
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::replication::master::compare::Pace;
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::doubts::{OldBytes, Settler, repair};
+use crate::replication::master::files::MasterFiles;
 use crate::store::companions;
 use crate::wire::RelPath;
 
@@ -51,7 +52,7 @@ fn poll(settler: Settler<'_>, lineage: u64) -> Result<Option<IndexNode>> {
             _ => master.rules().exclude.matches(path.as_path(), false),
         }
     };
-    let (file, _) = master.tree.open_file(&node.path)?;
+    let (file, stat) = master.tree.open_file(&node.path)?;
     let has_partner_settled = || companions::partners(&master.tree, &node.path).iter().all(is_settled);
-    Ok(peer.tracker(&master.tree, &node, file, false).poll(has_partner_settled)?.then_some(node))
+    Ok(MasterFiles { master, peer }.tracker(&node, file, &stat, false).poll(has_partner_settled)?.then_some(node))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::ledger_batch::{ExtendedFile, LedgerBatch};
-use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle};
+use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle, Tail};
 use crate::store::redo::{self, InPlace};
 use crate::store::{Doing, Error, IntentRecord, Record, Result, Trust, content, stat_of};
 use crate::wire::control::{FileOffer, Offer};
@@ -124,7 +124,7 @@ impl LedgerBatch<'_, '_> {
     /// Adds the staged bytes past the file's end, front to back, so that a reader sees a true prefix.
     fn extend(&mut self, incoming: &FileAttempt, found: &Stat, size: u64, attributes: &Attributes) -> Result<Stat> {
         let Offer { lane, op, .. } = &incoming.offer;
-        let staged = incoming.stage(self.publisher.destination)?;
+        let tail = Tail::of(incoming, self.publisher.destination, size)?;
         self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, size))?;
         let file = Arc::new(self.publisher.editor.open_for_append(&op.path, found)?);
         let now = stat_of(&file).doing("look at", &op.path)?;
@@ -133,7 +133,7 @@ impl LedgerBatch<'_, '_> {
             return Err(Error::new("append to", &op.path, cause));
         }
         self.notes.extended.push(ExtendedFile { file: file.clone(), old_size: found.size });
-        let copied = content::copy(&staged.file, &file, found.size..size);
+        let copied = tail.copy_to(&file, found.size..size);
         // The copy leaves out a hole at the end.
         let grown = copied.and_then(|()| if stat_of(&file)?.size < size { file.set_len(size) } else { Ok(()) });
         if grown.is_err() {
@@ -167,9 +167,8 @@ impl LedgerBatch<'_, '_> {
         }
         let overlap = range.start..range.end.min(found.size);
         if !overlap.is_empty() {
-            let staged = &incoming.stage(self.publisher.destination)?.file;
-            let is_equal = staged.set_len(range.end).and_then(|()| content::equal(&file, staged, Some(overlap)));
-            if !is_equal.doing("compare", &op.path)? {
+            let tail = Tail::of(incoming, self.publisher.destination, range.end)?;
+            if !tail.is_in(&file, overlap, range.end).doing("compare", &op.path)? {
                 return Ok(Applied::Redo);
             }
         }

@@ -1,6 +1,7 @@
 //! Turns a node of the index into the operation that sends it, from the file as it is now.
 //! This module touches only the view and the port that it is given.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use anyhow::Result;
 
 use super::port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};
 use crate::replication::master::decisions::Opened;
-use crate::replication::master::decisions::index::IndexNode;
+use crate::replication::master::decisions::index::{IndexNode, IndexRun, JournalEntry};
 use crate::store::Error;
 use crate::store::attributes::has_default_acl;
 use crate::wire::control::{Action, Lane, Op};
@@ -52,18 +53,34 @@ pub enum Described<B> {
     Unavailable(Error),
 }
 
+/// What a file's offer needs to know from the index.
+#[derive(Clone, Copy)]
+struct Circumstances {
+    run: IndexRun,
+    is_cold: bool,
+    under_default_acl: bool,
+}
+
+/// A file whose latest entry asks for all of it.
+pub struct UpcomingFile {
+    pub entry: JournalEntry,
+    pub node: IndexNode,
+}
+
 /// Describes the nodes of one batch.
-pub struct Describer<'a, P> {
+pub struct Describer<'a, P: FeederPort> {
     pub view: IndexView<'a>,
     pub port: &'a mut P,
     /// The directory that was last asked about, because a batch's files mostly share one.
     latest_dir: RelPath,
     latest_dir_has_default_acl: bool,
+    /// What `describe_ahead` found, by node.
+    ahead: HashMap<u64, Described<P::Bytes>>,
 }
 
 impl<'a, P: FeederPort> Describer<'a, P> {
     pub fn new(view: IndexView<'a>, port: &'a mut P) -> Self {
-        Self { view, port, latest_dir: RelPath::ROOT, latest_dir_has_default_acl: false }
+        Self { view, port, latest_dir: RelPath::ROOT, latest_dir_has_default_acl: false, ahead: HashMap::new() }
     }
 
     fn is_under_default_acl(&mut self, node: &IndexNode) -> Result<bool> {
@@ -74,6 +91,29 @@ impl<'a, P: FeederPort> Describer<'a, P> {
             self.latest_dir = dir;
         }
         Ok(self.latest_dir_has_default_acl)
+    }
+
+    fn circumstances_of(&mut self, node: &IndexNode) -> Result<Circumstances> {
+        let under_default_acl = self.is_under_default_acl(node)?;
+        Ok(Circumstances { run: self.view.run, is_cold: self.view.is_cold, under_default_acl })
+    }
+
+    /// Describes files side by side, for `take_described`. One that is not in its place is left to its turn.
+    pub fn describe_ahead(&mut self, files: Vec<UpcomingFile>) -> Result<()> {
+        let with_circumstances = |file: UpcomingFile| Ok((self.circumstances_of(&file.node)?, file));
+        let files = files.into_iter().map(with_circumstances).collect::<Result<Vec<_>>>()?;
+        let described = self.port.side_by_side(&files, |port, (circumstances, UpcomingFile { entry, node })| {
+            let bytes = DueBytes::UpTo(entry.change.size()?);
+            let due = DueChange { node, path: &entry.path, since: entry.since, bytes };
+            let (file, stat) = port.open_in_place(node)?;
+            Some((node.id, describe_open_file(port, *circumstances, &due, file, stat)))
+        });
+        self.ahead.extend(described.into_iter().flatten());
+        Ok(())
+    }
+
+    pub fn take_described(&mut self, node: u64) -> Option<Described<P::Bytes>> {
+        self.ahead.remove(&node)
     }
 
     pub fn describe(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
@@ -105,7 +145,10 @@ impl<'a, P: FeederPort> Describer<'a, P> {
 
     fn describe_file(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
         match self.open(due.node)? {
-            Opened::File(file, stat) => self.describe_open_file(due, file, stat),
+            Opened::File(file, stat) => {
+                let circumstances = self.circumstances_of(due.node)?;
+                Ok(describe_open_file(self.port, circumstances, due, file, stat))
+            }
             Opened::Unreadable(error) => Ok(due.unreadable(error)),
             Opened::Lost { .. } => Ok(due.missed(Some(format!("{} keeps being replaced", due.path)))),
             Opened::Ended => Ok(due.missed(None)),
@@ -129,38 +172,42 @@ impl<'a, P: FeederPort> Describer<'a, P> {
             delete_position,
         });
     }
+}
 
-    fn describe_open_file(&mut self, due: &DueChange<'_>, file: P::File, stat: Stat) -> Result<Described<P::Bytes>> {
-        let node = due.node;
-        let is_same_file = stat.inode == node.stat.inode;
-        let at_rest = stat == node.stat;
-        let portion = match &due.bytes {
-            DueBytes::Tail(tail) if stat.size < tail.end || !is_same_file => return Ok(due.missed(None)),
-            DueBytes::Tail(tail) => {
-                let sharing = fingerprint(&(self.view.run.id, node.id, node.rewritten));
-                Portion::Tail { range: tail.clone(), sharing }
-            }
-            DueBytes::UpTo(size) if is_same_file => Portion::Start { most_bytes: *size, at_rest },
-            // Another file was renamed over the node's, and the old size says nothing about it.
-            DueBytes::UpTo(_) => Portion::Start { most_bytes: u64::MAX, at_rest },
-        };
-        let under_default_acl = self.is_under_default_acl(node)?;
-        let absent_companions = self.port.absent_journals(&node.path, &file, &stat);
-        let (bytes, action) = match self.port.prepare(node, file, stat, portion, under_default_acl) {
-            Ok(prepared) => prepared,
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                return Ok(due.missed(Some(format!("{} shrank while it was being read", due.path))));
-            }
-            Err(error) => return Ok(due.unreadable(Error::new("read", due.path, error))),
-        };
-        let is_later =
-            matches!(&action, Action::File(offer) if offer.attributes.meta != stat.meta || offer.size_now != stat.size);
-        let mut op = Op { absent_companions, ..due.op(action) };
-        if !at_rest || is_later {
-            // The journal does not know these bytes yet, nor, before the first scan, when they came.
-            op.as_of = u64::MAX;
-            op.may_replace = !self.view.is_cold || self.view.run.has_seen(node);
+fn describe_open_file<P: FeederPort>(
+    port: &P,
+    Circumstances { run, is_cold, under_default_acl }: Circumstances,
+    due: &DueChange<'_>,
+    file: P::File,
+    stat: Stat,
+) -> Described<P::Bytes> {
+    let node = due.node;
+    let is_same_file = stat.inode == node.stat.inode;
+    let at_rest = stat == node.stat;
+    let portion = match &due.bytes {
+        DueBytes::Tail(tail) if stat.size < tail.end || !is_same_file => return due.missed(None),
+        DueBytes::Tail(tail) => {
+            Portion::Tail { range: tail.clone(), sharing: fingerprint(&(run.id, node.id, node.rewritten)) }
         }
-        Ok(Described::Ready(DueOperation { bytes: Some(bytes), ..DueOperation::plain(op) }))
+        DueBytes::UpTo(size) if is_same_file => Portion::Start { most_bytes: *size, at_rest },
+        // Another file was renamed over the node's, and the old size says nothing about it.
+        DueBytes::UpTo(_) => Portion::Start { most_bytes: u64::MAX, at_rest },
+    };
+    let absent_companions = port.absent_journals(&node.path, &file, &stat);
+    let (bytes, action) = match port.prepare(node, file, stat, portion, under_default_acl) {
+        Ok(prepared) => prepared,
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            return due.missed(Some(format!("{} shrank while it was being read", due.path)));
+        }
+        Err(error) => return due.unreadable(Error::new("read", due.path, error)),
+    };
+    let is_later =
+        matches!(&action, Action::File(offer) if offer.attributes.meta != stat.meta || offer.size_now != stat.size);
+    let mut op = Op { absent_companions, ..due.op(action) };
+    if !at_rest || is_later {
+        // The journal does not know these bytes yet, nor, before the first scan, when they came.
+        op.as_of = u64::MAX;
+        op.may_replace = !is_cold || run.has_seen(node);
     }
+    Described::Ready(DueOperation { bytes: Some(bytes), ..DueOperation::plain(op) })
 }

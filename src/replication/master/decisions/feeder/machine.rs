@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::describe::{Described, Describer, DueBytes, DueChange};
+use super::copies;
+use super::describe::{Described, Describer, DueBytes, DueChange, UpcomingFile};
 use super::merge::{Gathering, MergedEntry, gather_appends, next_merged};
 use super::port::{DueOperation, FeederPort, IndexView};
 use super::translate::Translator;
@@ -15,8 +16,8 @@ use crate::replication::master::decisions::delivery::{Debt, DeliveryState, FileF
 use crate::replication::master::decisions::hold::{Clearance, Hold, LOOK_EVERY};
 use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntry, ReadIndex};
 use crate::session::Finished;
-use crate::wire::control::{Action, Halt, Lane, Op};
-use crate::wire::{RelPath, Timestamp};
+use crate::wire::control::{Action, BRIEF_PER_PLACE, Halt, Lane, MOST_OUTSTANDING, Op};
+use crate::wire::{Kind, RelPath, Timestamp};
 
 const OPERATIONS_PER_BATCH: usize = 256;
 /// With this many of one file's appends or snapshots under way, the next waits and gathers more bytes.
@@ -85,16 +86,21 @@ impl<B> FeedBatch<B> {
 /// If the lane may go, the caller takes `poll_batch`, shows it to `handle_batch`, and submits its operations.
 pub struct Feeder<R> {
     lane: Lane,
-    /// The most weight that may be outstanding.
+    /// How many places the outstanding operations may take.
     window: usize,
     /// Entries up to here have been offered.
     cursor: u64,
     translator: Translator,
     gathering: Gathering,
     outstanding: VecDeque<Outstanding<R>>,
+    /// In brief appends, of which several share a place.
     outstanding_weight: usize,
     /// For each node, how many outstanding operations carry its bytes.
     in_flight: HashMap<u64, u32>,
+    /// How often the lane has looked at the copy that it waits for.
+    copy_looks: u32,
+    /// For each copy that was put off, the node that has its bytes.
+    originals: HashMap<u64, u64>,
     errands: VecDeque<Errand<R>>,
     /// By position.
     parked: BTreeMap<u64, Vec<ParkedRepair<R>>>,
@@ -115,6 +121,8 @@ impl<R> Feeder<R> {
             outstanding: VecDeque::new(),
             outstanding_weight: 0,
             in_flight: HashMap::new(),
+            copy_looks: 0,
+            originals: HashMap::new(),
             errands: VecDeque::new(),
             parked: BTreeMap::new(),
             replies: VecDeque::new(),
@@ -189,8 +197,13 @@ impl<R> Feeder<R> {
     }
 
     fn has_room<B>(&self, batch: &FeedBatch<B>) -> bool {
+        self.free_places() > 0 && !batch.is_full()
+    }
+
+    fn free_places(&self) -> usize {
         let window = if self.is_on_trial { 1 } else { self.window };
-        self.outstanding_weight < window && !batch.is_full()
+        let free = window.saturating_sub(self.outstanding_weight.div_ceil(BRIEF_PER_PLACE));
+        free.min(MOST_OUTSTANDING - self.outstanding.len())
     }
 
     fn offer<B>(&mut self, batch: &mut FeedBatch<B>, outgoing: DueOperation<B>, motive: Motive<R>) {
@@ -198,7 +211,7 @@ impl<R> Feeder<R> {
         if let Some(node) = carries {
             *self.in_flight.entry(node).or_default() += 1;
         }
-        let weight = outgoing.op.weight();
+        let weight = outgoing.op.weight() * if outgoing.op.action.is_brief() { 1 } else { BRIEF_PER_PLACE };
         self.outstanding_weight += weight;
         self.outstanding.push_back(Outstanding { motive, weight, carries });
         batch.operations.push(outgoing);
@@ -230,7 +243,11 @@ impl<R> Feeder<R> {
             return Ok(());
         }
         let mut entries = view.index.entries_after(self.lane, self.cursor)?.peekable();
+        let mut described_through = self.cursor;
         while self.has_room(batch) {
+            if self.cursor >= described_through && self.parked.is_empty() {
+                described_through = self.describe_ahead(describer, OPERATIONS_PER_BATCH - batch.operations.len())?;
+            }
             let next_position = match entries.peek() {
                 Some(Ok((position, _))) => *position,
                 _ => counters.last + 1,
@@ -249,6 +266,7 @@ impl<R> Feeder<R> {
             let key = EntryKey { lane: self.lane, position };
             if self.waits_for_own_file(describer.port, &entry, position, entries.peek().is_none())
                 || self.waits_for_other_lane(view, &entry)?
+                || self.waits_for_copy(describer, batch, position, &entry)?
                 || (position == head && !describer.port.claim_for_sending(key))
             {
                 break;
@@ -262,6 +280,33 @@ impl<R> Feeder<R> {
             }
         }
         Ok(())
+    }
+
+    /// Has the next run of whole files opened side by side. The run ends before any entry that may have to wait, or
+    /// that depends on another. Returns the position of that entry.
+    fn describe_ahead<P: FeederPort>(&self, describer: &mut Describer<'_, P>, most: usize) -> Result<u64> {
+        let IndexView { index, positions, .. } = describer.view;
+        let head = index.counters().heads[self.lane];
+        let mut files = Vec::new();
+        let mut through = head;
+        for next in index.entries_after(self.lane, self.cursor)?.take(most.min(self.free_places())) {
+            let (position, entry) = next?;
+            through = position;
+            let is_free = position < head
+                && matches!(entry.change, Change::Whole { .. })
+                && entry.after <= positions[self.lane.other()]
+                && self.translator.is_plain(entry.node)
+                && !self.in_flight.contains_key(&entry.node)
+                && copies::suspect(describer, &entry)?.is_none();
+            let node = if is_free { index.live_node(entry.node)? } else { None };
+            match node {
+                Some(node) if node.stat.kind != Kind::File => {}
+                Some(node) if node.touched.iter().max() == Some(&position) => files.push(UpcomingFile { entry, node }),
+                _ => break,
+            }
+        }
+        describer.describe_ahead(files)?;
+        Ok(through)
     }
 
     fn offer_gathered<P: FeederPort>(
@@ -308,6 +353,44 @@ impl<R> Feeder<R> {
             Change::Tail { .. } => is_newest && in_flight >= MOST_CHANGES_IN_FLIGHT,
             _ => false,
         }
+    }
+
+    /// Lets a copy on the master end, and has it sent whole, so that the subordinate compares it with the original.
+    fn waits_for_copy<P: FeederPort>(
+        &mut self,
+        describer: &mut Describer<'_, P>,
+        batch: &mut FeedBatch<P::Bytes>,
+        position: u64,
+        entry: &JournalEntry,
+    ) -> Result<bool> {
+        if self.translator.is_plain(entry.node)
+            && let Some(copy) = copies::suspect(describer, entry)?
+        {
+            if self.copy_looks < copies::MOST_LOOKS && describer.port.is_being_copied_to(&copy.node) {
+                self.copy_looks += 1;
+                // The next batch has a fresh view of the index.
+                batch.has_more = true;
+                return Ok(true);
+            }
+            let last =
+                describer.view.index.first_entry_after(self.lane, copy.node.touched[self.lane].max(position) - 1)?;
+            if let Some((last, JournalEntry { change: Change::Tail { .. } | Change::Whole { .. }, .. })) = last
+                && copy.is_large()
+            {
+                self.translator.put_off(entry.node, last);
+                self.originals.insert(entry.node, copy.original);
+            }
+        }
+        self.copy_looks = 0;
+        if self.translator.skips(entry.node, position) {
+            return Ok(false);
+        }
+        // A subordinate takes bytes only from a file that it is not writing.
+        let is_busy = self.originals.get(&entry.node).is_some_and(|original| self.in_flight.contains_key(original));
+        if !is_busy {
+            self.originals.remove(&entry.node);
+        }
+        Ok(is_busy)
     }
 
     fn waits_for_other_lane(&self, view: IndexView<'_>, entry: &JournalEntry) -> Result<bool> {

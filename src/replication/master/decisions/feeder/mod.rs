@@ -3,6 +3,7 @@
 //! `machine` says which entry's turn it is, `translate` what the entry has come to mean since it was
 //! journalled, and `describe` which bytes go with it. This folder sees files only through [`FeederPort`].
 
+mod copies;
 mod describe;
 mod machine;
 mod merge;

@@ -64,10 +64,10 @@ pub struct UnsentFile {
 pub trait FeederPort {
     type File;
     /// What the engine reads an operation's bytes from.
-    type Bytes;
+    type Bytes: Send;
 
     /// Opens the file at the node's path, if [`IndexNode::is_same_file`] says that it is the node's.
-    fn open_in_place(&mut self, node: &IndexNode) -> Option<(Self::File, Stat)>;
+    fn open_in_place(&self, node: &IndexNode) -> Option<(Self::File, Stat)>;
 
     /// Has the watcher open a node's file wherever it is by now.
     fn open_through_watcher(&mut self, node: u64) -> Result<Opened<Self::File>>;
@@ -82,11 +82,11 @@ pub trait FeederPort {
     fn claim_for_sending(&mut self, head: EntryKey) -> bool;
 
     /// If the file is a database, returns the journals that will not arrive beside it.
-    fn absent_journals(&mut self, path: &RelPath, file: &Self::File, stat: &Stat) -> Vec<AbsentCompanion>;
+    fn absent_journals(&self, path: &RelPath, file: &Self::File, stat: &Stat) -> Vec<AbsentCompanion>;
 
     /// Reads what the offer of a portion has to say about the file.
     fn prepare(
-        &mut self,
+        &self,
         node: &IndexNode,
         file: Self::File,
         stat: Stat,
@@ -94,10 +94,21 @@ pub trait FeederPort {
         under_default_acl: bool,
     ) -> io::Result<(Self::Bytes, Action)>;
 
+    /// Calls `work` for each item, perhaps side by side.
+    fn side_by_side<T: Sync, R: Send>(&self, items: &[T], work: fn(&Self, &T) -> R) -> Vec<R> {
+        items.iter().map(|item| work(self, item)).collect()
+    }
+
     /// Whether the node's next rewrite will be a few changed pages, which the subordinate need not compare.
     fn may_overlap(&mut self, _node: u64) -> bool {
         false
     }
+
+    /// Whether the subordinate was last sent a much larger state of the node than one of `size`.
+    fn was_cut(&self, node: u64, size: u64) -> bool;
+
+    /// Whether the file grows beyond what the index has as fast as a copy does. Finding out takes a moment.
+    fn is_being_copied_to(&mut self, node: &IndexNode) -> bool;
 
     fn note_vanished(&mut self, file: UnsentFile);
 }

@@ -19,12 +19,14 @@ enum Shortcut {
     Before(u64),
     /// The entries up to here, because the file was sent as it was at this position.
     Through(u64),
+    /// The entries before this append, which is sent as the whole file.
+    Grown(u64),
 }
 
 impl Shortcut {
     fn skips(self, position: u64) -> bool {
         match self {
-            Self::Before(end) => position < end,
+            Self::Before(end) | Self::Grown(end) => position < end,
             Self::Through(end) => position <= end,
         }
     }
@@ -46,6 +48,16 @@ impl Translator {
         self.shortcuts.get(&node).is_some_and(|shortcut| shortcut.skips(position))
     }
 
+    /// Whether the node's entries are translated without regard to its earlier ones.
+    pub fn is_plain(&self, node: u64) -> bool {
+        !self.shortcuts.contains_key(&node)
+    }
+
+    /// Has the node sent whole in the place of its entry at `position`, and not before.
+    pub fn put_off(&mut self, node: u64, position: u64) {
+        self.shortcuts.insert(node, Shortcut::Grown(position));
+    }
+
     /// Translates the entries of a lane, in order. An entry that is `Unavailable` may be given again.
     pub fn translate<P: FeederPort>(
         &mut self,
@@ -53,6 +65,9 @@ impl Translator {
         key: EntryKey,
         entry: &JournalEntry,
     ) -> Result<Described<P::Bytes>> {
+        if let Some(described) = describer.take_described(entry.node) {
+            return Ok(described);
+        }
         let index = describer.view.index;
         match &entry.change {
             &Change::Rename { ref from, is_dir, replaces } => {
@@ -97,6 +112,10 @@ impl Translator {
             if matches!(shortcut, Some(Shortcut::Through(end)) if end == key.position) {
                 self.shortcuts.remove(&node.id);
             }
+            // The doubt has the file sent even if the session ends before its turn.
+            if matches!(shortcut, Some(Shortcut::Grown(_))) && matches!(entry.change, Change::Whole { .. }) {
+                return Ok(without_bytes(entry, Action::Missed));
+            }
             return Ok(Described::Ready(DueOperation::nothing(node.id)));
         }
         let mut next_shortcut = None;
@@ -108,7 +127,9 @@ impl Translator {
             without_bytes(entry, Action::Missed)
         } else if node.rewritten <= key.position {
             let bytes = match entry.change {
-                Change::Tail { from, size } => DueBytes::Tail(from..size),
+                Change::Tail { from, size } if !matches!(shortcut, Some(Shortcut::Grown(_))) => {
+                    DueBytes::Tail(from..size)
+                }
                 _ => DueBytes::UpTo(entry.change.size().unwrap_or(u64::MAX)),
             };
             describe(describer, node, entry, bytes)?

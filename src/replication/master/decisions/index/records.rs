@@ -31,6 +31,8 @@ pub struct IndexNode {
     pub touched: [u64; 2],
     /// The position of the node's last `Whole` entry.
     pub rewritten: u64,
+    /// The position of the entry from which the node has had its present inode.
+    pub replaced: u64,
     /// The journal's last position when `stat` was recorded.
     pub seen: u64,
     /// How many events had been read when `stat` was recorded.
@@ -54,6 +56,11 @@ impl IndexNode {
 
     pub fn is_delivered(&self, positions: [u64; 2]) -> bool {
         Lane::ALL.iter().all(|&lane| self.touched[lane] <= positions[lane])
+    }
+
+    /// Whether the file was rewritten in place since a version that a subordinate at `positions` has.
+    pub fn was_written_in_place(&self, positions: [u64; 2]) -> bool {
+        self.replaced < self.rewritten && self.replaced <= positions[self.lane()]
     }
 
     pub fn has_vanished(&self) -> bool {

@@ -84,6 +84,11 @@ pub trait ReadIndex {
 pub trait WriteIndex: ReadIndex {
     fn counters_mut(&mut self) -> &mut Counters;
 
+    /// Whether each path has a node.
+    fn are_named(&self, paths: &[RelPath]) -> Result<Vec<bool>> {
+        paths.iter().map(|path| Ok(self.id_at(path)?.is_some())).collect()
+    }
+
     fn save_node(&mut self, node: &IndexNode) -> Result<()>;
 
     fn remove_node(&mut self, id: u64) -> Result<()>;
@@ -107,8 +112,8 @@ pub trait WriteIndex: ReadIndex {
     /// Notes a path that a scan must journal. The notes are in the index because a million would fill memory.
     fn push_found(&mut self, scan: u64, mtime: Timestamp, path: &RelPath) -> Result<()>;
 
-    /// Takes a scan's first path by mtime and then by name.
-    fn pop_found(&mut self, scan: u64) -> Result<Option<RelPath>>;
+    /// Takes a scan's first paths by mtime and then by name.
+    fn pop_found(&mut self, scan: u64, most: usize) -> Result<Vec<RelPath>>;
 
     /// Calls [`super::Claims::claim_for_merging`] on the claims that the feeders share.
     fn claim_for_merging(&mut self, head: EntryKey, position: u64) -> bool;

@@ -110,9 +110,9 @@ impl WriteIndex for ModelIndex {
         Ok(())
     }
 
-    fn pop_found(&mut self, scan: u64) -> Result<Option<RelPath>> {
-        let first = self.found.extract_if(.., |(owner, _, _)| *owner == scan).next();
-        Ok(first.map(|(_, _, path)| path))
+    fn pop_found(&mut self, scan: u64, most: usize) -> Result<Vec<RelPath>> {
+        let first = self.found.extract_if(.., |(owner, _, _)| *owner == scan).take(most);
+        Ok(first.map(|(_, _, path)| path).collect())
     }
 
     fn require_durability(&mut self) {

@@ -180,7 +180,7 @@ impl FeederPort for ModelMaster {
     type File = usize;
     type Bytes = OfferedWords;
 
-    fn open_in_place(&mut self, node: &IndexNode) -> Option<(usize, Stat)> {
+    fn open_in_place(&self, node: &IndexNode) -> Option<(usize, Stat)> {
         let found = self.disk.open(&node.path).ok()?;
         node.is_same_file(&found.stat, || found.identity).then_some((found.file, found.stat))
     }
@@ -205,13 +205,13 @@ impl FeederPort for ModelMaster {
         self.index.claims.borrow_mut()[head.lane].claim_for_sending(head.position)
     }
 
-    fn absent_journals(&mut self, _: &RelPath, _: &usize, _: &Stat) -> Vec<AbsentCompanion> {
+    fn absent_journals(&self, _: &RelPath, _: &usize, _: &Stat) -> Vec<AbsentCompanion> {
         Vec::new()
     }
 
     /// The engine checks each read against its offer, so the words are those that the file had when it was opened.
     fn prepare(
-        &mut self,
+        &self,
         _: &IndexNode,
         inode: usize,
         stat: Stat,
@@ -234,6 +234,14 @@ impl FeederPort for ModelMaster {
         };
         let words = self.disk.application.borrow().tree.words_when(inode, stat.meta.mtime).clone();
         Ok((OfferedWords { inode, words }, action))
+    }
+
+    fn was_cut(&self, _: u64, _: u64) -> bool {
+        false
+    }
+
+    fn is_being_copied_to(&mut self, _: &IndexNode) -> bool {
+        false
     }
 
     fn note_vanished(&mut self, file: UnsentFile) {

@@ -8,6 +8,7 @@ use super::chores::Chore;
 use super::events::TreeEvent;
 use super::recorder::{Farewell, Looked, Occasion, Recorder, RenameEvidence};
 use super::scan_queue::{PATHS_SCANNED_IN_ORDER, ScanPurpose, ScanQueue};
+use crate::store::companions;
 use crate::wire::RelPath;
 
 const EVENTS_PER_JOB: usize = 512;
@@ -83,6 +84,12 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
             look_at_arrival(recorder, to)?
         }
         TreeEvent::Removed(path) => {
+            // A database is whole without its journal only once it has the writes that came before the delete.
+            if let Some(database) = companions::database_of(&path)
+                && recorder.events.is_deferred(&database)
+            {
+                recorder.look(&database, Occasion { wrote: Some(number), ..Occasion::PLAIN })?;
+            }
             recorder.remove(&path, Farewell::Deleted)?;
             return Ok(None);
         }

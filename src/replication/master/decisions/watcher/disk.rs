@@ -114,6 +114,11 @@ pub trait WatchedDisk {
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>>;
 
+    /// Looks at many paths, perhaps side by side. A path that cannot be looked at has no sight.
+    fn look_at_all(&self, paths: &[&RelPath]) -> Vec<Option<Sight>> {
+        paths.iter().map(|path| self.look(path).ok().flatten()).collect()
+    }
+
     /// A file's stat once the write that is under way, if any, has ended.
     fn stat_after_write(&self, path: &RelPath) -> Result<Stat>;
 

@@ -92,7 +92,7 @@ struct Deferral {
     /// How many events had been taken when the change was first put off.
     taken: u64,
     since: Instant,
-    /// The number of the file's last event at that time.
+    /// The number of the file's last write at that time.
     until: u64,
     /// How the file looked at that time.
     stat: Option<Stat>,
@@ -124,8 +124,8 @@ pub struct EventQueue {
     taken: u64,
     /// For each path, the numbers of the queued events that add it or take it away.
     naming: HashMap<RelPath, VecDeque<u64>>,
-    /// For each path, the number of its last queued `Changed` event.
-    last_change: HashMap<RelPath, u64>,
+    /// For each path, the number of its last queued write. A close or a chmod does not move a file's place in the order.
+    last_write: HashMap<RelPath, u64>,
     deferred: HashMap<RelPath, Deferral>,
     /// By the number of the event.
     half_renames: HashMap<u64, HalfRename>,
@@ -148,7 +148,7 @@ impl EventQueue {
             queue: VecDeque::new(),
             taken: 0,
             naming: HashMap::new(),
-            last_change: HashMap::new(),
+            last_write: HashMap::new(),
             deferred: HashMap::new(),
             half_renames: HashMap::new(),
             unpaired: HashMap::new(),
@@ -264,7 +264,10 @@ impl EventQueue {
 
     fn add(&mut self, disk: &dyn WatchedDisk, path: RelPath, what: KernelEventKind) {
         match what {
-            KernelEventKind::Modified => self.push(TreeEvent::Changed { path, wrote: true }),
+            KernelEventKind::Modified => {
+                self.last_write.insert(path.clone(), self.heard());
+                self.push(TreeEvent::Changed { path, wrote: true });
+            }
             // Where a write through a mapping leaves no trace, the close is all that is heard of it.
             KernelEventKind::ClosedByWriter => self.push(TreeEvent::Changed { path, wrote: disk.has_untimed_writes() }),
             KernelEventKind::AttributesChanged => self.push(TreeEvent::Changed { path, wrote: false }),
@@ -299,12 +302,8 @@ impl EventQueue {
         for name in event.names() {
             self.naming.entry(name.clone()).or_default().push_back(number);
         }
-        match &event {
-            TreeEvent::Incomplete => self.losses_ahead += 1,
-            TreeEvent::Changed { path, .. } => {
-                self.last_change.insert(path.clone(), number);
-            }
-            _ => {}
+        if matches!(event, TreeEvent::Incomplete) {
+            self.losses_ahead += 1;
         }
         self.queue.push_back(event);
     }
@@ -347,8 +346,8 @@ impl EventQueue {
             any_wrote |= wrote;
             self.taken += 1;
         }
-        if self.last_change.get(path) == Some(&(self.taken - 1)) {
-            self.last_change.remove(path);
+        if self.last_write.get(path).is_some_and(|last| *last < self.taken) {
+            self.last_write.remove(path);
         }
         any_wrote
     }
@@ -361,7 +360,7 @@ impl EventQueue {
             self.end_deferral(path);
             return Timing::Later;
         }
-        let Some(&last) = self.last_change.get(path) else { return Timing::Now };
+        let Some(&last) = self.last_write.get(path) else { return Timing::Now };
         // After a rename or a delete, the later events of this path may be another file's.
         if path.ancestry().any(|name| self.naming.contains_key(&name)) {
             return Timing::Now;
@@ -381,6 +380,10 @@ impl EventQueue {
             return Timing::Later;
         }
         deferral.stat.map_or(Timing::Now, Timing::AsItWas)
+    }
+
+    pub fn is_deferred(&self, path: &RelPath) -> bool {
+        self.deferred.contains_key(path)
     }
 
     pub fn end_deferral(&mut self, path: &RelPath) {
@@ -417,6 +420,11 @@ impl EventQueue {
             numbers.get(numbers.partition_point(|&number| number < first)).copied()
         };
         path.ancestry().filter_map(next_of).min()
+    }
+
+    /// Whether no queued event renames, removes or replaces what is at `path`.
+    pub fn is_at_rest(&self, path: &RelPath) -> bool {
+        self.next_naming(path, self.taken).is_none()
     }
 
     /// Runs `look` on the file that the index has at `path`, wherever that file is by now.

@@ -1,7 +1,7 @@
 //! The watcher's state machine: whether events or scans go next, and when a requested scan is complete.
 //! This module touches only the disk and the index that it is given.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::store;
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
 
-const PATHS_SCANNED_PER_JOB: usize = 512;
+const PATHS_SCANNED_PER_JOB: usize = 1024;
 const ENTRIES_TRIMMED_PER_TURN: usize = 512;
 
 /// The disk and an open transaction, lent to the watcher for one job.
@@ -207,6 +207,7 @@ impl Watcher {
             chores: &mut self.chores,
             run: self.run,
             is_cold: matches!(self.first_scan, FirstScan::Running | FirstScan::Ended { .. }),
+            foreseen: HashMap::new(),
         };
         let result = work(&mut recorder, &mut self.scans)?;
         self.counters = index.counters();

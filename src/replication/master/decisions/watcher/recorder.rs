@@ -4,7 +4,7 @@
 //! running to see, because a subordinate will overwrite bytes for it.
 //! This module touches only the disk and the index that it is given.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use anyhow::Result;
 
@@ -86,6 +86,8 @@ pub struct Recorder<'a> {
     pub run: IndexRun,
     /// Until the first scan is applied, a change may have happened while the master was down.
     pub is_cold: bool,
+    /// What `see_each` saw ahead. Each sight stands in for the first look at its path only.
+    pub foreseen: HashMap<RelPath, Sight>,
 }
 
 /// How many bytes a file gained, if that is best sent as appends. A change of attributes alone gains none.
@@ -103,7 +105,31 @@ impl Recorder<'_> {
 
     /// Looks at the file that the index has at `path`, wherever it is by now, and journals nothing.
     pub fn see(&mut self, path: &RelPath) -> Result<Seen<Sight>> {
+        if let Some(what) = self.foreseen.remove(path)
+            && self.events.is_at_rest(path)
+        {
+            return Ok(Seen::There { what, replaced: false });
+        }
         Ok(self.events.probe(self.disk, path, |disk, place| disk.look(place))?)
+    }
+
+    /// Calls `work` for each path, having looked at all of them in one go.
+    pub fn see_each(
+        &mut self,
+        paths: &[RelPath],
+        mut work: impl FnMut(&mut Self, &RelPath) -> Result<()>,
+    ) -> Result<()> {
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let at_rest: Vec<_> = paths.iter().filter(|path| self.events.is_at_rest(path)).collect();
+        let sights = at_rest.iter().zip(self.disk.look_at_all(&at_rest));
+        self.foreseen.extend(sights.filter_map(|(&path, sight)| Some((path.clone(), sight?))));
+        // A sight counts only if nothing was renamed meanwhile, which `see` can tell after this read.
+        self.events.pump(self.disk)?;
+        let outcome = paths.iter().try_for_each(|path| work(self, path));
+        self.foreseen.clear();
+        outcome
     }
 
     pub fn note_fault(&mut self, error: Error) {
@@ -242,6 +268,7 @@ impl Recorder<'_> {
             latest: None,
             touched: [0; 2],
             rewritten: 0,
+            replaced: id,
             seen: id,
             heard: self.events.heard(),
             ending: None,
@@ -265,6 +292,9 @@ impl Recorder<'_> {
             self.journal_dir_change(&mut node, sight)?;
         } else {
             self.journal_file_change(&mut node, sight)?;
+        }
+        if !sight.is_of(&node) {
+            node.replaced = self.index.counters().last;
         }
         if node.identity != sight.identity {
             self.index.unlink(&node)?;

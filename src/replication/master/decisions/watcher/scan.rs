@@ -12,7 +12,8 @@ use super::events::{Seen, Whereabouts};
 use super::recorder::{Farewell, Looked, Occasion, Recorder, RenameEvidence};
 use crate::wire::{Kind, RelPath, Timestamp};
 
-const NODES_PER_CHECK: usize = 64;
+/// So many paths are looked at side by side.
+const PATHS_PER_STEP: usize = 1024;
 /// Missing files sort after all others, because one of those may turn out to be where they went.
 const AFTER_ALL_OTHERS: Timestamp = Timestamp { seconds: i64::MAX, nanos: 0 };
 
@@ -45,6 +46,8 @@ pub struct Scan {
     earlier_losses: u64,
     /// Where each node that was renamed without an event is now.
     moves: BTreeMap<u64, RelPath>,
+    /// Files that the walk has met, and that have yet to be looked up in the index.
+    listed: Vec<RelPath>,
 }
 
 impl Scan {
@@ -58,6 +61,7 @@ impl Scan {
             earlier_fault_meetings: 0,
             earlier_losses: 0,
             moves: BTreeMap::new(),
+            listed: Vec::new(),
         }
     }
 
@@ -75,7 +79,10 @@ impl Scan {
                 ScanPhase::Walking(walk) => match walk.next_name() {
                     Some(Ok(name)) => self.visit(recorder, name)?,
                     Some(Err(error)) => recorder.note_fault(error),
-                    None => self.phase = ScanPhase::Checking { after: None },
+                    None => {
+                        self.note_new_names(recorder)?;
+                        self.phase = ScanPhase::Checking { after: None };
+                    }
                 },
                 ScanPhase::Checking { after } => {
                     let after = after.take();
@@ -85,18 +92,22 @@ impl Scan {
                     Some(&node) => self.replay_rename(recorder, node)?,
                     None => self.phase = ScanPhase::Journalling,
                 },
-                ScanPhase::Journalling => match recorder.index.pop_found(self.id)? {
-                    Some(path) => journal_found(recorder, &path)?,
-                    None => {
+                ScanPhase::Journalling => {
+                    let paths = recorder.index.pop_found(self.id, PATHS_PER_STEP)?;
+                    if paths.is_empty() {
                         recorder.faults.clear_unmet(&self.top, self.earlier_fault_meetings);
                         if self.top.is_root() {
                             recorder.events.note_full_scan(self.earlier_losses);
                         }
                         return Ok(true);
                     }
-                },
+                    self.spent_paths += paths.len();
+                    recorder.see_each(&paths, journal_found)?;
+                }
             }
         }
+        // Events may be applied before the scan goes on, and the paths would then be out of date.
+        self.note_new_names(recorder)?;
         Ok(false)
     }
 
@@ -130,8 +141,9 @@ impl Scan {
         if kind == Kind::Dir {
             return self.enter(recorder, path);
         }
-        if recorder.index.id_at(&path)?.is_none() {
-            self.note_difference(recorder, &path)?;
+        self.listed.push(path);
+        if self.listed.len() >= PATHS_PER_STEP {
+            self.note_new_names(recorder)?;
         }
         Ok(())
     }
@@ -156,6 +168,13 @@ impl Scan {
         Ok(())
     }
 
+    fn note_new_names(&mut self, recorder: &mut Recorder<'_>) -> Result<()> {
+        let mut paths = std::mem::take(&mut self.listed);
+        let mut are_named = recorder.index.are_named(&paths)?.into_iter();
+        paths.retain(|_| are_named.next() == Some(false));
+        recorder.see_each(&paths, |recorder, path| self.note_difference(recorder, path))
+    }
+
     /// Puts a path that differs from the index in line to be journalled.
     fn note_difference(&mut self, recorder: &mut Recorder<'_>, path: &RelPath) -> Result<()> {
         match recorder.see(path)? {
@@ -171,15 +190,17 @@ impl Scan {
     }
 
     fn check_known(&mut self, recorder: &mut Recorder<'_>, after: Option<RelPath>) -> Result<()> {
-        let nodes = recorder.index.nodes_under(&self.top, after.as_ref(), NODES_PER_CHECK)?;
+        let nodes = recorder.index.nodes_under(&self.top, after.as_ref(), PATHS_PER_STEP)?;
+        let mut changed = Vec::new();
         for (node, glance) in nodes.iter().zip(recorder.disk.glance(&nodes)) {
             let is_unchanged = matches!(&glance, Glance::Found(stat) if stat.matches(&node.stat));
             if matches!(glance, Glance::LostAndFound) || recorder.rules().excludes(&node.path, node.stat.kind) {
                 recorder.remove(&node.path, Farewell::Forgotten)?;
             } else if !is_unchanged {
-                self.note_difference(recorder, &node.path)?;
+                changed.push(node.path.clone());
             }
         }
+        recorder.see_each(&changed, |recorder, path| self.note_difference(recorder, path))?;
         self.spent_paths += nodes.len();
         self.phase = match nodes.last() {
             Some(last) => ScanPhase::Checking { after: Some(last.path.clone()) },

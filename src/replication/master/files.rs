@@ -1,0 +1,140 @@
+//! The master's files as its feeders and its polls reach them. Reads the tree, and asks the watcher.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::fs::OFlags;
+
+use super::decisions::Opened;
+use super::decisions::feeder::{FeederPort, Portion, UnsentFile};
+use super::decisions::index::{EntryKey, IndexNode, ReadIndex};
+use super::mailbox::WatcherHandle;
+use super::peer::PeerHandle;
+use super::shared::Master;
+use crate::engine::origin::Origin;
+use crate::files::live::{Offered, Surroundings, TrackedFile, Tracker};
+use crate::io::parallel;
+use crate::store::{Tree, companions, stat_of, writers};
+use crate::wire::control::AbsentCompanion;
+use crate::wire::{RelPath, Stat};
+
+/// A copy on one host writes at least so many bytes in this time. A program that computes its output seldom does.
+const COPY_STEP_BYTES: u64 = 512 << 10;
+const COPY_STEP_TIME: Duration = Duration::from_millis(20);
+
+struct NodeSurroundings {
+    tree: Tree,
+    watcher: WatcherHandle,
+    node: u64,
+    path: RelPath,
+}
+
+impl Surroundings for NodeSurroundings {
+    fn has_partner(&self) -> bool {
+        !companions::partners(&self.tree, &self.path).is_empty()
+    }
+
+    fn reopen(&self) -> Option<File> {
+        if let Ok(Opened::File(file, _)) = self.watcher.open(self.node) { Some(file) } else { None }
+    }
+}
+
+/// [`FeederPort`] over the real tree and the watcher's thread.
+pub struct MasterFiles<'a> {
+    pub master: &'a Master,
+    pub peer: &'a PeerHandle,
+}
+
+impl MasterFiles<'_> {
+    /// What offers the node's file to this subordinate.
+    pub fn tracker(&self, node: &IndexNode, file: File, stat: &Stat, under_default_acl: bool) -> Tracker {
+        let Master { tree, watcher, .. } = self.master;
+        let surroundings =
+            NodeSurroundings { tree: tree.clone(), watcher: watcher.clone(), node: node.id, path: node.path.clone() };
+        let of = TrackedFile {
+            memory: self.peer.pages.clone(),
+            lineage: node.id,
+            under_default_acl,
+            was_written_in_place: stat.inode == node.stat.inode && node.was_written_in_place(self.peer.positions()),
+            surroundings: Arc::new(surroundings),
+        };
+        Tracker { of, file: Arc::new(file) }
+    }
+}
+
+impl FeederPort for MasterFiles<'_> {
+    type File = File;
+    type Bytes = Arc<dyn Origin>;
+
+    fn open_in_place(&self, node: &IndexNode) -> Option<(File, Stat)> {
+        let dir = self.master.tree.dir(&node.path.parent()).ok()?;
+        let (file, stat) = dir.open(&node.path, OFlags::RDONLY).ok()?;
+        node.is_same_file(&stat, || dir.identity(&node.path)).then_some((file, stat))
+    }
+
+    fn open_through_watcher(&mut self, node: u64) -> Result<Opened<File>> {
+        self.master.watcher.open(node)
+    }
+
+    fn scan(&mut self, top: RelPath) -> Result<()> {
+        self.master.watcher.scan(&[top], &|| Ok(()))?;
+        Ok(())
+    }
+
+    fn end_position(&mut self, node: u64) -> Result<u64> {
+        self.master.index.read()?.end_position(node)
+    }
+
+    fn claim_for_sending(&mut self, head: EntryKey) -> bool {
+        self.master.index.claim_for_sending(head)
+    }
+
+    fn absent_journals(&self, path: &RelPath, file: &File, stat: &Stat) -> Vec<AbsentCompanion> {
+        let is_sent = |companion: &RelPath| !self.master.rules().exclude.matches(companion.as_path(), false);
+        companions::absent_journals(&self.master.tree, path, file, stat, is_sent)
+    }
+
+    fn prepare(
+        &self,
+        node: &IndexNode,
+        file: File,
+        stat: Stat,
+        portion: Portion,
+        under_default_acl: bool,
+    ) -> io::Result<Offered> {
+        let tracker = self.tracker(node, file, &stat, under_default_acl);
+        match portion {
+            Portion::Start { most_bytes, at_rest } => tracker.whole(stat, most_bytes, at_rest),
+            Portion::Tail { range, sharing } => tracker.tail(stat, range, sharing),
+        }
+    }
+
+    fn side_by_side<T: Sync, R: Send>(&self, items: &[T], work: fn(&Self, &T) -> R) -> Vec<R> {
+        parallel::map_runs(items, |run| run.iter().map(|item| work(self, item)).collect())
+    }
+
+    fn may_overlap(&mut self, node: u64) -> bool {
+        self.peer.pages.may_overlap(node)
+    }
+
+    fn was_cut(&self, node: u64, size: u64) -> bool {
+        self.peer.pages.was_cut(node, size)
+    }
+
+    fn is_being_copied_to(&mut self, node: &IndexNode) -> bool {
+        let Some((file, stat)) = self.open_in_place(node) else { return false };
+        let is_ahead = |stat: Stat| stat.size >= node.stat.size + COPY_STEP_BYTES;
+        if !is_ahead(stat) && writers::has_writer(&file) == Some(false) {
+            return false;
+        }
+        std::thread::sleep(COPY_STEP_TIME);
+        stat_of(&file).is_ok_and(is_ahead)
+    }
+
+    fn note_vanished(&mut self, file: UnsentFile) {
+        self.master.unsent.note_vanished(file);
+    }
+}
