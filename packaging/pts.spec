@@ -31,6 +31,7 @@ install -D -m 644 packaging/ptsd.preset %{buildroot}/usr/lib/systemd/system-pres
 
 %pre
 getent passwd pts >/dev/null || useradd --system --user-group --home-dir %{pts_home} --shell /sbin/nologin pts
+getent group pts-archive >/dev/null || groupadd --system pts-archive
 
 %post
 [ -e %{pts_home} ] || install -d -o pts -g pts %{pts_home}

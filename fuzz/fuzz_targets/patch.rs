@@ -24,11 +24,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Ok(())
     };
     let mut piece = vec![0; length.into()];
-    let Ok(unmoved) = delta::apply(patch, offset.into(), &mut piece, read_base, &mut codec::Decoder::default()) else {
+    let Ok(found) = delta::apply(patch, offset.into(), &mut piece, read_base, &mut codec::Decoder::default()) else {
         return;
     };
-    // The sink leaves these ranges unwritten, so they must be the base's own bytes.
-    for range in unmoved.into_iter().map(|range| range.start as usize..range.end as usize) {
-        assert_eq!(piece[range.start - usize::from(offset)..][..range.len()], base[range]);
+    // The sink and its history rely on these ranges being the base's own bytes.
+    for (range, shift) in found {
+        let length = (range.end - range.start) as usize;
+        let in_base = range.start.wrapping_add_signed(shift) as usize;
+        assert_eq!(piece[range.start as usize - usize::from(offset)..][..length], base[in_base..][..length]);
     }
 });

@@ -15,6 +15,8 @@ pub enum Exit {
     BadUsage = 2,
     SomeFilesFailed = 3,
     TimedOut = 4,
+    /// For `pts restore`. PostgreSQL takes any code up to 125 for the end of the archive, and opens. With a higher one it stops.
+    NotRestored = 200,
 }
 
 pub fn finish(program: &str, outcome: Result<Exit>) -> ExitCode {

@@ -45,7 +45,9 @@ pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> 
         Following::choose(home, name)?;
     }
     if config.is_master() {
-        home.edit_config(|file| Ok(file.set(Param::named("SUBORDINATES")?, "")?))?;
+        home.edit_config(|file| {
+            ["SUBORDINATES", "AWAITED"].iter().try_for_each(|name| Ok(file.set(Param::named(name)?, "")?))
+        })?;
     }
     // The daemon is asked for its role, because `pts.conf` may have changed since the daemon read it.
     if is_running && fetch_status(home, STATUS_PATIENCE).await?.role == "master" {

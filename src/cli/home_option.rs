@@ -1,4 +1,4 @@
-//! The `--home` option that all three programs take. Reads the working directory.
+//! The `--home` option that all the programs take. Reads the working directory.
 
 use std::path::PathBuf;
 

@@ -23,11 +23,11 @@ fn parameters_section() -> String {
     page.to_roff()
 }
 
-pub(super) fn write(dir: &Path, programs: [clap::Command; 3]) -> Result<()> {
+pub(super) fn write(dir: &Path, programs: [clap::Command; 4]) -> Result<()> {
     write_files(dir, programs).with_context(|| format!("cannot write in {}", dir.display()))
 }
 
-fn write_files(dir: &Path, programs: [clap::Command; 3]) -> io::Result<()> {
+fn write_files(dir: &Path, programs: [clap::Command; 4]) -> io::Result<()> {
     let man_dir = dir.join("man");
     let completions_dir = dir.join("completions");
     fs::create_dir_all(&man_dir)?;

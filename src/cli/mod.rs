@@ -1,12 +1,15 @@
-//! Arguments, output and exit codes of the three programs. `pts.rs` lists the commands, and each has a file.
+//! Arguments, output and exit codes of the programs. `pts.rs` lists the commands, and each has a file.
 
 mod accept_disk;
 mod copy;
+mod dashes;
 mod doctor;
 mod exit;
 mod follow;
 mod foreground;
+mod health;
 mod histograms;
+mod history;
 mod home_option;
 mod logging;
 mod manuals;
@@ -16,6 +19,8 @@ mod pool;
 pub mod pts;
 pub mod ptsconfigure;
 pub mod ptsd;
+pub mod ptsrecover;
 mod replicas;
+mod restore;
 mod status;
 mod top;

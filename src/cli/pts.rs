@@ -13,9 +13,14 @@ use super::home_option::HomeOption;
 use super::output::{say, say_json};
 use super::ptsconfigure::ConfigureArguments;
 use super::ptsd::PtsdArguments;
-use super::{accept_disk, copy, doctor, follow, histograms, manuals, pool, replicas, status, top};
+use super::ptsrecover::RecoverArguments;
+use super::{
+    accept_disk, copy, doctor, follow, health, histograms, history, manuals, pool, replicas, restore, status, top,
+};
 use crate::config::{Home, SetKey, parse_duration};
-use crate::daemon::control::{STATUS_PATIENCE, fetch_status};
+use crate::daemon::control::requests::Promote;
+use crate::daemon::control::{STATUS_PATIENCE, ask_with_updates, fetch_status};
+use crate::wire::one_line;
 
 /// Copies files, and watches and steers ptsd.
 #[derive(Parser)]
@@ -42,6 +47,12 @@ enum PtsCommand {
         /// Print it as JSON
         #[arg(long)]
         json: bool,
+        /// Print one line, and exit 0 if this node is healthy and 1 if not
+        #[arg(long, conflicts_with = "json")]
+        check: bool,
+        /// With --check: the most lag that is healthy [default: 1m]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "check")]
+        max_lag: Option<Duration>,
     },
     /// Watch rates, lag, latencies and the bottleneck, live
     Top,
@@ -55,10 +66,22 @@ enum PtsCommand {
     },
     /// Return once these paths, as they are now, are verified and durable on every subordinate
     Wait(replicas::WaitArguments),
+    /// Store a file under DATA_DIR, never over another, and return once a subordinate has it: an archive_command
+    Archive(replicas::ArchiveArguments),
+    /// Bring back a file or a tree, as it is or as it was at some moment: a restore_command
+    Restore(restore::RestoreArguments),
+    /// List the earlier versions that this subordinate holds, and the files in .nzptskept
+    History(history::HistoryArguments),
     /// Reread both sides, compare by hash, and list the differences
     Verify(replicas::VerifyArguments),
     /// Delete old files from the master only, once every subordinate confirms their hash
     Prune(replicas::PruneArguments),
+    /// Make this node the master: equalize, take over the parameters, and have the others follow
+    Promote {
+        /// Go on even if a node that may be ahead cannot be reached
+        #[arg(long)]
+        force: bool,
+    },
     /// Make this node that master's subordinate, and bar the previous master
     Follow(follow::FollowArguments),
     /// On a node whose disk is gone for good: refill DATA_DIR and POOL_DIR on the volumes that they are on now
@@ -77,9 +100,28 @@ enum PtsCommand {
     Manuals { dir: PathBuf },
 }
 
+/// Whether a command line that cannot be parsed was meant as `pts restore`.
+fn is_meant_as_restore() -> bool {
+    let matches = PtsArguments::command().ignore_errors(true).try_get_matches();
+    match matches.as_ref().ok().and_then(|matches| matches.subcommand_name()) {
+        Some(name) => name == "restore",
+        None => std::env::args_os().any(|word| word == "restore"),
+    }
+}
+
 pub fn main() -> ExitCode {
-    let PtsArguments { home, command } = PtsArguments::parse();
-    finish("pts", home.open().and_then(|home| run(&home, command)))
+    match PtsArguments::try_parse() {
+        Ok(PtsArguments { home, command }) => {
+            let is_restore = matches!(command, PtsCommand::Restore(_));
+            let outcome = home.open().and_then(|home| run(&home, command));
+            finish("pts", if is_restore { Ok(restore::exit_for(outcome)) } else { outcome })
+        }
+        Err(error) if error.use_stderr() && is_meant_as_restore() => {
+            let _ = error.print();
+            ExitCode::from(Exit::NotRestored as u8)
+        }
+        Err(error) => error.exit(),
+    }
 }
 
 fn run(home: &Home, command: PtsCommand) -> Result<Exit> {
@@ -87,20 +129,38 @@ fn run(home: &Home, command: PtsCommand) -> Result<Exit> {
         PtsCommand::Copy(arguments) => return block_on(copy::run(home, &arguments)),
         PtsCommand::Doctor(arguments) => return block_on(doctor::run(home, &arguments)),
         PtsCommand::Wait(arguments) => return block_on(replicas::wait(home, arguments)),
+        PtsCommand::Archive(arguments) => return block_on(replicas::archive(home, arguments)),
+        PtsCommand::Restore(arguments) => block_on(restore::run(home, arguments))?,
+        PtsCommand::History(arguments) => history::run(home, arguments)?,
+        PtsCommand::Promote { force } => {
+            let on_line = |line: String| say(one_line(&line));
+            say(block_on(ask_with_updates(home, &Promote { is_forced: force }, None, on_line))?)?;
+        }
         PtsCommand::Verify(arguments) => return block_on(replicas::verify(home, arguments)),
         PtsCommand::Prune(arguments) => return block_on(replicas::prune(home, arguments)),
         PtsCommand::Pool(command) => return block_on(pool::admin::run(home, command)),
         PtsCommand::Table(command) => block_on(pool::table::run(home, &command))?,
         PtsCommand::Keygen => say(SetKey::generate()?.to_line().trim_end())?,
-        PtsCommand::Status { json: true } => say_json(&block_on(fetch_status(home, STATUS_PATIENCE))?)?,
-        PtsCommand::Status { json: false } => say(status::render(&block_on(fetch_status(home, STATUS_PATIENCE))?))?,
+        PtsCommand::Status { check: true, max_lag, .. } => {
+            return block_on(health::check(home, max_lag.unwrap_or(health::DEFAULT_MAX_LAG)));
+        }
+        PtsCommand::Status { json: true, .. } => say_json(&block_on(fetch_status(home, STATUS_PATIENCE))?)?,
+        PtsCommand::Status { .. } => say(status::render(&block_on(fetch_status(home, STATUS_PATIENCE))?))?,
         PtsCommand::Top => block_on(top::run(home))?,
         PtsCommand::Histograms { every } => block_on(histograms::run(home, every))?,
         PtsCommand::Follow(arguments) => block_on(follow::run(home, &arguments))?,
         PtsCommand::AcceptDisk => accept_disk::run(home)?,
         PtsCommand::FarEnd => block_on(crate::copy::far_end::run())?,
         PtsCommand::Manuals { dir } => {
-            manuals::write(&dir, [PtsArguments::command(), PtsdArguments::command(), ConfigureArguments::command()])?;
+            manuals::write(
+                &dir,
+                [
+                    PtsArguments::command(),
+                    PtsdArguments::command(),
+                    ConfigureArguments::command(),
+                    RecoverArguments::command(),
+                ],
+            )?;
         }
     }
     Ok(Exit::Done)

@@ -1,6 +1,6 @@
 //! The daemon's status in words, for `pts status`, `pts top` and `pts wait`. Touches nothing.
 
-use crate::daemon::DaemonStatus;
+use crate::daemon::{DaemonStatus, PositionStatus};
 use crate::pool::records::Progress;
 use crate::pool::worker::{Presence, TransferKind, TransferStatus};
 use crate::replication::master::SubordinateStatus;
@@ -14,11 +14,17 @@ pub fn render(status: &DaemonStatus) -> String {
     let DaemonStatus { node_name, role, io_backend, data_dir, .. } = status;
     let mut lines = vec![format!("{node_name}: {role}, {io_backend}, {data_dir}")];
     if let Some(master) = &status.master {
-        let state = if master.connected { "connected" } else { "not connected" };
+        let state = match master.seconds_behind {
+            None => "not connected".into(),
+            Some(0.0) => "connected".into(),
+            Some(seconds) => format!("connected, {seconds:.1} s behind"),
+        };
         lines.push(format!("master {}: {state}", master.name));
     } else if role == "subordinate" && status.pool.is_none() {
         lines.push("no master has connected yet; ptsd logs the calls that it refuses".into());
     }
+    lines.extend(status.position.iter().map(describe_position));
+    lines.extend(status.history_since.iter().map(|start| format!("history since {start}")));
     lines.extend(status.pool.iter().flat_map(describe_pool).map(|line| line.text));
     for transfer in &status.pool_transfers {
         lines.push(describe_transfer(transfer));
@@ -35,6 +41,7 @@ pub fn render(status: &DaemonStatus) -> String {
             lines.push(format!("  bottleneck: {}", bottleneck.in_words()));
         }
     }
+    lines.extend(describe_awaited(status));
     lines.extend(describe_files(status));
     lines.extend(latency_table(&status.latency));
     lines.join("\n")
@@ -49,7 +56,28 @@ pub fn reasons_for_waiting(status: &DaemonStatus) -> Vec<String> {
     reasons
 }
 
-fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
+fn describe_position(own: &PositionStatus) -> String {
+    let priority = if own.priority_position > 0 {
+        format!(", priority position {}", own.priority_position)
+    } else {
+        String::new()
+    };
+    format!(
+        "term {}, position {}{priority}; last change {}",
+        own.term,
+        own.position,
+        own.last_change.as_deref().unwrap_or("never")
+    )
+}
+
+pub fn describe_awaited(status: &DaemonStatus) -> impl Iterator<Item = String> {
+    status
+        .awaited
+        .iter()
+        .map(|node| format!("awaiting {}: {}", node.address, node.problem.as_deref().unwrap_or("connecting")))
+}
+
+pub fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
     let link = match &subordinate.problem {
         Some(problem) if subordinate.connected => format!("halted ({problem})"),
         Some(problem) => format!("not connected ({problem})"),

@@ -74,6 +74,8 @@ pub struct Config {
     /// The path is relative to the home, unless it is absolute.
     pub data_dir: PathBuf,
     pub subordinates: Vec<Address>,
+    /// Nodes that a promotion could not reach. Each becomes a subordinate when it answers.
+    pub awaited: Vec<Address>,
     pub node_name: String,
     pub port: u16,
     /// `None` means every address.
@@ -86,6 +88,9 @@ pub struct Config {
     pub append_only: Patterns,
     pub propagate_deletes: bool,
     pub scrub_every: Option<Duration>,
+    pub keep_versions: Option<Duration>,
+    /// A name or a number.
+    pub archive_group: Option<String>,
     pub io_backend: BackendChoice,
     pub cpu_affinity: Affinity,
     pub metrics_listen: Option<ListenAddress>,
@@ -94,7 +99,7 @@ pub struct Config {
 
 impl Config {
     pub fn is_master(&self) -> bool {
-        !self.subordinates.is_empty()
+        !(self.subordinates.is_empty() && self.awaited.is_empty())
     }
 
     pub fn listen_address(&self) -> ListenAddress {

@@ -60,7 +60,7 @@ impl PartialAddress {
         Ok(Self { host, port: has_port.then_some(port) })
     }
 
-    pub(super) fn or_port(&self, default_port: u16) -> Address {
+    pub fn or_port(&self, default_port: u16) -> Address {
         Address { host: self.host.clone(), port: self.port.unwrap_or(default_port) }
     }
 }

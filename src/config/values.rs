@@ -9,6 +9,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_PORT: u16 = 52573;
 /// At a lower rate, one TLS record would take longer than a stream may stay silent.
@@ -123,7 +124,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     bare.or_else(|| humantime::parse_duration(text).ok()).ok_or_else(|| "use a time such as 30s, 10m or 7d".into())
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Address {
     pub host: String,
     pub port: u16,
@@ -149,6 +151,20 @@ impl FromStr for Address {
             ));
         }
         Ok(Self { host: host.to_ascii_lowercase(), port })
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
     }
 }
 

@@ -13,10 +13,10 @@ use tokio::sync::SetOnce;
 use super::directory::Directory;
 use super::dry_run;
 use super::matches::users_cache;
-use super::messages::{Landing, Note, Pull, Pulled, Purpose, Push};
+use super::messages::{Landing, Moment, Note, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::{Receiving, sole_window};
-use super::send::{Parting, Sending};
+use super::send::{Parting, Sending, Sources};
 use crate::config::Config;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams, hold_streams_beside_tunnel};
 use crate::link::{Dialer, GREETING_PATIENCE, Link, defer_reply, hear_reply};
@@ -33,7 +33,16 @@ pub struct Job {
     pub trust_mtime: bool,
     pub shows_progress: bool,
     pub purpose: Purpose,
+    /// Set for `pts restore`.
+    pub restore: Option<Moment>,
+    /// A file that is in the way and differs is replaced. Otherwise that is a failure.
+    pub overwrites: bool,
 }
+
+/// The answer to a restore of a path that does not exist.
+#[derive(Debug, thiserror::Error)]
+#[error("it does not exist")]
+pub struct Absent;
 
 /// The other end of a copy.
 pub struct Peer {
@@ -180,7 +189,7 @@ impl CopyClient<'_> {
             return dry_run::propose(link, items, self.config.exclude.clone(), landing, Some(self.user)).await;
         }
         let presumed = items.presumed_landing(destination, self.peer.direct.is_none());
-        let sending = Sending::new(&self.config, items, *shows_progress)?;
+        let sending = Sending::new(&self.config, *shows_progress)?;
         let _ = self.end.set(End::Source(sending.source.clone()));
         let parting = if self.peer.direct.is_some() { Parting::AfterTheSink } else { Parting::AtOnce };
         let landing = Rc::new(SetOnce::new());
@@ -193,19 +202,22 @@ impl CopyClient<'_> {
             }
             None => self.call(&request).await.inspect(|(_, known)| drop(landing.set(known.clone())))?,
         };
-        sending.run(link, presumed, &landing, Some(self.user), parting).await.map_err(|error| match refusal.get() {
-            Some(refusal) => self.explain(refusal),
-            None => self.broke_off(&error),
+        sending.run(link, Sources::Walk(items), presumed, &landing, Some(self.user), parting).await.map_err(|error| {
+            match refusal.get() {
+                Some(refusal) => self.explain(refusal),
+                None => self.broke_off(&error),
+            }
         })
     }
 
     async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Job { sources, destination, params, trust_mtime, shows_progress, purpose, .. } = self.job;
+        let Job { sources, destination, params, trust_mtime, shows_progress, purpose, restore, overwrites, .. } =
+            self.job;
         let receivers = Arc::new(Receivers::new(&Placement::new(&self.config)?));
         let mut stop = std::pin::pin!(stop);
         let dry_run = *purpose == Purpose::DryRun;
         // If a single file cannot land there, that is reported once the source is known to be one.
-        let cache = users_cache();
+        let cache = users_cache().filter(|_| restore.is_none());
         let file_landing = match Space::Anywhere.land(destination, true, false) {
             Ok(spot) => {
                 let has_matches = spot.matches(cache.as_deref()).is_some_and(|matches| matches.has_any());
@@ -220,15 +232,18 @@ impl CopyClient<'_> {
             shows_progress: *shows_progress,
             dry_run,
             file_landing,
+            restore: *restore,
         };
         let called = tokio::select! {
          called = self.call(&request) => called?,
          () = &mut stop => bail!("interrupted"),
         };
-        let (link, Pulled { single_file }) = called;
+        let (link, Some(Pulled { single_file })) = called else { bail!(Absent) };
         let spot = Space::Anywhere.land(destination, single_file, false)?;
+        // A restore of a directory fills the destination with what is in it.
+        let asked_for = spot.asked_for(sources).filter(|_| single_file || restore.is_none());
         let directory =
-            Directory { has_the_user: true, asked_for: spot.asked_for(sources), ..Directory::new(*trust_mtime, cache) };
+            Directory { has_the_user: true, overwrites: *overwrites, asked_for, ..Directory::new(*trust_mtime, cache) };
         if dry_run {
             return tokio::select! {
              done = dry_run::judge(link, spot, directory, self.user) => done,

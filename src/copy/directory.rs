@@ -18,6 +18,8 @@ pub(super) struct Directory {
     /// The ledger of the replica that this directory is in, if it is in one.
     pub protected: Option<Arc<Ledger>>,
     pub trust_mtime: bool,
+    /// If not, whatever was there before stays exactly as it is.
+    pub overwrites: bool,
     /// In a pull, the paths that were asked for. The other host may write nothing beside them.
     pub asked_for: Option<HashSet<RelPath>>,
     /// The command was given on this host.
@@ -37,7 +39,15 @@ fn look_at(publisher: &mut Publisher<'_>, path: &RelPath) -> Result<Option<Stat>
 
 impl Directory {
     pub fn new(trust_mtime: bool, cache: Option<PathBuf>) -> Self {
-        Self { protected: None, trust_mtime, asked_for: None, has_the_user: false, cache, matches: None }
+        Self {
+            protected: None,
+            trust_mtime,
+            overwrites: true,
+            asked_for: None,
+            has_the_user: false,
+            cache,
+            matches: None,
+        }
     }
 
     /// Whether whatever is in the way is kept. On a replica it may be the last copy of a file that was pruned.
@@ -54,7 +64,7 @@ impl Directory {
     }
 
     fn obstacle_for(&self, op: &Op) -> Obstacle {
-        self.unless_kept(if op.may_replace { Obstacle::Overwrite } else { Obstacle::Refuse })
+        self.unless_kept(if op.may_replace && self.overwrites { Obstacle::Overwrite } else { Obstacle::Refuse })
     }
 
     fn file(
@@ -73,6 +83,12 @@ impl Directory {
         let mut remember = |stat: Stat| matched.push(Matched::new(&op.path, offer.version, &stat));
         let applied = match assembly {
             _ if basis.is_outdated_by(found) => Applied::Redo,
+            assembly if found.is_some() && !self.overwrites => {
+                incoming.discard();
+                let cause = io::Error::other("a different file is there; add --overwrite to replace it");
+                let is_same = matches!(assembly, Assembly::Adopt(_));
+                return if is_same { Ok(Applied::Unchanged) } else { Err(Error::new("restore", &op.path, cause)) };
+            }
             Assembly::Adopt(file) if found.is_some() => {
                 incoming.discard();
                 // The file's name may be no more durable than its bytes.
@@ -110,7 +126,10 @@ impl Directory {
             }
             // A log beside a database that is unchanged can only hold the destination's own commits.
             let is_own = is_write_ahead_log && *database == Applied::Unchanged;
-            if self.keeps_obstacles() {
+            if !self.overwrites {
+                let cause = "it would change how the restored database is read; add --overwrite to remove it";
+                return Err(Error::new("leave", &path, io::Error::other(cause)));
+            } else if self.keeps_obstacles() {
                 publisher.keep_journal(&path, &found)?;
             } else if !is_own {
                 publisher.unlink(&path, found.kind)?;
@@ -121,6 +140,9 @@ impl Directory {
 
     fn dir(&self, publisher: &mut Publisher<'_>, path: &RelPath, attributes: &Attributes) -> Result<()> {
         let found = look_at(publisher, path)?;
+        if !self.overwrites && found.is_some_and(|found| found.kind == Kind::Dir) {
+            return Ok(());
+        }
         let (dir, mut inherited) = publisher.make_dir(path, found, self.unless_kept(Obstacle::Refuse))?;
         if found.is_some_and(|found| found.kind == Kind::Dir) {
             let is_empty = || Walk::everything(&publisher.destination.tree, path.clone()).next().is_none();

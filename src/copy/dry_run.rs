@@ -79,7 +79,7 @@ pub(super) async fn propose(
     let (listed, mut submissions) = mpsc::channel(OPS_AT_ONCE);
     let take = move |found| match found {
         Listed::Op(submission) => listed.blocking_send(*submission).is_ok(),
-        Listed::Top(_) | Listed::Matched => true,
+        Listed::Note(_) | Listed::Matched => true,
     };
     drop(blocking(move || list(&items, &exclude, &landing, || None, take)));
     let mut tally = Tally::default();

@@ -92,6 +92,7 @@ impl Guest {
             switchboard: &self.switchboard,
             receivers: self.receivers.clone(),
             protected: None,
+            records: None,
             log: Arc::default(),
             cache: super::matches::users_cache(),
             own: None,

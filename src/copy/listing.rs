@@ -50,7 +50,7 @@ pub(super) fn entries<'a>(
 /// What the walk has for the sink.
 pub(super) enum Listed {
     Op(Box<Submission>),
-    Top(Note),
+    Note(Note),
     /// A file that the sink remembers as equal.
     Matched,
 }
@@ -84,7 +84,7 @@ struct Lister<'a> {
     with_default_acl: HashSet<RelPath>,
 }
 
-fn refusal(path: RelPath, cause: String) -> Listed {
+pub(super) fn refusal(path: RelPath, cause: String) -> Listed {
     Listed::Op(Box::new(Submission::plain(Op::new(path, 0, Action::Nothing)).with_fault(Some(cause))))
 }
 
@@ -177,7 +177,7 @@ impl Lister<'_> {
             Action::Dir(_) if !is_first => None,
             Action::Dir(attributes) if to.is_root() => {
                 let source = fingerprint(&item.tree.stat(&from).ok().flatten().map(|stat| stat.inode));
-                Some(Listed::Top(Note::Top { attributes, source }))
+                Some(Listed::Note(Note::Top { attributes, source }))
             }
             Action::Dir(_) if to == self.landing.path && !self.landing.takes_attributes => None,
             _ if !is_first => {

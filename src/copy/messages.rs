@@ -1,12 +1,14 @@
 //! What the two ends of a one-shot copy say besides operations. Touches nothing.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::wire::control::{Action, Op};
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::request;
-use crate::wire::{Attributes, Hash, RelPath};
+use crate::wire::{Attributes, Hash, RelPath, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -32,6 +34,8 @@ pub struct Push {
 request!(Greeter: Push => Landing);
 
 /// Opens a copy in which the caller receives. The source begins right after its reply.
+///
+/// The reply is `None` only to a restore of a path that does not exist.
 #[derive(Serialize, Deserialize)]
 pub struct Pull {
     pub session: Token,
@@ -41,8 +45,19 @@ pub struct Pull {
     pub dry_run: bool,
     /// Where a single file would land. Anything else lands in the top of the sink's tree.
     pub file_landing: Landing,
+    /// Set for `pts restore`, which has one source.
+    pub restore: Option<Moment>,
 }
-request!(Greeter: Pull => Pulled);
+request!(Greeter: Pull => Option<Pulled>);
+
+/// The time as of which something is restored.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Moment {
+    Now,
+    /// On the clock of the node that is asked.
+    Ago(Duration),
+    At(Timestamp),
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Pulled {
@@ -114,6 +129,7 @@ pub enum Note {
         tally: Tally,
     },
     Failure(Failure),
+    Warning(String),
     /// The attributes for the top of the sink's tree, which no operation may name. It comes before any
     /// file. `source` tells the directory that they are from apart from others.
     Top {

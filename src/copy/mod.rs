@@ -9,6 +9,7 @@
 //! | `places`, `messages` | Presume a `Landing`, so that the walk need not wait for one, and correct it at the sink |
 //! | `receive` | Runs the sink. Its target is a `files::target::TreeTarget`, under the rules in `directory` |
 //! | `sieve`, `matches` | Leave out the files that an earlier copy found equal, and that have not changed since |
+//! | `restore` | None. It lists the sources of `pts restore`, which is a pull |
 //!
 //! A new kind of destination, such as object storage, is added in this folder:
 //!
@@ -31,16 +32,19 @@ mod params;
 mod places;
 mod reach;
 mod receive;
+mod restore;
 mod send;
 mod serve;
 mod sieve;
 mod ssh;
 mod top;
 
-pub use client::Job;
+pub use client::{Absent, Job};
 pub use endpoint::{Endpoint, Remote};
 pub use params::config;
 pub use places::Space;
 pub use reach::{Credentials, run};
+pub use restore::ReplicaRecords;
+pub use send::Sending;
 pub use serve::Host;
 pub use ssh::Ssh;

@@ -101,7 +101,7 @@ fn means_contents(typed: &[u8]) -> bool {
     matches!(typed.rsplit(|&byte| byte == b'/').next(), Some(b"" | b"." | b".."))
 }
 
-fn confined(typed: &[u8]) -> Result<RelPath> {
+pub(super) fn confined(typed: &[u8]) -> Result<RelPath> {
     let names: Vec<_> = typed.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
     if names.contains(&&b".."[..]) {
         bail!("`..` is not allowed in a path under DATA_DIR");

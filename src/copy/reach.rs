@@ -45,10 +45,17 @@ pub async fn run(
     }
 }
 
+impl Credentials<'_> {
+    /// For a daemon.
+    pub fn keys(&self) -> Result<Arc<Keys>> {
+        let keys = match self.key_file {
+            Some(path) => SetKey::load(path)?,
+            None => self.home.keys().context("the daemon's key is needed; name its file with --key")?,
+        };
+        Ok(Arc::new(Keys::new(&keys)?))
+    }
+}
+
 fn daemon_peer(credentials: &Credentials<'_>, address: Address) -> Result<Peer> {
-    let keys = match credentials.key_file {
-        Some(path) => SetKey::load(path)?,
-        None => credentials.home.keys().context("a pts:// copy needs the daemon's key; name its file with --key")?,
-    };
-    Ok(Peer { name: address.to_string(), dialer: Dialer::new(address, Arc::new(Keys::new(&keys)?)), direct: None })
+    Ok(Peer { name: address.to_string(), dialer: Dialer::new(address, credentials.keys()?), direct: None })
 }

@@ -115,8 +115,16 @@ impl Receiving {
             }
             staging.reclaim(PARTIAL_LIFE);
             let peer = peer.unwrap_or_default();
-            let destination =
-                Destination { tree, staging, spelling: Spelling::default(), twins: Twins::default(), guard, log, peer };
+            let destination = Destination {
+                tree,
+                staging,
+                spelling: Spelling::default(),
+                twins: Twins::default(),
+                guard,
+                history: Arc::default(),
+                log,
+                peer,
+            };
             anyhow::Ok((Arc::new(destination), directory, landing))
         })
         .await?;

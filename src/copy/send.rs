@@ -15,13 +15,13 @@ use super::listing::{Listed, entries, list};
 use super::messages::{Failure, Landing, Note, Tally, Walked};
 use super::places::{Selection, SourceItem};
 use crate::config::{Config, Patterns};
-use crate::engine::source::{Source, SourceDriver, Totals};
+use crate::engine::source::{Source, SourceDriver, Submission, Totals};
 use crate::engine::{LEAST_WINDOW, Pipeline, Placement, window_for};
 use crate::io::{blocking, on_own_thread};
 use crate::link::Link;
 use crate::session::Finished;
-use crate::wire::Kind;
 use crate::wire::control::{Action, Lane};
+use crate::wire::{Kind, RelPath};
 
 const OFFERS_AT_ONCE: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
@@ -58,25 +58,37 @@ impl Room {
     }
 }
 
-/// Offers everything, as fast as the window has room. Sets `count` once the walk is whole.
-fn feed(
-    items: &[SourceItem],
-    exclude: &Patterns,
-    landing: &Landing,
-    source: &Source,
-    mut room: Room,
-    has_matches: &Receiver<bool>,
-    count: &OnceLock<Walked>,
-) {
+/// Takes the next thing that there is to send. Returns false to end the list.
+pub(super) type Take<'a> = &'a mut dyn FnMut(Listed) -> bool;
+
+/// Hands over all that there is to send. It runs on a thread of its own.
+type Lister = Box<dyn FnOnce(&Landing, Take<'_>) + Send>;
+
+/// What a copy sends.
+pub(super) enum Sources {
+    Walk(Selection),
+    List { single_file: bool, list: Lister },
+}
+
+impl Sources {
+    pub fn is_single_file(&self) -> bool {
+        match self {
+            Self::Walk(selection) => selection.is_single_file(),
+            Self::List { single_file, .. } => *single_file,
+        }
+    }
+}
+
+/// Offers everything, as fast as the window has room. Sets `count` once the list is whole.
+fn feed(list: impl FnOnce(Take<'_>), source: &Source, mut room: Room, count: &OnceLock<Walked>) {
     let mut batch = Vec::new();
     let mut walked = Walked::default();
     let mut has_faults = false;
     let mut goes_on = true;
-    let sieve_with = || (has_matches.recv() == Ok(true)).then_some(source);
-    list(items, exclude, landing, sieve_with, |listed| {
+    list(&mut |listed| {
         let submission = match listed {
             Listed::Op(submission) => *submission,
-            Listed::Top(note) => {
+            Listed::Note(note) => {
                 source.tell(&note);
                 return true;
             }
@@ -212,37 +224,63 @@ pub(super) enum Parting {
     AfterTheSink,
 }
 
-pub(super) struct Sending {
+pub struct Sending {
     pub source: Source,
     driver: SourceDriver,
     totals: Arc<Totals>,
-    selection: Selection,
     exclude: Patterns,
     shows_progress: bool,
 }
 
 impl Sending {
-    pub fn new(config: &Config, selection: Selection, shows_progress: bool) -> Result<Self> {
+    pub(super) fn new(config: &Config, shows_progress: bool) -> Result<Self> {
         let pipeline = Pipeline::new(config, &Placement::new(config)?, None)?;
         let totals = Arc::<Totals>::default();
         let (source, driver) = Source::with_pipeline(pipeline, totals.clone());
-        Ok(Self { source, driver, totals, selection, exclude: config.exclude.clone(), shows_progress })
+        Ok(Self { source, driver, totals, exclude: config.exclude.clone(), shows_progress })
+    }
+
+    /// Sends these operations to a sink that hears [`Note`]s, and has this window.
+    pub async fn offer_all(
+        self,
+        control: Link,
+        window: u32,
+        mut submissions: impl Iterator<Item = Submission> + Send + 'static,
+    ) -> Result<()> {
+        let list =
+            move |_: &Landing, take: Take<'_>| _ = submissions.all(|submission| take(Listed::Op(submission.into())));
+        let sources = Sources::List { single_file: false, list: Box::new(list) };
+        self.run_for_puller(control, sources, Landing::within(RelPath::ROOT, window)).await
+    }
+
+    /// Like `run`, when the user is at the sink's end, and has said where the files land.
+    pub(super) async fn run_for_puller(self, control: Link, sources: Sources, landing: Landing) -> Result<()> {
+        self.run(control, sources, landing.clone(), &SetOnce::new_with(Some(landing)), None, Parting::AfterTheSink)
+            .await
     }
 
     /// Runs the copy to its end. Notes go to `user` if the user is at this end, and to the sink if not.
     ///
     /// The walk goes by `presumed`, so that it need not wait for the sink's own `landing`.
-    pub async fn run(
+    pub(super) async fn run(
         self,
         control: Link,
+        mut sources: Sources,
         presumed: Landing,
         landing: &SetOnce<Landing>,
         user: Option<&dyn Fn(Note)>,
         parting: Parting,
     ) -> Result<()> {
-        let Self { source, driver, totals, selection, exclude, shows_progress } = self;
-        let single_file = selection.is_single_file();
-        let Selection { items, failures } = selection;
+        let Self { source, driver, totals, exclude, shows_progress } = self;
+        let single_file = sources.is_single_file();
+        let mut failures = Vec::new();
+        let mut total_bytes = Arc::default();
+        if let Sources::Walk(selection) = &mut sources {
+            failures = std::mem::take(&mut selection.failures);
+            if shows_progress {
+                total_bytes = start_counting(selection.items.clone(), exclude.clone());
+            }
+        }
         let (grant, granted) = unbounded();
         let (tell_matches, has_matches) = unbounded();
         let (tell_finished, finished) = unbounded();
@@ -251,7 +289,7 @@ impl Sending {
             source: &source,
             user,
             totals: &totals,
-            total_bytes: if shows_progress { start_counting(items.clone(), exclude.clone()) } else { Arc::default() },
+            total_bytes,
             landing,
             single_file,
             finished: tell_finished,
@@ -265,7 +303,16 @@ impl Sending {
         let operations = Arc::<OnceLock<Walked>>::default();
         let counted = operations.clone();
         let mut work = pin!(async {
-            let walk = move || feed(&items, &exclude, &presumed, &feeding, room, &has_matches, &counted);
+            let walk = move || {
+                let list_sources = |take: Take<'_>| match sources {
+                    Sources::Walk(selection) => {
+                        let sieve_with = || (has_matches.recv() == Ok(true)).then_some(&feeding);
+                        list(&selection.items, &exclude, &presumed, sieve_with, take)
+                    }
+                    Sources::List { list, .. } => list(&presumed, take),
+                };
+                feed(list_sources, &feeding, room, &counted);
+            };
             let opening = async {
                 let landing = landing.wait().await;
                 let _ = grant.send(window_for(2).min(landing.window as usize));

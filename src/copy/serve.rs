@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::dry_run;
 use super::messages::{Landing, Pull, Pulled, Purpose, Push};
 use super::places::Space;
 use super::receive::Receiving;
-use super::send::{Parting, Sending};
+use super::restore::{self, ReplicaRecords};
+use super::send::{Sending, Sources};
 use crate::config::Config;
 use crate::engine::{End, Receivers, Switchboard};
 use crate::io::blocking;
@@ -28,6 +28,8 @@ pub struct Host<'a> {
     pub receivers: Arc<Receivers>,
     /// Lists the files that a master owns here.
     pub protected: Option<Arc<Ledger>>,
+    /// For a restore.
+    pub records: Option<ReplicaRecords>,
     pub log: Arc<TransferLog>,
     /// Where copies remember which files are equal.
     pub cache: Option<PathBuf>,
@@ -73,26 +75,49 @@ impl Host<'_> {
         ended
     }
 
+    /// A source with a copy's defaults and these parameters.
+    pub fn sending(&self, params: &str, shows_progress: bool) -> Result<Sending> {
+        let mut config = super::params::config(params)?;
+        if let Some(own) = &self.own {
+            config.io_backend = own.io_backend;
+            config.cpu_affinity = own.cpu_affinity.clone();
+        }
+        Sending::new(&config, shows_progress)
+    }
+
     /// Sends a copy.
     pub async fn serve_pull(self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
-        let Pull { session, sources, params, shows_progress, dry_run, file_landing } = pull;
-        let mut config = super::params::config(&params)?;
-        if let Some(own) = self.own {
-            config.io_backend = own.io_backend;
-            config.cpu_affinity = own.cpu_affinity;
-        }
-        let items = blocking(move || self.space.select(&sources)).await?;
-        let single_file = items.is_single_file();
-        let Landing { window, has_matches, .. } = file_landing;
-        let landing =
-            if single_file { file_landing } else { Landing { has_matches, ..Landing::within(RelPath::ROOT, window) } };
+        let Pull { session, sources, params, shows_progress, dry_run, file_landing, restore } = pull;
+        let landing_for = |single_file| {
+            let Landing { window, has_matches, .. } = file_landing;
+            if single_file { file_landing } else { Landing { has_matches, ..Landing::within(RelPath::ROOT, window) } }
+        };
         if dry_run {
-            let link = caller.accept(responder, &Pulled { single_file }).await?;
-            return dry_run::propose(link, items, config.exclude, landing, None).await;
+            let items = blocking(move || self.space.select(&sources)).await?;
+            let single_file = items.is_single_file();
+            let link = caller.accept(responder, &Some(Pulled { single_file })).await?;
+            return dry_run::propose(
+                link,
+                items,
+                super::params::config(&params)?.exclude,
+                landing_for(single_file),
+                None,
+            )
+            .await;
         }
-        let sending = Sending::new(&config, items, shows_progress)?;
+        let sending = self.sending(&params, shows_progress)?;
         let _listed = self.switchboard.list(session, End::Source(sending.source.clone()));
-        let link = caller.accept(responder, &Pulled { single_file }).await?;
-        sending.run(link, landing.clone(), &SetOnce::new_with(Some(landing)), None, Parting::AfterTheSink).await
+        let Self { space, records, .. } = self;
+        let selecting = blocking(move || match (restore, space, &sources[..]) {
+            (None, space, _) => Ok(Some(Sources::Walk(space.select(&sources)?))),
+            (Some(moment), Space::Confined(tree), [typed]) => restore::select(tree, records, typed, moment),
+            _ => bail!("only a daemon restores, and one path at a time"),
+        });
+        let Some(sources) = caller.keep_waiting(selecting).await?? else {
+            return Ok(caller.accept(responder, &None).await.map(drop)?);
+        };
+        let single_file = sources.is_single_file();
+        let link = caller.accept(responder, &Some(Pulled { single_file })).await?;
+        sending.run_for_puller(link, sources, landing_for(single_file)).await
     }
 }

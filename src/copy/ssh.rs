@@ -45,6 +45,7 @@ const OPENSSH_OPTIONS: [&str; 7] = [
     "-oRemoteCommand=none",
 ];
 
+#[derive(Default)]
 pub struct Ssh {
     /// The program and its options.
     pub command: Vec<String>,

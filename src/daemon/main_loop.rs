@@ -6,13 +6,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
 
 use super::control::ControlSocket;
 use super::lock::PidLock;
 use super::preflight::CheckedConfig;
 use super::state::Daemon;
 use super::supervisor::Supervisor;
+use super::switchover::keep_summoning;
 use crate::config::Home;
+use crate::io::blocking;
+use crate::store::Tree;
 
 const SUPERVISE_INTERVAL: Duration = Duration::from_secs(1);
 /// A disk that hangs must not keep the daemon from stopping. Nothing unsynced was acknowledged.
@@ -33,16 +38,20 @@ async fn serve(home: &Home) -> Result<()> {
     home.make_dirs()?;
     let _lock = PidLock::take(home)?;
     let checked = CheckedConfig::load(home)?;
-    let daemon = Rc::new(Daemon::new(home, &checked)?);
+    let (reload_requests, mut requested_reloads) = mpsc::unbounded_channel();
+    let daemon = Rc::new(Daemon::new(home, &checked, reload_requests)?);
     match daemon.subordinate.finish_patches(checked.data_dir.clone()).await.context("cannot finish a patch in DATA_DIR")
     {
         // A subordinate tries again whenever its master calls. A master would send the half-patched file.
-        Err(error) if checked.config.subordinates.is_empty() => tracing::warn!("{error:#}"),
+        Err(error) if !checked.config.is_master() => tracing::warn!("{error:#}"),
         finished => finished?,
     }
     let mut supervisor = Supervisor::new(&daemon)?;
     supervisor.apply(checked).await?;
+    let _archive = ControlSocket::serve_archiving(daemon.clone())?;
     let _control = ControlSocket::serve(daemon.clone())?;
+    spawn_local(keep_history_tidy(daemon.clone()));
+    spawn_local(keep_summoning(daemon.clone()));
     tracing::info!("ptsd {} is running: {}", env!("CARGO_PKG_VERSION"), daemon.summary());
     announce_ready(&daemon);
 
@@ -50,6 +59,10 @@ async fn serve(home: &Home) -> Result<()> {
     loop {
         tokio::select! {
             _ = hangup.recv() => reload(&daemon, &mut supervisor).await,
+            Some(request) = requested_reloads.recv() => {
+                reload(&daemon, &mut supervisor).await;
+                let _ = request.send(daemon.reloads.borrow().clone());
+            }
             _ = ticks.tick() => supervisor.supervise().await,
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
@@ -59,6 +72,23 @@ async fn serve(home: &Home) -> Result<()> {
     tokio::time::timeout(STOP_PATIENCE, supervisor.stop()).await.context("stopped without waiting for the disk")?;
     tracing::info!("stopped");
     Ok(())
+}
+
+/// Has a task of its own, because a disk may hang.
+async fn keep_history_tidy(daemon: Rc<Daemon>) {
+    let mut last_complaint = None;
+    loop {
+        let (history, data_dir, is_master) =
+            (daemon.subordinate.history.clone(), daemon.data_dir(), daemon.is_master());
+        // Status tells of a `DATA_DIR` that cannot be opened.
+        let tidying = blocking(move || Tree::open(&data_dir).map_or(Ok(()), |tree| history.tidy(&tree, is_master)));
+        let complaint = tidying.await.err().map(|error| error.to_string());
+        if let Some(cause) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+            tracing::warn!("cannot tidy the history: {cause}");
+        }
+        last_complaint = complaint;
+        tokio::time::sleep(SUPERVISE_INTERVAL).await;
+    }
 }
 
 async fn reload(daemon: &Daemon, supervisor: &mut Supervisor) {

@@ -61,6 +61,7 @@ impl MasterSupervisor {
                 node: daemon.node.subscribe(),
                 keys: daemon.keys.subscribe(),
                 pipelines: pipelines.subscribe(),
+                sets: daemon.sets.subscribe(),
             };
             let role = MasterRole::start(&daemon.home, data_dir, &config, dialling).await?;
             daemon.master.replace(Some(role));

@@ -2,7 +2,9 @@
 //!
 //! `main_loop` has `preflight` check the home, and `supervisor` put the result in force: in `state`, and through
 //! `master`, `worker` and `listener`. `server` answers other nodes, `control` the commands, and `metrics` Prometheus.
+//! `switchover` changes the role when another node takes over, or this one does.
 
+mod commands;
 pub mod control;
 mod listener;
 mod lock;
@@ -14,9 +16,10 @@ mod server;
 mod state;
 mod status;
 mod supervisor;
+mod switchover;
 mod worker;
 
 pub use lock::running_pid;
 pub use main_loop::run;
 pub use preflight::{open_data_dir, pool_access};
-pub use status::DaemonStatus;
+pub use status::{DaemonStatus, PositionStatus};

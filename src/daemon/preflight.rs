@@ -11,11 +11,13 @@ use crate::config::{Config, Home};
 use crate::engine::Placement;
 use crate::link::Keys;
 use crate::pool::Access;
+use crate::replication::set::MasterParams;
 use crate::store::Tree;
 
 /// The parameters, with the keys, the directory and the cores that they name.
 pub struct CheckedConfig {
     pub config: Rc<Config>,
+    pub master_params: MasterParams,
     pub keys: Arc<Keys>,
     pub placement: Placement,
     pub data_dir: Tree,
@@ -23,7 +25,8 @@ pub struct CheckedConfig {
 
 impl CheckedConfig {
     pub fn load(home: &Home) -> Result<Self> {
-        let config = home.config()?;
+        let file = home.config_file()?;
+        let config = file.config()?;
         let keys = Arc::new(Keys::new(&home.keys()?)?);
         let data_dir = open_data_dir(home, &config)?;
         if config.pool.catalogue.is_some() {
@@ -31,7 +34,7 @@ impl CheckedConfig {
             home.check_pool_dir(&config)?;
         }
         let placement = Placement::new(&config)?;
-        Ok(Self { config: Rc::new(config), keys, placement, data_dir })
+        Ok(Self { config: Rc::new(config), master_params: MasterParams::of(&file), keys, placement, data_dir })
     }
 }
 

@@ -3,22 +3,28 @@
 //! The tasks take turns on one thread, so no borrow of a `RefCell` here may be held across an `await`.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
-use tokio::sync::watch;
+use anyhow::{Result, anyhow};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
 use super::preflight::CheckedConfig;
-use crate::config::{Config, Home};
+use crate::config::{Address, Config, ConfigFile, Home};
 use crate::engine::{Placement, Receivers};
+use crate::io::blocking;
 use crate::link::Keys;
 use crate::pool::worker::WorkerRole;
 use crate::replication::master::MasterRole;
+use crate::replication::set::SetRecord;
 use crate::replication::subordinate::{Following, Subordinate};
 use crate::wire::hello::Node;
+
+/// Asks the main loop for a reload, and takes the outcome.
+pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
 
 pub struct Daemon {
     pub home: Home,
@@ -30,6 +36,14 @@ pub struct Daemon {
     pub keys: watch::Sender<Arc<Keys>>,
     /// The outcome of the latest reload.
     pub reloads: watch::Sender<Result<(), String>>,
+    reload_requests: mpsc::UnboundedSender<ReloadRequest>,
+    /// What this node tells its subordinates, if it is a master.
+    pub sets: watch::Sender<SetRecord>,
+    /// Why each node in `AWAITED` is not a subordinate yet.
+    pub summons_problems: RefCell<HashMap<Address, String>>,
+    /// Held while the node promises, claims or takes over, so that it does one at a time.
+    pub changing_role: Mutex<()>,
+    pub equalizing: Mutex<()>,
     pub subordinate: Subordinate,
     pub master: RefCell<Option<MasterRole>>,
     /// Why the master last failed. A new master can fail the same way, so the cause stays until one has saved its
@@ -41,7 +55,11 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn new(home: &Home, checked: &CheckedConfig) -> Result<Self> {
+    pub fn new(
+        home: &Home,
+        checked: &CheckedConfig,
+        reload_requests: mpsc::UnboundedSender<ReloadRequest>,
+    ) -> Result<Self> {
         Ok(Self {
             home: home.clone(),
             started: Instant::now(),
@@ -51,6 +69,11 @@ impl Daemon {
             node: watch::Sender::new(Node { id: home.node_id()?, name: checked.config.node_name.clone(), term: 0 }),
             keys: watch::Sender::new(checked.keys.clone()),
             reloads: watch::Sender::new(Ok(())),
+            reload_requests,
+            sets: watch::Sender::new(SetRecord::of_master(&checked.config, 0, checked.master_params.clone())),
+            summons_problems: RefCell::default(),
+            changing_role: Mutex::default(),
+            equalizing: Mutex::default(),
             subordinate: Subordinate::new(home),
             master: RefCell::default(),
             master_problem: RefCell::default(),
@@ -67,10 +90,25 @@ impl Daemon {
             node.name.clone_from(&checked.config.node_name);
             node.term = Following::load(&self.home).unwrap_or_default().term_as_master();
         });
+        self.subordinate.history.set_keep(checked.config.keep_versions);
+        if self.is_master() {
+            let set = SetRecord::of_master(&checked.config, self.node.borrow().term, checked.master_params.clone());
+            set.save(&self.home);
+            self.sets.send_replace(set);
+        }
         if self.placement() != checked.placement {
             self.placement.replace(checked.placement.clone());
             self.receivers.replace(Arc::new(Receivers::new(&checked.placement)));
         }
+    }
+
+    /// Changes `pts.conf`, and returns once the result is in force.
+    pub async fn reconfigure(&self, edit: impl FnOnce(&mut ConfigFile) -> Result<()> + Send + 'static) -> Result<()> {
+        let home = self.home.clone();
+        blocking(move || home.edit_config(edit)).await?;
+        let (request, outcome) = oneshot::channel();
+        self.reload_requests.send(request)?;
+        outcome.await?.map_err(|cause| anyhow!("pts.conf was changed, but the reload failed: {cause}"))
     }
 
     /// The parameters in force now. A reload replaces them, and does not change the value that was returned.

@@ -3,20 +3,22 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::state::Daemon;
-use crate::config::Home;
+use crate::config::{Address, Home};
 use crate::engine::sink::RECEIVED;
+use crate::history::history_start;
 use crate::io::{PATHS, Paths, blocking};
 use crate::pool::worker::{Presence, TransferStatus};
 use crate::replication::master::{FileError, Master, SubordinateStatus};
 use crate::replication::subordinate::Following;
 use crate::store::{KnownVolumes, Refilled, Tree, kept_bytes};
 use crate::telemetry::latency::{Latencies, Summaries};
-use crate::wire::{RelPath, printable};
+use crate::wire::{RelPath, Standing, printable};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DaemonStatus {
@@ -32,7 +34,12 @@ pub struct DaemonStatus {
     pub scanning: bool,
     /// On a subordinate, the master that it follows.
     pub master: Option<MasterStatus>,
+    /// On a subordinate that has had a master, how far it has come.
+    pub position: Option<PositionStatus>,
+    /// The earliest moment that `pts restore --at` can bring back from this node.
+    pub history_since: Option<String>,
     pub subordinates: Vec<SubordinateStatus>,
+    pub awaited: Vec<AwaitedStatus>,
     pub errors: Vec<FileError>,
     /// The files that were sent while they were being written, and are not known to be consistent on a replica.
     pub inconsistent_files: Vec<String>,
@@ -53,6 +60,39 @@ pub struct DaemonStatus {
 pub struct MasterStatus {
     pub name: String,
     pub connected: bool,
+    /// The age of the oldest change that this node lacks, while the master is connected.
+    pub seconds_behind: Option<f64>,
+}
+
+/// Of two subordinates, the one with the later term is further, and within a term the one with the higher position.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PositionStatus {
+    pub term: u64,
+    pub position: u64,
+    /// The same for `PRIORITY` files, which have an order of their own.
+    pub priority_position: u64,
+    /// When a change last became durable here.
+    pub last_change: Option<String>,
+    pub last_change_unix_seconds: Option<f64>,
+}
+
+impl From<Standing> for PositionStatus {
+    fn from(Standing { era, positions: [position, priority_position], changed_at }: Standing) -> Self {
+        Self {
+            term: era.term,
+            position,
+            priority_position,
+            last_change: changed_at.map(|time| time.to_string()),
+            last_change_unix_seconds: changed_at.map(|time| time.micros() as f64 / 1e6),
+        }
+    }
+}
+
+/// A node in `AWAITED`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AwaitedStatus {
+    pub address: String,
+    pub problem: Option<String>,
 }
 
 /// Copies what the main thread knows, and leaves the rest to a blocking thread, because a disk may hang.
@@ -61,6 +101,7 @@ pub async fn read_status(daemon: &Daemon) -> DaemonStatus {
     if !inputs.is_master {
         // A ledger that cannot be read shows among the errors once a master calls.
         inputs.torn_files = daemon.subordinate.torn_files().await.unwrap_or_default();
+        inputs.standing = daemon.subordinate.standing().await.unwrap_or_default();
     }
     blocking(move || inputs.into_status()).await
 }
@@ -75,7 +116,10 @@ struct StatusInputs {
     uptime_seconds: u64,
     is_master: bool,
     master: Option<Arc<Master>>,
-    is_master_connected: bool,
+    /// `None` while no master is connected.
+    lag: Option<Duration>,
+    standing: Option<Standing>,
+    awaited: Vec<AwaitedStatus>,
     /// Why the master has stopped, or what the subordinate cannot write.
     replication_errors: Vec<FileError>,
     torn_files: Vec<RelPath>,
@@ -95,6 +139,10 @@ impl StatusInputs {
                 replication_errors.push(own_error(&path, cause));
             }
         }
+        let awaited = |address: &Address| AwaitedStatus {
+            address: address.to_string(),
+            problem: daemon.summons_problems.borrow().get(address).cloned(),
+        };
         let node = daemon.node.borrow();
         let worker = daemon.worker.borrow();
         Self {
@@ -106,7 +154,9 @@ impl StatusInputs {
             uptime_seconds: daemon.started.elapsed().as_secs(),
             is_master: daemon.is_master(),
             master: daemon.master.borrow().as_ref().map(|role| role.master.clone()),
-            is_master_connected: daemon.subordinate.is_connected(),
+            lag: daemon.subordinate.lag(),
+            standing: None,
+            awaited: daemon.config().awaited.iter().map(awaited).collect(),
             replication_errors,
             torn_files: daemon.master.borrow().as_ref().map(|role| role.master.torn_files()).unwrap_or_default(),
             worker_problem: daemon.worker_problem.borrow().clone(),
@@ -138,7 +188,10 @@ impl StatusInputs {
             data_dir: printable(self.data_dir.as_os_str().as_encoded_bytes()),
             uptime_seconds: self.uptime_seconds,
             scanning: self.master.as_ref().is_some_and(|master| master.is_cold()),
+            position: self.standing.map(Into::into),
+            history_since: tree.as_ref().and_then(|tree| history_start(tree).ok()?).map(|start| start.to_string()),
             subordinates,
+            awaited: self.awaited,
             errors,
             inconsistent_files: self.torn_files.iter().map(RelPath::to_string).collect(),
             kept_bytes: tree.as_ref().map_or(0, kept_bytes),
@@ -171,7 +224,11 @@ impl StatusInputs {
         }
         let following = Following::load(&self.home).ok()?;
         let name = following.master.map(|master| master.name).or(following.awaited)?;
-        Some(MasterStatus { name: printable(name), connected: self.is_master_connected })
+        Some(MasterStatus {
+            name: printable(name),
+            connected: self.lag.is_some(),
+            seconds_behind: self.lag.map(|lag| lag.as_secs_f64()),
+        })
     }
 }
 

@@ -21,4 +21,5 @@ pub use base::Base;
 pub use marks::{landmarks, outline, outline_bytes, survey_block_bytes};
 pub use narrowing::{Narrowed, Narrowing};
 pub use patch::{Misfit, apply};
+pub use search::Found;
 pub use sketch::{LEAST_TWIN_BYTES, SKETCHED_BYTES, resemble, sketch};

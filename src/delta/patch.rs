@@ -87,14 +87,14 @@ fn follow(steps: &[Step], piece: &Range<u64>) -> Result<Found, Misfit> {
 
 /// Rebuilds the piece at `offset` into `piece`. `read_base` fills a slice from an offset of the base.
 ///
-/// Returns the ranges that the base has at the same offsets. The caller checks the result's hash.
+/// Returns the ranges that came from the base, each with how much further on it lies there. The caller checks the result's hash.
 pub fn apply(
     patch: &[u8],
     offset: u64,
     piece: &mut [u8],
     mut read_base: impl FnMut(u64, &mut [u8]) -> std::io::Result<()>,
     decoder: &mut Decoder,
-) -> Result<Vec<Range<u64>>, Misfit> {
+) -> Result<Found, Misfit> {
     let (Recipe { steps, is_packed }, mut new) = postcard::take_from_bytes(patch).map_err(|_| Misfit)?;
     let range = offset..offset + piece.len() as u64;
     let place = |range: Range<u64>| (range.start - offset) as usize..(range.end - offset) as usize;
@@ -119,5 +119,5 @@ pub fn apply(
         (bytes, new) = new.split_at(gap.len());
         piece[gap].copy_from_slice(bytes);
     }
-    Ok(found.into_iter().filter(|(_, shift)| *shift == 0).map(|(range, _)| range).collect())
+    Ok(found)
 }

@@ -16,7 +16,7 @@ const BYTES_PER_LOOKUP: usize = 16;
 /// What is added to an offset in the new file to get the one in the base.
 pub(super) type Shift = i64;
 /// The stretches of the new file that the base has.
-pub(super) type Found = RangeMap<u64, Shift>;
+pub type Found = RangeMap<u64, Shift>;
 
 /// Bytes of the new file.
 #[derive(Clone, Copy)]

@@ -62,10 +62,11 @@ fn send(old: &[u8], new: &[u8], is_link_fast: bool) -> Cost {
             }
             Narrowed::Patch(patch) => {
                 let mut rebuilt = vec![0; piece.len()];
-                let unmoved = apply(&patch, offset, &mut rebuilt, reader(old), &mut Decoder::default()).unwrap();
+                let found = apply(&patch, offset, &mut rebuilt, reader(old), &mut Decoder::default()).unwrap();
                 assert!(rebuilt == piece && patch.len() < piece.len());
-                for range in unmoved.into_iter().map(|range| range.start as usize..range.end as usize) {
-                    assert!(old[range.clone()] == new[range]);
+                for (range, shift) in found {
+                    let taken = &new[range.start as usize..range.end as usize];
+                    assert!(old[range.start.wrapping_add_signed(shift) as usize..].starts_with(taken));
                 }
                 cost.bytes += patch.len();
             }

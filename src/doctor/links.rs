@@ -50,12 +50,14 @@ pub(super) async fn check(
 /// The `NODE_NAME` of each subordinate, or `None` for one that does not answer.
 pub async fn names_of_subordinates(home: &Home, config: &Config) -> Result<Vec<Option<String>>> {
     let keys = Arc::new(Keys::new(&home.keys()?)?);
-    let ask_name = async |address: &Address| {
-        let probe = Probe { caller: Node::default(), ports: 0 };
-        let (_, report) = Dialer::new(address.clone(), keys.clone()).call(address.port, &probe, PATIENCE).await.ok()?;
-        Some(printable(report.name))
-    };
-    Ok(join_all(config.subordinates.iter().map(ask_name)).await)
+    Ok(join_all(config.subordinates.iter().map(|address| name_at(&keys, address))).await)
+}
+
+/// `None` if the node does not answer.
+pub async fn name_at(keys: &Arc<Keys>, address: &Address) -> Option<String> {
+    let probe = Probe { caller: Node::default(), ports: 0 };
+    let (_, report) = Dialer::new(address.clone(), keys.clone()).call(address.port, &probe, PATIENCE).await.ok()?;
+    Some(printable(report.name))
 }
 
 struct LinkChecker<'a> {

@@ -10,7 +10,7 @@ mod space;
 
 use std::sync::Arc;
 
-pub use links::names_of_subordinates;
+pub use links::{name_at, names_of_subordinates};
 pub use result::{CheckResult, Grade};
 
 use crate::config::{Config, Home};

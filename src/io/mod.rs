@@ -6,6 +6,7 @@
 mod buffer;
 pub mod cores;
 pub mod file;
+pub mod groups;
 pub mod parallel;
 mod paths;
 mod queue;

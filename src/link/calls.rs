@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::future::try_join;
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -72,17 +73,27 @@ pub async fn forward(
 ) -> Result<Answer, CallError> {
     let sending = async { Ok(link.send_message(call).await?) };
     // Only a receive can time out, so one must be under way while a stopped peer holds up the send.
-    let ((), answer) = try_join(sending, await_answer(link, on_update)).await?;
+    let ((), answer) = try_join(sending, await_answer(link, None, on_update)).await?;
     Ok(answer)
 }
 
+/// Fails if `work` takes longer than `patience`.
+pub(super) async fn within<T>(patience: Option<Duration>, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let Some(patience) = patience else { return work.await };
+    let no_answer =
+        |_| io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall");
+    tokio::time::timeout(patience, work).await.map_err(no_answer)?
+}
+
+/// `patience` limits the wait for each message, beside the link's own.
 pub(super) async fn await_answer(
     link: &Link,
+    patience: Option<Duration>,
     mut on_update: impl FnMut(Update) -> Result<(), Violation>,
 ) -> Result<Answer, CallError> {
     let mut answer = Answer::default();
     loop {
-        match link.recv_message(MAX_MESSAGE_BYTES).await? {
+        match within(patience, link.recv_message(MAX_MESSAGE_BYTES)).await? {
             Response::Working => {}
             Response::Update(update) => on_update(update)?,
             Response::More(_) if answer.size_bytes() > MOST_ANSWER_BYTES => {

@@ -10,7 +10,8 @@ use futures_util::future::select_ok;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::calls::{CallError, await_answer, next_call, send_outcome};
+use super::calls::{CallError, Response, await_answer, next_call, send_outcome, within};
+use super::conversation::HEARTBEAT;
 use super::tls::PublicKey;
 use super::{Keys, Link, Tunnel, dial};
 use crate::config::Address;
@@ -79,6 +80,18 @@ impl Caller {
         let link = self.link.take().ok_or_else(|| io::Error::other("the hello was answered already"))?;
         send_outcome(&link, Ok(responder.answer(reply))).await?;
         Ok(link)
+    }
+
+    /// Keeps the caller from giving up while `work` finds the reply.
+    pub async fn keep_waiting<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match (tokio::time::timeout(HEARTBEAT, &mut work).await, &self.link) {
+                (Ok(done), _) => return Ok(done),
+                (Err(_), Some(link)) => link.send_message(&Response::Working).await?,
+                (Err(_), None) => {}
+            }
+        }
     }
 
     pub fn is_accepted(&self) -> bool {
@@ -201,29 +214,20 @@ impl Dialer {
             link.send_message(&Call::new(hello)).await?;
             Ok(link)
         };
-        tokio::time::timeout(patience, introduction).await.map_err(|_| no_answer())?
+        within(Some(patience), introduction).await
     }
-}
-
-fn no_answer() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, "no answer; check the host, the network and any firewall")
 }
 
 /// Waits for the reply to a hello. A refusal is an error.
 pub async fn hear_reply<R: Request<Service = Greeter>>(link: &Link) -> io::Result<R::Reply> {
-    let hearing = async {
-        check_version(link).await?;
-        match await_answer(link, |_| Ok(())).await {
-            Ok(answer) => Ok(answer.open::<R>()?),
-            Err(CallError::Broken(error)) => Err(error),
-            Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
-        }
-    };
-    if link.is_tunnelled() {
-        // ssh may still be waiting for the user's password.
-        return hearing.await;
+    // ssh may still be waiting for the user's password.
+    let patience = (!link.is_tunnelled()).then_some(GREETING_PATIENCE);
+    within(patience, check_version(link)).await?;
+    match await_answer(link, patience, |_| Ok(())).await {
+        Ok(answer) => Ok(answer.open::<R>()?),
+        Err(CallError::Broken(error)) => Err(error),
+        Err(CallError::Failed(cause)) => Err(io::Error::other(format!("refused: {cause}"))),
     }
-    tokio::time::timeout(GREETING_PATIENCE, hearing).await.map_err(|_| no_answer())?
 }
 
 /// Lets a conversation begin before the reply to its hello. `on_reply` is called before any message is heard, and an

@@ -2,4 +2,5 @@
 
 pub mod master;
 pub mod requests;
+pub mod set;
 pub mod subordinate;

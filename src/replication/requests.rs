@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::set::SetRecord;
 use crate::wire::control::Lane;
 use crate::wire::hello::{Greeter, Node, Token};
 use crate::wire::request::request;
-use crate::wire::{Attributes, Digest, RelPath, Stat};
+use crate::wire::{Attributes, Digest, Era, RelPath, Stat};
 
 /// The most paths in one question or reply. With the longest paths it still fits a message.
 pub const PAGE_ENTRIES: usize = 256;
@@ -42,6 +43,16 @@ pub struct Welcome {
 pub struct Resume {
     pub run: u64,
     pub valid_through: u64,
+    pub era: Era,
+}
+
+/// What a master tells a subordinate in a session, and needs no answer to.
+#[derive(Serialize, Deserialize)]
+pub enum MasterNote {
+    /// Comes before any operation, and again after each reload.
+    Set(SetRecord),
+    /// The age of the oldest change that the subordinate lacks. Comes each second while there is one.
+    Lag(Duration),
 }
 
 /// The service of a subordinate in a session.

@@ -8,12 +8,14 @@ pub mod frame;
 pub mod hello;
 mod path;
 pub mod request;
+mod standing;
 mod stat;
 
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use attributes::{Attributes, Digest, Outline, Xattrs};
 pub use path::{OWN_NAME_PREFIX, RelPath, one_line, printable};
+pub use standing::{Era, Standing};
 pub use stat::{Kind, Meta, Stat, Timestamp};
 
 /// Hashes lie on a grid of this size in each file, and no frame carries more.

@@ -1,5 +1,6 @@
 //! What is known of a file without reading it.
 
+use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -12,14 +13,43 @@ pub struct Timestamp {
 
 impl Timestamp {
     pub fn now() -> Self {
-        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self::ago(Duration::ZERO)
+    }
+
+    /// No earlier than 1970.
+    pub fn ago(age: Duration) -> Self {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(age);
         Self { seconds: since_epoch.as_secs() as i64, nanos: since_epoch.subsec_nanos() }
+    }
+
+    pub fn from_micros(micros: u64) -> Self {
+        Self { seconds: (micros / 1_000_000) as i64, nanos: (micros % 1_000_000 * 1000) as u32 }
+    }
+
+    /// Since 1970, or 0 for an earlier time.
+    pub fn micros(self) -> u64 {
+        u64::try_from(self.seconds)
+            .map_or(0, |seconds| seconds.saturating_mul(1_000_000).saturating_add((self.nanos / 1000).into()))
     }
 
     /// Zero for a time in the future.
     pub fn age(self) -> Duration {
         let nanos = |time: Self| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos);
         Duration::from_nanos((nanos(Self::now()) - nanos(self)).clamp(0, u64::MAX.into()) as u64)
+    }
+}
+
+/// RFC 3339 in UTC, to the microsecond. A time outside the years 1970 to 9999 is shown as `@SECONDS`.
+impl fmt::Display for Timestamp {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const YEAR_10000_SECONDS: u64 = 253_402_300_800;
+        match u64::try_from(self.seconds) {
+            Ok(seconds @ ..YEAR_10000_SECONDS) => {
+                let time = UNIX_EPOCH + Duration::new(seconds, self.nanos.min(999_999_999));
+                humantime::format_rfc3339_micros(time).fmt(out)
+            }
+            _ => write!(out, "@{}", self.seconds),
+        }
     }
 }
 

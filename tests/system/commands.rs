@@ -54,7 +54,7 @@ fn prune_deletes_only_what_is_old_closed_and_confirmed() {
     assert_eq!(present(&pair), [false, true, true, true]);
     pair.master.wait();
     assert_eq!(pair.replica.read("dir/old").unwrap(), b"dir/old");
-    assert_eq!(fs::read_dir(&pair.master.data).unwrap().count(), 4);
+    assert_eq!(fs::read_dir(&pair.master.data).unwrap().count(), 3, "the emptied directory goes too");
 }
 
 #[test]

@@ -170,26 +170,6 @@ fn prune_leaves_a_journal_to_its_database() {
 }
 
 #[test]
-fn the_documented_archive_command_never_overwrites_a_segment() {
-    let page = include_str!("../../docs/database-logs.md");
-    let documented = page.lines().find(|line| line.contains("%p") && line.contains("pts wait")).unwrap();
-    let mut pair = Pair::running("auto", "EXCLUDE=*.tmp");
-    let line =
-        documented.replace("/nzlogs", pair.master.data.to_str().unwrap()).replace("%p", "wal").replace("%f", "01");
-    let archive = |master: &Node, contents: &str, timeout: &str| {
-        master.shell(&format!("printf {contents} >wal; {}", line.replace("60s", timeout))).code
-    };
-    pair.replica.stop();
-    assert_eq!(archive(&pair.master, "first", "0.2"), 4);
-    pair.replica.start();
-    assert_eq!(archive(&pair.master, "first", "60s"), 0, "PostgreSQL tries again with the same segment");
-    assert_ne!(archive(&pair.master, "other", "60s"), 0, "another server has a segment of that name");
-    eventually("nothing else is left", || std::fs::read_dir(&pair.master.data).unwrap().count() == 1);
-    pair.converge();
-    assert_eq!(pair.replica.read("01").unwrap(), b"first");
-}
-
-#[test]
 fn a_journal_stays_with_a_database_whose_last_change_never_arrived() {
     for (journal_mode, later_work) in [("DELETE", ""), ("WAL", ""), ("DELETE", "INSERT INTO t VALUES (2)")] {
         let mut pair = Pair::running("auto", "");

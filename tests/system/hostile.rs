@@ -37,7 +37,7 @@ impl Rogue {
             runs: vec![1],
         };
         let (control, welcome) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap();
-        control.send_message(&Resume { run: 1, valid_through: 0 }).await.unwrap();
+        control.send_message(&Resume { run: 1, valid_through: 0, era: Default::default() }).await.unwrap();
         Self { dialer, control, session: welcome.session, offered: 0, streams: 1.into() }
     }
 
@@ -235,7 +235,7 @@ fn a_pull_takes_only_what_it_asked_for() {
         let link = loop {
             let (mut caller, hello) = pts::link::answer(listener.accept()?.0.into(), &keys).await?;
             if let Some((Pull { .. }, responder)) = hello.open()? {
-                break caller.accept(responder, &Pulled { single_file: true }).await?;
+                break caller.accept(responder, &Some(Pulled { single_file: true })).await?;
             }
         };
         let op = Op {

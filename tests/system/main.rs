@@ -2,14 +2,18 @@
 
 mod access;
 mod addresses;
+mod archive;
 mod backends;
 mod commands;
 mod configuration;
 mod copy;
 mod databases;
 mod destinations;
+mod disasters;
 mod disks;
 mod files;
+mod health;
+mod history;
 mod hostile;
 mod identity;
 mod in_place;
@@ -30,6 +34,7 @@ mod restarts;
 mod rig;
 mod round_trips;
 mod ssh;
+mod switchover;
 mod troubles;
 mod updates;
 mod upgrade;

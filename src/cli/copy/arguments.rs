@@ -72,6 +72,8 @@ impl CopyArguments {
             trust_mtime: self.trust_mtime,
             shows_progress: std::io::stderr().is_terminal(),
             purpose,
+            restore: None,
+            overwrites: true,
         };
         Ok((remote, job))
     }

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use anyhow::{Result, bail};
 
 pub(super) use arguments::CopyArguments;
-use report::{CopyReporter, ReportStyle};
+pub(super) use report::{CopyReporter, ReportStyle};
 
 use super::exit::Exit;
 use super::foreground::Interruption;

@@ -63,6 +63,7 @@ impl CopyReporter {
                 self.bar.set_position(done);
             }
             Note::Failure(failure) => self.show_failure(&failure),
+            Note::Warning(text) => self.bar.suspend(|| warn("pts", text)),
             Note::Done(tally) => self.report.tally = tally,
             Note::Top { .. } | Note::Walked(_) => {}
             Note::WouldSend { path, .. } if self.style == ReportStyle::Json => {

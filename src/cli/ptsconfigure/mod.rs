@@ -4,15 +4,15 @@ mod daemon_user;
 mod port_holder;
 mod rehearsal;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use clap::{ArgGroup, CommandFactory, Parser};
+use clap::{ArgGroup, Parser};
 
 use rehearsal::Rehearsal;
 
+use super::dashes::parse_with_single_dashes;
 use super::exit::{Exit, finish};
 use super::foreground::block_on;
 use super::home_option::HomeOption;
@@ -46,20 +46,8 @@ pub(super) struct ConfigureArguments {
     reload: bool,
 }
 
-/// clap reads `-param` as five short flags, so long names get their second dash first.
-fn with_two_dashes(argument: OsString) -> OsString {
-    let name = argument.to_str().and_then(|text| text.strip_prefix('-')?.split('=').next());
-    if name.is_some_and(is_long_option) { ["-".into(), argument].into_iter().collect() } else { argument }
-}
-
-fn is_long_option(name: &str) -> bool {
-    ["help", "version"].contains(&name)
-        || ConfigureArguments::command().get_arguments().any(|flag| flag.get_long() == Some(name))
-}
-
 pub fn main() -> ExitCode {
-    let arguments = ConfigureArguments::parse_from(std::env::args_os().map(with_two_dashes));
-    finish("ptsconfigure", run(&arguments))
+    finish("ptsconfigure", run(&parse_with_single_dashes()))
 }
 
 fn run(arguments: &ConfigureArguments) -> Result<Exit> {

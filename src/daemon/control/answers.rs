@@ -1,50 +1,52 @@
 //! The daemon's answer to each request of `requests.rs`. Touches whatever the request asks for.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use anyhow::{Result, bail};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::requests::{
-    AsJson, AwaitPaths, AwaitReload, FollowMaster, PrunePaths, ReadDataDir, ReadLatencies, ReadStatus, ReadyForSignal,
-    VerifyPaths,
+    AsJson, AwaitPaths, AwaitReload, EqualizeReplica, FollowMaster, Promote, PrunePaths, ReadDataDir, ReadLatencies,
+    ReadStatus, ReadyForSignal, VerifyPaths,
 };
+use crate::daemon::commands::on_master;
 use crate::daemon::state::Daemon;
 use crate::daemon::status::read_status;
-use crate::replication::master::{Client, Finding, Master};
+use crate::daemon::switchover;
+use crate::replication::master::{Client, Finding};
 use crate::replication::subordinate::Following;
 use crate::telemetry::latency::Latencies;
 use crate::wire::request::{Answer, Call, Request, Responder, Update, route};
-
-const MASTER_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) async fn answer(daemon: &Daemon, call: &Call, updates: mpsc::Sender<Update>) -> Result<Answer> {
     route!(call, {
         ReadStatus => AsJson(read_status(daemon).await),
         ReadLatencies => Latencies::now(),
         ReadDataDir => daemon.data_dir().into_os_string(),
-        AwaitPaths { paths }, responder => {
+        AwaitPaths { paths, quorum }, responder => {
             let client = UpdateSender { responder, updates };
-            on_master(daemon, move |master| master.wait(&paths, &client)).await?
+            on_master(daemon, move |master| master.wait(&paths, &quorum, &client)).await?
         },
-        VerifyPaths { paths, repair }, responder => {
+        VerifyPaths { paths, repair, quorum }, responder => {
             let client = UpdateSender { responder, updates };
-            on_master(daemon, move |master| master.verify(&paths, repair, &client)).await?
+            on_master(daemon, move |master| master.verify(&paths, repair, &quorum, &client)).await?
         },
-        PrunePaths { paths, terms }, responder => {
+        PrunePaths { paths, terms, quorum }, responder => {
             let client = UpdateSender { responder, updates };
-            on_master(daemon, move |master| master.prune(&paths, terms, &client)).await?
+            on_master(daemon, move |master| master.prune(&paths, terms, &quorum, &client)).await?
         },
         FollowMaster { name } => follow(daemon, &name).await?,
+        EqualizeReplica => switchover::equalize_with_survivors(daemon).await?,
+        Promote { is_forced }, responder => {
+            // A promotion has only a few lines to tell, and goes on even if the command has left.
+            switchover::promote(daemon, is_forced, &|line| _ = updates.try_send(responder.update(&line))).await?
+        },
         AwaitReload, responder => await_reload(daemon, UpdateSender { responder, updates }).await?,
     })
 }
 
 /// Sends the updates of one request to the command that made it.
-struct UpdateSender<R> {
-    responder: Responder<R>,
-    updates: mpsc::Sender<Update>,
+pub(super) struct UpdateSender<R> {
+    pub responder: Responder<R>,
+    pub updates: mpsc::Sender<Update>,
 }
 
 impl<R: Request<Update = Finding>> Client for UpdateSender<R> {
@@ -72,30 +74,4 @@ async fn await_reload(daemon: &Daemon, sender: UpdateSender<AwaitReload>) -> Res
         bail!("{cause}");
     }
     Ok(daemon.summary())
-}
-
-/// Runs long work on a thread of its own, so that any number of commands can wait.
-async fn on_master(daemon: &Daemon, work: impl FnOnce(&Master) -> Result<String> + Send + 'static) -> Result<String> {
-    let master = await_master(daemon).await?;
-    let (done, outcome) = oneshot::channel();
-    std::thread::Builder::new().name("pts-command".into()).spawn(move || done.send(work(&master)))?;
-    outcome.await?
-}
-
-/// Waits out the moment in which the master is being started again.
-async fn await_master(daemon: &Daemon) -> Result<Arc<Master>> {
-    loop {
-        if !daemon.is_master() {
-            bail!("this node has no subordinates; run this on the master, or set SUBORDINATES and reload");
-        }
-        if let Some(role) = &*daemon.master.borrow()
-            && role.is_healthy()
-        {
-            return Ok(role.master.clone());
-        }
-        if let Some(problem) = &*daemon.master_problem.borrow() {
-            bail!("{problem}");
-        }
-        tokio::time::sleep(MASTER_POLL_INTERVAL).await;
-    }
 }

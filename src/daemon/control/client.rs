@@ -1,6 +1,7 @@
 //! A command's end of the control socket.
 //! Talks on the socket, reads the clock and the pid file, and signals the daemon.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::requests::{AsJson, AwaitReload, DaemonService, ReadLatencies, ReadStatus, ReadyForSignal};
+use super::requests::{ArchiveFile, AsJson, AwaitReload, DaemonService, ReadLatencies, ReadStatus, ReadyForSignal};
 use super::socket::{self, MOST_REQUEST_BYTES};
 use crate::config::Home;
 use crate::daemon::lock::running_pid;
@@ -45,11 +46,30 @@ pub async fn ask_with_updates<R: Request<Service = DaemonService>>(
     deadline: Option<Instant>,
     on_update: impl FnMut(R::Update) -> Result<()>,
 ) -> Result<R::Reply> {
-    let stream = connect(home, deadline).await?;
-    let asking = async {
-        let link = socket::greet(stream).await.map_err(explain)?;
-        exchange(&link, request, on_update).await
+    let stream = connect(home, socket::CONTROL, deadline).await?;
+    until(deadline, async { exchange(&socket::greet(stream).await.map_err(explain)?, request, on_update).await }).await
+}
+
+/// Hands the daemon `file`, and then works like [`ask_with_updates`].
+pub async fn archive(
+    home: &Home,
+    file: &File,
+    request: &ArchiveFile,
+    deadline: Option<Instant>,
+    on_update: impl FnMut(<ArchiveFile as Request>::Update) -> Result<()>,
+) -> Result<String> {
+    let stream = connect(home, socket::ARCHIVE, deadline).await?;
+    let opening = async { socket::pass_file(&stream, file).await.map(|()| socket::greet(stream))?.await };
+    let turned_away = |error: io::Error| match error.kind() {
+        ErrorKind::InvalidData => explain(error),
+        _ => anyhow!(
+            "ptsd did not take the file; add this user to the group in ARCHIVE_GROUP, and restart the caller so that it has that group"
+        ),
     };
+    until(deadline, async { exchange(&opening.await.map_err(turned_away)?, request, on_update).await }).await
+}
+
+async fn until<T>(deadline: Option<Instant>, asking: impl Future<Output = Result<T>>) -> Result<T> {
     match deadline {
         None => asking.await,
         Some(deadline) => {
@@ -73,7 +93,7 @@ pub async fn fetch_latencies(home: &Home) -> Result<Latencies> {
 
 /// Sends the daemon SIGHUP, and returns what the daemon then runs as.
 pub async fn reload(home: &Home) -> Result<String> {
-    let stream = connect(home, None).await?;
+    let stream = connect(home, socket::CONTROL, None).await?;
     let pid = stream.peer_cred()?.pid().and_then(Pid::from_raw);
     let link = socket::greet(stream).await.map_err(explain)?;
     let signal = |ReadyForSignal| {
@@ -84,11 +104,11 @@ pub async fn reload(home: &Home) -> Result<String> {
 }
 
 /// Waits for a daemon that is starting, or is about to.
-async fn connect(home: &Home, deadline: Option<Instant>) -> Result<UnixStream> {
+async fn connect(home: &Home, name: &str, deadline: Option<Instant>) -> Result<UnixStream> {
     let started = Instant::now();
     let shown = home.path().display();
     loop {
-        let error = match socket::connect(home).await {
+        let error = match socket::connect(home, name).await {
             Ok(stream) => return Ok(stream),
             Err(error) => error,
         };
@@ -173,7 +193,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let home = Home::new(&dir.path().join("long".repeat(40))).unwrap();
         home.make_dirs().unwrap();
-        let listener = socket::bind(&home).unwrap();
+        let listener = socket::bind(&home, socket::CONTROL).unwrap();
         let serving = async { daemon(listener.accept().await.unwrap().0).await };
         let ((), outcome) = tokio::join!(serving, command(&home));
         outcome
@@ -208,7 +228,8 @@ mod tests {
             assert_eq!(link.closed().await.kind(), ErrorKind::UnexpectedEof);
         };
         let path = RelPath::new("n".repeat(255)).unwrap();
-        let request = VerifyPaths { paths: vec![path; MOST_REQUEST_BYTES / 255], repair: false };
+        let request =
+            VerifyPaths { paths: vec![path; MOST_REQUEST_BYTES / 255], repair: false, quorum: Default::default() };
         let outcome = against(daemon, async |home| ask_with_updates(home, &request, None, |_| Ok(())).await).await;
         assert!(outcome.unwrap_err().to_string().starts_with("the request is too long"));
     }
@@ -223,7 +244,7 @@ mod tests {
             let updates = stream::iter([responder.update(&finding)]);
             link::respond(&link, std::future::pending(), updates).await.unwrap_err();
         };
-        let request = VerifyPaths { paths: Vec::new(), repair: false };
+        let request = VerifyPaths { paths: Vec::new(), repair: false, quorum: Default::default() };
         let command = async |home: &Home| ask_with_updates(home, &request, None, |_| bail!("stdout is full")).await;
         assert_eq!(against(daemon, command).await.unwrap_err().to_string(), "stdout is full");
     }

@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::daemon::status::DaemonStatus;
-use crate::replication::master::{Finding, PruneTerms};
+use crate::daemon::switchover::Recovery;
+use crate::replication::master::{Finding, PruneTerms, Quorum};
 use crate::telemetry::latency::Latencies;
 use crate::wire::RelPath;
 use crate::wire::request::request;
@@ -34,6 +35,7 @@ request!(DaemonService: ReadDataDir => OsString);
 #[derive(Serialize, Deserialize)]
 pub struct AwaitPaths {
     pub paths: Vec<RelPath>,
+    pub quorum: Quorum,
 }
 request!(DaemonService: AwaitPaths => String, updates Finding);
 
@@ -42,6 +44,7 @@ request!(DaemonService: AwaitPaths => String, updates Finding);
 pub struct VerifyPaths {
     pub paths: Vec<RelPath>,
     pub repair: bool,
+    pub quorum: Quorum,
 }
 request!(DaemonService: VerifyPaths => String, updates Finding);
 
@@ -50,6 +53,7 @@ request!(DaemonService: VerifyPaths => String, updates Finding);
 pub struct PrunePaths {
     pub paths: Vec<RelPath>,
     pub terms: PruneTerms,
+    pub quorum: Quorum,
 }
 request!(DaemonService: PrunePaths => String, updates Finding);
 
@@ -59,6 +63,29 @@ pub struct FollowMaster {
     pub name: String,
 }
 request!(DaemonService: FollowMaster => ());
+
+/// `ptsrecover -equalize`.
+#[derive(Serialize, Deserialize)]
+pub struct EqualizeReplica;
+request!(DaemonService: EqualizeReplica => Recovery);
+
+/// `pts promote`. The updates and the reply are lines for the user.
+#[derive(Serialize, Deserialize)]
+pub struct Promote {
+    pub is_forced: bool,
+}
+request!(DaemonService: Promote => String, updates String);
+
+/// The service behind the archive socket, which has this one request.
+pub enum ArchiveService {}
+
+/// `pts archive`. The file itself was passed over the socket. The reply is a closing line for the user, or empty.
+#[derive(Serialize, Deserialize)]
+pub struct ArchiveFile {
+    pub path: RelPath,
+    pub quorum: Quorum,
+}
+request!(ArchiveService: ArchiveFile => String, updates Finding);
 
 /// Waits for the next reload, and fails if the reload does. The reply says what the daemon then runs as.
 #[derive(Serialize, Deserialize)]

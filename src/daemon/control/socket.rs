@@ -2,16 +2,25 @@
 //! Opens the home's `run` directory, and talks on the socket.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 
+use rustix::cmsg_space;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
+};
+use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::config::Home;
 use crate::link::Link;
 
-const NAME: &str = "ptsd.sock";
+pub const CONTROL: &str = "ptsd.sock";
+/// Anyone may connect to this one. It serves only `pts archive`.
+pub const ARCHIVE: &str = "archive.sock";
 /// A request may hold all the paths of a command line, which is more than `link::next_call` allows a peer.
 pub const MOST_REQUEST_BYTES: usize = 16 << 20;
 
@@ -19,23 +28,23 @@ pub const MOST_REQUEST_BYTES: usize = 16 << 20;
 const RELEASE: &str = concat!("pts ", env!("CARGO_PKG_VERSION"), "\n");
 const MOST_RELEASE_BYTES: usize = 256;
 
-pub fn path(home: &Home) -> PathBuf {
-    home.run_dir().join(NAME)
+pub fn path(home: &Home, name: &str) -> PathBuf {
+    home.run_dir().join(name)
 }
 
 /// A socket's path may have only 107 bytes, and a home's may be longer.
-fn short_path(run_dir: &File) -> String {
-    format!("/proc/self/fd/{}/{NAME}", run_dir.as_raw_fd())
+fn short_path(run_dir: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", run_dir.as_raw_fd())
 }
 
-pub fn bind(home: &Home) -> io::Result<UnixListener> {
+pub fn bind(home: &Home, name: &str) -> io::Result<UnixListener> {
     let run_dir = File::open(home.run_dir())?;
-    UnixListener::bind(short_path(&run_dir))
+    UnixListener::bind(short_path(&run_dir, name))
 }
 
-pub async fn connect(home: &Home) -> io::Result<UnixStream> {
+pub async fn connect(home: &Home, name: &str) -> io::Result<UnixStream> {
     let run_dir = File::open(home.run_dir())?;
-    UnixStream::connect(short_path(&run_dir)).await
+    UnixStream::connect(short_path(&run_dir, name)).await
 }
 
 /// Opens the conversation. Fails with `InvalidData` if the other end is of another release, because postcard
@@ -48,4 +57,31 @@ pub async fn greet(stream: UnixStream) -> io::Result<Link> {
         return Err(io::ErrorKind::InvalidData.into());
     }
     Ok(link)
+}
+
+/// Sends an open file, ahead of the greeting. The daemon then reads it with the caller's rights.
+pub async fn pass_file(stream: &UnixStream, file: &File) -> io::Result<()> {
+    let send = || {
+        let files = [file.as_fd()];
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        Ok(sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    };
+    stream.async_io(Interest::WRITABLE, send).await
+}
+
+pub async fn take_file(stream: &UnixStream) -> io::Result<File> {
+    let receive = || {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next(),
+            _ => None,
+        }
+        .map(File::from)
+        .ok_or(io::ErrorKind::InvalidData.into())
+    };
+    stream.async_io(Interest::READABLE, receive).await
 }

@@ -48,6 +48,18 @@ fn add_daemon(page: &mut MetricsPage, status: &DaemonStatus) {
     if let Some(master) = &status.master {
         page.count("master_up", "Whether this node's master is connected.", master.connected);
     }
+    if let Some(lag) = status.master.as_ref().and_then(|master| master.seconds_behind) {
+        page.number("lag_seconds", "The age of the oldest change that this subordinate lacks.", &[], lag);
+    }
+    if let Some(own) = &status.position {
+        page.count("term", "The term of the master that this subordinate last heard.", own.term);
+        page.count("position", "How far this subordinate has come in that term.", own.position);
+        page.count("priority_position", "The same for PRIORITY files.", own.priority_position);
+        if let Some(time) = own.last_change_unix_seconds {
+            page.number("last_change_timestamp_seconds", "When a change last became durable here.", &[], time);
+        }
+    }
+    page.count("awaited_nodes", "Nodes in AWAITED, which are not subordinates yet.", status.awaited.len() as u64);
 }
 
 fn add_subordinate(page: &mut MetricsPage, peer: &SubordinateStatus) {
@@ -55,6 +67,7 @@ fn add_subordinate(page: &mut MetricsPage, peer: &SubordinateStatus) {
     let is_up = peer.connected && peer.problem.is_none();
     add("subordinate_up", "Whether it is connected and not halted.", is_up.into());
     add("subordinate_streams", "Its open data streams.", peer.streams as f64);
+    add("subordinate_position", "How far it has come.", peer.position as f64);
     add("subordinate_lag_seconds", "The age of the oldest change that it does not hold durably.", peer.seconds_behind);
     add("subordinate_lag_bytes", "File bytes that it does not hold yet.", peer.bytes_behind as f64);
     add("subordinate_raw_bytes_total", "File bytes sent to it.", peer.raw_bytes as f64);

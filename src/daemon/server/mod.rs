@@ -24,14 +24,17 @@ use strangers::Strangers;
 use super::listener::OnConnection;
 use super::preflight::open_data_dir;
 use super::state::Daemon;
+use super::switchover;
 use crate::config::{Config, random};
 use crate::copy::messages::{Pull, Push};
-use crate::copy::{Host, Space};
+use crate::copy::{Host, ReplicaRecords, Space};
 use crate::engine::{End, Switchboard};
 use crate::link::{self, Caller, GREETING_PATIENCE, PublicKey};
 use crate::pool::worker::Reception;
 use crate::replication::requests::Replicate;
 use crate::replication::subordinate::open_volumes;
+use crate::switchover::requests::{Confer, Equalize, Promise, Supply};
+use crate::switchover::supply;
 use crate::wire::hello::{AttachStream, OpenPorts, Probe, ProbeReport, ReadClock, Token};
 use crate::wire::request::{Call, Responder, route};
 use crate::wire::{Timestamp, printable};
@@ -106,7 +109,7 @@ impl PeerServer {
     async fn serve(self: &Rc<Self>, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
         let key = caller.key.clone();
         if let Some((request, responder)) = hello.open::<Replicate>()? {
-            self.serve_replication(caller, request, responder).await
+            self.serve_replication(caller, request, responder, ip).await
         } else if let Some((request, responder)) = hello.open::<OpenPorts>()? {
             self.open_ports(caller, request, responder).await
         } else if let Some((request, responder)) = hello.open::<Probe>()? {
@@ -115,6 +118,10 @@ impl PeerServer {
             self.while_key_holds(key, self.serve_push(caller, request, responder, ip)).await
         } else if let Some((request, responder)) = hello.open::<Pull>()? {
             self.while_key_holds(key, self.serve_pull(caller, request, responder)).await
+        } else if let Some((Confer, responder)) = hello.open()? {
+            self.serve_member(caller, responder).await
+        } else if let Some((request, responder)) = hello.open::<Supply>()? {
+            self.while_key_holds(key, self.serve_supply(caller, request, responder)).await
         } else {
             self.while_key_holds(key, self.serve_pool(caller, hello, ip)).await
         }
@@ -149,6 +156,7 @@ impl PeerServer {
         caller: &mut Caller,
         Replicate { master, via, runs }: Replicate,
         responder: Responder<Replicate>,
+        ip: IpAddr,
     ) -> Result<()> {
         let daemon = &self.daemon;
         refuse_if_master(daemon, &master)?;
@@ -167,7 +175,7 @@ impl PeerServer {
         let _listed = self.switchboard.list(session, End::Sink(admitted.sink.clone()));
         self.replication.replace(Some(ReplicationPorts { session, held: HeldPorts::default() }));
         tracing::info!("master {name} connected");
-        let ended = admitted.serve(caller, responder, node, session, key_withdrawn).await;
+        let ended = admitted.serve(caller, responder, node, session, ip, key_withdrawn).await;
         tracing::info!("the session with master {name} ended: {ended:#}");
         // A later session may have taken this one's place already.
         self.replication.borrow_mut().take_if(|ports| ports.session == session);
@@ -233,7 +241,34 @@ impl PeerServer {
 
     async fn serve_pull(&self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
         let _permit = self.copy_permit()?;
-        self.copy_host()?.serve_pull(caller, pull, responder).await
+        let daemon = &self.daemon;
+        let mut host = self.copy_host()?;
+        if pull.restore.is_some() && daemon.subordinate.has_followed() {
+            // The files on a disk that is not mounted must not be taken for absent.
+            open_volumes(&daemon.home, &daemon.data_dir())?;
+            let (history, ledger) = (daemon.subordinate.history.clone(), daemon.subordinate.ledger().await?);
+            host.records = Some(ReplicaRecords { history, ledger, is_master: daemon.is_master() });
+        }
+        host.serve_pull(caller, pull, responder).await
+    }
+
+    async fn serve_member(&self, caller: &mut Caller, responder: Responder<Confer>) -> Result<()> {
+        let link = caller.accept(responder, &()).await?;
+        let call = tokio::time::timeout(GREETING_PATIENCE, link::next_call(&link)).await??;
+        // A change of role must not be cut off halfway when the caller leaves. Other work may be.
+        let daemon = self.daemon.clone();
+        let is_change = call.is::<Promise>() || call.is::<Equalize>();
+        let answering = async move { switchover::answer(&daemon, &call).await };
+        let work = async { if is_change { spawn_local(answering).await? } else { answering.await } };
+        Ok(link::respond(&link, work, futures_util::stream::empty()).await?)
+    }
+
+    async fn serve_supply(&self, caller: &mut Caller, request: Supply, responder: Responder<Supply>) -> Result<()> {
+        let _permit = self.copy_permit()?;
+        let tree = switchover::stock(&self.daemon).await?.tree;
+        let sending = self.copy_host()?.sending("", false)?;
+        let _listed = self.switchboard.list(request.session, End::Source(sending.source.clone()));
+        supply(tree, sending, caller.accept(responder, &()).await?, request.window).await
     }
 
     fn copy_permit(&self) -> Result<tokio::sync::SemaphorePermit<'_>> {
@@ -249,6 +284,7 @@ impl PeerServer {
             switchboard: &self.switchboard,
             receivers: self.daemon.receivers(),
             protected: None,
+            records: None,
             log: self.daemon.subordinate.log.clone(),
             cache: Some(self.daemon.home.state("copies")),
             own: Some(Config::clone(&config)),

@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::twins::Twins;
+use crate::history::History;
 use crate::store::attributes::Inheritance;
 use crate::store::{Doing, Error, Result, Spelling, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
@@ -48,6 +49,9 @@ pub trait Guard: Send + Sync {
         Ok(false)
     }
 
+    /// Hears that a large file is about to be staged.
+    fn will_stage(&self, _tree: &Tree, _bytes: u64) {}
+
     /// Whether a file that has only grown gets its new tail in place, so that its readers keep following it.
     fn extends_in_place(&self) -> bool {
         false
@@ -65,6 +69,8 @@ pub struct Destination {
     pub spelling: Spelling,
     pub twins: Twins,
     pub guard: Arc<dyn Guard>,
+    /// One that was given no time to keep does nothing.
+    pub history: Arc<History>,
     pub log: Arc<TransferLog>,
     /// The source's name, for the log.
     pub peer: String,

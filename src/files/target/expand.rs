@@ -18,12 +18,12 @@ thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
 }
 
-/// Returns the ranges that the base has at the same offsets. `None` if the result is not what the source read.
-fn rebuild(incoming: &FileAttempt, patch: &[u8], offset: u64, out: &mut [u8], stated: Hash) -> Option<Vec<Range<u64>>> {
+/// Returns the ranges that came from the base. `None` if the result is not what the source read.
+fn rebuild(incoming: &FileAttempt, patch: &[u8], offset: u64, out: &mut [u8], stated: Hash) -> Option<delta::Found> {
     let base = incoming.state.base.get()?;
     let read_base = |from, bytes: &mut [u8]| content::read_into(&base.file, from, bytes);
-    let unmoved = DECODER.with_borrow_mut(|decoder| delta::apply(patch, offset, out, read_base, decoder)).ok()?;
-    (hash(out) == stated).then_some(unmoved)
+    let found = DECODER.with_borrow_mut(|decoder| delta::apply(patch, offset, out, read_base, decoder)).ok()?;
+    (hash(out) == stated).then_some(found)
 }
 
 /// Leaves the whole pages among `unmoved` to the base, and returns what remains of `range` to be written.
@@ -47,10 +47,12 @@ pub(super) fn expand(frame: ReceivedFrame<FileState>) -> ReceivedFrame<FileState
             deliveries.push(Delivery { incoming, extent, place: start..filled });
             continue;
         };
-        let Some(unmoved) = rebuild(&incoming, &frame.buffer[place], extent.range.start, out, hash) else {
+        let Some(found) = rebuild(&incoming, &frame.buffer[place], extent.range.start, out, hash) else {
             incoming.state.progress.lock().has_misfit = true;
             continue;
         };
+        let unmoved = found.iter().filter(|(_, shift)| **shift == 0).map(|(range, _)| range.clone()).collect();
+        incoming.state.progress.lock().taken_from_base.extend(found);
         let spares_pages = incoming.state.progress.lock().spares_pages;
         for range in leave_to_base(&incoming, &extent.range, if spares_pages { unmoved } else { Vec::new() }) {
             let place_of = |offset: u64| start + (offset - extent.range.start) as usize;

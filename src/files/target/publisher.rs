@@ -9,6 +9,7 @@ use super::assemble::Replacement;
 use super::batch::Arrival;
 use super::destination::{Destination, InheritanceCache};
 use super::state::FileAttempt;
+use crate::history::{Displaced, Mover};
 use crate::store::attributes::{self, Inheritance, Shortfall, Shortfalls};
 use crate::store::carry::Carried;
 use crate::store::{Doing, Editor, Error, Result, companions, stat_of};
@@ -96,6 +97,10 @@ impl<'a> Publisher<'a> {
     /// Moves an entry to `.nzptskept`.
     pub fn keep(&mut self, path: &RelPath, found: &Stat, why: &str) -> Result<()> {
         let place = self.editor.keep(path, found.kind)?;
+        let Destination { history, tree, .. } = self.destination;
+        history.note_move(tree, [path, &place], Mover { stat: (*found).into(), is_vouched: false }, None, || {
+            Result::Ok(())
+        })?;
         self.destination.spelling.forget(path);
         tracing::warn!("{path} {why}, and is kept as {place}");
         self.arrivals.push(Arrival::kept(place, found.size));
@@ -105,7 +110,13 @@ impl<'a> Publisher<'a> {
     /// Returns false for a directory that is not empty.
     pub fn unlink(&mut self, path: &RelPath, kind: Kind) -> Result<bool> {
         self.destination.spelling.forget(path);
-        self.editor.remove(path, kind)
+        let Destination { history, tree, .. } = self.destination;
+        let dir = if kind == Kind::Dir { tree.stat(path)? } else { None };
+        let is_removed = self.editor.remove(path, kind)?;
+        if let Some(found) = dir.filter(|_| is_removed) {
+            history.note_displaced(tree, &Displaced { path, found, is_vouched: true, is_torn: false, successor: None });
+        }
+        Ok(is_removed)
     }
 
     /// Clears the way at `path`. An empty directory is always removed, and any other is never overwritten.

@@ -8,7 +8,9 @@ use rangemap::RangeSet;
 
 use super::base::BaseFile;
 use super::destination::Destination;
+use crate::delta::Found;
 use crate::engine::target::Incoming;
+use crate::history::SharedRanges;
 use crate::store::attributes::creation_mode;
 use crate::store::{self, FileSystem, Staged, Stager};
 use crate::wire::control::Action;
@@ -41,6 +43,8 @@ pub(super) struct FileProgress {
     pub hashed_in_base: RangeSet<u64>,
     /// Ranges that the base already has right, and the staged file lacks.
     pub reused: RangeSet<u64>,
+    /// Ranges that patches took from the base, each with how much further on it lies there.
+    pub taken_from_base: Found,
     /// The base's pages can be taken over without copying them, so a patch writes only the others.
     pub spares_pages: bool,
     /// A patch did not give the bytes that the source had read.
@@ -68,6 +72,19 @@ impl FileAttempt {
     /// Whether the old file cannot have changed unseen since it was compared.
     pub fn was_old_file_quiet(&self) -> bool {
         self.state.base.get().is_some_and(|base| base.is_quiet && !base.is_twin)
+    }
+
+    /// The ranges of the old file that are known to be in the new one.
+    pub fn shared_with_old(&self) -> SharedRanges {
+        let mut shared = SharedRanges::new();
+        if self.state.base.get().is_some_and(|base| !base.is_twin) {
+            let progress = self.state.progress.lock();
+            for (new, &shift) in progress.taken_from_base.iter() {
+                shared.insert(new.start.wrapping_add_signed(shift)..new.end.wrapping_add_signed(shift), -shift);
+            }
+            shared.extend(progress.reused.iter().map(|range| (range.clone(), 0)));
+        }
+        shared
     }
 
     pub fn is_staged_on(&self, is_wanted: fn(FileSystem) -> bool) -> bool {

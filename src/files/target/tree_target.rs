@@ -17,7 +17,7 @@ use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::store::{Error, Result, Unsynced, Walk};
 use crate::telemetry::TransferFigures;
 use crate::telemetry::latency::{Stage, record};
-use crate::wire::control::{Action, Halt, Lane, Op};
+use crate::wire::control::{Action, Halt, Lane, Offer, Op};
 use crate::wire::delta::Wish;
 use crate::wire::{RelPath, Violation};
 
@@ -66,7 +66,7 @@ pub trait TreeRules: Send + Sync + 'static {
         &self,
         _publisher: &mut Publisher<'_>,
         _notes: &mut Self::Notes,
-        _op: &Op,
+        _offer: &Offer,
         _fault: Option<&Error>,
     ) -> Result<()> {
         Ok(())
@@ -165,7 +165,9 @@ impl<R: TreeRules> TreeTarget<R> {
             Err(error) => Some(error),
         };
         published.failures.extend(fault.as_ref().map(|fault| PassedOver { number, cause: fault.to_string() }));
-        self.rules.conclude(publisher, notes, op, fault.as_ref()).map_err(|error| halt_at(incoming, &error))
+        self.rules
+            .conclude(publisher, notes, &incoming.offer, fault.as_ref())
+            .map_err(|error| halt_at(incoming, &error))
     }
 
     /// A name that is missing may just have been moved by a reader. A name that is missing twice is one that

@@ -22,6 +22,7 @@ pub enum WatcherCommand {
     Scan { tops: Vec<RelPath>, reply: Sender<Scanned> },
     Open { node: u64, reply: Sender<Opened<File>> },
     Prune { nodes: Vec<IndexNode>, terms: PruneTerms, reply: Sender<Vec<Result<(), Spared>>> },
+    PruneDirs { dirs: Vec<RelPath>, reply: Sender<()> },
     Stop,
 }
 
@@ -111,6 +112,11 @@ impl WatcherHandle {
     /// Deletes the nodes' files, and returns an outcome for each.
     pub fn prune(&self, nodes: Vec<IndexNode>, terms: PruneTerms) -> Result<Vec<Result<(), Spared>>> {
         self.call(|reply| WatcherCommand::Prune { nodes, terms, reply })
+    }
+
+    /// Removes those of the directories that are empty, in their order.
+    pub fn prune_dirs(&self, dirs: Vec<RelPath>) -> Result<()> {
+        self.call(|reply| WatcherCommand::PruneDirs { dirs, reply })
     }
 
     pub fn stop(&self) {

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Home, write_atomically};
@@ -42,6 +42,9 @@ pub struct Following {
     barred: Vec<KnownMaster>,
     #[serde(default)]
     runs: Runs,
+    /// The term for which this node is taking over, or has. 0 if it follows another.
+    #[serde(default)]
+    claimed_term: u64,
 }
 
 fn remember(runs: &mut Vec<u64>, run: u64) {
@@ -88,15 +91,57 @@ impl Following {
         self.barred.retain(|barred| barred.name != name);
         self.awaited = Some(name.into());
         self.runs = Runs::default();
+        self.claimed_term = 0;
+    }
+
+    pub fn master_id(&self) -> Option<&str> {
+        self.master.as_ref().map(|master| &*master.id)
+    }
+
+    /// The latest term that this node has followed, promised or claimed.
+    pub fn highest_term(&self) -> u64 {
+        self.known_masters().map(|master| master.term).fold(self.claimed_term, u64::max)
+    }
+
+    /// Takes nothing more from any master, because this node, which is `own`, is taking over.
+    pub fn claim(&mut self, own: &Node) -> Result<()> {
+        ensure!(own.term > self.highest_term(), "another node is taking over");
+        self.follow(&own.name);
+        self.claimed_term = own.term;
+        Ok(())
+    }
+
+    pub fn has_claimed(&self, term: u64) -> bool {
+        self.claimed_term == term
+    }
+
+    /// Follows `candidate` from now on, unless its term is too old. `own_term` is the last in which this node was the master.
+    pub fn promise(&mut self, candidate: &Node, own_term: u64) -> Result<()> {
+        let highest = self.highest_term().max(own_term);
+        let is_followed =
+            self.master.as_ref().is_some_and(|master| master.id == candidate.id && master.term == candidate.term);
+        if is_followed && own_term < candidate.term {
+            return Ok(());
+        }
+        let was_named = self.claimed_term == 0 && self.awaited.as_ref() == Some(&candidate.name);
+        let name = printable(&candidate.name);
+        ensure!(
+            candidate.term > highest || was_named,
+            "it knows of term {highest}, and {name} has only term {}; if {name} is to be the master, run `pts follow {name}` there",
+            candidate.term
+        );
+        self.follow(&candidate.name);
+        self.barred.retain(|barred| barred.id != candidate.id);
+        self.admit(candidate)
     }
 
     fn known_masters(&self) -> impl Iterator<Item = &KnownMaster> {
         self.master.iter().chain(&self.barred)
     }
 
-    /// The term that this node has as a master: one more than that of any that it has followed.
+    /// The term that this node has as a master: the one that it claimed, or one more than that of any that it has followed.
     pub fn term_as_master(&self) -> u64 {
-        self.known_masters().map(|master| master.term).max().unwrap_or(0).saturating_add(1)
+        self.known_masters().map(|master| master.term).max().unwrap_or(0).saturating_add(1).max(self.claimed_term)
     }
 
     /// What to tell a master that calls this node, which is the master `own`.

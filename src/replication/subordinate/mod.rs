@@ -2,14 +2,17 @@
 
 mod answers;
 mod following;
+mod mending;
+mod opening;
 mod replica;
 mod troubles;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::{Mutex, MutexGuard, watch};
@@ -17,22 +20,26 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 use answers::Answers;
 pub use following::Following;
 use following::clone_refusal;
+pub use mending::Mending;
+pub use opening::open_volumes;
+use opening::{OpenReplica, open_replica};
 use replica::Replica;
 use troubles::ReplicaTroubles;
 
-use super::requests::{Replicate, Resume, Welcome};
+use super::requests::{MasterNote, Replicate, Resume, Welcome};
 use crate::config::Home;
 use crate::engine::sink::{Sink, SinkDriver};
 use crate::engine::{Receivers, window_for};
 use crate::files::target::{Destination, TreeTarget};
+use crate::history::History;
 use crate::io::blocking;
 use crate::link::{Caller, GREETING_PATIENCE, HEARTBEAT};
-use crate::store::{KnownVolumes, Ledger, Owner, Refilled, Spelling, Staging, StagingAreas, Tree, redo};
+use crate::store::{Ledger, Owner, Spelling, Staging, Tree, redo};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{Halt, Lane, ToSource};
 use crate::wire::hello::{MAX_GREETING_BYTES, Node, Token};
 use crate::wire::request::Responder;
-use crate::wire::{RelPath, printable};
+use crate::wire::{RelPath, Standing, printable};
 
 /// The session that is open.
 #[derive(Clone)]
@@ -47,6 +54,9 @@ pub struct Subordinate {
     home: Home,
     pub log: Arc<TransferLog>,
     pub troubles: Arc<ReplicaTroubles>,
+    pub history: Arc<History>,
+    /// The lag that the master last told of, and when it did.
+    lag: Cell<Option<(Duration, Instant)>>,
     /// Opened when first needed.
     ledger: Mutex<Option<Arc<Ledger>>>,
     /// Held while a caller is judged, so that two that call at once are told apart.
@@ -70,42 +80,14 @@ pub struct Admitted<'a> {
     pub sink: Sink,
 }
 
-/// Fails if a volume that held the replica is not mounted, and remembers the one that it is on.
-pub fn open_volumes(home: &Home, data_dir: &Path) -> Result<KnownVolumes> {
-    let volumes = KnownVolumes::load(home, Refilled::DataDir, data_dir)?;
-    volumes.check()?;
-    volumes.observe(&RelPath::ROOT)?;
-    Ok(volumes)
-}
-
-fn open_replica(home: &Home, data_dir: &Path, ledger: Arc<Ledger>) -> Result<(Tree, StagingAreas, Arc<Replica>)> {
-    let shown = data_dir.display();
-    let tree = Tree::open(data_dir)
-        .map_err(|error| anyhow!("its DATA_DIR {shown} cannot be opened: {error}; create or mount it"))?;
-    let is_empty = || data_dir.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    if !KnownVolumes::are_recorded(home) && is_empty() && !ledger.records(&RelPath::ROOT, None)?.is_empty() {
-        bail!(
-            "its DATA_DIR {shown} is empty, and may not be mounted; mount it, or run `pts accept-disk` on that node to refill it where it is"
-        );
-    }
-    let volumes = open_volumes(home, data_dir)?;
-    let staging = StagingAreas::open(&tree, Owner::Replication);
-    if let Err(error) = staging.top() {
-        bail!(
-            "{error}; ptsd there must be able to write in {shown}: check its owner, its space, and ReadWritePaths under systemd"
-        );
-    }
-    ledger.recover(&tree).context("cannot write its ledger")?;
-    ledger.finish_patches(&tree, staging.top()?)?;
-    Ok((tree, staging, Replica::new(ledger, volumes).into()))
-}
-
 impl Subordinate {
     pub fn new(home: &Home) -> Self {
         Self {
             home: home.clone(),
             log: Arc::new(TransferLog::new(home.log("receiver.log"))),
             troubles: Arc::default(),
+            history: Arc::default(),
+            lag: Cell::default(),
             ledger: Mutex::default(),
             door: Mutex::default(),
             turn: Mutex::default(),
@@ -123,6 +105,27 @@ impl Subordinate {
         self.connection.borrow().is_some()
     }
 
+    /// The age of the oldest change that this node lacks. `None` while no master is connected.
+    pub fn lag(&self) -> Option<Duration> {
+        let aged = |(lag, told_at): (Duration, Instant)| {
+            if lag.is_zero() { lag } else { lag.saturating_add(told_at.elapsed()) }
+        };
+        self.is_connected().then(|| self.lag.get().map_or(Duration::ZERO, aged))
+    }
+
+    /// `master_ip` is where the master's connection came from.
+    fn hear(&self, note: MasterNote, master_ip: IpAddr) {
+        match note {
+            MasterNote::Lag(lag) => self.lag.set(Some((lag, Instant::now()))),
+            MasterNote::Set(mut set) => {
+                if std::mem::take(&mut set.is_master_guessed) {
+                    set.master.host = master_ip.to_string();
+                }
+                set.save(&self.home);
+            }
+        }
+    }
+
     /// All that keeps files from arriving here.
     pub fn faults(&self) -> Vec<(RelPath, String)> {
         let mut faults = self.troubles.list(self.is_connected());
@@ -130,10 +133,16 @@ impl Subordinate {
         faults
     }
 
+    /// Ends the present session. The receiver changes when the caller's own must end.
+    async fn take_turn(&self) -> (MutexGuard<'_, ()>, watch::Receiver<()>) {
+        self.dismissals.send_replace(());
+        let dismissed = self.dismissals.subscribe();
+        (self.turn.lock().await, dismissed)
+    }
+
     /// Ends the session, and returns once all that it published is durable.
     pub async fn dismiss(&self) {
-        self.dismissals.send_replace(());
-        let _turn = self.turn.lock().await;
+        let _turn = self.take_turn().await;
         self.troubles.clear();
         self.ledger.lock().await.take_if(|ledger| Arc::strong_count(ledger) == 1);
     }
@@ -164,13 +173,22 @@ impl Subordinate {
         .await
     }
 
-    /// The files here that are not known to be consistent.
-    pub async fn torn_files(&self) -> Result<Vec<RelPath>> {
+    /// `None` if this node has never had a master.
+    async fn read_ledger<T: Send + 'static>(&self, read: fn(&Ledger) -> Result<T>) -> Result<Option<T>> {
         if !self.has_followed() {
-            return Ok(Vec::new());
+            return Ok(None);
         }
         let ledger = self.ledger().await?;
-        blocking(move || ledger.torn_files()).await
+        blocking(move || read(&ledger).map(Some)).await
+    }
+
+    /// The files here that are not known to be consistent.
+    pub async fn torn_files(&self) -> Result<Vec<RelPath>> {
+        Ok(self.read_ledger(Ledger::torn_files).await?.unwrap_or_default())
+    }
+
+    pub async fn standing(&self) -> Result<Option<Standing>> {
+        self.read_ledger(Ledger::standing).await
     }
 
     /// Whether the open session's master is still speaking. A master calls again only after it has
@@ -229,32 +247,10 @@ impl Subordinate {
         let _door = self.door.lock().await;
         self.judge(caller, &via, runs).await?;
         // The master has given up on any session that is still open here.
-        self.dismissals.send_replace(());
-        let dismissed = self.dismissals.subscribe();
-        let _turn = self.turn.lock().await;
-        let ledger = self.ledger().await?;
-        let opening = {
-            let home = self.home.clone();
-            let data_dir = data_dir.to_owned();
-            let ledger = ledger.clone();
-            blocking(move || open_replica(&home, &data_dir, ledger))
-        };
-        let (tree, staging, replica) = match opening.await {
-            Ok(opened) => opened,
-            Err(error) => {
-                self.reopen_if_failed(ledger).await;
-                return Err(error);
-            }
-        };
-        let destination = Arc::new(Destination {
-            tree,
-            staging,
-            spelling: Spelling::default(),
-            twins: Default::default(),
-            guard: replica.clone(),
-            log: self.log.clone(),
-            peer: printable(&caller.name),
-        });
+        let (_turn, dismissed) = self.take_turn().await;
+        let (destination, replica) = self.open_destination(data_dir, printable(&caller.name)).await?;
+        let ledger = replica.ledger.clone();
+        self.lag.set(None);
         self.troubles.note_admitted(runs[0]);
         let answers = Arc::new(Answers::new(destination.clone(), replica.clone(), self.troubles.clone()));
         let window = window_for(1);
@@ -263,6 +259,34 @@ impl Subordinate {
         driver.takes_brief_appends = true;
         self.connection.replace(Some(CurrentSession { via, sink: sink.clone(), replica }));
         Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
+    }
+
+    /// Call with the turn. `peer` names the source in the log.
+    async fn open_destination(&self, data_dir: &Path, peer: String) -> Result<(Arc<Destination>, Arc<Replica>)> {
+        let ledger = self.ledger().await?;
+        let opening = {
+            let (home, data_dir) = (self.home.clone(), data_dir.to_owned());
+            let (ledger, history) = (ledger.clone(), self.history.clone());
+            blocking(move || open_replica(&home, &data_dir, ledger, history))
+        };
+        let OpenReplica { tree, staging, replica } = match opening.await {
+            Ok(opened) => opened,
+            Err(error) => {
+                self.reopen_if_failed(ledger).await;
+                return Err(error);
+            }
+        };
+        let destination = Destination {
+            tree,
+            staging,
+            spelling: Spelling::default(),
+            twins: Default::default(),
+            guard: replica.clone(),
+            history: self.history.clone(),
+            log: self.log.clone(),
+            peer,
+        };
+        Ok((Arc::new(destination), replica))
     }
 
     /// After an I/O error redb refuses everything until it is opened again.
@@ -281,6 +305,7 @@ impl Admitted<'_> {
         responder: Responder<Replicate>,
         node: Node,
         session: Token,
+        master_ip: IpAddr,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Error {
         let Self { subordinate, _turn, mut dismissed, ledger, answers, window, driver, .. } = self;
@@ -289,9 +314,10 @@ impl Admitted<'_> {
             let link =
                 caller.accept(responder, &Welcome { node, session, window: window as u32, run, positions }).await?;
             let resume = tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<Resume>(MAX_GREETING_BYTES));
-            let Resume { run, valid_through } = resume.await.context("the master fell silent")??;
+            let Resume { run, valid_through, era } = resume.await.context("the master fell silent")??;
             let ledger = ledger.clone();
-            let resumed = blocking(move || ledger.resume(run, valid_through)).await.context("cannot write the ledger");
+            let resumed =
+                blocking(move || ledger.resume(run, valid_through, era)).await.context("cannot write the ledger");
             if let Err(error) = &resumed {
                 let halt = Halt::new(Lane::Ordered, &RelPath::ROOT, format_args!("{error:#}"));
                 subordinate.troubles.note_halt(halt.clone());
@@ -316,7 +342,7 @@ impl Admitted<'_> {
                     let answers = answers.clone();
                     blocking(move || answers.answer(&call)).await
                 };
-                let ended = driver.run(link, stop, answer, |()| {}).await;
+                let ended = driver.run(link, stop, answer, |note| subordinate.hear(note, master_ip)).await;
                 ended.halt.into_iter().for_each(|halt| subordinate.troubles.note_halt(halt));
                 anyhow!(ended.cause)
             }

@@ -23,8 +23,8 @@ use super::database::{self, NUMBERS, number, page};
 use super::redo;
 use super::staging::Staging;
 use super::tree::Tree;
-use crate::wire::RelPath;
 use crate::wire::control::Lane;
+use crate::wire::{Era, RelPath, Standing, Timestamp};
 
 const RECORDS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("records");
 /// The paths whose records the master must settle.
@@ -35,6 +35,12 @@ const RUN: &str = "run";
 const POSITIONS: [&str; 2] = ["ordered_mark", "urgent_mark"];
 /// For each lane, the number of the last note of intents whose changes are committed.
 const LAST_INTENTS: [&str; 2] = ["ordered_intent", "urgent_intent"];
+/// How far equalizing has brought each lane. A master resumes from `POSITIONS` all the same.
+const EQUALIZED: [&str; 2] = ["ordered_equalized", "urgent_equalized"];
+const TERM: &str = "term";
+const INDEX_BORN: &str = "index_born";
+/// In microseconds.
+const CHANGED_AT: &str = "changed_at";
 const PAGE_RECORDS: usize = 1024;
 
 pub enum LedgerChange {
@@ -168,6 +174,26 @@ impl Ledger {
         Ok((number(&numbers, RUN)?, lane_numbers(&numbers, POSITIONS)?))
     }
 
+    pub fn standing(&self) -> Result<Standing> {
+        let numbers = self.database.begin_read()?.open_table(NUMBERS)?;
+        let [received, equalized] = [lane_numbers(&numbers, POSITIONS)?, lane_numbers(&numbers, EQUALIZED)?];
+        Ok(Standing {
+            era: Era { term: number(&numbers, TERM)?, index_born: number(&numbers, INDEX_BORN)? },
+            positions: Lane::ALL.map(|lane| received[lane].max(equalized[lane])),
+            changed_at: Some(number(&numbers, CHANGED_AT)?).filter(|micros| *micros > 0).map(Timestamp::from_micros),
+        })
+    }
+
+    /// Call once the replica has all that another has at these positions of the same era.
+    pub fn note_equalized(&self, positions: [u64; 2]) -> Result<()> {
+        self.write(|_, numbers| {
+            for lane in Lane::ALL {
+                numbers.insert(EQUALIZED[lane], number(numbers, EQUALIZED[lane])?.max(positions[lane]))?;
+            }
+            Ok(())
+        })
+    }
+
     /// Takes back the files that the last session published and did not record. Call it before each session.
     pub fn recover(&self, tree: &Tree) -> Result<()> {
         let mut log = self.intents.lock();
@@ -220,14 +246,20 @@ impl Ledger {
 
     /// Begins a session. A master in a new run may have lost the end of its journal, and the bytes
     /// that it described; files written from that part stop being its to overwrite.
-    pub fn resume(&self, run: u64, valid_through: u64) -> Result<()> {
+    pub fn resume(&self, run: u64, valid_through: u64, era: Era) -> Result<()> {
         self.pending.lock().clear();
         let (last_run, _) = self.position()?;
-        if last_run == run {
+        let is_same_era = self.standing()?.era == era;
+        if last_run == run && is_same_era {
             return Ok(());
         }
         self.write(|tables, numbers| {
             numbers.insert(RUN, run)?;
+            numbers.insert(TERM, era.term)?;
+            numbers.insert(INDEX_BORN, era.index_born)?;
+            for name in EQUALIZED.into_iter().filter(|_| !is_same_era || valid_through == 0) {
+                numbers.remove(name)?;
+            }
             for name in POSITIONS {
                 numbers.insert(name, number(numbers, name)?.min(valid_through))?;
             }
@@ -256,6 +288,9 @@ impl Ledger {
         self.write(|tables, numbers| {
             numbers.insert(POSITIONS[lane], number(numbers, POSITIONS[lane])?.max(position))?;
             numbers.insert(LAST_INTENTS[lane], number(numbers, LAST_INTENTS[lane])?.max(last_intent))?;
+            if !changes.is_empty() {
+                numbers.insert(CHANGED_AT, Timestamp::now().micros())?;
+            }
             changes.iter().try_for_each(|change| match change {
                 LedgerChange::Set(path, record) => tables.set(path, record.as_ref()),
                 LedgerChange::MoveTree { from, to } => tables.move_tree(from, to),
@@ -291,6 +326,17 @@ impl Ledger {
     /// The next committed records at or under `top`.
     pub fn records(&self, top: &RelPath, after: Option<&RelPath>) -> Result<Vec<(RelPath, Record)>> {
         page(&self.database.begin_read()?.open_table(RECORDS)?, top, after, PAGE_RECORDS, format::decode)
+    }
+
+    /// Hands `visit` each committed record at or under `top`, until it returns false.
+    pub fn each_record(&self, top: &RelPath, mut visit: impl FnMut(RelPath, Record) -> bool) -> Result<()> {
+        let mut records = self.records(top, None)?;
+        while let Some((last, _)) = records.last().cloned()
+            && records.into_iter().all(|(path, record)| visit(path, record))
+        {
+            records = self.records(top, Some(&last))?;
+        }
+        Ok(())
     }
 
     /// Works like `records`, for those that the master must settle.

@@ -1,6 +1,6 @@
 //! What the ledger knows of one file. Touches nothing.
 
-use crate::wire::Stat;
+use crate::wire::{Kind, Stat};
 
 /// How far a subordinate can vouch for a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,11 @@ impl Trust {
     /// Whether the file holds what the master last sent.
     pub fn is_current(self) -> bool {
         matches!(self, Self::Sound | Self::Unchecked)
+    }
+
+    /// Whether the master wants a file at this path.
+    pub fn is_wanted(self) -> bool {
+        !matches!(self, Self::Spent | Self::Doomed)
     }
 
     /// Whether the master must settle the file.
@@ -57,6 +62,12 @@ impl Record {
     /// The same record once the file has missed a change. A torn file is sent again anyway, and must stay known as torn.
     pub fn doubted(self) -> Self {
         Self { trust: if self.trust == Trust::Torn { Trust::Torn } else { Trust::Stale }, ..self }
+    }
+
+    /// Whether someone else has written to the file. A change of owner or mode does not count.
+    pub fn is_altered(&self, found: &Stat) -> bool {
+        let contents = |stat: &Stat| (stat.kind, (stat.kind != Kind::Dir).then_some((stat.size, stat.meta.mtime)));
+        self.stat.is_some_and(|written| contents(&written) != contents(found))
     }
 
     /// Whether the file still looks as we left it.

@@ -11,11 +11,13 @@ pub mod postgres;
 pub mod proxy;
 pub mod sshd;
 pub mod trees;
+mod trio;
 pub mod writer;
 
 use std::time::{Duration, Instant};
 
 pub use node::{Node, Outcome, Pair, fresh_address};
+pub use trio::Trio;
 
 pub const BACKENDS: [&str; 2] = ["io_uring", "epoll"];
 pub const MIB: usize = 1 << 20;

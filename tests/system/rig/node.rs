@@ -62,6 +62,7 @@ pub struct Node {
     /// Words put before the daemon's command, each of which must exec it.
     pub launcher: Vec<String>,
     backend: String,
+    user: u32,
     daemon: Option<Child>,
 }
 
@@ -82,6 +83,7 @@ impl Node {
             programs,
             launcher: vec![],
             backend: backend.into(),
+            user: NOBODY,
             daemon: None,
         };
         let key = sibling.map(|sibling| sibling.home.join("set.key"));
@@ -119,12 +121,17 @@ impl Node {
 
     /// Has the daemon run without privileges and with 64 KiB of lockable memory.
     pub fn become_ordinary_user(&mut self) {
+        self.become_user(NOBODY);
+    }
+
+    pub fn become_user(&mut self, id: u32) {
+        self.user = id;
         self.launcher = ["prlimit", "--memlock=65536"].map(String::from).into();
         if host::is_root() {
-            let ids = [format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")];
+            let ids = [format!("--reuid={id}"), format!("--regid={id}")];
             self.launcher.extend(["setpriv".into(), "--clear-groups".into()].into_iter().chain(ids));
             // The build directory may be out of that user's reach.
-            for program in ["ptsd", "pts", "ptsconfigure"] {
+            for program in ["ptsd", "pts", "ptsconfigure", "ptsrecover"] {
                 let from = self.programs.join(program);
                 let to = self.scratch().join(program);
                 if fs::hard_link(&from, &to).is_err() {
@@ -140,7 +147,7 @@ impl Node {
     /// Gives the ordinary user everything in the home.
     pub fn hand_over(&self) {
         if host::is_root() {
-            host::sh(&format!("chown -hR {NOBODY}:{NOBODY} '{}'", self.home.display()));
+            host::sh(&format!("chown -hR {0}:{0} '{1}'", self.user, self.home.display()));
         }
     }
 

@@ -1,11 +1,16 @@
 //! Runs PostgreSQL as nobody, on a socket in a scratch directory. It needs root.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
 use super::eventually;
+
+/// The server has this group beside its own.
+pub const ARCHIVE_GROUP: u32 = 64000;
 
 pub struct Postgres {
     scratch: TempDir,
@@ -30,8 +35,14 @@ impl Postgres {
     }
 
     pub fn create() -> Self {
+        Self::create_with("")
+    }
+
+    /// Takes lines for `postgresql.conf`.
+    pub fn create_with(settings: &str) -> Self {
         let mut postgres = Self::empty();
         postgres.run("initdb --no-sync -D data");
+        postgres.configure(settings);
         postgres.start();
         postgres
     }
@@ -43,7 +54,7 @@ impl Postgres {
     fn command(&self, line: &str) -> Command {
         let mut command = Command::new("setpriv");
         let line = format!("PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -1):/usr/bin:/bin; {line}");
-        command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "sh", "-c", &line]);
+        command.args(["--reuid=65534", "--regid=65534", &format!("--groups={ARCHIVE_GROUP}"), "sh", "-c", &line]);
         command.current_dir(&self.scratch).env("PGHOST", self.scratch.path()).env("PGDATABASE", "postgres");
         command
     }
@@ -55,9 +66,51 @@ impl Postgres {
         String::from_utf8(output.stdout).unwrap().trim().into()
     }
 
+    pub fn configure(&self, settings: &str) {
+        let mut file = File::options().append(true).open(self.data().join("postgresql.conf")).unwrap();
+        writeln!(file, "{settings}").unwrap();
+    }
+
+    /// Returns the path of a copy that only the server's user may read.
+    pub fn give(&self, file: &Path) -> PathBuf {
+        let copy = self.scratch.path().join(file.file_name().unwrap());
+        super::host::sh(&format!("install -o 65534 -m 600 '{}' '{}'", file.display(), copy.display()));
+        copy
+    }
+
+    /// Recovers from the archive. Returns the server's log if it gives up instead of opening.
+    pub fn recover(&mut self, settings: &str) -> Result<(), String> {
+        self.configure(&format!("{settings}\nhot_standby = off\nrecovery_target_action = promote"));
+        self.run("touch data/recovery.signal");
+        let mut server = self.spawn();
+        let mut has_ended = false;
+        eventually("recovery is over", || {
+            has_ended = server.try_wait().unwrap().is_some();
+            has_ended || self.is_ready()
+        });
+        self.server = Some(server).filter(|_| !has_ended);
+        if has_ended { Err(self.run("cat log")) } else { Ok(()) }
+    }
+
+    /// Ends the present segment, and waits until `archive_command` has succeeded for it.
+    pub fn archive_now(&self) {
+        let segment = self.query("SELECT pg_walfile_name(pg_switch_wal())");
+        eventually("the segment is archived", || {
+            self.data().join(format!("pg_wal/archive_status/{segment}.done")).exists()
+        });
+    }
+
+    fn spawn(&self) -> Child {
+        self.command("exec postgres -D data -k \"$PGHOST\" -h '' 2>log").spawn().unwrap()
+    }
+
+    fn is_ready(&self) -> bool {
+        self.command("pg_isready -q").status().unwrap().success()
+    }
+
     fn start(&mut self) {
-        self.server = Some(self.command("exec postgres -D data -k \"$PGHOST\" -h '' 2>log").spawn().unwrap());
-        eventually("PostgreSQL is up", || self.command("pg_isready -q").status().unwrap().success());
+        self.server = Some(self.spawn());
+        eventually("PostgreSQL is up", || self.is_ready());
     }
 
     #[track_caller]

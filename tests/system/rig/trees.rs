@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use super::PATIENCE;
 
+/// Leaves out a replica's history.
 fn entries_under(top: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
-    for entry in fs::read_dir(top).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(top).into_iter().flatten().flatten().filter(|entry| entry.file_name() != ".nzptshistory")
+    {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             found.extend(entries_under(&entry.path()));
         }
@@ -43,6 +45,8 @@ pub fn hash_of(path: &Path) -> u64 {
 enum Depth {
     Metadata,
     Bytes,
+    /// Like `Bytes`, without the mtimes of directories.
+    Files,
 }
 
 /// `None` for an entry that is not replicated.
@@ -50,14 +54,16 @@ fn describe_entry(path: &Path, depth: Depth) -> io::Result<Option<String>> {
     let found = path.symlink_metadata()?;
     let content = match found.file_type() {
         kind if kind.is_file() => {
-            format!("{} bytes {:x}", found.len(), if depth == Depth::Bytes { try_hash(path)? } else { 0 })
+            format!("{} bytes {:x}", found.len(), if depth != Depth::Metadata { try_hash(path)? } else { 0 })
         }
         kind if kind.is_symlink() => format!("link to {:?}", fs::read_link(path)?),
         kind if kind.is_dir() => "directory".into(),
         _ => return Ok(None),
     };
     let mode = found.mode() & 0o1777;
-    Ok(Some(format!("{content} {mode:o} {}:{} {}.{:09}", found.uid(), found.gid(), found.mtime(), found.mtime_nsec())))
+    let (seconds, nanos) =
+        if found.is_dir() && depth == Depth::Files { (0, 0) } else { (found.mtime(), found.mtime_nsec()) };
+    Ok(Some(format!("{content} {mode:o} {}:{} {seconds}.{nanos:09}", found.uid(), found.gid())))
 }
 
 fn describe(top: &Path, depth: Depth) -> io::Result<BTreeMap<PathBuf, String>> {
@@ -74,7 +80,18 @@ fn describe(top: &Path, depth: Depth) -> io::Result<BTreeMap<PathBuf, String>> {
 /// Names, bytes, link targets, permissions, owners and mtimes.
 #[track_caller]
 pub fn assert_same(one: &Path, other: &Path) {
-    let [one, other] = [one, other].map(|top| describe(top, Depth::Bytes).unwrap());
+    assert_same_at(one, other, Depth::Bytes);
+}
+
+/// Like `assert_same`, without the mtimes of directories.
+#[track_caller]
+pub fn assert_same_files(one: &Path, other: &Path) {
+    assert_same_at(one, other, Depth::Files);
+}
+
+#[track_caller]
+fn assert_same_at(one: &Path, other: &Path, depth: Depth) {
+    let [one, other] = [one, other].map(|top| describe(top, depth).unwrap());
     let differs = |name: &&PathBuf| one.get(*name) != other.get(*name);
     let differences: Vec<_> = one
         .keys()

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::finding::{Client, Finding};
+use super::quorum::{NameUnknownYet, Quorum, Voters};
 use crate::replication::master::compare::{Comparison, Pace, Subject, compare};
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::decisions::watcher::Scanned;
@@ -16,7 +17,7 @@ use crate::wire::control::Lane;
 use crate::wire::{Kind, RelPath};
 
 /// How often a waiting command looks whether its client is still there.
-const CLIENT_PATIENCE: Duration = Duration::from_millis(250);
+pub(super) const CLIENT_PATIENCE: Duration = Duration::from_millis(250);
 
 /// What to do while a fault holds up the watcher or a subordinate.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +36,23 @@ pub struct ScanGoal {
 pub struct Reached {
     pub peer: Arc<PeerHandle>,
     pub session: Arc<PeerSession>,
+}
+
+/// The subordinates that a command can ask.
+pub struct Attendance {
+    pub reached: Vec<Reached>,
+    /// How many of them must agree.
+    pub needed: usize,
+    /// Why each of the others is left out.
+    pub excuses: Vec<String>,
+}
+
+impl Attendance {
+    pub(super) fn report_absent(&self, client: &dyn Client) {
+        for excuse in &self.excuses {
+            client.report(Finding::note(&RelPath::ROOT, format!("left out {excuse}")));
+        }
+    }
 }
 
 /// Raises `positions` until they cover all the entries of these nodes.
@@ -114,19 +132,40 @@ impl Master {
         }
     }
 
-    /// Delivers what is pending under these paths to every subordinate, all of which must be up.
-    pub(super) fn deliver(&self, tops: &[RelPath], cancelled: &dyn Fn() -> bool) -> Result<Vec<Reached>> {
-        let goal = self.scan_for_goal(tops, OnTrouble::Fail, cancelled)?;
-        let mut reached = Vec::new();
-        for peer in self.peers() {
-            if let Some(session) = self.reach(&peer, goal.positions, OnTrouble::Fail, cancelled)? {
-                reached.push(Reached { peer, session });
+    /// Waits out the first attempts to connect, in which the subordinates tell their names.
+    fn voters(&self, quorum: &Quorum, cancelled: &dyn Fn() -> bool) -> Result<Voters> {
+        loop {
+            match quorum.among(self.peers()) {
+                Err(error) if error.downcast_ref().is_some_and(|unknown: &NameUnknownYet| unknown.is_dialling) => {
+                    Pace::full_speed(cancelled).sleep(CLIENT_PATIENCE)?;
+                }
+                voters => return voters,
             }
         }
-        if reached.is_empty() {
-            bail!("this node has no subordinates");
+    }
+
+    /// Delivers what is pending under these paths to every subordinate that is asked and is up. Fails if too few are.
+    pub(super) fn deliver(
+        &self,
+        tops: &[RelPath],
+        quorum: &Quorum,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Attendance> {
+        let goal = self.scan_for_goal(tops, OnTrouble::Fail, cancelled)?;
+        let Voters { peers, needed } = self.voters(quorum, cancelled)?;
+        let most_absent = peers.len() - needed;
+        let mut attendance = Attendance { reached: Vec::new(), needed, excuses: Vec::new() };
+        for peer in peers {
+            match self.reach(&peer, goal.positions, OnTrouble::Fail, cancelled) {
+                Ok(Some(session)) => attendance.reached.push(Reached { peer, session }),
+                Ok(None) => attendance.excuses.push(format!("subordinate {}: a reload removed it", peer.address)),
+                Err(error) => attendance.excuses.push(format!("{error:#}")),
+            }
+            if attendance.excuses.len() > most_absent {
+                bail!(attendance.excuses.join("; "));
+            }
         }
-        Ok(reached)
+        Ok(attendance)
     }
 
     /// Returns, for each node, a comparison for each of `reached`.

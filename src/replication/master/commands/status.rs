@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,8 @@ pub struct SubordinateStatus {
     pub path: Option<PathFigures>,
     /// The codec and level in use, which `AUTO` keeps changing.
     pub compression: Option<String>,
+    /// How far it is durable in the ordered lane.
+    pub position: u64,
     pub bytes_behind: u64,
     pub seconds_behind: f64,
     /// The file that the others wait behind.
@@ -55,6 +57,12 @@ fn oldest_undelivered(index: &dyn ReadIndex, positions: [u64; 2]) -> Result<Opti
         firsts.extend(index.first_entry_after(lane, positions[lane])?);
     }
     Ok(firsts.into_iter().min_by_key(|(position, _)| *position).map(|(_, entry)| entry))
+}
+
+/// The age of the oldest change that a subordinate lacks.
+fn lag(delivery: &DeliveryState, oldest_undelivered: Option<&JournalEntry>) -> Duration {
+    let lacking_since = delivery.lacks.values().map(|lack| lack.since);
+    lacking_since.chain(oldest_undelivered.map(|entry| entry.seen_at)).min().map_or(Duration::ZERO, |since| since.age())
 }
 
 /// The bytes of the entries that a subordinate has not reached, less what it holds of those under way.
@@ -85,8 +93,6 @@ fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileErro
     let oldest = oldest_undelivered(index, delivery.positions)?;
     let queued_bytes = if oldest.is_some() { queued_bytes(index, peer, delivery) } else { 0 };
     let lacked_bytes = delivery.lacks.values().fold(0u64, |sum, lack| sum.saturating_add(lack.bytes));
-    let lacking_since = delivery.lacks.values().map(|lack| lack.since);
-    let oldest_change = lacking_since.chain(oldest.as_ref().map(|entry| entry.seen_at)).min();
     let held_path = delivery.halts().map(|halt| halt.path.clone()).find(|path| !path.is_root());
     let raw_bytes = totals.raw_bytes.load(Relaxed);
     let wire_bytes = totals.wire.bytes();
@@ -100,7 +106,8 @@ fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileErro
         path: totals.path.lock().clone().filter(|_| state.session.is_some()),
         compression: totals.method.lock().map(|method| method.to_string()),
         bytes_behind: queued_bytes.saturating_add(lacked_bytes),
-        seconds_behind: oldest_change.map_or(0.0, |seen_at| seen_at.age().as_secs_f64()),
+        position: delivery.positions[Lane::Ordered],
+        seconds_behind: lag(delivery, oldest.as_ref()).as_secs_f64(),
         waiting_on: held_path.or(oldest.map(|entry| entry.path)).map(|path| path.to_string()),
         raw_bytes,
         wire_bytes,
@@ -124,6 +131,11 @@ impl Master {
             subordinates.push(status_of(&peer, &index, &mut errors)?);
         }
         Ok((subordinates, errors))
+    }
+
+    pub(in crate::replication::master) fn lag_of(&self, peer: &PeerHandle) -> Result<Duration> {
+        let oldest = oldest_undelivered(&self.index.read()?, peer.positions())?;
+        Ok(lag(&peer.state.lock().delivery, oldest.as_ref()))
     }
 
     /// The files that some subordinate has in a state that is not known to be consistent.

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::Result;
 
 use super::finding::{Client, Finding};
-use super::reach::{OnTrouble, Reached, cover};
+use super::quorum::Quorum;
+use super::reach::{Attendance, OnTrouble, Reached, cover};
 use crate::replication::master::compare::{Comparison, Pace, Subject, compare};
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::doubts::{OldBytes, repair};
@@ -29,6 +30,8 @@ pub enum OnDifference {
 struct Mismatch<'a> {
     node: &'a IndexNode,
     what: String,
+    /// A quorum of other subordinates has the node as it should be.
+    is_outvoted: bool,
 }
 
 /// What is wrong with a replica, given that the master had delivered `node`.
@@ -57,11 +60,14 @@ fn replica_has_bytes(session: &PeerSession, path: &RelPath) -> Result<bool> {
 }
 
 impl Master {
-    pub fn verify(&self, tops: &[RelPath], repairs: bool, client: &dyn Client) -> Result<String> {
+    pub fn verify(&self, tops: &[RelPath], repairs: bool, quorum: &Quorum, client: &dyn Client) -> Result<String> {
         let has_left = || client.has_left();
         let on_difference = if repairs { OnDifference::Repair } else { OnDifference::Report };
-        let verification = Verification { master: self, on_difference, pace: &Pace::full_speed(&has_left), client };
-        let reached = self.deliver(tops, &has_left)?;
+        let verification =
+            Verification { master: self, on_difference, quorum, pace: &Pace::full_speed(&has_left), client };
+        let attendance = self.deliver(tops, quorum, &has_left)?;
+        attendance.report_absent(client);
+        let reached = attendance.reached;
         self.report_unscanned(tops, client)?;
         let mut files = 0;
         let mut bytes = 0;
@@ -85,6 +91,7 @@ impl Master {
 pub struct Verification<'a> {
     pub master: &'a Master,
     pub on_difference: OnDifference,
+    pub quorum: &'a Quorum,
     pub pace: &'a Pace<'a>,
     pub client: &'a dyn Client,
 }
@@ -103,8 +110,8 @@ impl Verification<'_> {
     }
 
     fn verify_again(&self, paths: &[RelPath]) -> Result<()> {
-        let Self { master, pace, .. } = *self;
-        let reached = master.deliver(paths, pace.cancelled)?;
+        let Self { master, quorum, pace, .. } = *self;
+        let Attendance { reached, needed, .. } = master.deliver(paths, quorum, pace.cancelled)?;
         let mut nodes = Vec::new();
         for path in paths {
             nodes.extend(master.index.read()?.node_at(path)?);
@@ -121,7 +128,8 @@ impl Verification<'_> {
             for (node, row) in nodes.iter().zip(&comparisons) {
                 let Some(what) = row.get(column).and_then(|comparison| difference(node, comparison)) else { continue };
                 if is_steady(&index, node)? {
-                    mismatches.push(Mismatch { node, what });
+                    let equal_count = row.iter().filter(|comparison| difference(node, comparison).is_none()).count();
+                    mismatches.push(Mismatch { node, what, is_outvoted: equal_count >= needed });
                 } else {
                     let note = Finding::note(&node.path, "not compared, because it keeps changing");
                     self.client.report(note.on(&subordinate.peer));
@@ -130,8 +138,9 @@ impl Verification<'_> {
             match self.on_difference {
                 OnDifference::Repair => self.repair_and_report(subordinate, &mismatches)?,
                 OnDifference::Report => {
-                    for Mismatch { node, what } in mismatches {
-                        self.client.report(Finding::failed(&node.path, what).on(&subordinate.peer));
+                    for Mismatch { node, what, is_outvoted } in mismatches {
+                        let finding = Finding { is_failure: !is_outvoted, ..Finding::note(&node.path, what) };
+                        self.client.report(finding.on(&subordinate.peer));
                     }
                 }
             }
@@ -146,7 +155,7 @@ impl Verification<'_> {
         let failures = repair(session, nodes(), OldBytes::AreKept)?;
         let subjects: Vec<_> = nodes().map(Subject::whole).collect();
         let comparisons = compare(&self.master.tree, &[&session.source], &subjects, self.pace)?;
-        for (Mismatch { node, what }, row) in mismatches.iter().zip(comparisons) {
+        for (Mismatch { node, what, is_outvoted }, row) in mismatches.iter().zip(comparisons) {
             let finding = if let Some(failure) = failures.iter().find(|failure| failure.path == node.path) {
                 Finding::failed(&node.path, format!("{what}, and the repair failed: {}", failure.cause))
             } else if let Some(still) = row.first().and_then(|comparison| difference(node, comparison)) {
@@ -154,7 +163,7 @@ impl Verification<'_> {
             } else {
                 Finding::note(&node.path, format!("repaired: {what}"))
             };
-            self.client.report(finding.on(peer));
+            self.client.report(Finding { is_failure: finding.is_failure && !is_outvoted, ..finding }.on(peer));
         }
         Ok(())
     }
@@ -181,7 +190,9 @@ impl Verification<'_> {
         let harmless = Finding::note(path, "only on the replica");
         let Some(database) = self.database_of_stale_journal(path)? else { return Ok(harmless) };
         // The journal's delete may be on its way.
-        if self.master.deliver(std::slice::from_ref(path), &|| false).is_err() || !replica_has_bytes(session, path)? {
+        if self.master.deliver(std::slice::from_ref(path), self.quorum, &|| false).is_err()
+            || !replica_has_bytes(session, path)?
+        {
             return Ok(harmless);
         }
         let what = "only on the replica, where it changes how the database beside it is read";

@@ -1,14 +1,17 @@
-//! `pts wait`: returns once paths, as they were at the call, are verified and durable everywhere.
+//! `pts wait`: returns once paths, as they were at the call, are verified and durable on a quorum of subordinates.
 //! This module waits on a thread for each subordinate.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use crossbeam::channel::unbounded;
 use parking_lot::Mutex;
 
 use super::finding::{Client, Finding};
-use super::reach::{OnTrouble, ScanGoal};
+use super::quorum::{NameUnknownYet, Quorum, Voters};
+use super::reach::{CLIENT_PATIENCE, OnTrouble, ScanGoal};
 use crate::engine::source::Asked;
 use crate::replication::master::compare::Pace;
 use crate::replication::master::decisions::delivery::FileFailure;
@@ -34,34 +37,67 @@ struct EarlyAudit {
 }
 
 /// What one command waits for.
-struct Awaited<'a> {
-    tops: &'a [RelPath],
-    goal: &'a ScanGoal,
-    early_audits: &'a Mutex<Vec<EarlyAudit>>,
+struct Awaited {
+    tops: Vec<RelPath>,
+    goal: ScanGoal,
+    early_audits: Mutex<Vec<EarlyAudit>>,
+    /// Sessions that are older than the paths. What one of them acknowledges needs no second look.
+    witnesses: Vec<Arc<PeerSession>>,
+    /// The command has ended, so the threads that still wait may too.
+    is_over: AtomicBool,
+}
+
+/// The wait on one subordinate.
+struct Ballot {
+    peer: Arc<PeerHandle>,
+    /// The files that failed. `None` until the wait has ended.
+    outcome: Option<Result<Vec<FileFailure>>>,
+}
+
+impl Ballot {
+    fn is_in_favour(&self) -> bool {
+        matches!(&self.outcome, Some(Ok(failures)) if failures.is_empty())
+    }
+
+    fn report(self, client: &dyn Client) -> Result<()> {
+        for FileFailure { path, cause } in self.outcome.transpose()?.into_iter().flatten() {
+            client.report(Finding::failed(&path, cause).on(&self.peer));
+        }
+        Ok(())
+    }
 }
 
 impl Master {
-    pub fn wait(&self, tops: &[RelPath], client: &dyn Client) -> Result<String> {
-        let mut early_audits = self.start_audits(tops)?;
+    pub fn wait(self: &Arc<Self>, tops: &[RelPath], quorum: &Quorum, client: &dyn Client) -> Result<String> {
+        self.wait_with(tops, quorum, Vec::new(), client)
+    }
+
+    /// Like `wait`, but fails at once if the subordinate is not receiving.
+    pub fn hand_over(self: &Arc<Self>, heir: String, client: &dyn Client) -> Result<String> {
+        let quorum = Quorum { count: None, nodes: vec![heir] };
+        self.deliver(&[RelPath::ROOT], &quorum, &|| client.has_left())?;
+        self.wait(&[RelPath::ROOT], &quorum, client)
+    }
+
+    /// `witnesses` are the sessions that were open before the paths existed.
+    pub(super) fn wait_with(
+        self: &Arc<Self>,
+        tops: &[RelPath],
+        quorum: &Quorum,
+        witnesses: Vec<Arc<PeerSession>>,
+        client: &dyn Client,
+    ) -> Result<String> {
+        let mut early_audits = if witnesses.is_empty() { self.start_audits(tops)? } else { Vec::new() };
         let goal = self.scan_for_goal(tops, OnTrouble::Wait, &|| client.has_left())?;
         self.report_unscanned(tops, client)?;
         // An audit vouches only for a subordinate that has had nothing to receive since.
         early_audits.retain(|audit| Lane::ALL.iter().all(|&lane| audit.positions[lane] >= goal.positions[lane]));
         let early_audits = Mutex::new(early_audits);
-        let mut done: Vec<Arc<PeerHandle>> = Vec::new();
-        // A reload may add subordinates meanwhile.
-        loop {
-            let mut peers = self.peers();
-            peers.retain(|peer| !done.iter().any(|other| Arc::ptr_eq(peer, other)));
-            if peers.is_empty() {
-                break;
-            }
-            self.wait_on_all(&peers, &Awaited { tops, goal: &goal, early_audits: &early_audits }, client)?;
-            done.extend(peers);
-        }
-        if self.has_stopped() {
-            return Err(self.watcher.why_stopped());
-        }
+        let awaited = Arc::new(Awaited { tops: tops.into(), goal, early_audits, witnesses, is_over: false.into() });
+        let polled = self.poll_subordinates(&awaited, quorum, client);
+        awaited.is_over.store(true, Relaxed);
+        polled?;
+        let goal = &awaited.goal;
         let last_due = goal.positions[Lane::Ordered].max(goal.positions[Lane::Urgent]);
         for path in self.unsent.vanished_between(goal.scanned.last_before, last_due, tops) {
             client.report(Finding::failed(&path, "it vanished before it could be sent"));
@@ -83,32 +119,60 @@ impl Master {
         Ok(self.peers().into_iter().filter_map(start).collect())
     }
 
-    fn wait_on_all(&self, peers: &[Arc<PeerHandle>], awaited: &Awaited<'_>, client: &dyn Client) -> Result<()> {
-        std::thread::scope(|scope| {
-            let waits: Vec<_> = peers.iter().map(|peer| scope.spawn(|| self.wait_on(peer, awaited, client))).collect();
-            for wait in waits {
-                wait.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    /// Returns once a quorum has the paths, or every subordinate has answered.
+    fn poll_subordinates(self: &Arc<Self>, awaited: &Arc<Awaited>, quorum: &Quorum, client: &dyn Client) -> Result<()> {
+        let (tell, outcomes) = unbounded();
+        let mut ballots: Vec<Ballot> = Vec::new();
+        while !client.has_left() {
+            if self.has_stopped() {
+                return Err(self.watcher.why_stopped());
             }
-            Ok(())
-        })
-    }
-
-    fn wait_on(&self, peer: &Arc<PeerHandle>, awaited: &Awaited<'_>, client: &dyn Client) -> Result<()> {
-        let cancelled = || client.has_left();
-        while let Some(session) = self.reach(peer, awaited.goal.positions, OnTrouble::Wait, &cancelled)? {
-            match confirm(Settler { master: self, peer, session: &session }, awaited, &cancelled) {
-                Ok(failures) => {
-                    for FileFailure { path, cause } in failures {
-                        client.report(Finding::failed(&path, cause).on(peer));
+            // A reload may add or remove subordinates meanwhile.
+            match quorum.among(self.peers()) {
+                Err(error) if error.is::<NameUnknownYet>() => {}
+                Err(error) => return Err(error),
+                Ok(Voters { peers, needed }) => {
+                    ballots.retain(|ballot| peers.iter().any(|peer| Arc::ptr_eq(peer, &ballot.peer)));
+                    for peer in peers {
+                        if !ballots.iter().any(|ballot| Arc::ptr_eq(&peer, &ballot.peer)) {
+                            ballots.push(Ballot { peer: peer.clone(), outcome: None });
+                            let (master, awaited, tell) = (self.clone(), awaited.clone(), tell.clone());
+                            // The thread is not joined, because its subordinate may hang while the others are enough.
+                            let wait = move || tell.send((master.wait_on(&peer, &awaited), peer)).is_ok();
+                            std::thread::Builder::new().name("pts-command".into()).spawn(wait)?;
+                        }
                     }
-                    break;
+                    if ballots.iter().filter(|ballot| ballot.is_in_favour()).count() >= needed {
+                        return Ok(());
+                    }
+                    if ballots.iter().all(|ballot| ballot.outcome.is_some()) {
+                        return ballots.into_iter().try_for_each(|ballot| ballot.report(client));
+                    }
                 }
-                // The next session starts over, perhaps from a replica that was wiped.
-                Err(_) if ends_soon(&session) => {}
-                Err(error) => return Err(error.context(format!("subordinate {}", peer.address))),
+            }
+            if let Ok((outcome, peer)) = outcomes.recv_timeout(CLIENT_PATIENCE)
+                && let Some(ballot) = ballots.iter_mut().find(|ballot| Arc::ptr_eq(&peer, &ballot.peer))
+            {
+                ballot.outcome = Some(outcome);
             }
         }
-        Ok(())
+        bail!("stopped")
+    }
+
+    fn wait_on(&self, peer: &Arc<PeerHandle>, awaited: &Awaited) -> Result<Vec<FileFailure>> {
+        let cancelled = || awaited.is_over.load(Relaxed);
+        while let Some(session) = self.reach(peer, awaited.goal.positions, OnTrouble::Wait, &cancelled)? {
+            let is_witness = awaited.witnesses.iter().any(|witness| Arc::ptr_eq(witness, &session));
+            if is_witness && peer.state.lock().delivery.has_missed_nothing() {
+                return Ok(Vec::new());
+            }
+            match confirm(Settler { master: self, peer, session: &session }, awaited, &cancelled) {
+                // The next session starts over, perhaps from a replica that was wiped.
+                Err(_) if ends_soon(&session) => {}
+                outcome => return outcome.map_err(|error| error.context(format!("subordinate {}", peer.address))),
+            }
+        }
+        bail!("a reload removed the subordinate {}", peer.address)
     }
 }
 
@@ -126,7 +190,7 @@ fn may_change_unseen(tree: &Tree, node: &IndexNode) -> bool {
 /// Has the subordinate look at its disk, then settles every doubt about these paths.
 fn confirm(
     settler: Settler<'_>,
-    &Awaited { tops, goal, early_audits }: &Awaited<'_>,
+    Awaited { tops, goal, early_audits, .. }: &Awaited,
     cancelled: &dyn Fn() -> bool,
 ) -> Result<Vec<FileFailure>> {
     let Settler { master, session, .. } = settler;

@@ -66,6 +66,11 @@ impl DeliveryState {
         self.holds.iter().flatten().map(|hold| &hold.halt)
     }
 
+    /// Whether the subordinate has every change up to its positions.
+    pub fn has_missed_nothing(&self) -> bool {
+        self.lacks.is_empty() && self.failures.is_empty()
+    }
+
     pub fn handle_session_start(&mut self) {
         self.failures.clear();
     }

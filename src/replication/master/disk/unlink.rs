@@ -72,6 +72,11 @@ pub fn check_unused(tree: &Tree, node: &IndexNode, terms: PruneTerms) -> Result<
     if is_unchanged { Ok(UnusedFile { file, is_leased: obstacle.is_none() }) } else { Err(Spared::InUse) }
 }
 
+/// Returns whether the directory is gone.
+pub fn remove_if_empty(tree: &Tree, dir: &RelPath) -> bool {
+    tree.dir(&dir.parent()).is_ok_and(|above| unlinkat(above, dir.name(), AtFlags::REMOVEDIR).is_ok())
+}
+
 fn aside_prefix() -> Vec<u8> {
     format!("{OWN_NAME_PREFIX}prune-").into_bytes()
 }

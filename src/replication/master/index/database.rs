@@ -12,9 +12,14 @@ use super::tables::{IndexSnapshot, IndexTransaction};
 use crate::replication::master::decisions::index::{Claims, EntryKey, IndexRun, ReadIndex, WriteIndex};
 use crate::replication::master::decisions::watcher::PeerPositions;
 use crate::store::database::{self, NUMBERS};
+use crate::wire::Timestamp;
 use crate::wire::control::Lane;
 
 const MOST_RUNS_IN_HISTORY: u64 = 64;
+/// A crash loses the end of the journal, which a subordinate may have heard. Each run skips more positions than that
+/// can be, so that no position is given out twice and subordinates stay comparable.
+const POSITIONS_BETWEEN_RUNS: u64 = 10_000_000;
+const BORN: &str = "born";
 
 pub struct Index {
     database: Database,
@@ -22,6 +27,8 @@ pub struct Index {
     pub run: IndexRun,
     /// The ids of the latest runs, newest first.
     pub history: Vec<u64>,
+    /// When the index was made, in microseconds.
+    pub born: u64,
     claims: Mutex<[Claims; 2]>,
 }
 
@@ -35,13 +42,17 @@ impl Index {
         transaction.delete_table(FOUND)?;
         let mut tables = IndexTransaction::open(&transaction, &claims)?;
         let previous = tables.counters();
+        let start =
+            if previous.run == 0 { 0 } else { (previous.last / POSITIONS_BETWEEN_RUNS + 2) * POSITIONS_BETWEEN_RUNS };
         tables.counters_mut().run = id;
+        tables.counters_mut().last = start;
         tables.close()?;
         transaction.open_table(RUNS)?.insert(previous.run, previous.last)?;
         let history = add_to_history(&transaction, id)?;
+        let born = birth_time(&transaction)?;
         transaction.commit()?;
         *claims.lock() = previous.heads.map(Claims::starting_at);
-        Ok(Self { database, path: path.into(), run: IndexRun { id, start: previous.last }, history, claims })
+        Ok(Self { database, path: path.into(), run: IndexRun { id, start }, history, born, claims })
     }
 
     /// See [`Claims::claim_for_sending`].
@@ -96,6 +107,13 @@ impl Index {
             "cannot write the index {path}: {error:#}; if its disk is full, free some space, and replication resumes"
         )
     }
+}
+
+fn birth_time(transaction: &WriteTransaction) -> Result<u64> {
+    let mut numbers = transaction.open_table(NUMBERS)?;
+    let born = Some(database::number(&numbers, BORN)?).filter(|born| *born > 0).unwrap_or(Timestamp::now().micros());
+    numbers.insert(BORN, born)?;
+    Ok(born)
 }
 
 /// Returns the history, newest first.

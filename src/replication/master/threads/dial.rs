@@ -1,6 +1,7 @@
 //! Keeps a session with one subordinate open: a task that dials, agrees on a position, and starts the
 //! session's threads.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,16 +14,17 @@ use super::{check, poll};
 use crate::engine::source::{AskError, Ended, Source};
 use crate::engine::{End, Pipeline, keep_streams, window_for};
 use crate::io::blocking;
-use crate::link::{Dialer, GREETING_PATIENCE, Keys};
+use crate::link::{Dialer, GREETING_PATIENCE, HEARTBEAT, Keys};
 use crate::replication::master::decisions::feeder::Feeder;
 use crate::replication::master::decisions::index::ReadIndex;
 use crate::replication::master::doubts::Settler;
 use crate::replication::master::peer::{FeederInput, PeerHandle, PeerSession};
 use crate::replication::master::shared::Master;
-use crate::replication::requests::{Replicate, Resume, Welcome};
+use crate::replication::requests::{MasterNote, Replicate, Resume, Welcome};
+use crate::replication::set::SetRecord;
 use crate::wire::control::Lane;
 use crate::wire::hello::Node;
-use crate::wire::printable;
+use crate::wire::{Era, printable};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(100);
 const SLOWEST_REDIAL: Duration = Duration::from_secs(2);
@@ -33,6 +35,7 @@ pub struct Dialling {
     pub node: watch::Receiver<Node>,
     pub keys: watch::Receiver<Arc<Keys>>,
     pub pipelines: watch::Receiver<Arc<Pipeline>>,
+    pub sets: watch::Receiver<SetRecord>,
 }
 
 /// Shows a session to the other threads, and withdraws it when dropped, even if the task is cancelled.
@@ -110,19 +113,21 @@ async fn start_from(master: &Arc<Master>, peer: &PeerHandle, positions: [u64; 2]
 }
 
 async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dialling) -> Result<Ended> {
-    let Dialling { node, mut keys, pipelines } = dialling;
+    let Dialling { node, mut keys, pipelines, mut sets } = dialling;
     let address = peer.address.to_string();
     let dialer = Dialer { address: peer.address.clone(), keys: keys.clone(), route: Default::default() };
     let hello = Replicate { master: node.borrow().clone(), via: address.clone(), runs: master.index.history.clone() };
     let (link, welcome) = dialer.call(peer.address.port, &hello, GREETING_PATIENCE).await?;
     let valid_through = master.index.valid_through(welcome.run)?;
-    link.send_message(&Resume { run: master.index.run.id, valid_through }).await?;
+    let era = Era { term: hello.master.term, index_born: master.index.born };
+    link.send_message(&Resume { run: master.index.run.id, valid_through, era }).await?;
     let positions = welcome.positions.map(|position| position.min(valid_through));
     if peer.positions() != positions {
         start_from(master, peer, positions).await?;
     }
 
     let (source, driver) = Source::new(pipelines.clone(), peer.totals.clone());
+    tell_set(&source, peer, &mut sets);
     let (failed, mut failures) = mpsc::unbounded_channel();
     let open = start_threads(master, peer, source.clone(), &welcome, positions, &failed)?;
     let on_finished = |lane, finished| open.session.tell_feeder(lane, FeederInput::Finished(finished));
@@ -130,9 +135,36 @@ async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dia
     let is_withdrawn = |keys: &Arc<Keys>| peer_key.as_ref().is_none_or(|key| !keys.accepts(key));
     tokio::select! {
         ended = driver.run(link, &address, &master.log, on_finished) => Ok(ended),
+        never = keep_informed(master, peer, &open.session.source, sets) => match never {},
         never = keep_streams(dialer, welcome.session, pipelines, End::Source(source)) => match never {},
         Some(error) = failures.recv() => Err(error),
         Ok(_) = keys.wait_for(is_withdrawn) => Err(anyhow!("its key was withdrawn")),
+    }
+}
+
+fn tell_set(source: &Source, peer: &PeerHandle, sets: &mut watch::Receiver<SetRecord>) {
+    source.tell(&MasterNote::Set(SetRecord { own: Some(peer.address.clone()), ..sets.borrow_and_update().clone() }));
+}
+
+/// Tells the subordinate of each change to the set, and of its lag.
+async fn keep_informed(
+    master: &Arc<Master>,
+    peer: &Arc<PeerHandle>,
+    source: &Source,
+    mut sets: watch::Receiver<SetRecord>,
+) -> Infallible {
+    let mut told_lag = Duration::ZERO;
+    loop {
+        let (master, lagging) = (master.clone(), peer.clone());
+        if let Ok(lag) = blocking(move || master.lag_of(&lagging)).await
+            && std::mem::replace(&mut told_lag, lag) != lag
+        {
+            source.tell(&MasterNote::Lag(lag));
+        }
+        tokio::select! {
+            Ok(()) = sets.changed() => tell_set(source, peer, &mut sets),
+            () = tokio::time::sleep(HEARTBEAT) => {}
+        }
     }
 }
 

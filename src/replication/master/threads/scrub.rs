@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::write_atomically;
-use crate::replication::master::commands::{Client, Finding, OnDifference, OnTrouble, Reached, Verification};
+use crate::replication::master::commands::{Client, Finding, OnDifference, OnTrouble, Quorum, Reached, Verification};
 use crate::replication::master::compare::Pace;
 use crate::replication::master::decisions::index::ReadIndex;
 use crate::replication::master::shared::Master;
@@ -87,7 +87,7 @@ fn scrub_page(master: &Master, progress: &mut ScrubProgress, pace: &Pace<'_>) ->
         }
     }
     nodes.retain(|node| reached.iter().all(|reached| node.is_delivered(reached.peer.positions())));
-    Verification { master, on_difference: OnDifference::Repair, pace, client: &ScrubLog }
+    Verification { master, on_difference: OnDifference::Repair, quorum: &Quorum::default(), pace, client: &ScrubLog }
         .verify_nodes(&reached, &nodes)?;
     if last.is_none() {
         progress.last_pass = Timestamp::now().into();

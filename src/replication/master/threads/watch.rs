@@ -11,9 +11,10 @@ use crate::replication::master::clock;
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::decisions::watcher::{Chore, Scanned, Watcher, WatcherPorts};
 use crate::replication::master::disk::WatchedTree;
-use crate::replication::master::disk::unlink::{PruneTerms, SetAside, Spared};
+use crate::replication::master::disk::unlink::{PruneTerms, SetAside, Spared, remove_if_empty};
 use crate::replication::master::mailbox::{Mailbox, WatcherCommand};
 use crate::replication::master::shared::Master;
+use crate::wire::RelPath;
 
 /// After this many turns without a pause, writes are left to pile up a little between looks.
 const BUSY_TURNS: u32 = 200;
@@ -111,6 +112,11 @@ impl<'a> WatchThread<'a> {
                 self.do_chores()?;
                 let _ = reply.send(outcomes);
             }
+            WatcherCommand::PruneDirs { dirs, reply } => {
+                self.prune_dirs(&dirs)?;
+                self.do_chores()?;
+                let _ = reply.send(());
+            }
             WatcherCommand::Stop => {}
         }
         Ok(())
@@ -131,6 +137,17 @@ impl<'a> WatchThread<'a> {
                 outcomes.push(outcome);
             }
             Ok(outcomes)
+        })
+    }
+
+    fn prune_dirs(&mut self, dirs: &[RelPath]) -> Result<()> {
+        self.master.index.write(|index| {
+            for path in dirs {
+                let Some(node) = index.node_at(path)? else { continue };
+                let ports = WatcherPorts { disk: &mut self.disk, index };
+                self.watcher.handle_prune(&node, ports, || remove_if_empty(&self.master.tree, path))?;
+            }
+            Ok(())
         })
     }
 

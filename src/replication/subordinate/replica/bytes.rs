@@ -4,9 +4,12 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::ledger_batch::{ExtendedFile, LedgerBatch};
+use super::steps::{all_of, grown};
 use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle, Tail};
+use crate::history::Successor;
 use crate::store::redo::{self, InPlace};
 use crate::store::{Doing, Error, IntentRecord, Record, Result, Trust, content, stat_of};
 use crate::wire::control::{FileOffer, Offer};
@@ -26,7 +29,7 @@ impl LedgerBatch<'_, '_> {
             self.announce_torn(&incoming.offer)?;
         }
         let stat = match (assembly, found) {
-            (Assembly::Patch(patch), Some(_)) => self.patch(incoming, offer, patch)?,
+            (Assembly::Patch(patch), Some(found)) => self.patch(incoming, offer, &found, patch)?,
             (Assembly::Adopt(file), Some(found)) => {
                 incoming.discard();
                 // The file's name may be no more durable than its bytes.
@@ -44,6 +47,12 @@ impl LedgerBatch<'_, '_> {
                     && found == basis.old
                     && found.is_some_and(|found| found.kind == Kind::File);
                 let obstacle = if loses_nothing { Obstacle::Overwrite } else { obstacle };
+                if let Some(found) = found.filter(|found| found.kind != Kind::Dir && obstacle == Obstacle::Overwrite) {
+                    let shared = if loses_nothing { all_of(found.size) } else { incoming.shared_with_old() };
+                    let Stat { inode, size, meta, .. } = replacement.stat;
+                    let successor = Successor { inode, size, mtime: meta.mtime, shared, keeps_xattrs: false };
+                    self.save(&op.path, &found, Some(successor).filter(|_| found.kind == Kind::File))?;
+                }
                 let carried = self.publisher.replace(incoming, offer, replacement, found, obstacle)?;
                 let Some(stat) = self.publisher.stat_replaced(incoming, carried)? else {
                     return Ok(Applied::Redo);
@@ -62,11 +71,11 @@ impl LedgerBatch<'_, '_> {
     }
 
     /// Lists a file as torn before any reader can see it so, and before a power cut could leave it so.
-    fn announce_torn(&mut self, Offer { lane, op, .. }: &Offer) -> Result<()> {
+    fn announce_torn(&mut self, Offer { op, .. }: &Offer) -> Result<()> {
         let earlier = self.record(&op.path)?.unwrap_or(Record::missing(op.lineage));
         if earlier.trust != Trust::Torn {
             self.ledger.set_pending(&op.path, Some(Record { trust: Trust::Torn, ..earlier }));
-            self.intend(*lane, IntentRecord::tear(&op.path))?;
+            self.intend(IntentRecord::tear(&op.path))?;
             self.ledger.sync_intents().doing("write the ledger for", &op.path).map_err(Error::generalised)?;
         }
         Ok(())
@@ -77,11 +86,18 @@ impl LedgerBatch<'_, '_> {
         &mut self,
         incoming: &FileAttempt,
         offer: &FileOffer,
+        found: &Stat,
         InPlacePatch { file, ranges }: InPlacePatch,
     ) -> Result<Stat> {
-        let Offer { lane, op, .. } = &incoming.offer;
+        let Offer { op, .. } = &incoming.offer;
         let destination = self.publisher.destination;
         let size = incoming.basis().map_or(offer.size, |basis| basis.size);
+        let mut shared = all_of(found.size.min(size));
+        ranges.iter().for_each(|range| shared.remove(range.clone()));
+        let mtime = offer.attributes.meta.mtime;
+        self.save(&op.path, found, Some(Successor { inode: found.inode, size, mtime, shared, keeps_xattrs: false }))?;
+        // Nothing else will have the old bytes, even after a power cut.
+        destination.history.sync(&destination.tree);
         let patch = InPlace {
             path: &op.path,
             file: &file,
@@ -102,7 +118,7 @@ impl LedgerBatch<'_, '_> {
         };
         let patched = redo::patch_in_place(&destination.tree, destination.staging.top()?, &patch, || {
             let now = stat_of(&file).doing("look at", &op.path)?;
-            self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, &now, size))
+            self.intend(IntentRecord::change(&op.path, op.lineage, op.as_of, &now, size))
         });
         patched.map_err(halting)?;
         incoming.discard();
@@ -112,31 +128,35 @@ impl LedgerBatch<'_, '_> {
     /// Takes a file that has the right bytes already.
     fn adopt(
         &mut self,
-        Offer { lane, op, .. }: &Offer,
+        Offer { op, .. }: &Offer,
         file: Arc<File>,
         found: &Stat,
         attributes: &Attributes,
     ) -> Result<Stat> {
-        self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, found.size))?;
+        self.save(&op.path, found, Some(grown(found, found.size, attributes)))?;
+        self.intend(IntentRecord::change(&op.path, op.lineage, op.as_of, found, found.size))?;
         self.publisher.finish_in_place(&op.path, file, attributes)
     }
 
     /// Adds the staged bytes past the file's end, front to back, so that a reader sees a true prefix.
     fn extend(&mut self, incoming: &FileAttempt, found: &Stat, size: u64, attributes: &Attributes) -> Result<Stat> {
-        let Offer { lane, op, .. } = &incoming.offer;
+        let Offer { op, .. } = &incoming.offer;
         let tail = Tail::of(incoming, self.publisher.destination, size)?;
-        self.intend(*lane, IntentRecord::change(&op.path, op.lineage, op.as_of, found, size))?;
+        self.intend(IntentRecord::change(&op.path, op.lineage, op.as_of, found, size))?;
         let file = Arc::new(self.publisher.editor.open_for_append(&op.path, found)?);
         let now = stat_of(&file).doing("look at", &op.path)?;
         if now.inode != found.inode || now.size != found.size {
             let cause = io::Error::new(io::ErrorKind::ResourceBusy, "something else is writing it");
             return Err(Error::new("append to", &op.path, cause));
         }
+        self.save(&op.path, found, Some(grown(found, size, attributes)))?;
         self.notes.extended.push(ExtendedFile { file: file.clone(), old_size: found.size });
         let copied = tail.copy_to(&file, found.size..size);
         // The copy leaves out a hole at the end.
         let grown = copied.and_then(|()| if stat_of(&file)?.size < size { file.set_len(size) } else { Ok(()) });
         if grown.is_err() {
+            // Equalizing would take this node's own time for a later change on the master.
+            let _ = file.set_modified(UNIX_EPOCH + Duration::from_micros(found.meta.mtime.micros()));
             // What did get written is still the master's, to add to or to delete.
             let trust = self.record(&op.path)?.map_or(Trust::Stale, |record| record.doubted().trust);
             self.vouch(op, stat_of(&file).ok(), 0, trust);

@@ -55,6 +55,7 @@ pub(super) fn intend(ledger: &Ledger, lane: Lane, intents: Vec<IntentRecord>, no
 }
 
 pub(super) struct LedgerBatch<'a, 'p> {
+    pub lane: Lane,
     pub ledger: &'a Ledger,
     pub volumes: &'a KnownVolumes,
     pub publisher: &'a mut Publisher<'p>,
@@ -66,8 +67,8 @@ impl<'p> LedgerBatch<'_, 'p> {
         &self.publisher.destination.tree
     }
 
-    pub fn intend(&mut self, lane: Lane, intent: IntentRecord) -> Result<()> {
-        intend(self.ledger, lane, vec![intent], self.notes)
+    pub fn intend(&mut self, intent: IntentRecord) -> Result<()> {
+        intend(self.ledger, self.lane, vec![intent], self.notes)
     }
 
     pub fn set(&mut self, path: &RelPath, record: Option<Record>) {
@@ -143,7 +144,9 @@ impl<'p> LedgerBatch<'_, 'p> {
     }
 
     pub fn drop_spent(&mut self, journal: &RelPath) -> Result<()> {
-        self.publisher.unlink(journal, Kind::File)?;
+        if let Some(found) = self.tree().stat(journal)? {
+            self.save_and_unlink(journal, &found)?;
+        }
         self.set(journal, None);
         Ok(())
     }

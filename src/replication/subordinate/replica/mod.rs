@@ -6,5 +6,6 @@ mod bytes;
 mod ledger_batch;
 mod names;
 mod rules;
+mod steps;
 
 pub use rules::Replica;

@@ -3,14 +3,25 @@
 use std::io;
 
 use super::ledger_batch::LedgerBatch;
+use super::steps::{all_of, grown};
 use crate::files::target::{Obstacle, require_moved};
+use crate::history::Successor;
 use crate::store::{Doing, Error, IntentRecord, LedgerChange, Record, Result, Trust, Walk, companions, content};
-use crate::wire::control::{Action, Lane, Op};
+use crate::wire::control::{Action, Op};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
 impl LedgerBatch<'_, '_> {
     fn dir(&mut self, op: &Op, attributes: &Attributes) -> Result<()> {
         let found = self.look_at(&op.path)?;
+        match found {
+            None => self.note_created(&op.path),
+            // A directory's mtime changes with its entries, and is not worth a step.
+            Some(found) if found.kind == Kind::Dir && found.meta.permissions() != attributes.meta.permissions() => {
+                let successor = Successor { shared: all_of(0), ..grown(&found, 0, attributes) };
+                self.save(&op.path, &found, Some(successor))?;
+            }
+            Some(_) => {}
+        }
         let (_, inherited) = self.publisher.make_dir(&op.path, found, Obstacle::Keep)?;
         let stat = self.publisher.set_dir(&op.path, attributes, &inherited)?;
         self.vouch(op, Some(stat), 0, Trust::Sound);
@@ -20,6 +31,11 @@ impl LedgerBatch<'_, '_> {
     fn symlink(&mut self, op: &Op, meta: &Meta, target: &[u8]) -> Result<()> {
         let found = self.look_at(&op.path)?;
         let obstacle = self.obstacle_for(op, found)?;
+        match found {
+            None => self.note_created(&op.path),
+            Some(found) if obstacle == Obstacle::Overwrite => self.save(&op.path, &found, None)?,
+            Some(_) => {}
+        }
         self.publisher.make_symlink(&op.path, meta, target, found, obstacle)?;
         self.vouch(op, self.tree().stat(&op.path)?, 0, Trust::Sound);
         Ok(())
@@ -43,7 +59,7 @@ impl LedgerBatch<'_, '_> {
 
     fn delete(&mut self, op: &Op) -> Result<()> {
         if let Some(found) = self.own_entry(op)? {
-            self.publisher.unlink(&op.path, found.kind)?;
+            self.save_and_unlink(&op.path, &found)?;
         }
         self.forget(op)
     }
@@ -93,13 +109,15 @@ impl LedgerBatch<'_, '_> {
         if has_arrived || self.is_prefix_of(&op.path, by) {
             return self.delete(op);
         }
-        if !(may_move && self.publisher.editor.rename(&op.path, by, found.kind, false)?) {
+        if may_move && self.tree().stat(by)?.is_none() {
+            self.move_over(&op.path, found.kind, by, 0)?;
+        } else {
             self.publisher.keep(&op.path, &found, "was renamed, but did not arrive under its new name")?;
         }
         self.forget(op)
     }
 
-    fn rename(&mut self, lane: Lane, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
+    fn rename(&mut self, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
         let tree = self.tree();
         let to = &op.path;
         let record = self.record_of(from, op.lineage)?;
@@ -119,10 +137,10 @@ impl LedgerBatch<'_, '_> {
         let as_of = record.as_of.max(op.as_of);
         let is_intact = record.describes(&source);
         if is_intact && !is_dir {
-            self.intend(lane, IntentRecord::place(to, op.lineage, as_of, &source))?;
+            self.intend(IntentRecord::place(to, op.lineage, as_of, &source))?;
         }
         if self.is_respelling(from, to)? {
-            self.publisher.editor.respell(from, to)?;
+            self.moving([from, to], None, |batch| batch.publisher.editor.respell(from, to))?;
         } else if is_dir {
             self.move_dir(from, to)?;
         } else {
@@ -226,7 +244,9 @@ impl LedgerBatch<'_, '_> {
         let found = self.look_at(to)?;
         let obstacle = if kind == Kind::Dir { Obstacle::Keep } else { self.obstacle(to, replaces, found)? };
         let overwrite = self.publisher.make_way(to, found, obstacle)?;
-        require_moved(self.publisher.editor.rename(from, to, kind, overwrite)?, to)
+        self.moving([from, to], found.filter(|_| overwrite), |batch| {
+            require_moved(batch.publisher.editor.rename(from, to, kind, overwrite)?, to)
+        })
     }
 
     /// One rename, unless the replica has a directory there already. Then the two are merged.
@@ -246,11 +266,11 @@ impl LedgerBatch<'_, '_> {
         self.publisher.unlink(from, Kind::Dir).map(drop)
     }
 
-    pub fn apply_to_names(&mut self, lane: Lane, op: &Op) -> Result<()> {
+    pub fn apply_to_names(&mut self, op: &Op) -> Result<()> {
         match &op.action {
             Action::Dir(attributes) => self.dir(op, attributes),
             Action::Symlink { meta, target } => self.symlink(op, meta, target),
-            Action::Rename { from, is_dir, replaces } => self.rename(lane, op, from, *is_dir, *replaces),
+            Action::Rename { from, is_dir, replaces } => self.rename(op, from, *is_dir, *replaces),
             Action::Delete => self.delete(op),
             Action::Forget => self.forget(op),
             Action::Withdraw { was_watched, propagate } => self.withdraw(op, *was_watched, *propagate),

@@ -9,9 +9,10 @@ use parking_lot::{Mutex, RwLockReadGuard};
 
 use super::ledger_batch::{LedgerBatch, LedgerNotes, intend, look_up};
 use crate::files::target::{Applied, Assembly, Destination, FileAttempt, Guard, Publisher, Ready, TreeRules};
+use crate::history::History;
 use crate::store::attributes::Inheritance;
 use crate::store::{Doing, Error, IntentRecord, KnownVolumes, Ledger, Record, Result, Tree, Trust, Unsynced};
-use crate::wire::control::{Action, FileOffer, Lane, Op};
+use crate::wire::control::{Action, FileOffer, Lane, Offer, Op};
 use crate::wire::{RelPath, Stat, Violation};
 
 /// More paths may be failing than are listed.
@@ -21,6 +22,8 @@ const MOST_LISTED_FAILURES: usize = 1000;
 pub struct Replica {
     pub ledger: Arc<Ledger>,
     pub volumes: KnownVolumes,
+    pub history: Arc<History>,
+    tree: Tree,
     /// Nothing is published after a sync has failed.
     has_sync_failed: AtomicBool,
     /// The paths whose latest operation failed, with the cause.
@@ -28,8 +31,8 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn new(ledger: Arc<Ledger>, volumes: KnownVolumes) -> Self {
-        Self { ledger, volumes, has_sync_failed: false.into(), failing: Mutex::default() }
+    pub fn new(ledger: Arc<Ledger>, volumes: KnownVolumes, history: Arc<History>, tree: Tree) -> Self {
+        Self { ledger, volumes, history, tree, has_sync_failed: false.into(), failing: Mutex::default() }
     }
 
     pub fn failing(&self) -> Vec<(RelPath, String)> {
@@ -50,8 +53,13 @@ impl Replica {
         }
     }
 
-    fn batch<'a, 'p>(&'a self, publisher: &'a mut Publisher<'p>, notes: &'a mut LedgerNotes) -> LedgerBatch<'a, 'p> {
-        LedgerBatch { ledger: &self.ledger, volumes: &self.volumes, publisher, notes }
+    fn batch<'a, 'p>(
+        &'a self,
+        lane: Lane,
+        publisher: &'a mut Publisher<'p>,
+        notes: &'a mut LedgerNotes,
+    ) -> LedgerBatch<'a, 'p> {
+        LedgerBatch { lane, ledger: &self.ledger, volumes: &self.volumes, publisher, notes }
     }
 }
 
@@ -77,6 +85,10 @@ impl Guard for Replica {
             record.lineage == op.lineage && record.describes(found) && label.is_none_or(|label| label == record.version)
         };
         Ok(op.may_replace && look_up(&self.ledger, &op.path)?.is_some_and(is_ours))
+    }
+
+    fn will_stage(&self, tree: &Tree, bytes: u64) {
+        self.history.make_room(tree, bytes);
     }
 
     fn extends_in_place(&self) -> bool {
@@ -142,6 +154,10 @@ impl TreeRules for Replica {
             return Ok(None);
         }
         intend(&self.ledger, lane, batch.iter().filter_map(new_name).collect(), notes)?;
+        // A file is looked for only after all earlier operations on its path, so these steps may come first.
+        let is_new = |ready: &&Ready<'_>| ready.incoming.basis().is_some_and(|basis| basis.old.is_none());
+        let created: Vec<_> = batch.iter().filter(is_new).map(|ready| &ready.incoming.offer.op.path).collect();
+        self.history.note_created(&self.tree, &created);
         Ok(Some(OpenBatch { ledger: &self.ledger, _publishing }))
     }
 
@@ -152,14 +168,14 @@ impl TreeRules for Replica {
         incoming: &FileAttempt,
         assembly: Option<Assembly>,
     ) -> Result<Applied> {
-        let mut batch = self.batch(publisher, notes);
+        let mut batch = self.batch(incoming.offer.lane, publisher, notes);
         match (&incoming.offer.op.action, assembly) {
             (Action::File(offer), Some(assembly)) => batch.file(incoming, offer, assembly),
             (Action::File(_), None) => Ok(Applied::Redo),
             (Action::Append { attributes, from, size, guard, .. }, _) => {
                 batch.append(incoming, attributes, *from..*size, *guard)
             }
-            _ => batch.apply_to_names(incoming.offer.lane, &incoming.offer.op).map(|()| Applied::Done),
+            _ => batch.apply_to_names(&incoming.offer.op).map(|()| Applied::Done),
         }
     }
 
@@ -167,12 +183,12 @@ impl TreeRules for Replica {
         &self,
         publisher: &mut Publisher<'_>,
         notes: &mut LedgerNotes,
-        op: &Op,
+        Offer { lane, op, .. }: &Offer,
         fault: Option<&Error>,
     ) -> Result<()> {
         self.note_outcome(op, fault);
         if fault.is_some() {
-            self.batch(publisher, notes).note_failure(op)?;
+            self.batch(*lane, publisher, notes).note_failure(op)?;
         }
         notes.position = notes.position.max(op.position);
         notes.last_settled_intent = notes.last_intent;
@@ -197,6 +213,7 @@ impl TreeRules for Replica {
             self.volumes.observe(&host)?;
         }
         destination.staging.tidy();
+        self.history.sync(&destination.tree);
         if let Err(error) = files.sync() {
             let _at_rest = self.ledger.publishing.write();
             self.has_sync_failed.store(true, Relaxed);
