@@ -28,7 +28,8 @@ fn each_version(tree: &Tree, top: &RelPath, mut show: impl FnMut(ListedVersion) 
 }
 
 pub(super) fn run(home: &Home, HistoryArguments { path, json }: HistoryArguments) -> Result<()> {
-    let tree = open_data_dir(home, &home.config()?)?;
+    let config = home.config()?;
+    let tree = open_data_dir(home, &config)?;
     let top = under_data_dir(tree.location(), path.as_slice())?.pop().unwrap_or_default();
     let since = history_start(&tree).context("cannot read the history; run this as ptsd's user, or as root")?;
     let since = since.map(|start| start.to_string());
@@ -41,6 +42,9 @@ pub(super) fn run(home: &Home, HistoryArguments { path, json }: HistoryArguments
         return say("]}");
     }
     match since {
+        _ if config.is_master() => {
+            say("this node is the master, and keeps no history of its own changes; ask a subordinate")?
+        }
         Some(since) => say(format_args!("any moment since {since} can be restored"))?,
         None => say("this node has no history; only a subordinate keeps one, unless its KEEP_VERSIONS is none")?,
     }

@@ -102,7 +102,7 @@ pub(super) async fn run(home: &Home, arguments: RestoreArguments) -> Result<()> 
     let credentials = Credentials { home, key_file: key.as_deref(), ssh: Ssh::default() };
     let address = interruption.or(find_node(&credentials, from.as_deref())).await?;
     let source = path.into_os_string().into_vec();
-    let subject = format!("{} on {address}", printable(&source));
+    let subject = printable(&source);
     let job = Job {
         sources: vec![source],
         destination: destination.into_os_string().into_vec(),
@@ -114,7 +114,9 @@ pub(super) async fn run(home: &Home, arguments: RestoreArguments) -> Result<()> 
         restore: Some(at.unwrap_or(Moment::Now)),
         overwrites: overwrite,
     };
-    let reporter = RefCell::new(CopyReporter::start(ReportStyle::Lines, job.purpose)?);
+    // A database would log a closing line for each segment.
+    let style = if job.shows_progress { ReportStyle::Lines } else { ReportStyle::OnlyTroubles };
+    let reporter = RefCell::new(CopyReporter::start(style, job.purpose)?);
     let show = |note| reporter.borrow_mut().show(note);
     let outcome =
         copy::run(&job, Remote::Daemon(address), &credentials, &show, &|text| warn("pts", text), interruption.wait())

@@ -41,8 +41,8 @@ pub struct Job {
 
 /// The answer to a restore of a path that does not exist.
 #[derive(Debug, thiserror::Error)]
-#[error("it does not exist")]
-pub struct Absent;
+#[error("it does not exist on {0}")]
+pub struct Absent(String);
 
 /// The other end of a copy.
 pub struct Peer {
@@ -238,12 +238,17 @@ impl CopyClient<'_> {
          called = self.call(&request) => called?,
          () = &mut stop => bail!("interrupted"),
         };
-        let (link, Some(Pulled { single_file })) = called else { bail!(Absent) };
+        let (link, Some(Pulled { single_file })) = called else { bail!(Absent(self.peer.name.clone())) };
         let spot = Space::Anywhere.land(destination, single_file, false)?;
         // A restore of a directory fills the destination with what is in it.
         let asked_for = spot.asked_for(sources).filter(|_| single_file || restore.is_none());
-        let directory =
-            Directory { has_the_user: true, overwrites: *overwrites, asked_for, ..Directory::new(*trust_mtime, cache) };
+        let directory = Directory {
+            has_the_user: true,
+            overwrites: *overwrites,
+            keeps_owners: restore.is_some(),
+            asked_for,
+            ..Directory::new(*trust_mtime, cache)
+        };
         if dry_run {
             return tokio::select! {
              done = dry_run::judge(link, spot, directory, self.user) => done,

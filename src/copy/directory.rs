@@ -12,7 +12,7 @@ use crate::files::target::{Destination, Ready};
 use crate::store::carry::Carried;
 use crate::store::{Doing, Error, FileSystem, Ledger, Result, Tree, Unsynced, Walk, outlast_lease};
 use crate::wire::control::{Action, FileOffer, Lane, Op};
-use crate::wire::{Attributes, Kind, RelPath, Stat, Violation};
+use crate::wire::{Attributes, Kind, Meta, RelPath, Stat, Violation};
 
 pub(super) struct Directory {
     /// The ledger of the replica that this directory is in, if it is in one.
@@ -20,6 +20,8 @@ pub(super) struct Directory {
     pub trust_mtime: bool,
     /// If not, whatever was there before stays exactly as it is.
     pub overwrites: bool,
+    /// What is replaced keeps its owner and group. A replica's files belong to its daemon, and not to their writer.
+    pub keeps_owners: bool,
     /// In a pull, the paths that were asked for. The other host may write nothing beside them.
     pub asked_for: Option<HashSet<RelPath>>,
     /// The command was given on this host.
@@ -43,6 +45,7 @@ impl Directory {
             protected: None,
             trust_mtime,
             overwrites: true,
+            keeps_owners: false,
             asked_for: None,
             has_the_user: false,
             cache,
@@ -67,6 +70,12 @@ impl Directory {
         self.unless_kept(if op.may_replace && self.overwrites { Obstacle::Overwrite } else { Obstacle::Refuse })
     }
 
+    /// `None` if the offered attributes stand as they are.
+    fn with_kept_owner(&self, offered: &Attributes, found: Option<Stat>) -> Option<Attributes> {
+        let Meta { uid, gid, .. } = found.filter(|_| self.keeps_owners)?.meta;
+        Some(Attributes { meta: Meta { uid, gid, ..offered.meta }, ..offered.clone() })
+    }
+
     fn file(
         &self,
         publisher: &mut Publisher<'_>,
@@ -79,6 +88,9 @@ impl Directory {
         let Some(basis) = incoming.basis() else { return Ok(Applied::Redo) };
         publisher.check_spelling_above(&op.path)?;
         let found = if basis.old.is_some() { look_at(publisher, &op.path)? } else { None };
+        let reowned =
+            self.with_kept_owner(&offer.attributes, found).map(|attributes| FileOffer { attributes, ..offer.clone() });
+        let offer = reowned.as_ref().unwrap_or(offer);
         let may_remember = self.matches.is_some() && offer.is_memorable;
         let mut remember = |stat: Stat| matched.push(Matched::new(&op.path, offer.version, &stat));
         let applied = match assembly {
@@ -103,6 +115,13 @@ impl Directory {
             Assembly::Replace(replacement) => {
                 let loses_nothing = replacement.old_is_prefix && found == basis.old;
                 let obstacle = if loses_nothing { Obstacle::Overwrite } else { self.obstacle_for(op) };
+                if reowned.is_some() {
+                    publisher.finish_in_place(
+                        &op.path,
+                        incoming.stage(publisher.destination)?.file.clone(),
+                        &offer.attributes,
+                    )?;
+                }
                 let carried = publisher.replace(incoming, offer, replacement, found, obstacle)?;
                 if may_remember && carried == Carried::Renamed && incoming.is_staged_on(FileSystem::has_faithful_ctime)
                 {
@@ -148,7 +167,9 @@ impl Directory {
             let is_empty = || Walk::everything(&publisher.destination.tree, path.clone()).next().is_none();
             inherited = inherited.keeping_setup_of(&dir, is_empty).doing("look at", path)?;
         }
-        publisher.set_dir(path, attributes, &inherited).map(drop)
+        publisher
+            .set_dir(path, self.with_kept_owner(attributes, found).as_ref().unwrap_or(attributes), &inherited)
+            .map(drop)
     }
 }
 

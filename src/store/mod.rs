@@ -37,7 +37,7 @@ pub use dir::{Dir, stat_of};
 pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use known_volumes::{KnownVolumes, Refilled};
-pub use ledger::{IntentRecord, Ledger, LedgerChange, Record, Trust};
+pub use ledger::{IntentRecord, Ledger, LedgerChange, PRESUMED_VERSION, Record, Trust};
 pub use patch::patch;
 pub use spelling::{Clash, Spelling};
 pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};

@@ -83,6 +83,7 @@ pub async fn promote(candidate: &impl Candidate, is_forced: bool) -> Result<()> 
         Err(error) => bail!("{error:#}; {CURE}"),
         Ok(()) => Ok(()),
     };
+    candidate.tell("asking the other nodes".into());
     let survey = survey(candidate).await?;
     let master = reigning_master(&survey);
     if let Some(master) = master {

@@ -54,7 +54,7 @@ fn each_mistake_on_the_master_can_be_undone() {
     for name in names {
         assert!(restored(&pair.replica, name, first(name)["until"].as_str().unwrap()) == contents(name), "{name}");
     }
-    pair.master.shell(&format!("pts restore . back --at {before} --from west")).expect(0, &["5 file(s) sent"]);
+    pair.master.shell(&format!("pts restore . back --at {before} --from west")).expect(0, &[]);
     trees::assert_same_files(&pair.master.scratch().join("before"), &pair.master.scratch().join("back"));
     pair.replica.shell(&format!("pts restore x out2 --at {before}")).expect_one_line(1, &["does not exist"]);
 }
@@ -245,6 +245,32 @@ fn a_restore_overwrites_only_when_told() {
     node.shell("pts restore dir/other out").expect(200, &["--overwrite"]);
     node.shell("pts restore $PTS_HOME/data/dir out --overwrite").expect(0, &[]);
     trees::assert_same(&node.path("dir"), &node.scratch().join("out"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restore_into_the_masters_tree_keeps_owners_and_replicates_no_staging() {
+    let mut pair = Pair::new("auto", "");
+    pair.replica.become_ordinary_user();
+    pair.start();
+    let master = &pair.master;
+    master.write("logs/equal", "equal");
+    master.write("logs/cut", data::noise(1, 3 * MIB));
+    master.shell("chown -R 64001:64001 home/data/logs").expect(0, &[]);
+    let before = moment(&pair);
+    master
+        .shell(&format!(
+            ": >home/data/logs/cut; pts wait; pts restore logs home/data/logs --at {before} --from west --overwrite"
+        ))
+        .expect(0, &[]);
+    for name in ["logs", "logs/equal", "logs/cut"] {
+        let found = master.path(name).metadata().unwrap();
+        assert_eq!((found.uid(), found.gid()), (64001, 64001), "{name}");
+    }
+    master.write("logs/.nzptstmp-0/partial", "x");
+    master.wait();
+    assert!(pair.replica.read("logs/cut").unwrap() == data::noise(1, 3 * MIB));
+    assert_eq!(fs::read_dir(pair.replica.path("logs")).unwrap().count(), 2);
 }
 
 #[test]

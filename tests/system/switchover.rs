@@ -140,6 +140,24 @@ fn a_planned_switchover_and_its_fail_back_lose_nothing() {
 }
 
 #[test]
+fn a_large_file_that_looks_equal_is_still_compared_with_the_new_masters() {
+    let mut trio = Trio::running("");
+    let [sound, rotten] = [1, 2].map(|seed| data::noise(seed, 3 * MIB));
+    trio.east.put("sound", &sound);
+    trio.east.put("rotten", &rotten);
+    trio.east.wait();
+    trio.east.kill();
+    data::flip_quietly(&trio.west.path("rotten"), MIB);
+    trio.west.pts(&["promote"]).expect(0, &[]);
+    trio.west.wait();
+    trees::assert_same(&trio.west.data, &trio.north.data);
+    assert!(trio.north.kept() == [rotten], "either side may be the true one");
+    trio.west.write("sound", "rewritten");
+    trio.west.wait();
+    assert_eq!(trio.north.kept().len(), 1);
+}
+
+#[test]
 fn of_two_rivals_one_is_acknowledged() {
     let mut trio = Trio::running("");
     trio.east.kill();

@@ -20,6 +20,7 @@ const BAR_TEMPLATE: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes},
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReportStyle {
     Lines,
+    OnlyTroubles,
     Json,
 }
 
@@ -96,7 +97,7 @@ impl CopyReporter {
                 self.report.errors.push(Failure { path: ".".into(), cause: one_line(&format!("{error:#}")) });
             }
             say_json(&self.report)?;
-        } else if outcome.is_ok() {
+        } else if outcome.is_ok() && self.style == ReportStyle::Lines {
             say(self.closing_line())?;
         }
         outcome?;

@@ -14,6 +14,7 @@ use super::shared::Master;
 use crate::engine::source::AskError;
 use crate::replication::requests::{ClearDoubts, Doubt, ListDoubts, PAGE_ENTRIES};
 use crate::store::writers;
+use crate::telemetry::PathFigures;
 use crate::wire::control::Lane;
 use crate::wire::{RelPath, Stat};
 
@@ -159,7 +160,11 @@ impl Settler<'_> {
             }
         }
         if !cleared.is_empty() {
-            self.session.source.ask(&ClearDoubts(cleared)).wait()?;
+            let clearing = self.session.source.ask(&ClearDoubts(cleared));
+            // A doubt that stays only costs another comparison, which is not worth a long round trip of `pts wait`.
+            if !self.peer.totals.path.lock().as_ref().is_some_and(PathFigures::is_long) {
+                clearing.wait()?;
+            }
         }
         Ok(differing)
     }

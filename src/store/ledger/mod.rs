@@ -17,7 +17,7 @@ use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, Wr
 
 use intents::IntentLog;
 pub use intents::IntentRecord;
-pub use record::{Record, Trust};
+pub use record::{PRESUMED_VERSION, Record, Trust};
 
 use super::database::{self, NUMBERS, number, page};
 use super::redo;
@@ -249,7 +249,9 @@ impl Ledger {
     pub fn resume(&self, run: u64, valid_through: u64, era: Era) -> Result<()> {
         self.pending.lock().clear();
         let (last_run, _) = self.position()?;
-        let is_same_era = self.standing()?.era == era;
+        let last_era = self.standing()?.era;
+        let is_same_era = last_era == era;
+        let is_successor = (1..era.term).contains(&last_era.term);
         if last_run == run && is_same_era {
             return Ok(());
         }
@@ -264,7 +266,7 @@ impl Ledger {
                 numbers.insert(name, number(numbers, name)?.min(valid_through))?;
             }
             tables.visit_under(&RelPath::ROOT, |tables, path, record| match valid_through {
-                0 => tables.set(path, None),
+                0 => tables.set(path, record.inherited().filter(|_| is_successor).as_ref()),
                 _ if record.as_of.max(record.lineage) > valid_through => tables.set(path, Some(&Record::missing(0))),
                 _ => Ok(()),
             })

@@ -1,6 +1,6 @@
 //! What the ledger knows of one file. Touches nothing.
 
-use crate::wire::{Kind, Stat};
+use crate::wire::{CHUNK_BYTES, Kind, Stat};
 
 /// How far a subordinate can vouch for a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,26 @@ pub struct Record {
     pub trust: Trust,
 }
 
+/// The version of a file that a new master has offered, and that was taken for equal by its size and mtime alone.
+pub const PRESUMED_VERSION: u64 = u64::MAX;
+
 impl Record {
+    /// What stays of the record when another master takes over. A smaller file is as quickly compared.
+    pub(super) fn inherited(self) -> Option<Self> {
+        let is_worth_it = self.trust.is_current() && self.stat.is_some_and(|stat| stat.size > CHUNK_BYTES);
+        is_worth_it.then_some(Self { lineage: 0, as_of: 0, version: 0, trust: Trust::Sound, ..self })
+    }
+
+    /// Whether the file came from an earlier master, and the present one has not offered it yet.
+    pub fn is_inherited(&self) -> bool {
+        self.lineage == 0 && self.trust.is_current()
+    }
+
+    /// Whether the file has yet to be compared with the new master's. Until then either may be the true one.
+    pub fn is_presumed(&self) -> bool {
+        self.version == PRESUMED_VERSION && self.trust != Trust::Sound
+    }
+
     /// The record of a file that should be here, but that we did not write.
     pub fn missing(lineage: u64) -> Self {
         Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale }

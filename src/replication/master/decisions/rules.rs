@@ -21,12 +21,19 @@ impl From<&Config> for Rules {
     }
 }
 
+/// A copy or a restore into a directory under `DATA_DIR` stages its files there, in `.nzptstmp-UID`.
+fn is_guests_staging(name: &[u8]) -> bool {
+    name.strip_prefix(b".nzptstmp-").is_some_and(|user| user.iter().all(u8::is_ascii_digit))
+}
+
 impl Rules {
     pub fn lane_for(&self, path: &RelPath, kind: Kind) -> Lane {
         if kind != Kind::Dir && self.priority.matches(path.as_path(), false) { Lane::Urgent } else { Lane::Ordered }
     }
 
     pub fn excludes(&self, path: &RelPath, kind: Kind) -> bool {
-        path.is_reserved() || self.exclude.matches(path.as_path(), kind == Kind::Dir)
+        path.is_reserved()
+            || path.names().any(is_guests_staging)
+            || self.exclude.matches(path.as_path(), kind == Kind::Dir)
     }
 }

@@ -11,7 +11,7 @@ use super::steps::{all_of, grown};
 use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle, Tail};
 use crate::history::Successor;
 use crate::store::redo::{self, InPlace};
-use crate::store::{Doing, Error, IntentRecord, Record, Result, Trust, content, stat_of};
+use crate::store::{Doing, Error, IntentRecord, PRESUMED_VERSION, Record, Result, Trust, content, stat_of};
 use crate::wire::control::{FileOffer, Offer};
 use crate::wire::{Attributes, Hash, Kind, Stat};
 
@@ -28,6 +28,9 @@ impl LedgerBatch<'_, '_> {
         if offer.is_torn() {
             self.announce_torn(&incoming.offer)?;
         }
+        let is_presumed = matches!(assembly, Assembly::Adopt(_))
+            && found.is_some_and(|found| found.meta.mtime == offer.attributes.meta.mtime)
+            && self.record(&op.path)?.is_some_and(|record| record.is_inherited());
         let stat = match (assembly, found) {
             (Assembly::Patch(patch), Some(found)) => self.patch(incoming, offer, &found, patch)?,
             (Assembly::Adopt(file), Some(found)) => {
@@ -63,10 +66,11 @@ impl LedgerBatch<'_, '_> {
         };
         let trust = match offer.version {
             _ if offer.is_torn() => Trust::Torn,
+            _ if is_presumed => Trust::Unchecked,
             0 => Trust::Unchecked,
             _ => Trust::Sound,
         };
-        self.vouch(op, Some(stat), offer.label(), trust);
+        self.vouch(op, Some(stat), if is_presumed { PRESUMED_VERSION } else { offer.label() }, trust);
         self.drop_stale_journals(op).map(|()| Applied::Done)
     }
 

@@ -129,8 +129,9 @@ impl<'p> LedgerBatch<'_, 'p> {
     /// What becomes of the entry at `path` when something of `lineage` takes its place.
     pub fn obstacle(&self, path: &RelPath, lineage: u64, found: Option<Stat>) -> Result<Obstacle> {
         let Some(found) = found.filter(|found| found.kind != Kind::Dir) else { return Ok(Obstacle::Keep) };
-        let is_expendable = self.untouched_record(path, lineage, &found)?.is_some()
-            || (self.is_spent(path, &found)? && companions::may_be_journal(self.tree(), path));
+        let is_expendable =
+            self.untouched_record(path, lineage, &found)?.is_some_and(|record| lineage != 0 && !record.is_presumed())
+                || (self.is_spent(path, &found)? && companions::may_be_journal(self.tree(), path));
         Ok(if is_expendable { Obstacle::Overwrite } else { Obstacle::Keep })
     }
 

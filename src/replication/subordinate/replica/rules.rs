@@ -69,20 +69,25 @@ impl Guard for Replica {
     }
 
     fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool> {
-        // An offer without the right to replace is a repair, which takes nothing on trust.
-        if offer.version == 0 || !op.may_replace {
-            return Ok(false);
+        let record = if offer.version == 0 { None } else { look_up(&self.ledger, &op.path)? };
+        let Some(record) = record.filter(|record| record.describes(found)) else { return Ok(false) };
+        // Hashing everything first would hold up a new master's archiving for hours. The file stays a doubt.
+        if record.is_inherited() && op.position != 0 {
+            return Ok(found.meta.mtime == offer.attributes.meta.mtime);
         }
-        let Some(record) = look_up(&self.ledger, &op.path)? else { return Ok(false) };
-        Ok(record.lineage == op.lineage
-            && record.describes(found)
+        // An offer without the right to replace is a repair, which takes nothing on trust.
+        Ok(op.may_replace
+            && record.lineage == op.lineage
             && record.version == offer.version
             && record.trust == Trust::Sound)
     }
 
     fn may_change(&self, op: &Op, found: &Stat, label: Option<u64>) -> Result<bool> {
         let is_ours = |record: Record| {
-            record.lineage == op.lineage && record.describes(found) && label.is_none_or(|label| label == record.version)
+            record.lineage == op.lineage
+                && record.describes(found)
+                && !record.is_presumed()
+                && label.is_none_or(|label| label == record.version)
         };
         Ok(op.may_replace && look_up(&self.ledger, &op.path)?.is_some_and(is_ours))
     }
