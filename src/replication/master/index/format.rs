@@ -266,7 +266,7 @@ mod tests {
         for _ in 0..2 {
             let index = Index::open(&dir.path().join("east/state/index.redb")).unwrap();
             let snapshot = index.read().unwrap();
-            assert_eq!(index.valid_through(run).unwrap(), snapshot.counters().last);
+            assert_eq!(index.valid_through(run).ok(), snapshot.counters().heads.into_iter().max());
             let nodes = snapshot.nodes_under(&RelPath::ROOT, None, 100).unwrap();
             let names: Vec<_> = nodes.iter().map(|node| format!("{} {}", node.path, node.data_bytes())).collect();
             assert_eq!(names, ["beat 5", "dir 0", "dir/link 0", "dir/log 6", "large 41943040", "new-name 8"]);
