@@ -18,7 +18,7 @@ use super::period::{Period, history_dir};
 use super::saving::{Displaced, SavePlace};
 use super::step::{Change, HEADER_BYTES, Header, Mover, Step, Version};
 use crate::io::sys;
-use crate::store::{Tree, stored};
+use crate::store::{Mount, Tree, stored};
 use crate::wire::{RelPath, Timestamp};
 
 /// A period ends after this share of `KEEP_VERSIONS`, or once it holds this share of the disk.
@@ -361,8 +361,13 @@ impl History {
         }
     }
 
-    /// Call before so many bytes are written to the replica.
-    pub fn make_room(&self, tree: &Tree, needed_bytes: u64) {
+    /// Call before so many bytes are written at `path`.
+    pub fn make_room(&self, tree: &Tree, path: &RelPath, needed_bytes: u64) {
+        // Giving way would free nothing on another volume.
+        let mount = tree.nearest_dir_above(path).ok().and_then(|(_, dir)| Mount::of(dir).ok());
+        if mount != Mount::of(tree.root()).ok() {
+            return;
+        }
         // Whoever needs the room reports its lack.
         let _ = self.state.lock().give_way(tree, needed_bytes);
     }

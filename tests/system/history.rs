@@ -216,12 +216,17 @@ fn a_version_that_does_not_fit_costs_no_other() {
     let disk = Disk::new(32);
     let mut pair = Pair::new("auto", "PROPAGATE_DELETES=on");
     pair.replica.move_data_to(&disk.path());
-    let _volume = Mounted::tmpfs("size=100m", &pair.replica.path("volume"));
+    let _volume = Mounted::tmpfs("size=200m", &pair.replica.path("volume"));
     pair.start();
     pair.master.write("small", "first");
-    pair.master.write("volume/large", data::noise(1, 60 * MIB));
+    pair.master.write("volume/first", "x");
+    pair.master.wait();
+    pair.master.put("volume/large", data::noise(1, 60 * MIB));
     let before = moment(&pair);
     pair.master.write("small", "other");
+    // This file would fit on the history's disk only if the history gave way, but it lands on the other.
+    let free_bytes = pair.replica.status()["free_bytes"].as_u64().unwrap() as usize;
+    pair.master.put("volume/elsewhere", data::noise(2, free_bytes - MIB / 4));
     pair.master.remove("volume/large");
     pair.master.wait();
     assert!(pair.replica.stderr().contains("cannot keep the old version of volume/large"));

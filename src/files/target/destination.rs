@@ -50,7 +50,7 @@ pub trait Guard: Send + Sync {
     }
 
     /// Hears that a large file is about to be staged.
-    fn will_stage(&self, _tree: &Tree, _bytes: u64) {}
+    fn will_stage(&self, _tree: &Tree, _path: &RelPath, _bytes: u64) {}
 
     /// Whether a file that has only grown gets its new tail in place, so that its readers keep following it.
     fn extends_in_place(&self) -> bool {

@@ -165,7 +165,7 @@ fn stage_partial(
     let path = &incoming.offer.op.path;
     if !offer.sparse {
         // A patch stages little, and the history gives way to the rest as it is written.
-        destination.guard.will_stage(&destination.tree, size.saturating_sub(old_size));
+        destination.guard.will_stage(&destination.tree, path, size.saturating_sub(old_size));
     }
     let partial = destination.staging.stage(path, |area| area.partial(path, size))?;
     let mut from = 0;

@@ -120,7 +120,7 @@ impl Answers {
     fn check_ready(&self, path: &RelPath, needed_bytes: u64) -> Result<()> {
         ensure!(!path.is_reserved(), "that cannot be asked");
         let (above, dir) = self.destination.tree.nearest_dir_above(path)?;
-        self.destination.history.make_room(&self.destination.tree, needed_bytes);
+        self.destination.history.make_room(&self.destination.tree, path, needed_bytes);
         let space = rustix::fs::fstatvfs(&dir)?;
         let free_blocks = if rustix::process::geteuid().is_root() { space.f_bfree } else { space.f_bavail };
         ensure!(free_blocks.saturating_mul(space.f_frsize) >= needed_bytes, "the disk is still full");

@@ -92,8 +92,8 @@ impl Guard for Replica {
         Ok(op.may_replace && look_up(&self.ledger, &op.path)?.is_some_and(is_ours))
     }
 
-    fn will_stage(&self, tree: &Tree, bytes: u64) {
-        self.history.make_room(tree, bytes);
+    fn will_stage(&self, tree: &Tree, path: &RelPath, bytes: u64) {
+        self.history.make_room(tree, path, bytes);
     }
 
     fn extends_in_place(&self) -> bool {
