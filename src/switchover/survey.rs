@@ -80,7 +80,8 @@ pub async fn survey(members: &impl Members) -> Result<Survey> {
             answers.insert(address, report);
         }
     }
-    let (mut reached, mut unreached) = (Vec::new(), Vec::new());
+    let mut reached = Vec::new();
+    let mut unreached = Vec::new();
     let mut ids = HashSet::new();
     for (address, answer) in set.members().filter_map(|address| answers.remove_entry(address)) {
         match answer {

@@ -60,7 +60,8 @@ fn positions_compare_with_the_master_gone() {
     let metrics = format!("{}:22500", trio.north.ip);
     trio.north.set(&format!("METRICS_LISTEN={metrics}"));
     trio.north.start();
-    let (ahead, behind) = (position(&trio.west), position(&trio.north));
+    let ahead = position(&trio.west);
+    let behind = position(&trio.north);
     assert!(ahead.0 == 1 && behind.0 == 1 && ahead.1 > behind.1 && ahead.2 > behind.2, "{ahead:?} {behind:?}");
     trio.north.pts(&["status"]).expect(0, &[&format!("term 1, position {}; last change {}", behind.1, behind.2)]);
     let page = trio.north.shell(&format!(

@@ -246,7 +246,8 @@ impl PeerServer {
         if pull.restore.is_some() && daemon.subordinate.has_followed() {
             // The files on a disk that is not mounted must not be taken for absent.
             open_volumes(&daemon.home, &daemon.data_dir())?;
-            let (history, ledger) = (daemon.subordinate.history.clone(), daemon.subordinate.ledger().await?);
+            let history = daemon.subordinate.history.clone();
+            let ledger = daemon.subordinate.ledger().await?;
             host.records = Some(ReplicaRecords { history, ledger, is_master: daemon.is_master() });
         }
         host.serve_pull(caller, pull, responder).await

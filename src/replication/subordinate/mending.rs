@@ -34,7 +34,8 @@ impl Subordinate {
             let (destination, replica) = self.open_destination(data_dir, String::new()).await?;
             return Ok((destination.tree.clone(), replica.ledger.clone()));
         }
-        let (home, data_dir) = (self.home.clone(), data_dir.to_owned());
+        let home = self.home.clone();
+        let data_dir = data_dir.to_owned();
         let tree = blocking(move || open_volumes(&home, &data_dir).and_then(|_| Ok(Tree::open(&data_dir)?))).await?;
         Ok((tree, self.ledger().await?))
     }

@@ -265,8 +265,10 @@ impl Subordinate {
     async fn open_destination(&self, data_dir: &Path, peer: String) -> Result<(Arc<Destination>, Arc<Replica>)> {
         let ledger = self.ledger().await?;
         let opening = {
-            let (home, data_dir) = (self.home.clone(), data_dir.to_owned());
-            let (ledger, history) = (ledger.clone(), self.history.clone());
+            let home = self.home.clone();
+            let data_dir = data_dir.to_owned();
+            let ledger = ledger.clone();
+            let history = self.history.clone();
             blocking(move || open_replica(&home, &data_dir, ledger, history))
         };
         let OpenReplica { tree, staging, replica } = match opening.await {

@@ -136,7 +136,9 @@ impl Master {
                     for peer in peers {
                         if !ballots.iter().any(|ballot| Arc::ptr_eq(&peer, &ballot.peer)) {
                             ballots.push(Ballot { peer: peer.clone(), outcome: None });
-                            let (master, awaited, tell) = (self.clone(), awaited.clone(), tell.clone());
+                            let master = self.clone();
+                            let awaited = awaited.clone();
+                            let tell = tell.clone();
                             // The thread is not joined, because its subordinate may hang while the others are enough.
                             let wait = move || tell.send((master.wait_on(&peer, &awaited), peer)).is_ok();
                             std::thread::Builder::new().name("pts-command".into()).spawn(wait)?;

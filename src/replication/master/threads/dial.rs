@@ -155,7 +155,8 @@ async fn keep_informed(
 ) -> Infallible {
     let mut told_lag = Duration::ZERO;
     loop {
-        let (master, lagging) = (master.clone(), peer.clone());
+        let master = master.clone();
+        let lagging = peer.clone();
         if let Ok(lag) = blocking(move || master.lag_of(&lagging)).await
             && std::mem::replace(&mut told_lag, lag) != lag
         {
