@@ -1,5 +1,6 @@
 """The CPU time of each thread of a process, from /proc."""
 
+import os
 import re
 import threading
 from collections import Counter
@@ -28,7 +29,16 @@ def parse(listings: str) -> ThreadSeconds:
 
 def sampled(command: str) -> str:
     """A script that runs a command, and lists its threads again and again until it ends."""
-    return f"{command} >/dev/null & while [ -d /proc/$! ]; do {listing('$!')}; sleep {SAMPLE_SECONDS}; done; wait $!"
+    look = f"{listing('$!')}; grep -sH '' /proc/$!/stat || true"
+    return f"{command} >/dev/null & while [ -d /proc/$! ]; do {look}; sleep {SAMPLE_SECONDS}; done; wait $!"
+
+
+def parse_sampled(output: str) -> ThreadSeconds:
+    """Most threads of `io::parallel` end between two samples, so only the process's own total has their time."""
+    used = parse(output)
+    ticks = re.findall(r"/proc/\d+/stat:.*\) (.*)", output)[-1].split()[11:13]
+    total = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return {**used, ENDED: round(max(0, total - sum(used.values())), 2)}
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def with_daemon(name: str, params: str, pulls: bool = False, counts_threads: boo
             def go_and_count() -> Outcome:
                 daemon_threads: threads.ThreadSeconds = {}
                 with threads.accounting(daemon, daemon_threads, samples=True):
-                    client_threads = threads.parse(client.run(threads.sampled(command)))
+                    client_threads = threads.parse_sampled(client.run(threads.sampled(command)))
                 return Outcome(thread_seconds={"client": client_threads, "daemon": daemon_threads})
 
             yield Lap(go_and_count if counts_threads else lambda: timed_copy(client, command), folder / source.name)

@@ -1,7 +1,7 @@
 //! Spreads work that blocks over the cores, and gives its results in order. Touches the scheduler.
 //!
-//! The threads last for one call, and the process has at most one for each core. A call that finds them taken does its
-//! work itself. With a queue in front of a fixed pool, one session's stalled disk would hold up every other session.
+//! The threads last for one call, which has at most one for each core. A call that finds the process's threads taken does
+//! its work itself. With a queue in front of a fixed pool, one session's stalled disk would hold up every other session.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -16,6 +16,9 @@ const ITEMS_AHEAD_PER_THREAD: usize = 4;
 /// So many system calls are worth waking a thread for.
 const LEAST_RUN_ITEMS: usize = 16;
 
+/// Neighbouring stages, such as a watcher and its feeder, call at the same time. Neither may be left with one thread.
+const CALLS_AT_ONCE: usize = 2;
+
 static THREADS_TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// The right to start so many threads.
@@ -24,7 +27,7 @@ struct ThreadAllowance(usize);
 impl ThreadAllowance {
     /// One thread is never taken, because the caller would only wait for it.
     fn take(wanted: usize) -> Option<Self> {
-        let granted = |taken: usize| wanted.min(cores::usable() - taken);
+        let granted = |taken: usize| wanted.min(CALLS_AT_ONCE * cores::usable() - taken);
         let update = |taken| (granted(taken) > 1).then(|| taken + granted(taken));
         THREADS_TAKEN.try_update(Relaxed, Relaxed, update).ok().map(|taken| Self(granted(taken)))
     }

@@ -1,7 +1,9 @@
 //! The source's operations, from being offered until they are durable.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::time::Instant;
+
+use foldhash::HashMap;
 
 use super::plan::{Layout, Piece, Plan};
 use crate::telemetry::TransferFigures;
@@ -144,7 +146,7 @@ impl<F> Default for Outbox<F> {
         let queue = |_| OutboundLane { slots: VecDeque::new(), first: 0, ready: BTreeSet::new(), volatile_total: 0 };
         Self {
             lanes: Lane::ALL.map(queue),
-            transfers: HashMap::new(),
+            transfers: HashMap::default(),
             last_transfer: 0,
             settled_bytes: 0,
             spent: Vec::new(),

@@ -1,8 +1,7 @@
 //! A table whose writes wait in memory, so that a transaction's tables can be written side by side.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
+use foldhash::HashMap;
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use redb::{Key, ReadableTable, Table, Value};
 
@@ -26,7 +25,7 @@ where
     Self: Flush,
 {
     pub fn new(table: Table<'a, K, V>) -> Self {
-        Self(RwLock::new(Rows { table, waiting: HashMap::new() }))
+        Self(RwLock::new(Rows { table, waiting: HashMap::default() }))
     }
 
     /// Writes a row, or removes it for `None`.

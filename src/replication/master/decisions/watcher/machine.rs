@@ -1,7 +1,7 @@
 //! The watcher's state machine: whether events or scans go next, and when a requested scan is complete.
 //! This module touches only the disk and the index that it is given.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -207,7 +207,7 @@ impl Watcher {
             chores: &mut self.chores,
             run: self.run,
             is_cold: matches!(self.first_scan, FirstScan::Running | FirstScan::Ended { .. }),
-            foreseen: HashMap::new(),
+            foreseen: Default::default(),
         };
         let result = work(&mut recorder, &mut self.scans)?;
         self.counters = index.counters();

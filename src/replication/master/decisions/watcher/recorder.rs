@@ -4,7 +4,7 @@
 //! running to see, because a subordinate will overwrite bytes for it.
 //! This module touches only the disk and the index that it is given.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use anyhow::Result;
 
@@ -87,7 +87,7 @@ pub struct Recorder<'a> {
     /// Until the first scan is applied, a change may have happened while the master was down.
     pub is_cold: bool,
     /// What `see_each` saw ahead. Each sight stands in for the first look at its path only.
-    pub foreseen: HashMap<RelPath, Sight>,
+    pub foreseen: foldhash::HashMap<RelPath, Sight>,
 }
 
 /// How many bytes a file gained, if that is best sent as appends. A change of attributes alone gains none.
@@ -124,6 +124,7 @@ impl Recorder<'_> {
         }
         let at_rest: Vec<_> = paths.iter().filter(|path| self.events.is_at_rest(path)).collect();
         let sights = at_rest.iter().zip(self.disk.look_at_all(&at_rest));
+        self.foreseen.reserve(at_rest.len());
         self.foreseen.extend(sights.filter_map(|(&path, sight)| Some((path.clone(), sight?))));
         // A sight counts only if nothing was renamed meanwhile, which `see` can tell after this read.
         self.events.pump(self.disk)?;
