@@ -45,7 +45,7 @@ fn main() -> Result<()> {
         std::env::args().skip(1).collect::<Vec<_>>().try_into().ok().context("give HOME SEGMENTS")?;
     let home = Home::new(Path::new(&home))?;
     let tables = segments.parse::<usize>()?.div_ceil(SEGMENTS_PER_TABLE);
-    let (_, keys) = tokio::sync::watch::channel(Arc::new(Keys::new(&home.keys()?)?));
+    let (_, keys) = tokio::sync::watch::channel(Arc::new(Keys::of_home(&home)?));
     let net = Access::new(&home, &home.config_file()?.config()?, keys, None)?.net();
     let writes = futures_util::stream::iter(0..tables).map(async |number| {
         net.attempt(table_txn(&net, number)?).await?;

@@ -26,6 +26,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Some files cannot be replicated; `pts status` lists them"
+      - alert: PtsHookLag
+        expr: pts_hook_lag_seconds > 600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "ON_ARRIVAL is over ten minutes behind; `pts status` says why"
       - alert: PtsDaemonDown
         expr: up{job="pts"} == 0
         for: 1m

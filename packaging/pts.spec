@@ -39,14 +39,17 @@ getent group pts-archive >/dev/null || groupadd --system pts-archive
 
 %preun
 [ "$1" -gt 0 ] || systemctl disable --now ptsd.service >/dev/null 2>&1 || :
+[ "$1" -gt 0 ] || systemctl stop 'ptsd@*.service' >/dev/null 2>&1 || :
+[ "$1" -gt 0 ] || systemctl disable ptsd@.service >/dev/null 2>&1 || :
 
 %postun
 systemctl daemon-reload >/dev/null 2>&1 || :
-[ "$1" -eq 0 ] || systemctl try-restart ptsd.service >/dev/null 2>&1 || :
+[ "$1" -eq 0 ] || systemctl try-restart ptsd.service 'ptsd@*.service' >/dev/null 2>&1 || :
 
 %files
 %{_bindir}/pts*
 /usr/lib/systemd/system/ptsd.service
+/usr/lib/systemd/system/ptsd@.service
 /usr/lib/systemd/system-preset/80-pts.preset
 %{_datadir}/pts
 %{_datadir}/bash-completion/completions/pts*

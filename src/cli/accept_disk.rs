@@ -9,6 +9,7 @@ use crate::store::KnownVolumes;
 pub(super) fn run(home: &Home) -> Result<()> {
     let config = home.config()?;
     KnownVolumes::forget_all(home)?;
+    home.collected_dirs().iter().try_for_each(|dir| KnownVolumes::forget_all(&home.for_collected(dir)))?;
     let mut dirs = vec![home.data_dir(&config)];
     if config.pool.catalogue.is_some() {
         dirs.push(home.pool_dir(&config));

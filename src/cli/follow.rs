@@ -4,7 +4,7 @@
 use anyhow::{Result, bail};
 
 use super::output::say;
-use crate::config::{Config, Home, Invalid, Param};
+use crate::config::{CollectedDir, Config, Home, Invalid, Param};
 use crate::daemon::control::requests::FollowMaster;
 use crate::daemon::control::{STATUS_PATIENCE, ask, fetch_status, reload};
 use crate::daemon::running_pid;
@@ -19,6 +19,9 @@ pub(super) struct FollowArguments {
     /// Step down as master even if no subordinate has that name
     #[arg(long)]
     force: bool,
+    /// On a collector: the directory that is to follow that master
+    #[arg(long, value_name = "DIR")]
+    dir: Option<CollectedDir>,
 }
 
 pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> {
@@ -28,6 +31,17 @@ pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> 
     }
     Param::named("NODE_NAME")?.check(name)?;
     let config = home.config()?;
+    let dir = arguments.dir.clone();
+    let collected = home.collected_dirs();
+    match &dir {
+        Some(dir) if !collected.contains(dir) => bail!(Invalid(format!("no master has replicated into {dir}"))),
+        None if !collected.is_empty() => {
+            bail!(Invalid("this node is a collector; name the directory with --dir".into()))
+        }
+        _ => {}
+    }
+    let follower = dir.as_ref().map_or("this node".into(), ToString::to_string);
+    let followers_home = dir.as_ref().map_or(home.clone(), |dir| home.for_collected(dir));
     if config.is_master() && config.node_name == *name {
         bail!(Invalid(format!(
             "{name} is this master itself; run this on the node that should follow it, or give the two different NODE_NAMEs"
@@ -37,12 +51,12 @@ pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> 
     if config.is_master() && !arguments.force {
         check_successor(home, &config, name, is_running).await?;
     }
-    let previous = Following::load(home).ok().and_then(|following| following.master);
+    let previous = Following::load(&followers_home).ok().and_then(|following| following.master);
     if is_running {
-        ask(home, &FollowMaster { name: name.clone() }, None).await?;
+        ask(home, &FollowMaster { name: name.clone(), dir }, None).await?;
     } else {
         home.make_dirs()?;
-        Following::choose(home, name)?;
+        Following::choose(&followers_home, name)?;
     }
     if config.is_master() {
         home.edit_config(|file| {
@@ -56,9 +70,9 @@ pub(super) async fn run(home: &Home, arguments: &FollowArguments) -> Result<()> 
     match previous {
         _ if config.is_master() => say(format_args!("this node has stepped down, and follows {name}")),
         Some(previous) if previous.name != *name => {
-            say(format_args!("this node now follows {name}, and takes nothing more from {}", printable(previous.name)))
+            say(format_args!("{follower} now follows {name}, and takes nothing more from {}", printable(previous.name)))
         }
-        _ => say(format_args!("this node now follows {name}")),
+        _ => say(format_args!("{follower} now follows {name}")),
     }
 }
 
@@ -69,7 +83,7 @@ async fn check_successor(home: &Home, config: &Config, name: &str, is_running: b
         let status = fetch_status(home, STATUS_PATIENCE).await?;
         names.extend(status.subordinates.into_iter().filter_map(|subordinate| subordinate.name));
     }
-    let is_listed_host = config.subordinates.iter().any(|address| address.host == name);
+    let is_listed_host = config.subordinates.iter().any(|subordinate| subordinate.address.host == name);
     if is_listed_host || names.iter().any(|known| known == name) {
         return Ok(());
     }

@@ -6,11 +6,14 @@ use anyhow::Result;
 
 use super::exit::Exit;
 use super::output::say;
-use super::status::{describe_awaited, describe_pool, describe_subordinate};
+use super::status::{
+    PAUSED, awaits_first_master, describe_awaited, describe_directory, describe_hook, describe_pool,
+    describe_subordinate,
+};
 use crate::config::Home;
 use crate::daemon::DaemonStatus;
 use crate::daemon::control::{STATUS_PATIENCE, fetch_status};
-use crate::replication::master::SubordinateStatus;
+use crate::replication::report::SubordinateStatus;
 use crate::wire::one_line;
 
 pub(super) const DEFAULT_MAX_LAG: Duration = Duration::from_secs(60);
@@ -18,16 +21,21 @@ pub(super) const DEFAULT_MAX_LAG: Duration = Duration::from_secs(60);
 fn problems(status: &DaemonStatus, max_lag: Duration) -> Vec<String> {
     let is_late = |seconds: f64| seconds > max_lag.as_secs_f64();
     let mut problems = Vec::new();
+    problems.extend(status.paused.then(|| PAUSED.into()));
     match status.master.as_ref().map(|master| (&master.name, master.seconds_behind)) {
         Some((name, None)) => problems.push(format!("the master {name} is not connected")),
         Some((name, Some(seconds))) if is_late(seconds) => {
             problems.push(format!("{seconds:.1} s behind the master {name}"))
         }
-        None if status.role == "subordinate" && status.pool.is_none() => {
-            problems.push("no master has connected yet".into())
-        }
+        None if awaits_first_master(status) => problems.push("no master has connected yet".into()),
         _ => {}
     }
+    for directory in status.directories.iter().filter(|directory| !directory.revoked) {
+        let lag = directory.master.as_ref().and_then(|master| master.seconds_behind);
+        problems.extend(lag.is_none_or(is_late).then(|| describe_directory(directory)));
+    }
+    let hooks = status.hook.iter().chain(status.directories.iter().flat_map(|directory| &directory.hook));
+    problems.extend(hooks.filter(|hook| is_late(hook.seconds_behind)).map(describe_hook));
     let is_unwell =
         |peer: &&SubordinateStatus| !peer.connected || peer.problem.is_some() || is_late(peer.seconds_behind);
     problems.extend(status.subordinates.iter().filter(is_unwell).map(describe_subordinate));
@@ -44,6 +52,7 @@ fn summary(status: &DaemonStatus) -> String {
     let lag = status.subordinates.iter().map(|peer| peer.seconds_behind).chain(own_lag).fold(0.0, f64::max);
     match &status.master {
         Some(master) => format!("follows {}, {lag:.1} s behind", master.name),
+        None if !status.directories.is_empty() => format!("collects {} directories", status.directories.len()),
         None if status.subordinates.is_empty() => "is a worker of a pool".into(),
         None => format!("has {} subordinate(s), at most {lag:.1} s behind", status.subordinates.len()),
     }

@@ -27,10 +27,22 @@ fn each_version(tree: &Tree, top: &RelPath, mut show: impl FnMut(ListedVersion) 
     kept_files(tree, top)?.into_iter().try_for_each(show)
 }
 
+/// Each of a collector's directories has a history of its own. Returns the tree that has `path`, and the path in it.
+fn replica_with(home: &Home, data_dir: Tree, path: RelPath) -> Result<(Tree, RelPath)> {
+    let dirs = home.collected_dirs();
+    if dirs.is_empty() {
+        return Ok((data_dir, path));
+    }
+    let found = dirs.iter().find_map(|dir| Some((dir, dir.strip_from(path.as_bytes())?)));
+    let (dir, inside) = found.context("this node is a collector; name one of its directories, or a path in one")?;
+    Ok((Tree::open(&data_dir.location().join(dir.as_str()))?, RelPath::new(inside)?))
+}
+
 pub(super) fn run(home: &Home, HistoryArguments { path, json }: HistoryArguments) -> Result<()> {
     let config = home.config()?;
     let tree = open_data_dir(home, &config)?;
     let top = under_data_dir(tree.location(), path.as_slice())?.pop().unwrap_or_default();
+    let (tree, top) = replica_with(home, tree, top)?;
     let since = history_start(&tree).context("cannot read the history; run this as ptsd's user, or as root")?;
     let since = since.map(|start| start.to_string());
     if json {

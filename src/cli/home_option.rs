@@ -1,4 +1,4 @@
-//! The `--home` option that all the programs take. Reads the working directory.
+//! The `--home` and `--instance` options that all the programs take. Reads the working directory.
 
 use std::path::PathBuf;
 
@@ -11,10 +11,14 @@ pub struct HomeOption {
     /// The directory with pts.conf, the key, the logs and the state
     #[arg(long, global = true, value_name = "DIR", env = "PTS_HOME", default_value = DEFAULT_HOME)]
     home: PathBuf,
+    /// Another daemon on this host, whose home is instances/NAME in that directory
+    #[arg(long, global = true, value_name = "NAME")]
+    instance: Option<String>,
 }
 
 impl HomeOption {
     pub fn open(&self) -> Result<Home> {
-        Home::new(&self.home)
+        let home = Home::new(&self.home)?;
+        self.instance.as_ref().map_or(Ok(home.clone()), |name| home.instance(name))
     }
 }

@@ -15,9 +15,10 @@ use super::ptsconfigure::ConfigureArguments;
 use super::ptsd::PtsdArguments;
 use super::ptsrecover::RecoverArguments;
 use super::{
-    accept_disk, copy, doctor, follow, health, histograms, history, manuals, pool, replicas, restore, status, top,
+    accept_disk, copy, doctor, events, follow, grant, health, histograms, history, manuals, pause, pool, replicas,
+    restore, status, top,
 };
-use crate::config::{Home, SetKey, parse_duration};
+use crate::config::{CollectedDir, Home, SetKey, parse_duration};
 use crate::daemon::control::requests::Promote;
 use crate::daemon::control::{STATUS_PATIENCE, ask_with_updates, fetch_status};
 use crate::wire::one_line;
@@ -74,8 +75,18 @@ enum PtsCommand {
     History(history::HistoryArguments),
     /// Reread both sides, compare by hash, and list the differences
     Verify(replicas::VerifyArguments),
-    /// Delete old files from the master only, once every subordinate confirms their hash
+    /// Delete old files from this node only: on a master those that every subordinate confirms, elsewhere those that the master no longer has
     Prune(replicas::PruneArguments),
+    /// List the finished files that have arrived on this subordinate
+    Events(events::EventsArguments),
+    /// Stop replication until `pts resume`, even across a restart
+    Pause(pause::PauseArguments),
+    /// Go on after `pts pause`
+    Resume(pause::PauseArguments),
+    /// On a collector: print a key with which a master can replicate into DIR, and do nothing else
+    Grant { dir: CollectedDir },
+    /// On a collector: withdraw the key for DIR, and end its master's session
+    Revoke { dir: CollectedDir },
     /// Make this node the master: equalize, take over the parameters, and have the others follow
     Promote {
         /// Go on even if a node that may be ahead cannot be reached
@@ -138,6 +149,11 @@ fn run(home: &Home, command: PtsCommand) -> Result<Exit> {
         }
         PtsCommand::Verify(arguments) => return block_on(replicas::verify(home, arguments)),
         PtsCommand::Prune(arguments) => return block_on(replicas::prune(home, arguments)),
+        PtsCommand::Events(arguments) => block_on(events::run(home, arguments))?,
+        PtsCommand::Pause(arguments) => block_on(pause::run(home, arguments, true))?,
+        PtsCommand::Resume(arguments) => block_on(pause::run(home, arguments, false))?,
+        PtsCommand::Grant { dir } => block_on(grant::grant(home, dir))?,
+        PtsCommand::Revoke { dir } => block_on(grant::revoke(home, dir))?,
         PtsCommand::Pool(command) => return block_on(pool::admin::run(home, command)),
         PtsCommand::Table(command) => block_on(pool::table::run(home, &command))?,
         PtsCommand::Keygen => say(SetKey::generate()?.to_line().trim_end())?,

@@ -7,6 +7,7 @@ use clap::Parser;
 use super::exit::{Exit, finish};
 use super::home_option::HomeOption;
 use super::logging::{abort_on_panic, log_to_stderr};
+use crate::daemon::arrivals::{SUPERVISE_FLAG, supervise};
 
 /// The replication daemon. It runs in the foreground; SIGHUP applies changed parameters, and
 /// SIGTERM stops it.
@@ -18,6 +19,10 @@ pub(super) struct PtsdArguments {
 }
 
 pub fn main() -> ExitCode {
+    let mut words = std::env::args_os().skip(1);
+    if words.next().is_some_and(|first| first == SUPERVISE_FLAG) {
+        return supervise(words);
+    }
     let arguments = PtsdArguments::parse();
     log_to_stderr(tracing::Level::INFO);
     abort_on_panic();

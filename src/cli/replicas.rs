@@ -16,7 +16,8 @@ use super::status::reasons_for_waiting;
 use crate::config::{Home, Invalid, parse_duration};
 use crate::daemon::control::requests::{ArchiveFile, AwaitPaths, DaemonService, PrunePaths, ReadDataDir, VerifyPaths};
 use crate::daemon::control::{self, TimedOut, ask, ask_with_updates, fetch_status};
-use crate::replication::master::{Finding, PruneTerms, Quorum};
+use crate::replication::master::{Finding, Quorum};
+use crate::replication::unlink::PruneTerms;
 use crate::wire::RelPath;
 use crate::wire::request::Request;
 

@@ -1,30 +1,36 @@
 //! The daemon's status in words, for `pts status`, `pts top` and `pts wait`. Touches nothing.
 
-use crate::daemon::{DaemonStatus, PositionStatus};
+use crate::daemon::{DaemonStatus, DirectoryStatus, HookStatus, MasterStatus, PositionStatus};
 use crate::pool::records::Progress;
 use crate::pool::worker::{Presence, TransferKind, TransferStatus};
-use crate::replication::master::SubordinateStatus;
+use crate::replication::report::SubordinateStatus;
 use crate::telemetry::latency::Summaries;
 use crate::telemetry::{PathFigures, human_bytes};
 use crate::wire::one_line;
 
 const MOST_ERRORS_SHOWN: usize = 20;
+pub const PAUSED: &str = "this node is paused; `pts resume` goes on";
 
 pub fn render(status: &DaemonStatus) -> String {
     let DaemonStatus { node_name, role, io_backend, data_dir, .. } = status;
     let mut lines = vec![format!("{node_name}: {role}, {io_backend}, {data_dir}")];
+    if status.paused {
+        lines.push(PAUSED.into());
+    }
     if let Some(master) = &status.master {
-        let state = match master.seconds_behind {
-            None => "not connected".into(),
-            Some(0.0) => "connected".into(),
-            Some(seconds) => format!("connected, {seconds:.1} s behind"),
-        };
-        lines.push(format!("master {}: {state}", master.name));
-    } else if role == "subordinate" && status.pool.is_none() {
+        lines.push(describe_master(master));
+    } else if awaits_first_master(status) {
         lines.push("no master has connected yet; ptsd logs the calls that it refuses".into());
     }
     lines.extend(status.position.iter().map(describe_position));
     lines.extend(status.history_since.iter().map(|start| format!("history since {start}")));
+    lines.extend(status.hook.iter().map(describe_hook));
+    for directory in &status.directories {
+        lines.push(describe_directory(directory));
+        lines.extend(
+            directory.hook.iter().filter(|hook| hook.pending > 0).map(|hook| format!("  {}", describe_hook(hook))),
+        );
+    }
     lines.extend(status.pool.iter().flat_map(describe_pool).map(|line| line.text));
     for transfer in &status.pool_transfers {
         lines.push(describe_transfer(transfer));
@@ -34,17 +40,48 @@ pub fn render(status: &DaemonStatus) -> String {
         lines.push("the first scan is still running".into());
     }
     for subordinate in &status.subordinates {
-        lines.push(describe_subordinate(subordinate));
-        lines.push(describe_traffic(subordinate));
-        lines.extend(subordinate.path.iter().flat_map(describe_path));
-        if let Some(bottleneck) = subordinate.bottleneck {
-            lines.push(format!("  bottleneck: {}", bottleneck.in_words()));
-        }
+        let mut own = vec![describe_subordinate(subordinate), describe_traffic(subordinate)];
+        own.extend(subordinate.path.iter().flat_map(describe_path));
+        own.extend(subordinate.bottleneck.map(|bottleneck| format!("  bottleneck: {}", bottleneck.in_words())));
+        lines.extend(own.into_iter().map(|line| "    ".repeat(subordinate.via.len()) + &line));
     }
     lines.extend(describe_awaited(status));
     lines.extend(describe_files(status));
     lines.extend(latency_table(&status.latency));
     lines.join("\n")
+}
+
+pub fn awaits_first_master(status: &DaemonStatus) -> bool {
+    status.master.is_none() && status.role == "subordinate" && status.pool.is_none() && status.directories.is_empty()
+}
+
+fn describe_master(master: &MasterStatus) -> String {
+    let state = match master.seconds_behind {
+        None if master.paused => "it has paused this node".into(),
+        None => "not connected".into(),
+        Some(0.0) => "connected".into(),
+        Some(seconds) => format!("connected, {seconds:.1} s behind"),
+    };
+    format!("master {}: {state}", master.name)
+}
+
+pub fn describe_directory(directory: &DirectoryStatus) -> String {
+    let master = directory.master.as_ref().map_or("no master".into(), describe_master);
+    let remarks = [(directory.paused, "; paused here"), (directory.revoked, "; its key is revoked")];
+    let remarks: String = remarks.into_iter().filter_map(|(holds, remark)| holds.then_some(remark)).collect();
+    format!("directory {}: {master}{remarks}", directory.dir)
+}
+
+pub fn describe_hook(hook: &HookStatus) -> String {
+    if hook.pending == 0 {
+        return "ON_ARRIVAL: nothing to do".into();
+    }
+    let doing = match (&hook.problem, &hook.running) {
+        (Some(problem), _) => format!("; will be tried again: {problem}"),
+        (None, Some(path)) => format!("; running on {path}"),
+        (None, None) => String::new(),
+    };
+    format!("ON_ARRIVAL: {} file(s) to do, {:.1} s behind{doing}", hook.pending, hook.seconds_behind)
 }
 
 /// What a `pts wait` that timed out was waiting for.
@@ -79,6 +116,7 @@ pub fn describe_awaited(status: &DaemonStatus) -> impl Iterator<Item = String> {
 
 pub fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
     let link = match &subordinate.problem {
+        _ if subordinate.paused => "paused".into(),
         Some(problem) if subordinate.connected => format!("halted ({problem})"),
         Some(problem) => format!("not connected ({problem})"),
         None if subordinate.connected => format!("connected, {} stream(s)", subordinate.streams),
@@ -90,7 +128,7 @@ pub fn describe_subordinate(subordinate: &SubordinateStatus) -> String {
         None if subordinate.seconds_behind > 0.0 => format!("{behind}, in files that were passed over"),
         None => "nothing to send".into(),
     };
-    format!("subordinate {}: {link}; {lag}", subordinate.address)
+    format!("subordinate {}: {link}; {lag}", subordinate.label())
 }
 
 fn describe_path(path: &PathFigures) -> impl Iterator<Item = String> {
@@ -98,8 +136,10 @@ fn describe_path(path: &PathFigures) -> impl Iterator<Item = String> {
 }
 
 fn describe_traffic(subordinate: &SubordinateStatus) -> String {
+    let limit =
+        subordinate.bandwidth_limit.map_or(String::new(), |limit| format!("; limited to {}/s", human_bytes(limit)));
     format!(
-        "  now {}/s ({}/s on the wire); so far {} ({} on the wire)",
+        "  now {}/s ({}/s on the wire); so far {} ({} on the wire){limit}",
         human_bytes(subordinate.raw_bytes_per_second),
         human_bytes(subordinate.wire_bytes_per_second),
         human_bytes(subordinate.raw_bytes),
@@ -172,6 +212,8 @@ fn describe_files(status: &DaemonStatus) -> Vec<String> {
     }
     let inconsistent = status.inconsistent_files.iter().take(MOST_ERRORS_SHOWN);
     lines.extend(inconsistent.map(|path| format!("not yet consistent: {path} was being written when it was sent")));
+    let open = status.open_files.iter().take(MOST_ERRORS_SHOWN);
+    lines.extend(open.map(|path| format!("not yet whole: {path} is open for writing")));
     if status.vanished_files > 0 {
         let count = status.vanished_files;
         lines.push(format!("{count} file(s) vanished before they could be sent; sender.log names them"));

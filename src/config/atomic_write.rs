@@ -1,4 +1,4 @@
-//! Replaces a small file in one step. Writes to the disk, and syncs.
+//! Replaces a small file in one step, and reads one back. Touches the disk, and syncs.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -12,6 +12,16 @@ use anyhow::{Context, Result};
 pub fn write_atomically(path: &Path, bytes: &[u8], new_mode: u32) -> Result<()> {
     let real_path = path.canonicalize().unwrap_or_else(|_| path.into());
     replace(&real_path, bytes, new_mode).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// `None` if there is no such file. `cure` ends the message of an error.
+pub fn load_json<T: serde::de::DeserializeOwned>(path: &Path, cure: &str) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => bytes
+            .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+            .with_context(|| format!("cannot read {}{cure}", path.display())),
+    }
 }
 
 fn replace(path: &Path, bytes: &[u8], new_mode: u32) -> io::Result<()> {

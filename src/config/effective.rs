@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::bandwidth::BandwidthLimit;
 use super::pool::{CatalogueChoice, PoolConfig};
+use super::recipient::Recipient;
 use super::values::{Address, ListenAddress, Patterns, host_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +75,8 @@ pub struct Config {
     pub compression_codec: CodecChoice,
     /// The path is relative to the home, unless it is absolute.
     pub data_dir: PathBuf,
-    pub subordinates: Vec<Address>,
+    pub subordinates: Vec<Recipient>,
+    pub relay_to: Vec<Recipient>,
     /// Nodes that a promotion could not reach. Each becomes a subordinate when it answers.
     pub awaited: Vec<Address>,
     pub node_name: String,
@@ -81,11 +84,13 @@ pub struct Config {
     /// `None` means every address.
     pub listen: Option<IpAddr>,
     pub encryption: bool,
-    /// The limit is in bytes a second.
-    pub bandwidth_limit: Option<u64>,
+    pub bandwidth_limit: BandwidthLimit,
     pub priority: Patterns,
     pub exclude: Patterns,
     pub append_only: Patterns,
+    pub whole_files: Patterns,
+    /// A program and its first arguments.
+    pub on_arrival: Option<Vec<String>>,
     pub propagate_deletes: bool,
     pub scrub_every: Option<Duration>,
     pub keep_versions: Option<Duration>,
@@ -100,6 +105,20 @@ pub struct Config {
 impl Config {
     pub fn is_master(&self) -> bool {
         !(self.subordinates.is_empty() && self.awaited.is_empty())
+    }
+
+    pub fn is_relay(&self) -> bool {
+        !self.is_master() && !self.relay_to.is_empty()
+    }
+
+    /// Whether this node replicates to others, as a master or as a relay.
+    pub fn sends(&self) -> bool {
+        self.is_master() || self.is_relay()
+    }
+
+    /// A relay that has been promoted goes on serving the nodes behind it.
+    pub fn recipients(&self) -> impl Iterator<Item = &Recipient> {
+        self.subordinates.iter().chain(self.relay_to.iter().filter(|behind| !self.subordinates.contains(behind)))
     }
 
     pub fn listen_address(&self) -> ListenAddress {

@@ -62,7 +62,7 @@ fn parse_line(line: &str) -> Result<Option<ParsedLine<'_>>, Invalid> {
     let value = unquoted(value.trim());
     // In a path or a pattern, a second setting would otherwise pass as part of the first.
     let mut later_pieces = value.split([',', ';', ' ']).skip(1).filter_map(|piece| piece.split_once('='));
-    if let Some(other) = later_pieces.find_map(|(name, _)| Param::named(name).ok()) {
+    if let Some(other) = later_pieces.find_map(|(name, _)| Param::named(name).ok()).filter(|_| !param.is_command()) {
         return Err(Invalid(format!("two settings share the line; give {} a line of its own", other.name)));
     }
     Ok(Some(ParsedLine { param, value, comment }))

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::atomic_write::write_atomically;
 use super::effective::Config;
 use super::file::ConfigFile;
-use super::key::SetKey;
+use super::key::{DirKey, KeyFile, SetKey};
 use super::random::random;
+use super::recipient::CollectedDir;
 
 pub const DEFAULT_HOME: &str = "/opt/ibm/nzpts";
 /// A parameter that is not set has IBM's default, and those suit no long link.
@@ -21,51 +22,71 @@ COMPRESSION_LEVEL=AUTO
 SENDER_THREADS=AUTO
 ";
 
+/// Under `state`, a collector has a folder here for each of its directories.
+const COLLECTED: &str = "collected";
+
 /// Where the key of a home came from, after [`Home::init`].
 pub enum KeyOutcome {
     Kept,
     Given,
+    /// From the first home, by an instance.
+    Inherited,
     Generated,
 }
 
 #[derive(Clone, Debug)]
-pub struct Home(PathBuf);
+pub struct Home {
+    path: PathBuf,
+    state_dir: PathBuf,
+}
 
 impl Home {
     pub fn new(path: &Path) -> Result<Self> {
-        Ok(Self(std::path::absolute(path).with_context(|| format!("{path:?} cannot be a home"))?))
+        let path = std::path::absolute(path).with_context(|| format!("{path:?} cannot be a home"))?;
+        Ok(Self { state_dir: path.join("state"), path })
+    }
+
+    /// The same home, with the state of one of a collector's directories in place of its own.
+    pub fn for_collected(&self, dir: &CollectedDir) -> Self {
+        Self { path: self.path.clone(), state_dir: self.state(COLLECTED).join(dir.as_str().replace('/', "+")) }
+    }
+
+    /// The directories that masters have replicated into.
+    pub fn collected_dirs(&self) -> Vec<CollectedDir> {
+        let folders = self.state(COLLECTED).read_dir().into_iter().flatten().flatten();
+        folders.filter_map(|folder| folder.file_name().to_str()?.replace('+', "/").parse().ok()).collect()
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn config_path(&self) -> PathBuf {
-        self.0.join("pts.conf")
+        self.path.join("pts.conf")
     }
 
     pub fn key_path(&self) -> PathBuf {
-        self.0.join("set.key")
+        self.path.join("set.key")
     }
 
     pub fn log(&self, name: &str) -> PathBuf {
-        self.0.join("logs").join(name)
+        self.path.join("logs").join(name)
     }
 
     pub fn run_dir(&self) -> PathBuf {
-        self.0.join("run")
+        self.path.join("run")
     }
 
     pub fn state(&self, name: &str) -> PathBuf {
-        self.0.join("state").join(name)
+        self.state_dir.join(name)
     }
 
     pub fn data_dir(&self, config: &Config) -> PathBuf {
-        self.0.join(&config.data_dir)
+        self.path.join(&config.data_dir)
     }
 
     pub fn pool_dir(&self, config: &Config) -> PathBuf {
-        self.0.join(&config.pool.dir)
+        self.path.join(&config.pool.dir)
     }
 
     pub fn check_pool_dir(&self, config: &Config) -> Result<()> {
@@ -82,55 +103,76 @@ impl Home {
         Ok(())
     }
 
-    /// Creates whatever is missing of the home.
-    pub fn init(&self, given: Option<Vec<SetKey>>) -> Result<KeyOutcome> {
-        let has_key = self.key_path().exists();
-        if has_key
-            && let Some(given) = &given
-            && SetKey::load(&self.key_path())? != *given
-        {
+    /// Creates whatever is missing of the home. A new instance gets the first home's set keys, unless some are given.
+    pub fn init(&self, given: KeyFile) -> Result<KeyOutcome> {
+        let own = self.key_path().exists().then(|| KeyFile::load(&self.key_path())).transpose()?;
+        if own.as_ref().is_some_and(|own| !given.set.is_empty() && own.set != given.set) {
             bail!(
                 "{} holds a different key, which is never replaced; to change it, copy the other over it and run `ptsconfigure -reload`",
                 self.key_path().display()
             );
         }
+        let first = self.first_home();
+        // Instances are set up one at a time, so that two cannot choose the same port.
+        let _lock =
+            first.as_ref().map(|first| first.make_dir("instances", 0o755).and_then(|()| first.lock())).transpose()?;
+        if let Some(first) = &first {
+            first.make_dir(&self.path, 0o755)?;
+        }
         self.make_dirs()?;
+        let is_new = own.is_none();
         if !self.config_path().exists() {
             write_atomically(&self.config_path(), FIRST_CONFIG.as_bytes(), 0o644)?;
         }
         self.make_dir(Config::default().data_dir, 0o755)?;
-        if has_key {
-            Ok(KeyOutcome::Kept)
-        } else if let Some(given) = given {
-            self.save_keys(&given)?;
-            Ok(KeyOutcome::Given)
-        } else {
-            self.save_keys(&[SetKey::generate()?])?;
-            Ok(KeyOutcome::Generated)
+        let (mut keys, outcome) = match (own, first.filter(|first| first.key_path().exists())) {
+            (Some(own), _) => (own, KeyOutcome::Kept),
+            _ if !given.set.is_empty() => (KeyFile { set: given.set, dirs: Vec::new() }, KeyOutcome::Given),
+            (None, Some(first)) => (KeyFile { set: first.keys()?.set, dirs: Vec::new() }, KeyOutcome::Inherited),
+            (None, None) => (KeyFile { set: vec![SetKey::generate()?], dirs: Vec::new() }, KeyOutcome::Generated),
+        };
+        let added: Vec<_> = given.dirs.into_iter().filter(|key| !keys.dirs.contains(key)).collect();
+        if is_new || !added.is_empty() {
+            keys.dirs.splice(..0, added);
+            keys.save(&self.key_path())?;
         }
+        if let Some(name) = self.instance_name().filter(|_| is_new) {
+            self.assign_port(name)?;
+        }
+        Ok(outcome)
     }
 
-    fn save_keys(&self, keys: &[SetKey]) -> Result<()> {
-        let text: String = keys.iter().map(SetKey::to_line).collect();
-        write_atomically(&self.key_path(), text.as_bytes(), 0o600)
+    fn lock(&self) -> Result<File> {
+        let lock = File::open(&self.path).and_then(|dir| dir.lock().map(|()| dir));
+        lock.with_context(|| format!("cannot lock {}", self.path.display()))
     }
 
     pub fn make_dirs(&self) -> Result<()> {
         self.make_dir("", 0o755)?;
         self.make_dir("logs", 0o755)?;
         self.make_dir("run", 0o755)?;
-        self.make_dir("state", 0o700)
+        self.make_state_dir()
+    }
+
+    /// The directory is durable, because its loss would let any master in.
+    pub fn make_state_dir(&self) -> Result<()> {
+        let missing: Vec<_> = self.state_dir.ancestors().take_while(|level| !level.exists()).collect();
+        for level in missing.into_iter().rev() {
+            self.make_dir(level, 0o700)?;
+            crate::io::sys::sync_dir(File::open(level.join(".."))?)?;
+        }
+        Ok(())
     }
 
     /// What root makes in a home goes to the home's owner, who may be the service's user.
     fn make_dir(&self, name: impl AsRef<Path>, mode: u32) -> Result<()> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         if path.is_dir() {
             return Ok(());
         }
         let make = || -> io::Result<()> {
             DirBuilder::new().recursive(true).mode(mode).create(&path)?;
-            if rustix::process::geteuid().is_root() && path != self.0 {
+            if rustix::process::geteuid().is_root() && path != self.path {
                 let owner = fs::metadata(path.join(".."))?;
                 std::os::unix::fs::lchown(&path, Some(owner.uid()), Some(owner.gid()))?;
             }
@@ -144,7 +186,7 @@ impl Home {
         if matches!(self.key_path().try_exists(), Ok(false)) {
             bail!(
                 "{} is not a pts home: it has no set.key; name yours with PTS_HOME or --home, or make one with `ptsconfigure -init`",
-                self.0.display()
+                self.path.display()
             );
         }
         ConfigFile::load(&self.config_path())
@@ -158,20 +200,36 @@ impl Home {
     /// Changes `pts.conf`, one editor at a time. Nothing is saved unless the result is valid.
     pub fn edit_config(&self, edit: impl FnOnce(&mut ConfigFile) -> Result<()>) -> Result<()> {
         // The lock comes before the read, but its error comes after, because a missing home has a clearer one.
-        let lock = File::open(&self.0).and_then(|dir| dir.lock().map(|()| dir));
+        let lock = self.lock();
         let mut file = self.config_file()?;
-        let _lock = lock.with_context(|| format!("cannot lock {}", self.0.display()))?;
+        let _lock = lock?;
         edit(&mut file)?;
         file.config()?;
         file.save()
     }
 
-    pub fn keys(&self) -> Result<Vec<SetKey>> {
-        let path = self.key_path();
-        if fs::metadata(&path).is_ok_and(|found| found.mode() & 0o007 != 0) {
-            bail!("{0} is open to every user; run `chmod 600 {0}`", path.display());
-        }
-        SetKey::load(&path)
+    /// The set keys, and the keys that collectors have granted this node.
+    pub fn keys(&self) -> Result<KeyFile> {
+        KeyFile::load_private(&self.key_path())?.with_set_key(&self.key_path())
+    }
+
+    pub fn granted_keys_path(&self) -> PathBuf {
+        self.path.join("granted.keys")
+    }
+
+    /// The keys that this node, as a collector, has granted.
+    pub fn granted_keys(&self) -> Result<Vec<DirKey>> {
+        let path = self.granted_keys_path();
+        Ok(if path.exists() { KeyFile::load_private(&path)?.dirs } else { Vec::new() })
+    }
+
+    /// Changes the granted keys, one editor at a time.
+    pub fn edit_granted_keys(&self, edit: impl FnOnce(&mut Vec<DirKey>) -> Result<()>) -> Result<()> {
+        self.config_file()?;
+        let _lock = self.lock()?;
+        let mut dirs = self.granted_keys()?;
+        edit(&mut dirs)?;
+        KeyFile { set: Vec::new(), dirs }.save(&self.granted_keys_path())
     }
 
     /// Returns this node's identity, and makes one on first use.

@@ -5,26 +5,31 @@
 
 mod assignments;
 mod atomic_write;
+mod bandwidth;
 mod effective;
 mod file;
 mod home;
+mod instances;
 mod invalid;
 mod key;
 mod params;
 mod pool;
 mod random;
+mod recipient;
 mod spelling;
 mod values;
 
 pub use assignments::parse_assignments;
-pub use atomic_write::write_atomically;
+pub use atomic_write::{load_json, write_atomically};
+pub use bandwidth::{BandwidthLimit, bandwidth};
 pub use effective::{Affinity, BackendChoice, CodecChoice, Config, Level, Senders};
 pub use file::ConfigFile;
 pub use home::{DEFAULT_HOME, Home, KeyOutcome};
 pub use invalid::Invalid;
-pub use key::SetKey;
+pub use key::{DirKey, KeyFile, SetKey};
 pub use params::{PARAMS, Param};
 pub use pool::{CatalogueChoice, PoolConfig};
 pub use random::random;
+pub use recipient::{CollectedDir, Recipient};
 pub use spelling::intended_name;
-pub use values::{Address, DEFAULT_PORT, ListenAddress, Patterns, bandwidth, choice, number, parse_duration, unquoted};
+pub use values::{Address, DEFAULT_PORT, ListenAddress, Patterns, choice, number, parse_duration, unquoted};

@@ -4,10 +4,13 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
+use std::str::FromStr;
 
+use super::bandwidth::BandwidthLimit;
 use super::effective::{Affinity, BackendChoice, CodecChoice, Config, Level, Senders};
 use super::invalid::Invalid;
 use super::pool::{self, PoolConfig};
+use super::recipient::Recipient;
 use super::spelling::intended_name;
 use super::values::{self, Address, DEFAULT_PORT, ListenAddress, Patterns, choice, host_name, number, switch};
 
@@ -79,16 +82,19 @@ parameters! {
         sender_threads: ("SENDER_THREADS", "1", "1-64, AUTO", senders),
         compression_codec: ("COMPRESSION_CODEC", "deflate", "deflate, zstd, lz4, columnar", codec),
         data_dir: ("DATA_DIR", "data", "a path, absolute or in the home", path),
-        subordinates: ("SUBORDINATES", "none", "HOST[:PORT],...", subordinates),
-        awaited: ("AWAITED", "none", "HOST[:PORT],...", subordinates),
+        subordinates: ("SUBORDINATES", "none", "HOST[:PORT][/DIR],...", nodes::<Recipient>),
+        relay_to: ("RELAY_TO", "none", "HOST[:PORT][/DIR],...", nodes::<Recipient>),
+        awaited: ("AWAITED", "none", "HOST[:PORT],...", nodes::<Address>),
         node_name: ("NODE_NAME", "the host name" => host_name(), "a name", name),
         port: ("PORT", "52573" => DEFAULT_PORT, "1-65535", values::port),
         listen: ("LISTEN", "all", "all, an IPv4 or IPv6 address", listen),
         encryption: ("ENCRYPTION", "on", "on, off", switch),
-        bandwidth_limit: ("BANDWIDTH_LIMIT", "none", "such as 50MB/s or 400mbit", none_or(values::bandwidth)),
+        bandwidth_limit: ("BANDWIDTH_LIMIT", "none", "such as 50MB/s, 400mbit or a timetable; NODE=LIMIT", BandwidthLimit::parse),
         priority: ("PRIORITY", "none", "PATTERN,...", Patterns::parse),
         exclude: ("EXCLUDE", "none", "PATTERN,...", Patterns::parse),
         append_only: ("APPEND_ONLY", "none", "PATTERN,...", Patterns::parse),
+        whole_files: ("WHOLE_FILES", "none", "PATTERN,...", Patterns::parse),
+        on_arrival: ("ON_ARRIVAL", "none", "a program and its arguments", none_or(values::command)),
         propagate_deletes: ("PROPAGATE_DELETES", "off", "on, off", switch),
         scrub_every: ("SCRUB_EVERY", "7d", "a time, none", none_or(values::parse_duration)),
         keep_versions: ("KEEP_VERSIONS", "1d", "a time, none", none_or(values::parse_duration)),
@@ -134,6 +140,11 @@ impl Param {
             _ => (self.set)(config, value),
         };
         result.map_err(|cure| Invalid(format!("{} cannot be {value:?}: {cure}", self.name)))
+    }
+
+    /// Whether the value is a command, in which `=` is ordinary.
+    pub(super) fn is_command(&self) -> bool {
+        self.name == "ON_ARRIVAL"
     }
 
     pub fn check(&self, value: &str) -> Result<(), Invalid> {
@@ -202,11 +213,11 @@ fn affinity(text: &str) -> Result<Affinity, String> {
     }
 }
 
-fn subordinates(text: &str) -> Result<Vec<Address>, String> {
+fn nodes<T: FromStr<Err = String> + PartialEq + std::fmt::Display>(text: &str) -> Result<Vec<T>, String> {
     if text.eq_ignore_ascii_case("none") {
         return Ok(Vec::new());
     }
-    let addresses = values::list(text).map(str::parse).collect::<Result<Vec<Address>, _>>()?;
+    let addresses = values::list(text).map(str::parse).collect::<Result<Vec<T>, _>>()?;
     if addresses.len() > MOST_SUBORDINATES {
         return Err(format!("list at most {MOST_SUBORDINATES} subordinates"));
     }

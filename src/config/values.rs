@@ -12,8 +12,6 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_PORT: u16 = 52573;
-/// At a lower rate, one TLS record would take longer than a stream may stay silent.
-const SLOWEST_BYTES_PER_SECOND: f64 = 10_000.0;
 const HIGHEST_CORE: usize = 1023;
 
 pub(super) fn host_name() -> String {
@@ -70,42 +68,6 @@ pub fn unquoted(text: &str) -> &str {
     QUOTES.iter().find_map(inside).unwrap_or(text)
 }
 
-const BANDWIDTH_CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
-
-/// Parses a rate into bytes a second.
-pub fn bandwidth(text: &str) -> Result<u64, String> {
-    let unit_start = text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').ok_or(BANDWIDTH_CURE)?;
-    let (amount, unit) = text.split_at(unit_start);
-    let unit_bytes = unit_bytes(unit.trim())?;
-    let bytes_per_second = amount.parse::<f64>().map_err(|_| BANDWIDTH_CURE)? * unit_bytes;
-    if bytes_per_second < SLOWEST_BYTES_PER_SECOND {
-        return Err("use at least 10kB/s, or an empty value for no limit".into());
-    }
-    Ok(bytes_per_second as u64)
-}
-
-/// The bytes in one of a unit such as `MB/s`, `mbit` or `Mbps`.
-fn unit_bytes(unit: &str) -> Result<f64, &'static str> {
-    const BIT_BYTES: f64 = 0.125;
-    const SCALES: [(&str, f64); 7] =
-        [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
-    let scale = |prefix| choice(prefix, &SCALES).map_err(|_| BANDWIDTH_CURE);
-    let lower = unit.to_ascii_lowercase();
-    let size = lower.strip_suffix("/s").or(lower.strip_suffix("ps")).unwrap_or(&lower);
-    if let Some(prefix) = size.strip_suffix("bit") {
-        return Ok(scale(prefix)? * BIT_BYTES);
-    }
-    let prefix = size.strip_suffix('b').ok_or(BANDWIDTH_CURE)?;
-    if unit.contains('B') {
-        scale(prefix)
-    } else if lower.ends_with("ps") && unit != lower {
-        // Whoever writes `Mbps` minds the case, so the small `b` means bits.
-        Ok(scale(prefix)? * BIT_BYTES)
-    } else {
-        Err("that could mean bits or bytes; write it like 50MB/s or 400mbit")
-    }
-}
-
 pub(super) fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
     const CURE: &str = "use auto, off or a list of cores such as 0-3,8";
     let mut cores = Vec::new();
@@ -116,6 +78,19 @@ pub(super) fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
         cores.extend(first..=last);
     }
     if cores.is_empty() { Err(CURE.into()) } else { Ok(cores) }
+}
+
+/// Splits a command into its words as a shell would, and does none of a shell's other work.
+pub(super) fn command(text: &str) -> Result<Vec<String>, String> {
+    let words = shlex::split(text).filter(|words| !words.is_empty()).ok_or("a quote is not closed")?;
+    let is_operator =
+        |word: &&String| ["|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1", "{}"].contains(&word.as_str());
+    match words.iter().find(is_operator) {
+        Some(word) => Err(format!(
+            "no shell runs it, so {word} would be an argument; name a script, which gets the path as its last argument"
+        )),
+        None => Ok(words),
+    }
 }
 
 /// Parses `30s`, `10m`, `7d` or bare seconds.
@@ -251,17 +226,6 @@ mod tests {
         let file = Path::new("none");
         assert!(!Patterns::parse("none").unwrap().matches(file, false));
         assert!(Patterns::parse("**/none").unwrap().matches(file, false));
-    }
-
-    #[test]
-    fn bandwidth_tells_bits_from_bytes_or_asks() {
-        for text in ["50MB/s", "50 MB/s", "400mbit", "400Mbit/s", "400Mbps", "0.4gbit", "50MBps"] {
-            assert_eq!(bandwidth(text), Ok(50_000_000), "{text}");
-        }
-        assert_eq!(bandwidth("1MiB/s"), Ok(1 << 20));
-        for text in ["50", "50mb/s", "50mbps", "50M", "-5MB/s", "0MB/s", "1,5MB/s", "fast"] {
-            assert!(bandwidth(text).is_err(), "{text}");
-        }
     }
 
     #[test]

@@ -25,5 +25,8 @@ pub fn config(params: &str) -> Result<Config, Invalid> {
         }
         param.apply(&mut config, &value)?;
     }
+    if config.bandwidth_limit.nodes().next().is_some() {
+        return Err(Invalid("a copy has no subordinates, so its BANDWIDTH_LIMIT can name none".into()));
+    }
     Ok(config)
 }

@@ -50,7 +50,7 @@ impl Credentials<'_> {
     pub fn keys(&self) -> Result<Arc<Keys>> {
         let keys = match self.key_file {
             Some(path) => SetKey::load(path)?,
-            None => self.home.keys().context("the daemon's key is needed; name its file with --key")?,
+            None => self.home.keys().context("the daemon's key is needed; name its file with --key")?.set,
         };
         Ok(Arc::new(Keys::new(&keys)?))
     }

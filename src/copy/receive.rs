@@ -120,6 +120,7 @@ impl Receiving {
                 staging,
                 spelling: Spelling::default(),
                 twins: Twins::default(),
+                ahead: Default::default(),
                 guard,
                 history: Arc::default(),
                 log,

@@ -12,12 +12,11 @@ use tokio::task::spawn_local;
 use super::control::ControlSocket;
 use super::lock::PidLock;
 use super::preflight::CheckedConfig;
+use super::replicas;
 use super::state::Daemon;
 use super::supervisor::Supervisor;
 use super::switchover::keep_summoning;
 use crate::config::Home;
-use crate::io::blocking;
-use crate::store::Tree;
 
 const SUPERVISE_INTERVAL: Duration = Duration::from_secs(1);
 /// A disk that hangs must not keep the daemon from stopping. Nothing unsynced was acknowledged.
@@ -50,11 +49,12 @@ async fn serve(home: &Home) -> Result<()> {
     supervisor.apply(checked).await?;
     let _archive = ControlSocket::serve_archiving(daemon.clone())?;
     let _control = ControlSocket::serve(daemon.clone())?;
-    spawn_local(keep_history_tidy(daemon.clone()));
+    daemon.replicas().iter().for_each(|replica| replicas::start_tasks(&daemon, replica));
     spawn_local(keep_summoning(daemon.clone()));
     tracing::info!("ptsd {} is running: {}", env!("CARGO_PKG_VERSION"), daemon.summary());
     announce_ready(&daemon);
 
+    let mut masters_params = daemon.subordinate.masters_params.subscribe();
     let mut ticks = tokio::time::interval(SUPERVISE_INTERVAL);
     loop {
         tokio::select! {
@@ -62,6 +62,11 @@ async fn serve(home: &Home) -> Result<()> {
             Some(request) = requested_reloads.recv() => {
                 reload(&daemon, &mut supervisor).await;
                 let _ = request.send(daemon.reloads.borrow().clone());
+            }
+            Ok(()) = masters_params.changed() => {
+                if let Err(error) = supervisor.master.follow_masters_params().await {
+                    tracing::error!("cannot relay by the master's parameters: {error:#}");
+                }
             }
             _ = ticks.tick() => supervisor.supervise().await,
             _ = terminate.recv() => break,
@@ -72,23 +77,6 @@ async fn serve(home: &Home) -> Result<()> {
     tokio::time::timeout(STOP_PATIENCE, supervisor.stop()).await.context("stopped without waiting for the disk")?;
     tracing::info!("stopped");
     Ok(())
-}
-
-/// Has a task of its own, because a disk may hang.
-async fn keep_history_tidy(daemon: Rc<Daemon>) {
-    let mut last_complaint = None;
-    loop {
-        let (history, data_dir, is_master) =
-            (daemon.subordinate.history.clone(), daemon.data_dir(), daemon.is_master());
-        // Status tells of a `DATA_DIR` that cannot be opened.
-        let tidying = blocking(move || Tree::open(&data_dir).map_or(Ok(()), |tree| history.tidy(&tree, is_master)));
-        let complaint = tidying.await.err().map(|error| error.to_string());
-        if let Some(cause) = complaint.as_ref().filter(|_| complaint != last_complaint) {
-            tracing::warn!("cannot tidy the history: {cause}");
-        }
-        last_complaint = complaint;
-        tokio::time::sleep(SUPERVISE_INTERVAL).await;
-    }
 }
 
 async fn reload(daemon: &Daemon, supervisor: &mut Supervisor) {

@@ -1,4 +1,4 @@
-//! Starts, restarts and stops the daemon's role as a master. Opens `DATA_DIR`, and starts the engine's threads.
+//! Starts, restarts and stops the daemon's role as a master or a relay. Opens `DATA_DIR`, and starts the engine's threads.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -7,20 +7,21 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::sync::watch;
 
-use super::preflight::{CheckedConfig, open_data_dir};
+use super::preflight::open_data_dir;
 use super::state::Daemon;
-use crate::config::Address;
-use crate::engine::Pipeline;
+use crate::config::{Config, Recipient};
 use crate::engine::source::Totals;
+use crate::engine::{Pipeline, Placement};
 use crate::replication::master::{Dialling, MasterRole};
-use crate::store::Tree;
+use crate::replication::set::SetRecord;
+use crate::store::{Ledger, Tree};
 
 pub struct MasterSupervisor {
     daemon: Rc<Daemon>,
-    /// Sessions watch this channel for a new pipeline. Only a master has one.
+    /// Sessions watch this channel for a new pipeline. Only a node that sends has one.
     pipelines: Option<watch::Sender<Arc<Pipeline>>>,
     /// The counters outlive the role, so that a restart of the role does not reset the metrics.
-    totals: HashMap<Address, Arc<Totals>>,
+    totals: HashMap<Recipient, Arc<Totals>>,
 }
 
 impl MasterSupervisor {
@@ -28,13 +29,28 @@ impl MasterSupervisor {
         Self { daemon, pipelines: None, totals: HashMap::new() }
     }
 
-    /// Builds the pipeline that the new parameters call for, if they call for a master. No session uses it yet.
-    pub fn build_pipeline(&self, new: &CheckedConfig) -> Result<Option<Arc<Pipeline>>> {
-        if !new.config.is_master() {
+    /// The parameters with which the role runs.
+    fn sending_config(&self, own: &Config) -> Result<Config> {
+        if own.is_relay() { self.daemon.subordinate.masters_params.borrow().for_relay(own) } else { Ok(own.clone()) }
+    }
+
+    /// Builds the pipeline that the new parameters call for, if they call for one. No session uses it yet.
+    pub fn build_pipeline(&self, new: &Config, placement: &Placement) -> Result<Option<Arc<Pipeline>>> {
+        if !new.sends() {
             return Ok(None);
         }
         let previous = self.pipelines.as_ref().map(|pipelines| pipelines.borrow().clone());
-        Ok(Some(Arc::new(Pipeline::new(&new.config, &new.placement, previous.as_deref())?)))
+        Ok(Some(Arc::new(Pipeline::new(&self.sending_config(new)?, placement, previous.as_deref())?)))
+    }
+
+    /// Call when this node's master has told it other parameters.
+    pub async fn follow_masters_params(&mut self) -> Result<()> {
+        let config = self.daemon.config();
+        if !config.is_relay() {
+            return Ok(());
+        }
+        let pipeline = self.build_pipeline(&config, &self.daemon.placement())?;
+        self.apply(pipeline, open_data_dir(&self.daemon.home, &config)?).await
     }
 
     /// Switches to what [`Self::build_pipeline`] returned, and to the parameters in force.
@@ -55,21 +71,37 @@ impl MasterSupervisor {
     async fn start_and_configure(&mut self, data_dir: Tree) -> Result<()> {
         let Some(pipelines) = &self.pipelines else { return Ok(()) };
         let daemon = &self.daemon;
-        let config = daemon.config();
+        let config = self.sending_config(&daemon.config())?;
+        if config.is_relay() {
+            let params = daemon.subordinate.masters_params.borrow().clone();
+            daemon.sets.send_replace(SetRecord::of_master(&config, daemon.node.borrow().term, params));
+        }
         if daemon.master.borrow().is_none() {
             let dialling = Dialling {
                 node: daemon.node.subscribe(),
                 keys: daemon.keys.subscribe(),
                 pipelines: pipelines.subscribe(),
                 sets: daemon.sets.subscribe(),
+                above: daemon.subordinate.above.subscribe(),
             };
-            let role = MasterRole::start(&daemon.home, data_dir, &config, dialling).await?;
+            let ledger = if config.is_relay() { Some(self.relays_ledger(&data_dir).await?) } else { None };
+            let role =
+                MasterRole::start(&daemon.home, data_dir, &config, dialling, daemon.pauses.clone(), ledger).await?;
             daemon.master.replace(Some(role));
         }
         if let Some(role) = &mut *daemon.master.borrow_mut() {
             role.configure(&config, &mut self.totals);
         }
         Ok(())
+    }
+
+    /// The first scan must know of the files that the last session published and did not record.
+    async fn relays_ledger(&self, data_dir: &Tree) -> Result<Arc<Ledger>> {
+        let subordinate = &self.daemon.subordinate;
+        if subordinate.has_followed() {
+            return Ok(subordinate.recovered(data_dir.location()).await?.1);
+        }
+        subordinate.ledger().await
     }
 
     pub async fn stop(&self) {
@@ -85,7 +117,7 @@ impl MasterSupervisor {
         let is_healthy = self.daemon.master.borrow().as_ref().map(|role| self.look_at(role));
         match is_healthy {
             Some(false) => self.stop().await,
-            None if self.daemon.is_master() => self.restart().await,
+            None if self.daemon.config().sends() => self.restart().await,
             _ => {}
         }
     }
@@ -96,6 +128,10 @@ impl MasterSupervisor {
             tracing::warn!("replication has started again");
         }
         role.master.sample_rates();
+        if role.master.is_relay() {
+            let relay = role.master.clone();
+            drop(crate::io::blocking(move || relay.close_removed_partials()));
+        }
         role.is_healthy()
     }
 

@@ -27,11 +27,14 @@ impl CheckedConfig {
     pub fn load(home: &Home) -> Result<Self> {
         let file = home.config_file()?;
         let config = file.config()?;
-        let keys = Arc::new(Keys::new(&home.keys()?)?);
+        let keys = Arc::new(Keys::of_home(home)?);
         let data_dir = open_data_dir(home, &config)?;
         if config.pool.catalogue.is_some() {
             pool_access(home, &config)?;
             home.check_pool_dir(&config)?;
+        }
+        if home.instance_name().is_some() {
+            home.check_ports(&config)?;
         }
         let placement = Placement::new(&config)?;
         Ok(Self { config: Rc::new(config), master_params: MasterParams::of(&file), keys, placement, data_dir })
@@ -57,6 +60,6 @@ pub fn open_data_dir(home: &Home, config: &Config) -> Result<Tree> {
 
 /// The way to the pool for anyone but a running worker. Reads the keys and etcd's credentials once, and dials nobody.
 pub fn pool_access(home: &Home, config: &Config) -> Result<Access> {
-    let (_, fixed_keys) = watch::channel(Arc::new(Keys::new(&home.keys()?)?));
+    let (_, fixed_keys) = watch::channel(Arc::new(Keys::of_home(home)?));
     Access::new(home, config, fixed_keys, None)
 }

@@ -2,7 +2,7 @@
 //!
 //! The tasks take turns on one thread, so no borrow of a `RefCell` here may be held across an `await`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -13,18 +13,30 @@ use anyhow::{Result, anyhow};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
 use super::preflight::CheckedConfig;
-use crate::config::{Address, Config, ConfigFile, Home};
+use crate::config::{Address, CollectedDir, Config, ConfigFile, Home};
 use crate::engine::{Placement, Receivers};
 use crate::io::blocking;
 use crate::link::Keys;
 use crate::pool::worker::WorkerRole;
 use crate::replication::master::MasterRole;
+use crate::replication::pauses::Pauses;
 use crate::replication::set::SetRecord;
-use crate::replication::subordinate::{Following, Subordinate};
+use crate::replication::subordinate::{Collector, Following, Subordinate};
+use crate::store::present_event_position;
+use crate::telemetry::TransferLog;
+use crate::wire::RelPath;
 use crate::wire::hello::Node;
 
 /// Asks the main loop for a reload, and takes the outcome.
 pub type ReloadRequest = oneshot::Sender<Result<(), String>>;
+
+/// What the hook of one replica is doing.
+#[derive(Clone, Default)]
+pub struct HookActivity {
+    pub running: Option<RelPath>,
+    /// Why the oldest event is not dealt with yet.
+    pub problem: Option<String>,
+}
 
 pub struct Daemon {
     pub home: Home,
@@ -44,7 +56,13 @@ pub struct Daemon {
     /// Held while the node promises, claims or takes over, so that it does one at a time.
     pub changing_role: Mutex<()>,
     pub equalizing: Mutex<()>,
-    pub subordinate: Subordinate,
+    pub subordinate: Rc<Subordinate>,
+    pub collector: Collector,
+    pub pauses: Arc<Pauses>,
+    /// By the collector's directory. `None` is the node's own replica.
+    pub hooks: RefCell<HashMap<Option<CollectedDir>, HookActivity>>,
+    pub hook_log: Arc<TransferLog>,
+    pub is_stopping: Cell<bool>,
     pub master: RefCell<Option<MasterRole>>,
     /// Why the master last failed. A new master can fail the same way, so the cause stays until one has saved its
     /// first scan.
@@ -60,7 +78,8 @@ impl Daemon {
         checked: &CheckedConfig,
         reload_requests: mpsc::UnboundedSender<ReloadRequest>,
     ) -> Result<Self> {
-        Ok(Self {
+        let log = Arc::new(TransferLog::new(home.log("receiver.log")));
+        let daemon = Self {
             home: home.clone(),
             started: Instant::now(),
             config: checked.config.clone().into(),
@@ -74,12 +93,42 @@ impl Daemon {
             summons_problems: RefCell::default(),
             changing_role: Mutex::default(),
             equalizing: Mutex::default(),
-            subordinate: Subordinate::new(home),
+            subordinate: Rc::new(Subordinate::new(home.clone(), None, log.clone())),
+            collector: Collector::load(home, log),
+            pauses: Arc::new(Pauses::load(home)?),
+            hooks: RefCell::default(),
+            hook_log: Arc::new(TransferLog::new(home.log("hook.log"))),
+            is_stopping: Cell::new(false),
             master: RefCell::default(),
             master_problem: RefCell::default(),
             worker: RefCell::default(),
             worker_problem: RefCell::default(),
-        })
+        };
+        daemon.replicas().iter().for_each(|replica| daemon.configure_replica(replica));
+        Ok(daemon)
+    }
+
+    /// The node's own replica, and a collector's directories.
+    pub fn replicas(&self) -> Vec<Rc<Subordinate>> {
+        [self.subordinate.clone()].into_iter().chain(self.collector.all()).collect()
+    }
+
+    /// `None` for a directory that no master has replicated into.
+    pub fn replica_at(&self, dir: Option<&CollectedDir>) -> Option<Rc<Subordinate>> {
+        dir.map_or(Some(self.subordinate.clone()), |dir| self.collector.get(dir))
+    }
+
+    /// Gives a replica the parameters in force.
+    pub fn configure_replica(&self, replica: &Subordinate) {
+        let config = self.config();
+        replica.history.set_keep(config.keep_versions);
+        let since = || replica.hook_since.get().unwrap_or_else(present_event_position);
+        replica.hook_since.set(config.on_arrival.is_some().then(since));
+    }
+
+    /// Ends the session with every master.
+    pub async fn dismiss_masters(&self) {
+        futures_util::future::join_all(self.replicas().iter().map(|replica| replica.dismiss())).await;
     }
 
     /// Makes these the parameters in force. The roles that are running are left to the caller.
@@ -90,7 +139,7 @@ impl Daemon {
             node.name.clone_from(&checked.config.node_name);
             node.term = Following::load(&self.home).unwrap_or_default().term_as_master();
         });
-        self.subordinate.history.set_keep(checked.config.keep_versions);
+        self.replicas().iter().for_each(|replica| self.configure_replica(replica));
         if self.is_master() {
             let set = SetRecord::of_master(&checked.config, self.node.borrow().term, checked.master_params.clone());
             set.save(&self.home);
@@ -137,6 +186,9 @@ impl Daemon {
     pub fn summary(&self) -> String {
         let config = self.config();
         let common = format!("{} on port {} with {}", config.node_name, config.port, self.placement().backend.name());
+        if config.is_relay() {
+            return format!("subordinate {common}, relaying to {} node(s)", config.relay_to.len());
+        }
         if !config.is_master() {
             return format!("subordinate {common}");
         }

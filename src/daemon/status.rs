@@ -3,19 +3,20 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
+use super::replica_status::{DirectoryStatus, HookStatus, MasterStatus, directory_of, hook_of, master_of};
 use super::state::Daemon;
 use crate::config::{Address, Home};
 use crate::engine::sink::RECEIVED;
 use crate::history::history_start;
 use crate::io::{PATHS, Paths, blocking};
 use crate::pool::worker::{Presence, TransferStatus};
-use crate::replication::master::{FileError, Master, SubordinateStatus};
-use crate::replication::subordinate::Following;
+use crate::replication::master::Master;
+use crate::replication::report::{FileError, SubordinateStatus, TreeStatus};
 use crate::store::{KnownVolumes, Refilled, Tree, kept_bytes};
 use crate::telemetry::latency::{Latencies, Summaries};
 use crate::wire::{RelPath, Standing, printable};
@@ -27,6 +28,8 @@ pub struct DaemonStatus {
     pub node_id: String,
     /// `master` or `subordinate`.
     pub role: String,
+    /// `pts pause` has stopped all of this node's replication.
+    pub paused: bool,
     pub io_backend: String,
     pub data_dir: String,
     pub uptime_seconds: u64,
@@ -38,7 +41,14 @@ pub struct DaemonStatus {
     pub position: Option<PositionStatus>,
     /// The earliest moment that `pts restore --at` can bring back from this node.
     pub history_since: Option<String>,
+    /// With `ON_ARRIVAL`, once a master has connected.
+    pub hook: Option<HookStatus>,
+    /// On a collector.
+    pub directories: Vec<DirectoryStatus>,
+    /// Each relay is followed by the nodes behind it.
     pub subordinates: Vec<SubordinateStatus>,
+    /// The `WHOLE_FILES` that wait for their writers.
+    pub open_files: Vec<String>,
     pub awaited: Vec<AwaitedStatus>,
     pub errors: Vec<FileError>,
     /// The files that were sent while they were being written, and are not known to be consistent on a replica.
@@ -54,14 +64,6 @@ pub struct DaemonStatus {
     pub pool: Option<Presence>,
     /// What this worker is sending to other workers and to readers.
     pub pool_transfers: Vec<TransferStatus>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct MasterStatus {
-    pub name: String,
-    pub connected: bool,
-    /// The age of the oldest change that this node lacks, while the master is connected.
-    pub seconds_behind: Option<f64>,
 }
 
 /// Of two subordinates, the one with the later term is further, and within a term the one with the higher position.
@@ -102,6 +104,18 @@ pub async fn read_status(daemon: &Daemon) -> DaemonStatus {
         // A ledger that cannot be read shows among the errors once a master calls.
         inputs.torn_files = daemon.subordinate.torn_files().await.unwrap_or_default();
         inputs.standing = daemon.subordinate.standing().await.unwrap_or_default();
+        inputs.followed = master_of(&daemon.subordinate).await;
+        inputs.hook = hook_of(daemon, &daemon.subordinate).await;
+        let collected = daemon.collector.all();
+        inputs.directories = join_all(collected.iter().map(|replica| directory_of(daemon, replica))).await;
+        for replica in collected {
+            let Ok(top) = replica.top() else { continue };
+            let faults = replica.faults().into_iter().map(|(path, cause)| (top.join(path.as_bytes()), cause));
+            let error = |(path, cause): (std::io::Result<_>, _)| {
+                own_error(&path.unwrap_or(top.clone()), format!("in {top}: {cause}"))
+            };
+            inputs.replication_errors.extend(faults.map(error));
+        }
     }
     blocking(move || inputs.into_status()).await
 }
@@ -116,8 +130,10 @@ struct StatusInputs {
     uptime_seconds: u64,
     is_master: bool,
     master: Option<Arc<Master>>,
-    /// `None` while no master is connected.
-    lag: Option<Duration>,
+    is_paused: bool,
+    followed: Option<MasterStatus>,
+    hook: Option<HookStatus>,
+    directories: Vec<DirectoryStatus>,
     standing: Option<Standing>,
     awaited: Vec<AwaitedStatus>,
     /// Why the master has stopped, or what the subordinate cannot write.
@@ -139,6 +155,13 @@ impl StatusInputs {
                 replication_errors.push(own_error(&path, cause));
             }
         }
+        if let Some(role) = &*daemon.master.borrow() {
+            for node in daemon.config().bandwidth_limit.nodes().filter(|node| role.master.is_no_subordinate(node)) {
+                let cause =
+                    format!("BANDWIDTH_LIMIT names {}, which is none of this node's subordinates", printable(node));
+                replication_errors.push(own_error(&RelPath::ROOT, cause));
+            }
+        }
         let awaited = |address: &Address| AwaitedStatus {
             address: address.to_string(),
             problem: daemon.summons_problems.borrow().get(address).cloned(),
@@ -154,7 +177,10 @@ impl StatusInputs {
             uptime_seconds: daemon.started.elapsed().as_secs(),
             is_master: daemon.is_master(),
             master: daemon.master.borrow().as_ref().map(|role| role.master.clone()),
-            lag: daemon.subordinate.lag(),
+            is_paused: daemon.pauses.is_paused(None),
+            followed: None,
+            hook: None,
+            directories: Vec::new(),
             standing: None,
             awaited: daemon.config().awaited.iter().map(awaited).collect(),
             replication_errors,
@@ -166,7 +192,7 @@ impl StatusInputs {
     }
 
     fn into_status(mut self) -> DaemonStatus {
-        let (subordinates, mut errors) = self.read_index();
+        let TreeStatus { subordinates, mut errors } = self.read_index();
         errors.append(&mut self.replication_errors);
         if !self.is_master
             && errors.is_empty()
@@ -178,8 +204,20 @@ impl StatusInputs {
             errors.push(own_error(&RelPath::ROOT, problem));
         }
         let tree = Tree::open(&self.data_dir).ok();
+        let collected =
+            self.directories.iter().filter_map(|collected| Tree::open(&self.data_dir.join(&collected.dir)).ok());
+        let kept_bytes = tree.clone().into_iter().chain(collected).map(|tree| kept_bytes(&tree)).sum();
         DaemonStatus {
-            master: self.followed_master(),
+            master: self.followed,
+            paused: self.is_paused,
+            hook: self.hook,
+            directories: self.directories,
+            open_files: self
+                .master
+                .iter()
+                .flat_map(|master| master.open_files())
+                .map(|path| path.to_string())
+                .collect(),
             version: env!("CARGO_PKG_VERSION").into(),
             node_name: self.node_name,
             node_id: self.node_id,
@@ -194,7 +232,7 @@ impl StatusInputs {
             awaited: self.awaited,
             errors,
             inconsistent_files: self.torn_files.iter().map(RelPath::to_string).collect(),
-            kept_bytes: tree.as_ref().map_or(0, kept_bytes),
+            kept_bytes,
             vanished_files: self.master.map_or(0, |master| master.vanished_count()),
             free_bytes: tree.and_then(|tree| tree.capacity().ok()).map_or(0, |capacity| capacity.free_bytes),
             received_raw_bytes: RECEIVED.raw_bytes.load(Relaxed),
@@ -207,28 +245,16 @@ impl StatusInputs {
     }
 
     /// A running master's subordinates, and its failing files.
-    fn read_index(&self) -> (Vec<SubordinateStatus>, Vec<FileError>) {
+    fn read_index(&self) -> TreeStatus {
         let Some(master) = &self.master else { return Default::default() };
         master.status().unwrap_or_else(|error| {
-            (Vec::new(), vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))])
+            let errors = vec![own_error(&RelPath::ROOT, format!("cannot read the index: {error:#}"))];
+            TreeStatus { subordinates: Vec::new(), errors }
         })
     }
 
     fn check_mounted(&self) -> Result<()> {
         Ok(KnownVolumes::load(&self.home, Refilled::DataDir, &self.data_dir)?.check()?)
-    }
-
-    fn followed_master(&self) -> Option<MasterStatus> {
-        if self.is_master {
-            return None;
-        }
-        let following = Following::load(&self.home).ok()?;
-        let name = following.master.map(|master| master.name).or(following.awaited)?;
-        Some(MasterStatus {
-            name: printable(name),
-            connected: self.lag.is_some(),
-            seconds_behind: self.lag.map(|lag| lag.as_secs_f64()),
-        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
+use super::arrivals;
 use super::listener::MovableListener;
 use super::master::MasterSupervisor;
 use super::metrics;
@@ -18,7 +19,7 @@ pub struct Supervisor {
     daemon: Rc<Daemon>,
     peer_listener: MovableListener,
     metrics_listener: MovableListener,
-    master: MasterSupervisor,
+    pub master: MasterSupervisor,
     worker: WorkerSupervisor,
 }
 
@@ -41,15 +42,21 @@ impl Supervisor {
 
     pub async fn apply(&mut self, new: CheckedConfig) -> Result<()> {
         // What can be refused comes first, so that a refusal changes nothing.
+        anyhow::ensure!(
+            !new.config.is_relay() || self.daemon.collector.count() == 0,
+            "this node is a collector, which cannot relay; clear RELAY_TO"
+        );
         self.worker.check_change(&new.config)?;
-        let pipeline = self.master.build_pipeline(&new)?;
+        let pipeline = self.master.build_pipeline(&new.config, &new.placement)?;
         self.move_listeners(&new.config).await?;
 
         let must_end_session = self.outdates_masters_session(&new);
-        let must_stop_master = !new.config.is_master() || new.config.data_dir != self.daemon.config().data_dir;
+        let old = self.daemon.config();
+        let must_stop_master =
+            !new.config.sends() || new.config.is_relay() != old.is_relay() || new.config.data_dir != old.data_dir;
         self.daemon.adopt(&new);
         if must_end_session {
-            self.daemon.subordinate.dismiss().await;
+            self.daemon.dismiss_masters().await;
         }
         if must_stop_master {
             self.master.stop().await;
@@ -73,6 +80,7 @@ impl Supervisor {
     fn outdates_masters_session(&self, new: &CheckedConfig) -> bool {
         let old = self.daemon.config();
         new.config.is_master()
+            || new.config.is_relay() != old.is_relay()
             || new.placement != self.daemon.placement()
             || new.config.data_dir != old.data_dir
             || new.config.encryption != old.encryption
@@ -88,7 +96,11 @@ impl Supervisor {
     pub async fn stop(&mut self) {
         self.peer_listener.close();
         self.worker.stop().await;
-        self.daemon.subordinate.dismiss().await;
+        self.daemon.is_stopping.set(true);
+        self.daemon.dismiss_masters().await;
         self.master.stop().await;
+        arrivals::await_running_hooks(&self.daemon).await;
+        // A relay and a hook held the ledger until now. One that is closed opens faster.
+        self.daemon.dismiss_masters().await;
     }
 }

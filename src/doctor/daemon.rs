@@ -22,12 +22,12 @@ pub(super) async fn check(home: &Home) -> Vec<CheckResult> {
     let mut results = Vec::new();
     for subordinate in status.subordinates.iter().filter(|subordinate| !subordinate.connected) {
         let problem = subordinate.problem.as_deref().unwrap_or("it does not answer");
-        results.push(CheckResult::failure(format!("{} session", subordinate.address), problem));
+        results.push(CheckResult::failure(format!("{} session", subordinate.label()), problem));
     }
     for subordinate in &status.subordinates {
         if let Some(path) = &subordinate.path {
             let found = format!("{} stream(s), {path}", subordinate.streams);
-            let result = CheckResult::ok(format!("{} path", subordinate.address), found);
+            let result = CheckResult::ok(format!("{} path", subordinate.label()), found);
             results.push(match path.advice() {
                 Some(advice) => result.warn(advice),
                 None => result,

@@ -48,7 +48,7 @@ fn check_running(home: &Home, daemon_pid: Option<&str>) -> CheckResult {
 
 fn check_key(home: &Home) -> CheckResult {
     let key_count = match home.keys() {
-        Ok(keys) => keys.len(),
+        Ok(keys) => keys.set.len(),
         Err(error) => return CheckResult::failure("key", error),
     };
     let path = home.key_path();

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 
 use super::result::CheckResult;
 use super::space::{is_full, is_short_of_space};
-use crate::config::{Address, Config, Home, Senders};
+use crate::config::{Address, Config, Home, Recipient, Senders};
 use crate::io::sys::sysctl;
 use crate::io::tcp;
 use crate::link::{Dialer, Keys, Link};
@@ -40,22 +40,22 @@ pub(super) async fn check(
         config,
         keys,
         caller,
-        link_bytes_per_second: link_bytes_per_second.or(config.bandwidth_limit),
+        link_bytes_per_second: link_bytes_per_second.or(config.bandwidth_limit.now()),
         reached: RefCell::default(),
     };
-    let of_each = join_all(config.subordinates.iter().map(|address| checker.check(address))).await;
+    let of_each = join_all(config.recipients().map(|address| checker.check(address))).await;
     of_each.into_iter().flatten().collect()
 }
 
 /// The `NODE_NAME` of each subordinate, or `None` for one that does not answer.
 pub async fn names_of_subordinates(home: &Home, config: &Config) -> Result<Vec<Option<String>>> {
-    let keys = Arc::new(Keys::new(&home.keys()?)?);
-    Ok(join_all(config.subordinates.iter().map(|address| name_at(&keys, address))).await)
+    let keys = Arc::new(Keys::of_home(home)?);
+    Ok(join_all(config.subordinates.iter().map(|subordinate| name_at(&keys, &subordinate.address))).await)
 }
 
 /// `None` if the node does not answer.
 pub async fn name_at(keys: &Arc<Keys>, address: &Address) -> Option<String> {
-    let probe = Probe { caller: Node::default(), ports: 0 };
+    let probe = Probe { caller: Node::default(), dir: None, ports: 0 };
     let (_, report) = Dialer::new(address.clone(), keys.clone()).call(address.port, &probe, PATIENCE).await.ok()?;
     Some(printable(report.name))
 }
@@ -66,11 +66,11 @@ struct LinkChecker<'a> {
     caller: Node,
     link_bytes_per_second: Option<u64>,
     /// The address under which each daemon has answered so far.
-    reached: RefCell<HashMap<Token, Address>>,
+    reached: RefCell<HashMap<(Token, Option<String>), Recipient>>,
 }
 
 impl LinkChecker<'_> {
-    async fn check(&self, address: &Address) -> Vec<CheckResult> {
+    async fn check(&self, address: &Recipient) -> Vec<CheckResult> {
         let mut results =
             self.try_check(address).await.unwrap_or_else(|error| vec![CheckResult::failure("connection", error)]);
         for result in &mut results {
@@ -79,17 +79,18 @@ impl LinkChecker<'_> {
         results
     }
 
-    async fn try_check(&self, address: &Address) -> Result<Vec<CheckResult>> {
-        let dialer = Dialer::new(address.clone(), self.keys.clone());
-        let probe = Probe { caller: self.caller.clone(), ports: self.sender_port_count() };
-        let (link, report) = dialer.call(address.port, &probe, PATIENCE).await?;
-        if let Some(other) = self.reached.borrow_mut().insert(report.process, address.clone()) {
+    async fn try_check(&self, address: &Recipient) -> Result<Vec<CheckResult>> {
+        let dir = address.dir.as_ref().map(ToString::to_string);
+        let probe = Probe { caller: self.caller.clone(), dir, ports: self.sender_port_count() };
+        let keys = tokio::sync::watch::channel(self.keys.clone()).1;
+        let (dialer, link, report) = Dialer::call_recipient(address, keys, &probe, PATIENCE).await?;
+        if let Some(other) = self.reached.borrow_mut().insert((report.process, probe.dir.clone()), address.clone()) {
             bail!("it is the same node as {other}; list it only once in SUBORDINATES");
         }
         let ping = quickest_ping(&link).await?;
         Ok(vec![
             check_replication(&report),
-            self.check_sender_ports(&dialer, &report).await,
+            self.check_sender_ports(&dialer, &Probe { ports: 0, ..probe }, &report).await,
             CheckResult::ok("round trip", format!("{:.2} ms", ping.round_trip_seconds * 1e3)),
             check_congestion_control(&link, &ping),
             check_clock(&ping),
@@ -104,7 +105,7 @@ impl LinkChecker<'_> {
         }
     }
 
-    async fn check_sender_ports(&self, dialer: &Dialer, report: &ProbeReport) -> CheckResult {
+    async fn check_sender_ports(&self, dialer: &Dialer, probe: &Probe, report: &ProbeReport) -> CheckResult {
         let base = dialer.address.port;
         let count = self.sender_port_count();
         let fault_of_port = async |number: u8| {
@@ -112,7 +113,7 @@ impl LinkChecker<'_> {
             if !report.open_ports.contains(&number) {
                 return Some(format!("{port} is taken there"));
             }
-            match dialer.call(port, &Probe { caller: self.caller.clone(), ports: 0 }, PATIENCE).await {
+            match dialer.call(port, probe, PATIENCE).await {
                 Ok(_) => None,
                 Err(_) => Some(format!("{port} is blocked")),
             }

@@ -31,7 +31,7 @@ pub async fn examine(home: &Home, link_bytes_per_second: Option<u64>) -> Vec<Che
     let mut results = kernel::check(&config, daemon_pid);
     results.extend(home::check(home, &config, daemon_pid));
     // A fault of the key has been reported with the home.
-    if let Ok(keys) = home.keys().and_then(|keys| Keys::new(&keys)) {
+    if let Ok(keys) = Keys::of_home(home) {
         results.extend(links::check(home, &config, &Arc::new(keys), link_bytes_per_second).await);
         if config.pool.catalogue.is_some() {
             results.extend(pool::check(home, &config).await);

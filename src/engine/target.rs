@@ -69,7 +69,7 @@ pub trait Target: Send + Sync + Sized + 'static {
     }
 
     /// Hears that every byte below `offset` is written. It must not block.
-    fn note_complete_below(_incoming: &Attempt<Self>, _offset: u64) {}
+    fn note_complete_below(&self, _incoming: &Attempt<Self>, _offset: u64) {}
 
     /// Gives up the space that `later` operations hold, after one halted for lack of it.
     fn make_room(&self, _later: &[Attempt<Self>]) {}

@@ -5,5 +5,7 @@ mod origin;
 mod pages;
 mod readings;
 pub mod target;
+mod unfinished;
 
 pub use origin::{Coverage, FileOrigin};
+pub use unfinished::AheadOrigin;

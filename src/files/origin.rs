@@ -196,6 +196,7 @@ impl FileOrigin {
             sketch: (stat.size >= LEAST_TWIN_BYTES).then(|| sketch_of(&source.file.cached)).transpose()?.map(Box::new),
             is_memorable: is_quiet && scope == Coverage::Everything && file_system.has_faithful_ctime(),
             tracked: None,
+            is_whole: false,
         };
         Ok((source, offer))
     }
@@ -231,7 +232,12 @@ impl FileOrigin {
     fn offer_again(&self, failed: &Action) -> io::Result<Renewal> {
         let stat = stat_of(&self.file.cached)?;
         let has_grown = stat.size > self.stat.size;
+        let is_whole = matches!(failed, Action::File(offer) if offer.is_whole);
         let (scope, attributes) = match failed {
+            // A writer has the file again, and its close will have a place of its own in the order.
+            _ if is_whole && !stat.has_contents_of(&self.stat) => {
+                return Ok(Renewal { action: Action::Missed, origin: None });
+            }
             // The file was cut short, which has its own place in the order, perhaps after a copy was made.
             Action::Append { size, .. } if stat.size < *size => {
                 return Ok(Renewal { action: Action::Missed, origin: None });
@@ -266,6 +272,7 @@ impl FileOrigin {
             Self::whole(self.file.cached.clone(), stat, scope, false, attributes.under_default_acl)?;
         // A twin that keeps changing would spoil every attempt.
         offer.sketch = None;
+        offer.is_whole = is_whole;
         let table = follower.as_ref().and_then(|follower| follower.follow(&stat, &mut offer, retry));
         let origin = Self { history, follower, table, retry, sample, ..fresh };
         Ok(Renewal { action: Action::File(offer), origin: Some(Arc::new(origin)) })

@@ -153,3 +153,14 @@ pub fn raise_open_file_limit() -> u64 {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
+
+/// The minutes since Sunday's midnight, in local time.
+pub fn minute_of_week() -> u32 {
+    // SAFETY: `time` takes a null pointer, all zeros are a valid `tm`, and `localtime_r` writes only to that `tm`.
+    let local = unsafe {
+        let mut local: libc::tm = std::mem::zeroed();
+        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut local);
+        local
+    };
+    ((local.tm_wday * 24 + local.tm_hour) * 60 + local.tm_min) as u32
+}

@@ -14,7 +14,7 @@ use super::calls::{CallError, Response, await_answer, next_call, send_outcome, w
 use super::conversation::HEARTBEAT;
 use super::tls::PublicKey;
 use super::{Keys, Link, Tunnel, dial};
-use crate::config::Address;
+use crate::config::{Address, Recipient};
 use crate::wire::MAX_MESSAGE_BYTES;
 use crate::wire::hello::{Greeter, MAX_GREETING_BYTES, Versions};
 use crate::wire::request::{Call, Request, Responder};
@@ -197,6 +197,29 @@ impl Dialer {
         let link = self.say_hello(port, hello, patience, |_| {}).await?;
         let reply = hear_reply::<R>(&link).await?;
         Ok((link, reply))
+    }
+
+    /// Like `call`, with whichever of the keys opens the recipient. Also returns a dialer that has that key.
+    pub async fn call_recipient<R: Request<Service = Greeter>>(
+        Recipient { address, dir }: &Recipient,
+        keys: tokio::sync::watch::Receiver<Arc<Keys>>,
+        hello: &R,
+        patience: Duration,
+    ) -> io::Result<(Self, Link, R::Reply)> {
+        let held = keys.borrow().held_for(dir.as_ref());
+        let with_set_key = Self { address: address.clone(), keys, route: Route::Direct };
+        for dialer in held.into_iter().map(|keys| Self::new(address.clone(), keys)).chain([with_set_key]) {
+            match dialer.call(address.port, hello, patience).await {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && dir.is_some() => {}
+                outcome => return outcome.map(|(link, reply)| (dialer, link, reply)),
+            }
+        }
+        let dir = dir.as_ref().map_or("", |dir| dir.as_str());
+        let cause = format!(
+            "the collector takes none of this node's keys, or has revoked it; run `pts grant {dir}` there, and give the \
+             key to `ptsconfigure -init -key FILE -reload` here"
+        );
+        Err(io::Error::new(io::ErrorKind::PermissionDenied, cause))
     }
 
     /// Connects and says hello, which takes two round trips, or none in a tunnel. The first thing to read is then

@@ -24,6 +24,10 @@ impl Meter {
         self.bytes.load(Relaxed)
     }
 
+    pub fn limit(&self) -> Option<u64> {
+        Some(self.bytes_per_second.load(Relaxed)).filter(|limit| *limit > 0)
+    }
+
     pub fn set_limit(&self, bytes_per_second: Option<u64>) {
         let limit = bytes_per_second.unwrap_or(0);
         if self.bytes_per_second.swap(limit, Relaxed) != limit {

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::report::TreeStatus;
 use super::set::SetRecord;
+use crate::config::CollectedDir;
 use crate::wire::control::Lane;
 use crate::wire::hello::{Greeter, Node, Token};
-use crate::wire::request::request;
-use crate::wire::{Attributes, Digest, Era, RelPath, Stat};
+use crate::wire::request::{Answer, AsJson, Call, request};
+use crate::wire::{Attributes, Digest, Era, RelPath, Stat, one_line};
 
 /// The most paths in one question or reply. With the longest paths it still fits a message.
 pub const PAGE_ENTRIES: usize = 256;
@@ -23,8 +25,20 @@ pub struct Replicate {
     pub via: String,
     /// The master's latest runs, newest first, by which a clone of the master is noticed.
     pub runs: Vec<u64>,
+    /// The directory of a collector.
+    pub dir: Option<CollectedDir>,
+    /// From a relay: the ids of the nodes above it, by which a loop is noticed.
+    pub above: Vec<String>,
 }
 request!(Greeter: Replicate => Welcome);
+
+/// A master that has paused a subordinate says so every few seconds, and learns its name.
+#[derive(Serialize, Deserialize)]
+pub struct StillPaused {
+    pub master: Node,
+    pub dir: Option<CollectedDir>,
+}
+request!(Greeter: StillPaused => Node);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Welcome {
@@ -36,6 +50,7 @@ pub struct Welcome {
     pub run: u64,
     /// How far each lane is durable on the replica.
     pub positions: [u64; 2],
+    pub is_relay: bool,
 }
 
 /// Tells the replica how much of what it heard the master still knows.
@@ -76,14 +91,23 @@ request!(ReplicaService: ListDoubts => Vec<Doubt>);
 pub struct ClearDoubts(pub Vec<(RelPath, Stat)>);
 request!(ReplicaService: ClearDoubts => ());
 
-/// Read these ranges now. The reply has an entry for each, which is `None` where there is no such file.
+/// Read these ranges now. The reply has an entry for each.
 #[derive(Serialize, Deserialize)]
 pub struct ReadDigests {
     pub ranges: Vec<(RelPath, Range<u64>)>,
     /// Also make sure that the files are on disk.
     pub sync: bool,
 }
-request!(ReplicaService: ReadDigests => Vec<Result<Option<Digest>, String>>);
+request!(ReplicaService: ReadDigests => Vec<Digested>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Digested {
+    Found(Digest),
+    /// The hook has taken the file away. It looked like this.
+    Consumed(Stat),
+    Missing,
+    Unreadable(String),
+}
 
 /// The next page of names. The page is empty at the end.
 #[derive(Serialize, Deserialize)]
@@ -114,6 +138,70 @@ request!(ReplicaService: CheckReady => ());
 #[derive(Serialize, Deserialize)]
 pub struct Restrict(pub Attributes);
 request!(ReplicaService: Restrict => ());
+
+/// Asks a relay about the nodes behind it.
+#[derive(Serialize, Deserialize)]
+pub struct ListBehind;
+request!(ReplicaService: ListBehind => AsJson<TreeStatus>);
+
+/// Has a relay pass a request on. `route` has the address of each node on the way, and ends with the one that answers.
+#[derive(Serialize, Deserialize)]
+pub struct Forward {
+    pub route: Vec<String>,
+    pub call: Call,
+}
+request!(ReplicaService: Forward => Answer);
+
+/// Has a relay wait until the node at `address` has all that the relay has under `tops`.
+///
+/// The reply comes within a second, and is `None` if the wait goes on. It does for as long as the same `id` is asked again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AwaitNode {
+    pub id: u64,
+    pub address: String,
+    pub tops: Vec<RelPath>,
+    pub patience: Patience,
+}
+request!(ReplicaService: AwaitNode => Option<Result<Vec<FileFailure>, String>>);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Patience {
+    /// Fail if the node is away or held up.
+    None,
+    /// Wait until it has acknowledged everything.
+    UntilDelivered,
+    /// Also have it look at its disk, and settle its doubts.
+    UntilConfirmed,
+}
+
+/// Has a relay send these files again, and the node keep its old bytes. The reply lists those that failed.
+#[derive(Serialize, Deserialize)]
+pub struct RepairNode {
+    pub address: String,
+    pub paths: Vec<RelPath>,
+}
+request!(ReplicaService: RepairNode => Vec<FileFailure>);
+
+/// Has a relay pause or resume the node at `address`.
+#[derive(Serialize, Deserialize)]
+pub struct PauseNode {
+    pub address: String,
+    pub is_paused: bool,
+}
+request!(ReplicaService: PauseNode => ());
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FileFailure {
+    pub path: RelPath,
+    pub cause: String,
+}
+
+impl FileFailure {
+    /// For one that a peer has reported.
+    pub fn sanitised(self) -> Self {
+        Self { cause: one_line(&self.cause), ..self }
+    }
+}
 
 /// A file that the subordinate cannot vouch for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,18 +1,17 @@
 //! What every node keeps of its replication set, so that it can find the others and take over. Owns `state/set.json`.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Address, Config, ConfigFile, Home, Param, write_atomically};
+use crate::config::{Address, Config, ConfigFile, Home, Param, Patterns, Recipient, load_json, write_atomically};
 use crate::wire::Timestamp;
 
 const FILE: &str = "set.json";
 
 /// The parameters that belong to the role of master, and not to a host.
-const MASTER_PARAMS: [&str; 10] = [
+const MASTER_PARAMS: [&str; 11] = [
     "COMPRESSION_LEVEL",
     "COMPRESSION_THREADS",
     "COMPRESSION_CODEC",
@@ -21,6 +20,7 @@ const MASTER_PARAMS: [&str; 10] = [
     "PRIORITY",
     "EXCLUDE",
     "APPEND_ONLY",
+    "WHOLE_FILES",
     "PROPAGATE_DELETES",
     "SCRUB_EVERY",
 ];
@@ -50,6 +50,22 @@ impl MasterParams {
         Ok(config)
     }
 
+    /// The parameters with which a relay sends. It has its own way to send, and its master's rules for the files.
+    pub fn for_relay(&self, own: &Config) -> Result<Config> {
+        let Config { priority, append_only, whole_files, .. } = self.config()?;
+        // The master has left out what it excludes, and its scrub covers the nodes behind a relay.
+        let exclude = Patterns::default();
+        Ok(Config {
+            priority,
+            append_only,
+            whole_files,
+            exclude,
+            propagate_deletes: false,
+            scrub_every: None,
+            ..own.clone()
+        })
+    }
+
     pub fn write_to(&self, file: &mut ConfigFile) -> Result<()> {
         self.assignments().try_for_each(|assignment| assignment.and_then(|(param, value)| Ok(file.set(param, value)?)))
     }
@@ -69,20 +85,39 @@ pub struct SetRecord {
     /// The address of the node that keeps this copy of the record. `None` on the master.
     pub own: Option<Address>,
     pub params: MasterParams,
+    /// The directories of collectors. They are fed, and are no members.
+    #[serde(default)]
+    pub collectors: Vec<Recipient>,
+    /// The node that keeps this copy is a collector or is behind a relay, and takes no part in a promotion.
+    #[serde(default)]
+    pub is_outside: bool,
 }
 
 impl SetRecord {
     pub fn of_master(config: &Config, term: u64, params: MasterParams) -> Self {
         let advertised = config.pool.advertise.as_ref().map(|given| given.or_port(config.port));
+        let (collectors, members): (Vec<_>, Vec<_>) =
+            config.subordinates.iter().cloned().partition(|subordinate| subordinate.dir.is_some());
         Self {
             term,
             revised: Timestamp::now().micros(),
             is_master_guessed: advertised.is_none() && config.listen_address().is_everywhere(),
             master: advertised.unwrap_or_else(|| config.advertised()),
-            others: config.subordinates.iter().chain(&config.awaited).cloned().collect(),
+            others: members.into_iter().map(|member| member.address).chain(config.awaited.clone()).collect(),
             own: None,
             params,
+            collectors,
+            is_outside: false,
         }
+    }
+
+    /// The copy for one recipient.
+    pub fn told_to(&self, Recipient { address, dir }: &Recipient) -> Self {
+        let told = Self { own: Some(address.clone()), ..self.clone() };
+        if dir.is_none() && self.others.contains(address) {
+            return told;
+        }
+        Self { others: Vec::new(), collectors: Vec::new(), is_outside: true, ..told }
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Address> {
@@ -95,13 +130,7 @@ impl SetRecord {
 
     /// `None` if no master has told this node of its set.
     pub fn load(home: &Home) -> Result<Option<Self>> {
-        let path = home.state(FILE);
-        match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => bytes
-                .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
-                .with_context(|| format!("cannot read {}", path.display())),
-        }
+        load_json(&home.state(FILE), "")
     }
 
     /// Replication goes on without the record, so a failure is only logged.

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use rangemap::RangeSet;
 
-use crate::wire::control::{Action, Offer, Op, TransferId};
+use crate::wire::control::{Action, Ahead, Offer, Op, TransferId};
 use crate::wire::{CHUNK_BYTES, MAX_FILE_BYTES, RelPath, Violation};
 
 const MOST_PER_BATCH: usize = 2048;
@@ -114,7 +114,12 @@ impl Inbox {
             }
             Action::Append { from, size, .. } if from <= size && size <= MAX_FILE_BYTES => Some(from..size),
             Action::Block(block) if block.bytes > 0 && block.range().end <= MAX_FILE_BYTES => op.action.unasked_range(),
-            Action::File(_) | Action::Append { .. } | Action::Block(_) => {
+            Action::Ahead(Ahead { ref range, size, .. })
+                if [range.start, range.end, size, MAX_FILE_BYTES].is_sorted() =>
+            {
+                Some(range.clone())
+            }
+            Action::File(_) | Action::Append { .. } | Action::Block(_) | Action::Ahead(_) => {
                 return Err(Violation("a file's sizes are impossible"));
             }
             _ => Some(0..0),

@@ -62,15 +62,20 @@ pub fn evict(file: &File, range: &Range<u64>) {
 
 /// Opens the same file for reading with `O_DIRECT`. Returns `None` where the file system cannot.
 pub fn reopen_direct(file: &File) -> Option<File> {
-    reopen(file, File::options().read(true))
+    reopen(file, File::options().read(true).custom_flags(libc::O_DIRECT))
 }
 
 pub fn reopen_direct_for_writing(file: &File) -> Option<File> {
-    reopen(file, File::options().write(true))
+    reopen(file, File::options().write(true).custom_flags(libc::O_DIRECT))
+}
+
+/// Opens the same file for reading, without its lock and its right to write.
+pub fn reopen_for_reading(file: &File) -> Option<File> {
+    reopen(file, File::options().read(true))
 }
 
 fn reopen(file: &File, options: &mut OpenOptions) -> Option<File> {
-    options.custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    options.open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }
 
 #[cfg(test)]

@@ -37,7 +37,10 @@ pub use dir::{Dir, stat_of};
 pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use known_volumes::{KnownVolumes, Refilled};
-pub use ledger::{IntentRecord, Ledger, LedgerChange, PRESUMED_VERSION, Record, Trust};
+pub use ledger::{
+    ANY_EVENT, ArrivalEvent, IntentRecord, Ledger, LedgerChange, PRESUMED_VERSION, Record, Trust,
+    present_event_position,
+};
 pub use patch::patch;
 pub use spelling::{Clash, Spelling};
 pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};

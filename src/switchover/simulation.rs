@@ -70,6 +70,8 @@ impl World {
             master: address(host),
             is_master_guessed: false,
             others: reign.subordinates.iter().chain(&reign.awaited).copied().map(address).collect(),
+            collectors: Vec::new(),
+            is_outside: false,
             own: None,
             params: MasterParams::default(),
         });

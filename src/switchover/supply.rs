@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::inventory::Stock;
 use super::requests::Order;
 use crate::copy::Sending;
 use crate::engine::source::Submission;
@@ -11,7 +12,7 @@ use crate::files::{Coverage, FileOrigin};
 use crate::link::{GREETING_PATIENCE, Link};
 use crate::store::attributes::{has_default_acl, read_dir_xattrs};
 use crate::store::{self, Doing, Tree, outlast_lease};
-use crate::wire::control::{Action, FileOffer, Op, Tracked};
+use crate::wire::control::{Action, Arrival, FileOffer, Op, Tracked};
 use crate::wire::{Attributes, Kind, MAX_MESSAGE_BYTES, RelPath};
 
 fn describe(tree: &Tree, op: Op, is_torn: bool) -> store::Result<Submission> {
@@ -36,11 +37,14 @@ fn describe(tree: &Tree, op: Op, is_torn: bool) -> store::Result<Submission> {
     Ok(Submission::plain(Op { action, ..op }))
 }
 
-fn fill(tree: &Tree, order: Order) -> Submission {
+fn fill(Stock { tree, ledger, own_term }: &Stock, order: Order) -> Submission {
     match order {
         Order::Echo(op) => Submission::plain(*op),
         Order::Fetch { path, lineage, as_of, is_torn } => {
-            let op = Op { as_of, ..Op::new(path, lineage, Action::Nothing) };
+            // A file that arrives this way must run the hook too.
+            let record = ledger.get(&path).ok().flatten().filter(|record| own_term.is_none() && record.arrival != 0);
+            let arrival = record.map(|record| Arrival { token: record.arrival, is_presumed: true });
+            let op = Op { as_of, arrival, ..Op::new(path, lineage, Action::Nothing) };
             let described = if op.path.is_reserved() {
                 Err("it is one of pts's own names".into())
             } else {
@@ -52,7 +56,7 @@ fn fill(tree: &Tree, order: Order) -> Submission {
 }
 
 /// Serves a connection that began with a `Supply`.
-pub async fn supply(tree: Tree, sending: Sending, link: Link, window: u32) -> Result<()> {
+pub async fn supply(stock: Stock, sending: Sending, link: Link, window: u32) -> Result<()> {
     let link = link.with_patience(GREETING_PATIENCE);
     let mut orders = Vec::new();
     while let page = link.recv_message::<Vec<Order>>(MAX_MESSAGE_BYTES).await?
@@ -60,5 +64,5 @@ pub async fn supply(tree: Tree, sending: Sending, link: Link, window: u32) -> Re
     {
         orders.extend(page);
     }
-    sending.offer_all(link, window, orders.into_iter().map(move |order| fill(&tree, order))).await
+    sending.offer_all(link, window, orders.into_iter().map(move |order| fill(&stock, order))).await
 }

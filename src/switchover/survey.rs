@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
 use super::requests::Report;
@@ -46,7 +46,10 @@ impl Survey {
 
 /// The record of the node at `address`, if it is a later one of the same set.
 fn later_record(known: &SetRecord, own_address: &Address, address: &Address, report: &Report) -> Option<SetRecord> {
-    let mut theirs = report.set.clone().filter(|theirs| (theirs.term, theirs.revised) > (known.term, known.revised))?;
+    let mut theirs = report
+        .set
+        .clone()
+        .filter(|theirs| !theirs.is_outside && (theirs.term, theirs.revised) > (known.term, known.revised))?;
     if theirs.own.is_none() {
         theirs.master = address.clone();
     }
@@ -59,6 +62,10 @@ pub async fn survey(members: &impl Members) -> Result<Survey> {
     let own = members.own_report()?;
     let mut set =
         own.set.clone().context("no master has connected to this node yet, so it does not know the others")?;
+    ensure!(
+        !set.is_outside,
+        "this node is behind a relay, and takes no part in a change of master; use one of the master's own subordinates"
+    );
     let mut own_address = set.own_address().clone();
     let mut answers = HashMap::new();
     loop {

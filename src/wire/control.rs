@@ -69,6 +69,17 @@ pub struct Op {
     pub action: Action,
     /// For a database: the journals that do not come with it.
     pub absent_companions: Vec<AbsentCompanion>,
+    /// Set if the file is finished once this operation is done.
+    pub arrival: Option<Arrival>,
+}
+
+/// A file was renamed into place, or it is one of `WHOLE_FILES` and was closed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    /// Tells this arrival from any other at the path, however often it is sent. Never 0.
+    pub token: u64,
+    /// The master found the file by a scan. So it is no news to a replica that has its bytes already.
+    pub is_presumed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,7 +92,8 @@ pub struct AbsentCompanion {
 impl Op {
     /// An operation that stands for no position in a journal.
     pub fn new(path: RelPath, lineage: u64, action: Action) -> Self {
-        Self { path, lineage, may_replace: true, position: 0, as_of: 0, action, absent_companions: Vec::new() }
+        let absent_companions = Vec::new();
+        Self { path, lineage, may_replace: true, position: 0, as_of: 0, action, absent_companions, arrival: None }
     }
 
     /// How many places in a window it takes. Large extended attributes take more, which bounds their memory.
@@ -143,6 +155,17 @@ pub enum Action {
     Nothing,
     /// The next bytes of the sequence that the path names.
     Block(Block),
+    /// Bytes of a file that is not finished. They follow unasked, and wait in its partial file for the `File` offer.
+    Ahead(Ahead),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ahead {
+    pub range: Range<u64>,
+    /// The size that the file will have, or at least the end of `range`.
+    pub size: u64,
+    /// The version with which the file will be offered. 0 if that is not known.
+    pub version: u64,
 }
 
 impl Action {
@@ -155,6 +178,7 @@ impl Action {
     pub fn unasked_range(&self) -> Option<Range<u64>> {
         match *self {
             Self::Append { from, size, .. } => Some(from..size),
+            Self::Ahead(ref ahead) => Some(ahead.range.clone()),
             Self::File(FileOffer { size, is_eager: true, .. }) => Some(0..size),
             Self::Block(Block { bytes, compare: false, .. }) => Some(0..bytes),
             _ => None,
@@ -195,6 +219,8 @@ pub struct FileOffer {
     pub is_memorable: bool,
     /// For a file that a master follows page by page.
     pub tracked: Option<Tracked>,
+    /// No reader may see the file on its way to these bytes, so it is never extended in place.
+    pub is_whole: bool,
 }
 
 impl FileOffer {

@@ -7,7 +7,7 @@ use super::control::StreamId;
 use super::request::request;
 
 /// The one protocol version that this release speaks.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 /// The largest message before a session has begun, but for a hello, which may list many paths.
 pub const MAX_GREETING_BYTES: usize = 16 << 10;
 /// Data streams are numbered from 1 to this. Stream 0 carries the urgent lane.
@@ -103,6 +103,8 @@ pub struct StreamAttached {
 #[derive(Serialize, Deserialize)]
 pub struct Probe {
     pub caller: Node,
+    /// The collector's directory that the caller would replicate into.
+    pub dir: Option<String>,
     pub ports: u8,
 }
 request!(Greeter: Probe => ProbeReport);

@@ -88,6 +88,11 @@ pub struct Stat {
 }
 
 impl Stat {
+    /// Whether the two looks are of one file, and show no write between them.
+    pub fn has_contents_of(&self, other: &Self) -> bool {
+        (self.inode, self.size, self.meta.mtime) == (other.inode, other.size, other.meta.mtime)
+    }
+
     /// Whether nothing that is replicated can have changed between the two looks. A directory's
     /// size and ctime follow its entries, which are tracked on their own.
     pub fn matches(&self, other: &Self) -> bool {

@@ -9,7 +9,7 @@ use pts::codec::{Codec, Encoder, Method};
 use pts::config::SetKey;
 use pts::copy::messages::{Pull, Pulled};
 use pts::link::{Dialer, Keys, Link};
-use pts::replication::requests::{ListNames, ReadDigests, Replicate, Resume};
+use pts::replication::requests::{Digested, ListNames, ReadDigests, Replicate, Resume};
 use pts::wire::control::{Action, FileOffer, Lane, Offer, Op, ToSink, ToSource};
 use pts::wire::frame::{Content, Extent, Header};
 use pts::wire::hello::{self, Token};
@@ -35,6 +35,8 @@ impl Rogue {
             master: hello::Node { id: "1".into(), name: "rogue".into(), term: 1 },
             via: String::new(),
             runs: vec![1],
+            above: vec![],
+            dir: None,
         };
         let (control, welcome) = dialer.call(victim.port, &hello, PATIENCE).await.unwrap();
         control.send_message(&Resume { run: 1, valid_through: 0, era: Default::default() }).await.unwrap();
@@ -150,7 +152,7 @@ fn nothing_is_written_or_read_through_a_symlink() {
         }
         assert_eq!(refused, [1, 2]);
         let ranges = vec![(RelPath::new("link/private").unwrap(), 0..1)];
-        assert_eq!(rogue.ask(&ReadDigests { ranges, sync: false }).await, [Ok(None)]);
+        assert!(matches!(rogue.ask(&ReadDigests { ranges, sync: false }).await[..], [Digested::Missing]));
         assert_eq!(rogue.ask(&ListNames { id: 1, start: RelPath::new("link").ok() }).await, []);
     });
 }
@@ -242,6 +244,7 @@ fn a_pull_takes_only_what_it_asked_for() {
             path: RelPath::new("beside")?,
             lineage: 0,
             may_replace: true,
+            arrival: None,
             position: 0,
             as_of: 0,
             absent_companions: Vec::new(),

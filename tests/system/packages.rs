@@ -77,6 +77,22 @@ fn the_rpm_is_enabled_at_boot_unless_the_host_says_otherwise() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn one_command_sets_up_the_home_that_an_instances_unit_names() {
+    let script = r#"
+        dpkg --install /run/package
+        ptsconfigure -instance loads -init
+        systemctl enable ptsd@loads
+        systemd-analyze verify --man=no ptsd@loads.service
+        home=$(sed -n 's/%i/loads/; s/^Environment=PTS_HOME=//p' /usr/lib/systemd/system/ptsd@.service)
+        echo "the owner of $home is $(stat -c %U "$home/set.key")"
+        dpkg --purge pts
+        test ! -L /etc/systemd/system/multi-user.target.wants/ptsd@loads.service
+    "#;
+    with_package("deb", script).expect(0, &["port 52673", "the owner of /opt/ibm/nzpts/instances/loads is pts"]);
+}
+
+#[test]
 fn a_program_that_needs_a_later_glibc_is_not_packaged() {
     let output = tempfile::tempdir().unwrap();
     let mut assemble = Command::new(format!("{PACKAGING}/assemble"));

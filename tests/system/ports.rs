@@ -84,7 +84,8 @@ async fn send(port: u16, keys: Arc<Keys>, placement: &Placement, input: PipeRead
     let totals = Arc::<Totals>::default();
     let (source, driver) = Source::with_pipeline(Pipeline::new(&config, placement, None).unwrap(), totals.clone());
     let dialer = Dialer::new(Address { host: "127.0.0.1".into(), port }, keys);
-    let (control, _) = dialer.call(port, &Probe { caller: Node::default(), ports: 0 }, PATIENCE).await.unwrap();
+    let (control, _) =
+        dialer.call(port, &Probe { caller: Node::default(), ports: 0, dir: None }, PATIENCE).await.unwrap();
     let end = Rc::new(SetOnce::new_with(Some(End::Source(source.clone()))));
     let feed = Feed::new(source, MOST_OUTSTANDING_BLOCKS);
     let log = Arc::default();

@@ -16,9 +16,10 @@ use super::dashes::parse_with_single_dashes;
 use super::exit::{Exit, finish};
 use super::foreground::block_on;
 use super::home_option::HomeOption;
-use super::output::{columns, say};
-use crate::config::{Home, KeyOutcome, PARAMS, Param, SetKey, parse_assignments};
+use super::output::{columns, say, warn};
+use crate::config::{Home, KeyFile, KeyOutcome, PARAMS, Param, parse_assignments};
 use crate::daemon::{control, running_pid};
+use crate::replication::subordinate::Following;
 use crate::wire::printable;
 
 /// Creates a home, and sets and shows the parameters of ptsd. Flags combine, and take one dash or
@@ -32,7 +33,7 @@ pub(super) struct ConfigureArguments {
     /// Create the home. An existing key is never replaced
     #[arg(long)]
     init: bool,
-    /// With -init: take the set key from this file instead of making one
+    /// With -init: take the set key from this file instead of making one, or add a collector's key
     #[arg(long, value_name = "FILE", requires = "init")]
     key: Option<PathBuf>,
     /// Check and save parameters, all or none. KEY= restores the default
@@ -61,6 +62,12 @@ fn run(arguments: &ConfigureArguments) -> Result<Exit> {
     if !assignments.is_empty() {
         save(&home, &assignments)?;
     }
+    if let Some(name) = home.instance_name().filter(|_| arguments.init) {
+        let port = home.config()?.port;
+        say(format_args!(
+            "it listens on port {port}; start it with `systemctl enable --now ptsd@{name}`, or `ptsd --instance {name}`"
+        ))?;
+    }
     if arguments.list {
         list(&home)?;
     }
@@ -71,8 +78,16 @@ fn run(arguments: &ConfigureArguments) -> Result<Exit> {
 }
 
 fn init(home: &Home, key_file: Option<&Path>) -> Result<()> {
-    let given = key_file.map(SetKey::load).transpose()?;
+    let load = |path| {
+        let keys = KeyFile::load(path)?;
+        if keys.dirs.is_empty() { keys.with_set_key(path) } else { Ok(keys) }
+    };
+    let given = key_file.map(load).transpose()?.unwrap_or_default();
+    let dirs: Vec<_> = given.dirs.iter().map(|key| key.dir.to_string()).collect();
+    let with_dirs = format!("it has the key to a collector's {}", dirs.join(", "));
     let about_key = match home.init(given)? {
+        _ if !dirs.is_empty() => &with_dirs,
+        KeyOutcome::Inherited => "it has the set key of this host's first home",
         KeyOutcome::Kept => "it keeps the key that it had",
         KeyOutcome::Given => "it has the given key",
         KeyOutcome::Generated => "copy its set.key to the other nodes",
@@ -81,13 +96,29 @@ fn init(home: &Home, key_file: Option<&Path>) -> Result<()> {
 }
 
 fn save(home: &Home, assignments: &[(&'static Param, String)]) -> Result<()> {
+    let was_master = home.config().is_ok_and(|config| config.is_master());
     home.edit_config(|file| {
         for (param, value) in assignments {
             file.set(param, value)?;
         }
         let assigned = assignments.iter().map(|(param, _)| *param).collect();
         Rehearsal { home, config: &file.config()?, assigned }.run().context("nothing was saved")
-    })
+    })?;
+    let config = home.config()?;
+    let followed =
+        Following::load(home).ok().and_then(|following| following.master).map(|master| printable(master.name));
+    if let Some(master) = followed.as_ref().filter(|_| config.is_master() && !was_master) {
+        let cure = "to pass its files on instead, clear SUBORDINATES and set RELAY_TO";
+        warn("ptsconfigure", format_args!("this node will be a master, and take nothing more from {master}; {cure}"));
+    }
+    let is_assigned = |name| assignments.iter().any(|(param, value)| param.name == name && !value.is_empty());
+    if is_assigned("WHOLE_FILES") && !config.is_master() && (followed.is_some() || config.on_arrival.is_some()) {
+        warn("ptsconfigure", "WHOLE_FILES has no effect on a subordinate; set it on the master");
+    }
+    if is_assigned("ON_ARRIVAL") && config.is_master() {
+        warn("ptsconfigure", "ON_ARRIVAL has no effect on a master; set it on a subordinate");
+    }
+    Ok(())
 }
 
 fn list(home: &Home) -> Result<()> {

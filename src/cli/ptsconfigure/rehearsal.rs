@@ -5,7 +5,7 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -30,6 +30,7 @@ impl Rehearsal<'_> {
         as_daemons_user(self.home, || {
             self.try_privileged_ports()?;
             self.try_data_dir()?;
+            self.try_hook()?;
             self.try_pool()
         })
         .map_err(invalid)?;
@@ -55,10 +56,28 @@ impl Rehearsal<'_> {
         let path = self.home.data_dir(self.config);
         ensure!(
             path.exists() || !self.config.data_dir.to_string_lossy().contains(','),
-            "DATA_DIR is one directory, and {} is none; to replicate several, mount them under one",
+            "DATA_DIR is one directory, and {} is none; to replicate several, mount them under one, or give each a daemon with `ptsconfigure -instance NAME -init`",
             path.display()
         );
         open_data_dir(self.home, self.config)?;
+        Ok(())
+    }
+
+    /// Looks for the program as the daemon would. The daemon's PATH may differ, and status then tells.
+    fn try_hook(&self) -> Result<()> {
+        let Some([program, ..]) = self.config.on_arrival.as_deref().filter(|_| self.is_any_assigned(&["ON_ARRIVAL"]))
+        else {
+            return Ok(());
+        };
+        let is_program =
+            |path: PathBuf| path.is_file() && rustix::fs::access(&path, rustix::fs::Access::EXEC_OK).is_ok();
+        let is_found = if program.contains('/') {
+            is_program(self.home.path().join(program))
+        } else {
+            std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+                .any(|dir| is_program(dir.join(program)))
+        };
+        ensure!(is_found, "ON_ARRIVAL names {program:?}, which is no program that can be run; give its full path");
         Ok(())
     }
 
@@ -91,6 +110,9 @@ impl Rehearsal<'_> {
     }
 
     fn try_listeners(&self) -> Result<()> {
+        if self.is_any_assigned(&["METRICS_LISTEN", "LISTEN", "PORT"]) {
+            self.home.check_ports(self.config)?;
+        }
         if self.is_any_assigned(&["LISTEN"]) {
             try_address("LISTEN", self.config.listen)?;
         }

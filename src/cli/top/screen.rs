@@ -12,7 +12,7 @@ use super::history::StatusHistory;
 use super::words::{rate, ratio, sentences};
 use crate::cli::status::human_time;
 use crate::daemon::DaemonStatus;
-use crate::replication::master::SubordinateStatus;
+use crate::replication::report::SubordinateStatus;
 use crate::telemetry::human_bytes;
 use crate::telemetry::latency::Summary;
 use crate::wire::one_line;
@@ -84,7 +84,7 @@ fn subordinate_row(peer: &SubordinateStatus) -> [String; 7] {
         ratio(peer.raw_bytes, peer.wire_bytes)
     };
     [
-        peer.address.clone(),
+        peer.label(),
         rate(peer.raw_bytes_per_second),
         format!("{:.1} s", peer.seconds_behind),
         ratio,

@@ -6,7 +6,7 @@ use ratatui::text::Line;
 use super::history::StatusHistory;
 use crate::cli::status::describe_pool;
 use crate::daemon::DaemonStatus;
-use crate::replication::master::SubordinateStatus;
+use crate::replication::report::SubordinateStatus;
 use crate::telemetry::human_bytes;
 
 const MOST_ERRORS_SHOWN: usize = 3;
@@ -50,7 +50,7 @@ pub fn sentences(history: &StatusHistory) -> Vec<Line<'static>> {
 }
 
 fn about_subordinate(peer: &SubordinateStatus) -> Line<'static> {
-    let name = &peer.address;
+    let name = peer.label();
     if let Some(problem) = &peer.problem {
         let state = if peer.connected { "halted" } else { "down" };
         return format!("{name} is {state}: {problem}").red().into();

@@ -1,20 +1,22 @@
 //! The daemon's answer to each request of `requests.rs`. Touches whatever the request asks for.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use tokio::sync::mpsc;
 
 use super::requests::{
-    AsJson, AwaitPaths, AwaitReload, EqualizeReplica, FollowMaster, Promote, PrunePaths, ReadDataDir, ReadLatencies,
-    ReadStatus, ReadyForSignal, VerifyPaths,
+    AwaitPaths, AwaitReload, EqualizeReplica, FollowMaster, ListEvents, Promote, PrunePaths, ReadDataDir,
+    ReadLatencies, ReadStatus, ReadyForSignal, ReloadKeys, SetPaused, VerifyPaths,
 };
+use crate::config::CollectedDir;
 use crate::daemon::commands::on_master;
 use crate::daemon::state::Daemon;
 use crate::daemon::status::read_status;
-use crate::daemon::switchover;
+use crate::daemon::{arrivals, replicas, switchover};
+use crate::link::Keys;
 use crate::replication::master::{Client, Finding};
 use crate::replication::subordinate::Following;
 use crate::telemetry::latency::Latencies;
-use crate::wire::request::{Answer, Call, Request, Responder, Update, route};
+use crate::wire::request::{Answer, AsJson, Call, Request, Responder, Update, route};
 
 pub(super) async fn answer(daemon: &Daemon, call: &Call, updates: mpsc::Sender<Update>) -> Result<Answer> {
     route!(call, {
@@ -31,9 +33,15 @@ pub(super) async fn answer(daemon: &Daemon, call: &Call, updates: mpsc::Sender<U
         },
         PrunePaths { paths, terms, quorum }, responder => {
             let client = UpdateSender { responder, updates };
-            on_master(daemon, move |master| master.prune(&paths, terms, &quorum, &client)).await?
+            replicas::prune(daemon, paths, terms, quorum, client).await?
         },
-        FollowMaster { name } => follow(daemon, &name).await?,
+        FollowMaster { name, dir } => follow(daemon, &name, dir).await?,
+        SetPaused { node, is_paused } => replicas::pause(daemon, node, is_paused).await?,
+        ListEvents { since, follows }, responder => {
+            let take = async |event| Ok(updates.send(responder.update(&event)).await?);
+            arrivals::list_events(daemon, since, follows, take, updates.closed()).await?
+        },
+        ReloadKeys => drop(daemon.keys.send_replace(Keys::of_home(&daemon.home)?.into())),
         EqualizeReplica => switchover::equalize_with_survivors(daemon).await?,
         Promote { is_forced }, responder => {
             // A promotion has only a few lines to tell, and goes on even if the command has left.
@@ -60,9 +68,10 @@ impl<R: Request<Update = Finding>> Client for UpdateSender<R> {
     }
 }
 
-async fn follow(daemon: &Daemon, name: &str) -> Result<()> {
-    Following::choose(&daemon.home, name)?;
-    daemon.subordinate.dismiss().await;
+async fn follow(daemon: &Daemon, name: &str, dir: Option<CollectedDir>) -> Result<()> {
+    let replica = daemon.replica_at(dir.as_ref()).context("no master has replicated into that directory")?;
+    Following::choose(&replica.home, name)?;
+    replica.dismiss().await;
     Ok(())
 }
 

@@ -10,14 +10,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::requests::{ArchiveFile, AsJson, AwaitReload, DaemonService, ReadLatencies, ReadStatus, ReadyForSignal};
+use super::requests::{ArchiveFile, AwaitReload, DaemonService, ReadLatencies, ReadStatus, ReadyForSignal};
 use super::socket::{self, MOST_REQUEST_BYTES};
 use crate::config::Home;
 use crate::daemon::lock::running_pid;
 use crate::daemon::status::DaemonStatus;
 use crate::link::{self, CallError, Link};
 use crate::telemetry::latency::Latencies;
-use crate::wire::request::{Call, Request};
+use crate::wire::request::{AsJson, Call, Request};
 
 pub const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 /// After `ptsd &`, the daemon has this long to take its lock before it counts as not running.

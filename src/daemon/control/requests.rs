@@ -5,15 +5,17 @@
 
 use std::ffi::OsString;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde::{Deserialize, Serialize};
 
+use crate::config::CollectedDir;
 use crate::daemon::status::DaemonStatus;
 use crate::daemon::switchover::Recovery;
-use crate::replication::master::{Finding, PruneTerms, Quorum};
+use crate::replication::master::{Finding, Quorum};
+use crate::replication::unlink::PruneTerms;
+use crate::store::ArrivalEvent;
 use crate::telemetry::latency::Latencies;
 use crate::wire::RelPath;
-use crate::wire::request::request;
+use crate::wire::request::{AsJson, request};
 
 /// The service behind the control socket.
 pub enum DaemonService {}
@@ -61,8 +63,30 @@ request!(DaemonService: PrunePaths => String, updates Finding);
 #[derive(Serialize, Deserialize)]
 pub struct FollowMaster {
     pub name: String,
+    pub dir: Option<CollectedDir>,
 }
 request!(DaemonService: FollowMaster => ());
+
+/// `pts pause` and `pts resume`. The reply is a closing line for the user.
+#[derive(Serialize, Deserialize)]
+pub struct SetPaused {
+    pub node: Option<String>,
+    pub is_paused: bool,
+}
+request!(DaemonService: SetPaused => String);
+
+/// `pts events`.
+#[derive(Serialize, Deserialize)]
+pub struct ListEvents {
+    pub since: u64,
+    pub follows: bool,
+}
+request!(DaemonService: ListEvents => (), updates ArrivalEvent);
+
+/// Reads the key files again, and nothing else. Sessions whose keys are gone end.
+#[derive(Serialize, Deserialize)]
+pub struct ReloadKeys;
+request!(DaemonService: ReloadKeys => ());
 
 /// `ptsrecover -equalize`.
 #[derive(Serialize, Deserialize)]
@@ -95,20 +119,3 @@ request!(DaemonService: AwaitReload => String, updates ReadyForSignal);
 /// Tells the caller that a SIGHUP sent from now on will not be missed.
 #[derive(Serialize, Deserialize)]
 pub struct ReadyForSignal;
-
-/// Carries a value as its JSON text.
-pub struct AsJson<T>(pub T);
-
-impl<T: Serialize> Serialize for AsJson<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let text = serde_json::to_string(&self.0).map_err(ser::Error::custom)?;
-        serializer.serialize_str(&text)
-    }
-}
-
-impl<'de, T: DeserializeOwned> Deserialize<'de> for AsJson<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        serde_json::from_str(&text).map(Self).map_err(de::Error::custom)
-    }
-}

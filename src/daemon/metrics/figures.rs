@@ -5,15 +5,28 @@
 use anyhow::Result;
 
 use super::page::MetricsPage;
+use crate::daemon::replica_status::HookStatus;
 use crate::daemon::status::DaemonStatus;
 use crate::pool::records::Progress;
 use crate::pool::worker::Presence;
-use crate::replication::master::SubordinateStatus;
+use crate::replication::report::SubordinateStatus;
 use crate::telemetry::latency::Latencies;
+
+const MASTER_UP: &str = "Whether this node's master is connected.";
+const LAG: &str = "The age of the oldest change that this subordinate lacks.";
 
 pub fn render(status: &DaemonStatus, latencies: &Latencies) -> Result<String> {
     let mut page = MetricsPage::default();
     add_daemon(&mut page, status);
+    page.count("paused", "Whether this whole node is paused.", status.paused);
+    status.hook.iter().for_each(|hook| add_hook(&mut page, hook, &[]));
+    for directory in status.directories.iter().filter(|directory| !directory.revoked) {
+        let labels = [("dir", &*directory.dir)];
+        let lag = directory.master.as_ref().and_then(|master| master.seconds_behind);
+        page.number("master_up", MASTER_UP, &labels, lag.is_some().into());
+        lag.inspect(|lag| page.number("lag_seconds", LAG, &labels, *lag));
+        directory.hook.iter().for_each(|hook| add_hook(&mut page, hook, &labels));
+    }
     for subordinate in &status.subordinates {
         add_subordinate(&mut page, subordinate);
     }
@@ -46,10 +59,10 @@ fn add_daemon(page: &mut MetricsPage, status: &DaemonStatus) {
     page.count("received_raw_bytes_total", "File bytes received.", status.received_raw_bytes);
     page.count("received_wire_bytes_total", "The same bytes as they travelled.", status.received_wire_bytes);
     if let Some(master) = &status.master {
-        page.count("master_up", "Whether this node's master is connected.", master.connected);
+        page.count("master_up", MASTER_UP, master.connected);
     }
     if let Some(lag) = status.master.as_ref().and_then(|master| master.seconds_behind) {
-        page.number("lag_seconds", "The age of the oldest change that this subordinate lacks.", &[], lag);
+        page.number("lag_seconds", LAG, &[], lag);
     }
     if let Some(own) = &status.position {
         page.count("term", "The term of the master that this subordinate last heard.", own.term);
@@ -62,8 +75,15 @@ fn add_daemon(page: &mut MetricsPage, status: &DaemonStatus) {
     page.count("awaited_nodes", "Nodes in AWAITED, which are not subordinates yet.", status.awaited.len() as u64);
 }
 
+fn add_hook(page: &mut MetricsPage, hook: &HookStatus, labels: &[(&str, &str)]) {
+    page.number("hook_pending_files", "Files that ON_ARRIVAL has yet to succeed for.", labels, hook.pending as f64);
+    page.number("hook_lag_seconds", "How long ago the first of those arrived.", labels, hook.seconds_behind);
+}
+
 fn add_subordinate(page: &mut MetricsPage, peer: &SubordinateStatus) {
-    let mut add = |name, help, value| page.number(name, help, &[("subordinate", &peer.address)], value);
+    let label = peer.label();
+    let mut add = |name, help, value| page.number(name, help, &[("subordinate", &label)], value);
+    add("subordinate_paused", "Whether it is paused.", peer.paused.into());
     let is_up = peer.connected && peer.problem.is_none();
     add("subordinate_up", "Whether it is connected and not halted.", is_up.into());
     add("subordinate_streams", "Its open data streams.", peer.streams as f64);

@@ -4,40 +4,39 @@
 //! To serve a new kind of connection, give its hello an arm in [`PeerServer::serve`].
 
 mod admission;
+mod copies;
+mod replication;
 mod sender_ports;
 mod strangers;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 
-use admission::{free_bytes_for, refuse_if_master};
+use admission::{check_scope, free_bytes_for, scope_of};
 use sender_ports::{HeldPorts, SenderPorts};
 use strangers::Strangers;
 
 use super::listener::OnConnection;
-use super::preflight::open_data_dir;
 use super::state::Daemon;
 use super::switchover;
-use crate::config::{Config, random};
+use crate::config::{CollectedDir, random};
 use crate::copy::messages::{Pull, Push};
-use crate::copy::{Host, ReplicaRecords, Space};
-use crate::engine::{End, Switchboard};
+use crate::engine::Switchboard;
 use crate::link::{self, Caller, GREETING_PATIENCE, PublicKey};
 use crate::pool::worker::Reception;
-use crate::replication::requests::Replicate;
-use crate::replication::subordinate::open_volumes;
+use crate::replication::requests::{Replicate, StillPaused};
 use crate::switchover::requests::{Confer, Equalize, Promise, Supply};
-use crate::switchover::supply;
+use crate::wire::Timestamp;
 use crate::wire::hello::{AttachStream, OpenPorts, Probe, ProbeReport, ReadClock, Token};
 use crate::wire::request::{Call, Responder, route};
-use crate::wire::{Timestamp, printable};
 
 const MOST_COPIES: usize = 64;
 
@@ -46,16 +45,11 @@ pub struct PeerServer {
     strangers: Strangers,
     switchboard: Switchboard,
     sender_ports: SenderPorts,
-    replication: RefCell<Option<ReplicationPorts>>,
+    /// The masters' sessions, and the sender ports that stay open for each.
+    replication: RefCell<HashMap<Token, HeldPorts>>,
     copy_permits: Semaphore,
     /// Tells this process from any other, so that a doctor notices one node under two addresses.
     process: Token,
-}
-
-/// The master's session, and the sender ports that stay open for it.
-struct ReplicationPorts {
-    session: Token,
-    held: HeldPorts,
 }
 
 impl PeerServer {
@@ -99,7 +93,10 @@ impl PeerServer {
     fn note_failed_handshake(&self, ip: IpAddr, error: &anyhow::Error) {
         // Only another pts has a wrong key or another protocol. A port scan does not belong in the status.
         let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
-        if matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::Unsupported)) {
+        // Nor does a revoked master that goes on calling a collector.
+        if matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::Unsupported))
+            && self.daemon.collector.count() == 0
+        {
             self.daemon.subordinate.troubles.note_refusal(format!("a call from {ip} was refused: {error}"));
         }
         self.strangers.complain(ip, error);
@@ -108,12 +105,21 @@ impl PeerServer {
     /// Hands the connection to whatever its hello is for. The pool's worker knows its own hellos, so it comes last.
     async fn serve(self: &Rc<Self>, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
         let key = caller.key.clone();
+        let scope = scope_of(&self.daemon, caller)?;
         if let Some((request, responder)) = hello.open::<Replicate>()? {
+            check_scope(scope.as_ref(), request.dir.as_ref())?;
             self.serve_replication(caller, request, responder, ip).await
+        } else if let Some((request, responder)) = hello.open::<StillPaused>()? {
+            check_scope(scope.as_ref(), request.dir.as_ref())?;
+            self.note_paused(caller, request, responder).await
         } else if let Some((request, responder)) = hello.open::<OpenPorts>()? {
             self.open_ports(caller, request, responder).await
         } else if let Some((request, responder)) = hello.open::<Probe>()? {
-            self.serve_probe(caller, request, responder).await
+            let dir = request.dir.as_deref().map(str::parse).transpose().map_err(anyhow::Error::msg)?;
+            check_scope(scope.as_ref(), dir.as_ref())?;
+            self.while_key_holds(key, self.serve_probe(caller, request, dir, responder)).await
+        } else if let Some(dir) = scope {
+            bail!("that key is only for replicating into the directory {dir}")
         } else if let Some((request, responder)) = hello.open::<Push>()? {
             self.while_key_holds(key, self.serve_push(caller, request, responder, ip)).await
         } else if let Some((request, responder)) = hello.open::<Pull>()? {
@@ -131,7 +137,7 @@ impl PeerServer {
     async fn key_withdrawn(&self, key: Option<PublicKey>) {
         let mut keys = self.daemon.keys.subscribe();
         // The wait fails only if the sender is dropped, and `self` keeps the sender alive.
-        let _ = keys.wait_for(|keys| key.as_ref().is_none_or(|key| !keys.accepts(key))).await;
+        let _ = keys.wait_for(|keys| key.as_ref().is_none_or(|key| !keys.takes_calls_with(key))).await;
     }
 
     async fn while_key_holds(&self, key: Option<PublicKey>, serving: impl Future<Output = Result<()>>) -> Result<()> {
@@ -151,54 +157,6 @@ impl PeerServer {
         }
     }
 
-    async fn serve_replication(
-        &self,
-        caller: &mut Caller,
-        Replicate { master, via, runs }: Replicate,
-        responder: Responder<Replicate>,
-        ip: IpAddr,
-    ) -> Result<()> {
-        let daemon = &self.daemon;
-        refuse_if_master(daemon, &master)?;
-        let node = daemon.node.borrow().clone();
-        let name = printable(&master.name);
-        let session = random()?;
-        let admitted = match daemon.subordinate.admit(&master, via, &runs, &daemon.data_dir(), daemon.receivers()).await
-        {
-            Ok(admitted) => admitted,
-            Err(error) => {
-                daemon.subordinate.troubles.note_refusal(format!("the master {name} was refused: {error:#}"));
-                return Err(error);
-            }
-        };
-        let key_withdrawn = self.key_withdrawn(caller.key.clone());
-        let _listed = self.switchboard.list(session, End::Sink(admitted.sink.clone()));
-        self.replication.replace(Some(ReplicationPorts { session, held: HeldPorts::default() }));
-        tracing::info!("master {name} connected");
-        let ended = admitted.serve(caller, responder, node, session, ip, key_withdrawn).await;
-        tracing::info!("the session with master {name} ended: {ended:#}");
-        // A later session may have taken this one's place already.
-        self.replication.borrow_mut().take_if(|ports| ports.session == session);
-        Ok(())
-    }
-
-    async fn open_ports(
-        self: &Rc<Self>,
-        caller: &mut Caller,
-        OpenPorts { session, count }: OpenPorts,
-        responder: Responder<OpenPorts>,
-    ) -> Result<()> {
-        let numbers = match &mut *self.replication.borrow_mut() {
-            Some(ports) if ports.session == session => {
-                ports.held = self.hold_ports(count);
-                ports.held.stream_numbers()
-            }
-            _ => bail!("the session is not known here"),
-        };
-        caller.accept(responder, &numbers).await?;
-        Ok(())
-    }
-
     fn hold_ports(self: &Rc<Self>, count: u8) -> HeldPorts {
         self.sender_ports.open(self.daemon.config().listen_address(), count, &self.on_connection())
     }
@@ -208,10 +166,11 @@ impl PeerServer {
         self: &Rc<Self>,
         caller: &mut Caller,
         probe: Probe,
+        dir: Option<CollectedDir>,
         responder: Responder<Probe>,
     ) -> Result<()> {
         let ports = self.hold_ports(probe.ports);
-        let free_bytes = free_bytes_for(&self.daemon, &probe.caller);
+        let free_bytes = free_bytes_for(&self.daemon, &probe.caller, dir.as_ref());
         let report = ProbeReport {
             name: self.daemon.node.borrow().name.clone(),
             objection: free_bytes.as_ref().err().map(|error| format!("{error:#}")),
@@ -227,32 +186,6 @@ impl PeerServer {
         }
     }
 
-    async fn serve_push(&self, caller: &mut Caller, push: Push, responder: Responder<Push>, ip: IpAddr) -> Result<()> {
-        let _permit = self.copy_permit()?;
-        let daemon = &self.daemon;
-        let mut host = self.copy_host()?;
-        // A copy must not fill a replica's unmounted disk, nor overwrite the files that its master owns.
-        if !daemon.is_master() && daemon.subordinate.has_followed() {
-            open_volumes(&daemon.home, &daemon.data_dir())?;
-            host.protected = Some(daemon.subordinate.ledger().await?);
-        }
-        host.serve_push(caller, push, responder, ip.to_string()).await
-    }
-
-    async fn serve_pull(&self, caller: &mut Caller, pull: Pull, responder: Responder<Pull>) -> Result<()> {
-        let _permit = self.copy_permit()?;
-        let daemon = &self.daemon;
-        let mut host = self.copy_host()?;
-        if pull.restore.is_some() && daemon.subordinate.has_followed() {
-            // The files on a disk that is not mounted must not be taken for absent.
-            open_volumes(&daemon.home, &daemon.data_dir())?;
-            let history = daemon.subordinate.history.clone();
-            let ledger = daemon.subordinate.ledger().await?;
-            host.records = Some(ReplicaRecords { history, ledger, is_master: daemon.is_master() });
-        }
-        host.serve_pull(caller, pull, responder).await
-    }
-
     async fn serve_member(&self, caller: &mut Caller, responder: Responder<Confer>) -> Result<()> {
         let link = caller.accept(responder, &()).await?;
         let call = tokio::time::timeout(GREETING_PATIENCE, link::next_call(&link)).await??;
@@ -264,41 +197,13 @@ impl PeerServer {
         Ok(link::respond(&link, work, futures_util::stream::empty()).await?)
     }
 
-    async fn serve_supply(&self, caller: &mut Caller, request: Supply, responder: Responder<Supply>) -> Result<()> {
-        let _permit = self.copy_permit()?;
-        let tree = switchover::stock(&self.daemon).await?.tree;
-        let sending = self.copy_host()?.sending("", false)?;
-        let _listed = self.switchboard.list(request.session, End::Source(sending.source.clone()));
-        supply(tree, sending, caller.accept(responder, &()).await?, request.window).await
-    }
-
-    fn copy_permit(&self) -> Result<tokio::sync::SemaphorePermit<'_>> {
-        self.copy_permits
-            .try_acquire()
-            .map_err(|_| anyhow!("it is serving {MOST_COPIES} copies already; try again later"))
-    }
-
-    fn copy_host(&self) -> Result<Host<'_>> {
-        let config = self.daemon.config();
-        Ok(Host {
-            space: Space::Confined(open_data_dir(&self.daemon.home, &config)?),
-            switchboard: &self.switchboard,
-            receivers: self.daemon.receivers(),
-            protected: None,
-            records: None,
-            log: self.daemon.subordinate.log.clone(),
-            cache: Some(self.daemon.home.state("copies")),
-            own: Some(Config::clone(&config)),
-        })
-    }
-
     async fn serve_pool(&self, caller: &mut Caller, hello: &Call, ip: IpAddr) -> Result<()> {
         let worker = self.daemon.worker.borrow().clone();
         let worker = worker.context("it is no worker of a pool; set its POOL and WEIGHT, and restart it")?;
         let reception = Reception {
             switchboard: &self.switchboard,
             peer: ip.to_string(),
-            bandwidth_limit: self.daemon.config().bandwidth_limit,
+            bandwidth_limit: self.daemon.config().bandwidth_limit.now(),
         };
         worker.serve(caller, hello, reception).await
     }

@@ -4,9 +4,9 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::member::{equalize, report, set_addresses};
-use crate::config::Address;
+use crate::config::{Address, Recipient};
 use crate::daemon::state::Daemon;
-use crate::replication::set::MasterParams;
+use crate::replication::set::{MasterParams, SetRecord};
 use crate::replication::subordinate::Following;
 use crate::switchover::requests::{self, Equalize, HandOver, MemberService, Promise, ReadReport, Report};
 use crate::switchover::{self, Candidate, Members, survey};
@@ -84,6 +84,11 @@ impl Candidate for OwnNode<'_> {
         let _alone = self.daemon.changing_role.lock().await;
         ensure!(Following::load(&self.daemon.home)?.has_claimed(term), "another node has taken over meanwhile");
         let params = params.clone();
+        let collectors = SetRecord::load(&self.daemon.home)?.map(|set| set.collectors).unwrap_or_default();
+        for collector in &collectors {
+            self.tell(format!("{collector} takes this node's files once `pts follow --dir` has been run there"));
+        }
+        let subordinates: Vec<_> = subordinates.into_iter().map(Recipient::from).chain(collectors).collect();
         let taking_over = self.daemon.reconfigure(move |file| {
             params.write_to(file)?;
             set_addresses(file, "SUBORDINATES", &subordinates)?;

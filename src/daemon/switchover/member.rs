@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use parking_lot::Mutex;
+use anyhow::{Result, ensure};
 
 use crate::config::{Address, ConfigFile, Param};
 use crate::daemon::commands::on_master;
 use crate::daemon::state::Daemon;
 use crate::io::blocking;
-use crate::replication::master::{Client, Finding};
+use crate::replication::master::FailureCollector;
 use crate::replication::set::{MasterParams, SetRecord};
 use crate::replication::subordinate::Following;
 use crate::switchover::requests::{Equalize, HandOver, ListBuckets, Promise, ReadReport, ReadSums, Report};
@@ -56,35 +55,16 @@ pub(super) async fn equalize(daemon: &Daemon, others: &[Address], params: &Maste
         .await
 }
 
-pub(super) fn set_addresses(file: &mut ConfigFile, name: &str, addresses: &[Address]) -> Result<()> {
-    Ok(file.set(Param::named(name)?, &addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","))?)
-}
-
-/// Hears of a hand-over that nobody may be waiting for any more.
-struct HandOverClient {
-    first_failure: Mutex<Option<Finding>>,
-    caller: std::sync::Weak<()>,
-}
-
-impl Client for HandOverClient {
-    fn report(&self, finding: Finding) {
-        if finding.is_failure {
-            self.first_failure.lock().get_or_insert(finding);
-        }
-    }
-
-    fn has_left(&self) -> bool {
-        self.caller.strong_count() == 0
-    }
+pub(super) fn set_addresses(file: &mut ConfigFile, name: &str, addresses: &[impl ToString]) -> Result<()> {
+    Ok(file.set(Param::named(name)?, &addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))?)
 }
 
 async fn hand_over(daemon: &Daemon, heir: Address) -> Result<()> {
     let caller = Arc::new(());
-    let client = HandOverClient { first_failure: Mutex::default(), caller: Arc::downgrade(&caller) };
+    let client = FailureCollector::new(&caller);
     let handing_over = on_master(daemon, move |master| {
         let remark = master.hand_over(heir.to_string(), &client)?;
-        let Some(failure) = client.first_failure.into_inner() else { return Ok(remark) };
-        bail!("{failure}")
+        client.into_result().map(|()| remark)
     });
     handing_over.await.map(drop)
 }
@@ -100,7 +80,9 @@ async fn promise(daemon: &Daemon, request: &Promise) -> Result<()> {
     if own.is_master {
         tracing::warn!("{name} has taken over as master, so this node steps down");
         daemon
-            .reconfigure(|file| ["SUBORDINATES", "AWAITED"].iter().try_for_each(|name| set_addresses(file, name, &[])))
+            .reconfigure(|file| {
+                ["SUBORDINATES", "AWAITED"].iter().try_for_each(|name| set_addresses(file, name, &[""; 0]))
+            })
             .await?;
     }
     if following != before {

@@ -23,8 +23,10 @@ async fn summon(daemon: &Daemon, address: &Address) -> Result<()> {
     let enlisting = daemon.reconfigure(move |file| {
         let Config { mut subordinates, mut awaited, .. } = file.config()?;
         // This node may have stepped down meanwhile, and then awaits nobody.
-        if awaited.extract_if(.., |other| *other == address).count() > 0 && !subordinates.contains(&address) {
-            subordinates.push(address);
+        let was_awaited = awaited.extract_if(.., |other| *other == address).count() > 0;
+        let enlisted = address.into();
+        if was_awaited && !subordinates.contains(&enlisted) {
+            subordinates.push(enlisted);
         }
         set_addresses(file, "SUBORDINATES", &subordinates)?;
         set_addresses(file, "AWAITED", &awaited)

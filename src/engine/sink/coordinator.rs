@@ -346,7 +346,7 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
             return Ok(false);
         }
         let complete_below = inbox.arrived(number, transfer, range, now)?;
-        T::note_complete_below(incoming, complete_below);
+        self.state.target.note_complete_below(incoming, complete_below);
         Ok((1..u64::MAX).contains(&complete_below))
     }
 

@@ -116,9 +116,10 @@ impl SourceDriver {
         let meter = source.totals.wire.clone();
         let mut pipelines = source.pipelines.clone();
         let coordinator = RefCell::new(SourceCoordinator::new(source, &control, &outgoing, &mut on_finished));
+        coordinator.borrow().apply_limit();
         // Planning waits until all that arrived together is handled, so that small files share frames.
         let heard = Notify::new();
-        let conversation = converse(control, meter.clone(), &outgoing, |message| {
+        let conversation = converse(control, meter, &outgoing, |message| {
             heard.notify_one();
             coordinator.borrow_mut().hear(message)
         });
@@ -126,7 +127,6 @@ impl SourceDriver {
             let mut events = Vec::new();
             let mut heartbeat = tokio::time::interval(HEARTBEAT);
             loop {
-                meter.set_limit(pipelines.borrow_and_update().bandwidth_limit);
                 let next_sample = coordinator.borrow().next_sample();
                 let next_look = coordinator.borrow().next_look();
                 let next_wishes = coordinator.borrow().wishes.due_at();
@@ -136,7 +136,7 @@ impl SourceDriver {
                     () = until(next_sample) => coordinator.borrow_mut().sample(),
                     _ = inbox.recv_many(&mut events, EVENTS_AT_ONCE) => {}
                     _ = heartbeat.tick() => coordinator.borrow_mut().tick(peer, log),
-                    Ok(()) = pipelines.changed() => {}
+                    Ok(()) = pipelines.changed() => coordinator.borrow().apply_limit(),
                     () = heard.notified() => {}
                 }
                 let mut coordinator = coordinator.borrow_mut();
@@ -427,7 +427,17 @@ impl<'a> SourceCoordinator<'a> {
         self.diagnosis.vote(&observation, now);
     }
 
+    fn apply_limit(&self) {
+        let Source { totals, pipelines, .. } = &self.source;
+        let limit = &pipelines.borrow().bandwidth_limit;
+        totals.wire.set_limit(match &*totals.recipient.lock() {
+            Some((recipient, name)) => limit.now_for(recipient, Some(name)),
+            None => limit.now(),
+        });
+    }
+
     fn tick(&mut self, peer: &str, log: &Arc<TransferLog>) {
+        self.apply_limit();
         self.outgoing.push(&ToSink::Heartbeat);
         let method = self.source.pipelines.borrow().method.unwrap_or_else(|| self.auto.lock().last_choice());
         *self.source.totals.method.lock() = Some(method);

@@ -16,6 +16,7 @@ use super::pipeline::Pipeline;
 use super::send::StreamSender;
 use super::stream_set::OpenStream;
 use crate::codec::Method;
+use crate::config::Recipient;
 use crate::io::Queue;
 use crate::link::{Meter, Parked};
 use crate::telemetry::latency::Summaries;
@@ -29,6 +30,8 @@ use crate::wire::request::{Answer, Call, Request};
 #[derive(Default)]
 pub struct Totals {
     pub wire: Arc<Meter>,
+    /// A subordinate and its name, by which it may have a limit of its own.
+    pub recipient: Mutex<Option<(Recipient, String)>>,
     /// Bytes sent, before compression.
     pub raw_bytes: AtomicU64,
     /// Bytes of unfinished operations that the sink already holds.
@@ -97,9 +100,18 @@ impl Source {
 
     /// Asks the sink's owner something, outside the order of operations.
     pub fn ask<R: Request>(&self, request: &R) -> Asked<R> {
-        let (sender, answer) = oneshot::channel();
-        self.events.send(SourceEvent::Ask(Question { call: Call::new(request), answer: sender }));
-        Asked { answer, request: PhantomData }
+        Asked { answer: self.send_call(Call::new(request)), request: PhantomData }
+    }
+
+    /// Asks on behalf of someone else, who opens the answer. It blocks.
+    pub fn pass_on(&self, call: Call) -> Result<Answer, AskError> {
+        self.send_call(call).blocking_recv().map_err(|_| AskError::Disconnected)?.map_err(AskError::Failed)
+    }
+
+    fn send_call(&self, call: Call) -> oneshot::Receiver<Result<Answer, String>> {
+        let (answer, answered) = oneshot::channel();
+        self.events.send(SourceEvent::Ask(Question { call, answer }));
+        answered
     }
 
     /// Sends the sink's owner a note, which arrives before any operation that is submitted later.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::job::{FrameJob, compress};
 use super::shared_frames::SharedFrames;
 use crate::codec::{Codec, Method};
-use crate::config::{CodecChoice, Config, Level, Senders};
+use crate::config::{BandwidthLimit, CodecChoice, Config, Level, Senders};
 use crate::engine::placement::{Placement, auto_stream_threads, usable_cores};
 use crate::io::{IoThread, Queue, cores};
 use crate::wire::hello::MAX_STREAMS;
@@ -95,8 +95,7 @@ pub struct Pipeline {
     /// `None` for `AUTO`.
     pub method: Option<Method>,
     pub streams: StreamPlan,
-    /// For each peer, in bytes a second.
-    pub bandwidth_limit: Option<u64>,
+    pub bandwidth_limit: BandwidthLimit,
     pub(super) shared: Arc<SharedFrames>,
     threads: Arc<SendingThreads>,
 }
@@ -125,7 +124,7 @@ impl Pipeline {
                 express: !config.priority.is_empty(),
                 clear: !config.encryption,
             },
-            bandwidth_limit: config.bandwidth_limit,
+            bandwidth_limit: config.bandwidth_limit.clone(),
             shared: previous.map(|old| old.shared.clone()).unwrap_or_default(),
             threads,
         })

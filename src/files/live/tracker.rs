@@ -53,6 +53,8 @@ pub struct TrackedFile {
     pub under_default_acl: bool,
     /// The subordinate has an earlier state of this very inode, even if the memory does not say so.
     pub was_written_in_place: bool,
+    /// On a relay, the version that its master gave the file as it is now.
+    pub given_version: Option<u64>,
     pub surroundings: Arc<dyn Surroundings>,
 }
 
@@ -80,11 +82,21 @@ impl Tracker {
         self.compared(stat, most_bytes, at_rest)
     }
 
+    /// Offers one of `WHOLE_FILES`, which is never followed page by page.
+    pub fn finished(&self, stat: Stat) -> io::Result<Offered> {
+        self.of.memory.forget(self.of.lineage);
+        let scope = Coverage::FirstBytes(stat.size);
+        let (origin, offer) = FileOrigin::whole(self.file.clone(), stat, scope, true, self.of.under_default_acl)?;
+        let version = self.of.given_version.unwrap_or(offer.version);
+        Ok((Arc::new(origin), Action::File(FileOffer { version, is_whole: true, ..offer })))
+    }
+
     /// Offers a file for the subordinate to compare with its own.
     fn compared(&self, stat: Stat, most_bytes: u64, at_rest: bool) -> io::Result<Offered> {
         let scope = Coverage::FirstBytes(most_bytes);
         let (origin, mut offer) =
             FileOrigin::whole(self.file.clone(), stat, scope, at_rest, self.of.under_default_acl)?;
+        offer.version = self.of.given_version.unwrap_or(offer.version);
         let table = self.follow(&stat, &mut offer, Retry::Strict);
         Ok((Arc::new(origin.followed_by(Arc::new(self.clone()), table)), Action::File(offer)))
     }

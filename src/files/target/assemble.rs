@@ -25,6 +25,8 @@ const MOST_COPIED_TAIL_BYTES: u64 = 64 << 20;
 pub enum Assembly {
     /// What is at the path changed while the bytes travelled.
     Redo,
+    /// The file is not wanted.
+    Declined,
     /// The old file has the right bytes already.
     Adopt(Arc<File>),
     /// The old file is a prefix, and the staged one has the rest.
@@ -104,8 +106,11 @@ fn assemble(
     inheritance: &mut InheritanceCache<'_>,
     incoming: &FileAttempt,
     offer: &FileOffer,
-    Basis { old, size }: Basis,
+    Basis { old, size, is_declined }: Basis,
 ) -> Result<Assembly> {
+    if is_declined {
+        return Ok(Assembly::Declined);
+    }
     let path = &incoming.offer.op.path;
     // A batch that stops short is assembled again, so nothing here may be used up.
     let mut reused = incoming.state.progress.lock().reused.clone();
@@ -194,7 +199,8 @@ fn use_old_file(
     if is_prefix && old.size == size {
         return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
     }
-    let may_extend = is_prefix && destination.guard.extends_in_place() && is_ours_to_change(old);
+    let is_whole = matches!(&incoming.offer.op.action, Action::File(offer) if offer.is_whole);
+    let may_extend = is_prefix && !is_whole && destination.guard.extends_in_place() && is_ours_to_change(old);
     if may_extend && size - old.size <= old.size.max(MOST_COPIED_TAIL_BYTES) {
         return Ok(OldFile::Stays(Assembly::Extend));
     }

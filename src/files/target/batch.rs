@@ -10,7 +10,7 @@ use crate::wire::RelPath;
 use crate::wire::control::Action;
 
 /// A line for the transfer log, which is written once the file is durable.
-pub(super) struct Arrival {
+pub(super) struct LogEntry {
     verb: &'static str,
     path: RelPath,
     size_bytes: u64,
@@ -18,7 +18,7 @@ pub(super) struct Arrival {
     started: Instant,
 }
 
-impl Arrival {
+impl LogEntry {
     /// `None` for an operation that carried nothing worth a line.
     pub fn of(incoming: &FileAttempt) -> Option<Self> {
         let range = incoming.bounds()?;
@@ -42,12 +42,12 @@ impl Arrival {
 #[derive(Default)]
 pub struct Unacknowledged<N> {
     pub(super) unsynced: Unsynced,
-    pub(super) arrivals: Vec<Arrival>,
+    pub(super) log_entries: Vec<LogEntry>,
     pub(super) notes: N,
 }
 
-pub(super) fn log_arrivals(destination: &Destination, arrivals: &[Arrival]) {
-    destination.log.write(arrivals.iter().map(|Arrival { verb, path, size_bytes, moved, started }| {
+pub(super) fn write_log(destination: &Destination, log_entries: &[LogEntry]) {
+    destination.log.write(log_entries.iter().map(|LogEntry { verb, path, size_bytes, moved, started }| {
         let moved = TransferFigures { took: started.elapsed(), ..*moved };
         format!("{verb} from={} size={size_bytes} {moved} path={path}", destination.peer)
     }));

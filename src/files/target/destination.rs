@@ -6,10 +6,11 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use super::ahead::SharedPartials;
 use super::twins::Twins;
 use crate::history::History;
 use crate::store::attributes::Inheritance;
-use crate::store::{Doing, Error, Result, Spelling, StagingAreas, Tree};
+use crate::store::{Doing, Error, Result, Spelling, Staged, StagingAreas, Tree};
 use crate::telemetry::TransferLog;
 use crate::wire::control::{FileOffer, Op};
 use crate::wire::{RelPath, Stat};
@@ -34,6 +35,11 @@ pub trait Guard: Send + Sync {
     /// Whether a file of the right size is known to be the offered one without reading it.
     fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool>;
 
+    /// Whether a file that is not here was taken away for good, and is not wanted again.
+    fn declines(&self, _op: &Op, _offer: &FileOffer) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether the source may learn the marks of `twin` while it sends the file at `path`.
     fn may_compare(&self, _path: &RelPath, _twin: &RelPath) -> bool {
         true
@@ -52,6 +58,12 @@ pub trait Guard: Send + Sync {
     /// Hears that a large file is about to be staged.
     fn will_stage(&self, _tree: &Tree, _path: &RelPath, _bytes: u64) {}
 
+    /// Hears of the partial file in which a large file is put together. `version` is 0 if it is not known.
+    fn note_partial(&self, _path: &RelPath, _partial: &Staged, _size: u64, _version: u64) {}
+
+    /// Hears that this partial file has so many of the first bytes. It must not block.
+    fn note_partial_ready(&self, _path: &RelPath, _ready_bytes: u64) {}
+
     /// Whether a file that has only grown gets its new tail in place, so that its readers keep following it.
     fn extends_in_place(&self) -> bool {
         false
@@ -68,6 +80,7 @@ pub struct Destination {
     pub staging: StagingAreas,
     pub spelling: Spelling,
     pub twins: Twins,
+    pub ahead: SharedPartials,
     pub guard: Arc<dyn Guard>,
     /// One that was given no time to keep does nothing.
     pub history: Arc<History>,

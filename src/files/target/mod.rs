@@ -3,6 +3,7 @@
 //! This folder has the mechanics. What may be overwritten, and what is recorded, is decided by [`TreeRules`]:
 //! `replication/subordinate/replica/` has a replica's, and `copy/directory.rs` a plain directory's.
 
+mod ahead;
 mod assemble;
 mod base;
 mod batch;

@@ -100,8 +100,10 @@ pub(super) fn sight_old(
     }
     // An offer that is replayed must not cut off what later appends had added.
     let size = old_size.clamp(offer.size, offer.size_now);
-    let basis = *incoming.state.basis.get_or_init(|| Basis { old, size });
+    let is_declined = old.is_none() && destination.guard.declines(op, offer)?;
+    let basis = *incoming.state.basis.get_or_init(|| Basis { old, size, is_declined });
     let is_current = match old {
+        None => basis.is_declined,
         Some(old) if old_file.is_some() && old_size == size => destination.guard.holds_already(op, offer, &old)?,
         _ => false,
     };
@@ -130,7 +132,7 @@ impl<'a> Preparer<'a> {
         let path = &incoming.offer.op.path;
         let OldSighting { basis, file: old_file, is_current } =
             sight_old(self.destination, &mut self.lookups, incoming, offer)?;
-        let Basis { old, size } = basis;
+        let Basis { old, size, .. } = basis;
         if is_current {
             old_file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));
             tell(Want { transfer: incoming.offer.transfer, from: size, size, last: true, ..Want::default() });
@@ -159,7 +161,7 @@ fn stage_partial(
     destination: &Destination,
     incoming: &FileAttempt,
     offer: &FileOffer,
-    Basis { old, size }: Basis,
+    Basis { old, size, .. }: Basis,
     old_size: u64,
 ) -> Result<u64> {
     let path = &incoming.offer.op.path;
@@ -172,7 +174,7 @@ fn stage_partial(
     if partial.resumed {
         from = partial.resume_point(if old.is_none() { offer.version } else { 0 }).doing("resume", path)?.min(size);
     }
-    let partial = incoming.state.staged.get_or_init(|| Ok(partial)).as_ref().map_err(Clone::clone)?;
+    let partial = incoming.state.staged.get_or_init(|| Ok(Arc::new(partial))).as_ref().map_err(Clone::clone)?;
     if !offer.sparse && old_size < size {
         let reserved = partial.reserve(old_size..size);
         // A reservation that failed halfway would hold the rest of the disk.
@@ -180,6 +182,9 @@ fn stage_partial(
             partial.entry.discard();
         }
         reserved.doing("reserve space for", path)?;
+    }
+    if !offer.sparse {
+        destination.guard.note_partial(path, partial, size, offer.version);
     }
     Ok(from)
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::assemble::Replacement;
-use super::batch::Arrival;
+use super::batch::LogEntry;
 use super::destination::{Destination, InheritanceCache};
 use super::state::FileAttempt;
 use crate::history::{Displaced, Mover};
@@ -22,6 +22,8 @@ pub enum Applied {
     Done,
     /// The file had the right bytes already.
     Unchanged,
+    /// The file is not wanted.
+    Declined,
     /// The path is not as the operation assumed, so the operation must be offered again.
     Redo,
 }
@@ -52,7 +54,7 @@ pub struct Publisher<'a> {
     well_spelt: HashSet<RelPath>,
     /// What could not be set, each with the first path that it befell.
     pub(super) shortfalls: BTreeMap<Shortfall, RelPath>,
-    pub(super) arrivals: Vec<Arrival>,
+    pub(super) log_entries: Vec<LogEntry>,
 }
 
 /// Fails if a name could not be given, because something took it in the last moment.
@@ -68,7 +70,7 @@ impl<'a> Publisher<'a> {
             inheritance: InheritanceCache::new(destination),
             well_spelt: HashSet::new(),
             shortfalls: BTreeMap::new(),
-            arrivals: Vec::new(),
+            log_entries: Vec::new(),
         }
     }
 
@@ -103,7 +105,7 @@ impl<'a> Publisher<'a> {
         })?;
         self.destination.spelling.forget(path);
         tracing::warn!("{path} {why}, and is kept as {place}");
-        self.arrivals.push(Arrival::kept(place, found.size));
+        self.log_entries.push(LogEntry::kept(place, found.size));
         Ok(())
     }
 

@@ -1,11 +1,12 @@
 //! What a tree remembers of one attempt at one operation: the old file, the staged one, and what they share.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeSet;
 
+use super::ahead::{self, SharedPartial};
 use super::base::BaseFile;
 use super::destination::Destination;
 use crate::delta::Found;
@@ -28,6 +29,8 @@ pub struct Basis {
     pub old: Option<Stat>,
     /// The size that the file will have.
     pub size: u64,
+    /// The file is not wanted, so none of it is staged.
+    pub is_declined: bool,
 }
 
 impl Basis {
@@ -57,7 +60,9 @@ pub(super) struct FileProgress {
 pub struct FileState {
     pub(super) basis: OnceLock<Basis>,
     pub(super) base: OnceLock<BaseFile>,
-    pub(super) staged: OnceLock<store::Result<Staged>>,
+    pub(super) staged: OnceLock<store::Result<Arc<Staged>>>,
+    /// Where bytes that come ahead are staged.
+    pub(super) shared: OnceLock<Arc<SharedPartial>>,
     pub(super) progress: Mutex<FileProgress>,
     /// The bytes of a brief append, which has no staged file.
     pub(super) brief: Mutex<Vec<u8>>,
@@ -118,11 +123,15 @@ impl FileAttempt {
     pub(super) fn stage_with(&self, destination: &Destination, stager: &mut Stager<'_>) -> store::Result<&Staged> {
         let path = &self.offer.op.path;
         let make = || match &self.offer.op.action {
-            Action::File(offer) => stager.temporary(path, creation_mode(&offer.attributes)),
+            Action::File(offer) => stager.temporary(path, creation_mode(&offer.attributes)).map(Arc::new),
+            Action::Ahead(bytes) => {
+                let partial = ahead::join(destination, path, bytes)?;
+                Ok(self.state.shared.get_or_init(|| partial).staged.clone())
+            }
             // An append is copied to its file, so any mount will do.
-            _ => destination.staging.top()?.temporary(path),
+            _ => destination.staging.top()?.temporary(path).map(Arc::new),
         };
-        self.state.staged.get_or_init(make).as_ref().map_err(Clone::clone)
+        self.state.staged.get_or_init(make).as_deref().map_err(Clone::clone)
     }
 
     /// About the least free space with which another attempt could succeed.
@@ -141,7 +150,7 @@ impl FileAttempt {
     }
 
     pub(super) fn staged(&self) -> Option<&Staged> {
-        self.state.staged.get()?.as_ref().ok()
+        self.state.staged.get()?.as_deref().ok()
     }
 
     /// Has the staged bytes thrown away, even if they could be resumed.

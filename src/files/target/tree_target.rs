@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::assemble::{Assembly, assemble_and_sync};
-use super::batch::{Arrival, Unacknowledged, log_arrivals};
+use super::batch::{LogEntry, Unacknowledged, write_log};
 use super::destination::Destination;
 use super::publisher::{Applied, Publisher};
 use super::state::{FileAttempt, FileState};
-use super::{prepare, write};
+use super::{ahead, prepare, write};
 use crate::engine::target::{PassedOver, Published, ReceivedFrame, Stop, Target, Wants};
 use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::store::{Error, Result, Unsynced, Walk};
@@ -128,7 +128,7 @@ impl<R: TreeRules> TreeTarget<R> {
             published.count += 1;
         }
         published.notices = self.tell_shortfalls(publisher.shortfalls);
-        published.unsynced.arrivals = publisher.arrivals;
+        published.unsynced.log_entries = publisher.log_entries;
         published.made_dirs = std::mem::take(&mut publisher.editor.made_dirs);
         published.unsynced.unsynced = publisher.editor.finish();
         Ok(published)
@@ -143,6 +143,10 @@ impl<R: TreeRules> TreeTarget<R> {
         let notes = &mut published.unsynced.notes;
         let number = incoming.offer.number;
         let op = &incoming.offer.op;
+        if let Action::Ahead(bytes) = &op.action {
+            ahead::conclude(&self.destination, incoming, bytes);
+            return Ok(());
+        }
         let carries_bytes = incoming.basis().is_some() || incoming.bounds().is_some();
         let applied = assembly.and_then(|assembly| self.rules.apply(publisher, notes, incoming, assembly));
         if applied.is_err() || !carries_bytes {
@@ -150,8 +154,9 @@ impl<R: TreeRules> TreeTarget<R> {
         }
         let fault = match applied {
             Ok(Applied::Redo) => return Err(Stop::Redo),
+            Ok(Applied::Declined) => None,
             Ok(applied) => {
-                publisher.arrivals.extend(Arrival::of(incoming));
+                publisher.log_entries.extend(LogEntry::of(incoming));
                 published.unchanged.extend((applied == Applied::Unchanged).then_some(number));
                 None
             }
@@ -223,7 +228,7 @@ impl<R: TreeRules> Target for TreeTarget<R> {
 
     fn merge(earlier: &mut Self::Unsynced, later: Self::Unsynced) {
         earlier.unsynced.merge(later.unsynced);
-        earlier.arrivals.extend(later.arrivals);
+        earlier.log_entries.extend(later.log_entries);
         R::merge(&mut earlier.notes, later.notes);
     }
 
@@ -233,11 +238,12 @@ impl<R: TreeRules> Target for TreeTarget<R> {
             .sync(&self.destination, lane, batch.unsynced, batch.notes)
             .map_err(|error| Halt::new(lane, &error.path, &error))?;
         record(Stage::Sync, started.elapsed());
-        log_arrivals(&self.destination, &batch.arrivals);
+        write_log(&self.destination, &batch.log_entries);
         Ok(())
     }
 
-    fn note_complete_below(incoming: &Arc<FileAttempt>, offset: u64) {
+    fn note_complete_below(&self, incoming: &Arc<FileAttempt>, offset: u64) {
+        write::tell_ready(&self.destination, incoming, offset);
         write::checkpoint(incoming, offset);
     }
 

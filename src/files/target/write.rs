@@ -150,6 +150,16 @@ pub(super) async fn write(destination: &Arc<Destination>, mut frame: ReceivedFra
     }
 }
 
+/// Tells the guard how much of a large file lies in its partial one, unless some of it comes from a base.
+pub(super) fn tell_ready(destination: &Destination, incoming: &FileAttempt, complete_below: u64) {
+    let Some(basis) = incoming.basis().filter(|_| incoming.staged().is_some_and(Staged::is_resumable)) else { return };
+    let progress = incoming.state.progress.lock();
+    if progress.reused.is_empty() && progress.taken_from_base.is_empty() && !progress.has_misfit {
+        drop(progress);
+        destination.guard.note_partial_ready(&incoming.offer.op.path, complete_below.min(basis.size));
+    }
+}
+
 /// Starts a sync of a large file, if enough of it has arrived since the last one.
 pub(super) fn checkpoint(incoming: &Arc<FileAttempt>, complete_below: u64) {
     let (Action::File(offer), Some(basis)) = (&incoming.offer.op.action, incoming.basis()) else { return };

@@ -32,7 +32,7 @@ impl<'a> TableClient<'a> {
             net: self.net,
             receivers: &self.receivers,
             stream_count: self.config.sender_threads,
-            bytes_per_second: self.config.bandwidth_limit,
+            bytes_per_second: self.config.bandwidth_limit.now(),
             mover: None,
             on_progress: &drop,
         }

@@ -15,6 +15,7 @@ use super::state::Worker;
 use super::supply::Supply;
 use super::traffic::{Traffic, TransferKind};
 use crate::codec::{Codec, Method};
+use crate::config::BandwidthLimit;
 use crate::config::Config;
 use crate::engine::blocks::{BlockTicket, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
 use crate::engine::sink::Sink;
@@ -178,7 +179,7 @@ impl PoolServer {
         };
         pipeline.method = Some(if hello.form == CopyForm::Data { JOINED_FRAMES_METHOD } else { Method::STORED });
         let move_limit = node_limit.filter(|_| hello.mover.is_some());
-        pipeline.bandwidth_limit = hello.bytes_per_second.into_iter().chain(move_limit).min();
+        pipeline.bandwidth_limit = BandwidthLimit::fixed(hello.bytes_per_second.into_iter().chain(move_limit).min());
         Ok(pipeline)
     }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 
 use super::decisions::index::IndexNode;
-use crate::engine::source::Source;
-use crate::replication::requests::{PAGE_ENTRIES, ReadDigests};
+use super::member::Line;
+use crate::replication::requests::{Digested, PAGE_ENTRIES, ReadDigests};
 use crate::store::{Tree, attributes, content, digest};
 use crate::wire::{Attributes, Digest, RelPath, Stat, one_line};
 
@@ -122,12 +122,17 @@ fn read_own(tree: &Tree, path: &RelPath, range: Range<u64>) -> OwnDigest {
     Ok(found)
 }
 
-fn judge(ours: &OwnDigest, theirs: Result<Option<Digest>, String>) -> Comparison {
+fn judge(ours: &OwnDigest, theirs: Digested) -> Comparison {
     match (ours, theirs) {
         (Err(cause), _) => Comparison::Unreadable(format!("on the master: {cause}")),
-        (_, Err(cause)) => Comparison::Unreadable(one_line(&cause)),
-        (_, Ok(None)) => Comparison::Missing,
-        (Ok(Some((ours, attributes))), Ok(Some(theirs)))
+        (_, Digested::Unreadable(cause)) => Comparison::Unreadable(one_line(&cause)),
+        (_, Digested::Missing) => Comparison::Missing,
+        (Ok(Some((Digest { stat: ours, .. }, _))), Digested::Consumed(theirs))
+            if (ours.size, ours.meta.mtime) == (theirs.size, theirs.meta.mtime) =>
+        {
+            Comparison::Equal { ours: *ours, theirs, difference: None }
+        }
+        (Ok(Some((ours, attributes))), Digested::Found(theirs))
             if ours.hash.is_some() && ours.hash == theirs.hash && ours.stat.kind == theirs.stat.kind =>
         {
             let difference = attributes::difference(attributes, &theirs.outline);
@@ -150,7 +155,7 @@ fn fold_in(so_far: &mut Vec<Comparison>, source: usize, next: Comparison) {
 /// Returns, for each subject, a comparison for each source. The master's side is read once.
 pub fn compare(
     tree: &Tree,
-    sources: &[&Source],
+    sources: &[Line<'_>],
     subjects: &[Subject<'_>],
     pace: &Pace<'_>,
 ) -> Result<Vec<Vec<Comparison>>> {
@@ -169,7 +174,7 @@ pub fn compare(
         let ours: Vec<_> =
             page.iter().map(|item| read_own(tree, &subjects[item.subject].node.path, item.range.clone())).collect();
         for (source, asked) in asked.into_iter().enumerate() {
-            let theirs = asked.wait()?;
+            let theirs = asked()?;
             ensure!(theirs.len() == page.len(), "the subordinate sent another number of digests than it was asked for");
             for ((item, ours), theirs) in page.iter().zip(&ours).zip(theirs) {
                 fold_in(&mut comparisons[item.subject], source, judge(ours, theirs));

@@ -5,13 +5,14 @@ use anyhow::{Result, bail};
 use crossbeam::channel::unbounded;
 
 use super::compare::{Comparison, Pace, Subject, compare};
-use super::decisions::delivery::FileFailure;
 use super::decisions::doubts::{DoubtSubject, Remedy, clear_doomed, identify};
 use super::decisions::feeder::{Errand, Repair};
 use super::decisions::index::IndexNode;
+use super::member::Line;
 use super::peer::{ErrandReply, FeederInput, PeerHandle, PeerSession};
 use super::shared::Master;
 use crate::engine::source::AskError;
+use crate::replication::requests::FileFailure;
 use crate::replication::requests::{ClearDoubts, Doubt, ListDoubts, PAGE_ENTRIES};
 use crate::store::writers;
 use crate::telemetry::PathFigures;
@@ -106,7 +107,8 @@ impl Settler<'_> {
             if let Some(replica_stat) = doubt.unchecked
                 && node.id == doubt.lineage
             {
-                if is_due(&node, Remedy::Compare) {
+                // An open file's next version is not due yet, so there is nothing to compare with.
+                if !self.master.unfinished.is_open(&node.path) && is_due(&node, Remedy::Compare) {
                     unchecked.push(UncheckedFile { node, replica_path: &doubt.path, replica_stat });
                 }
             } else if is_due(&node, Remedy::Resend) {
@@ -142,7 +144,7 @@ impl Settler<'_> {
                 length_bytes: file.replica_stat.size,
             })
             .collect();
-        let comparisons = compare(tree, &[&self.session.source], &subjects, pace)?;
+        let comparisons = compare(tree, &[Line::direct(&self.session.source)], &subjects, pace)?;
         let mut cleared = Vec::new();
         let mut differing = Vec::new();
         for ((file, comparisons), was_quiet) in files.into_iter().zip(comparisons).zip(were_quiet) {

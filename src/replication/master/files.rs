@@ -8,17 +8,17 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::fs::OFlags;
 
-use super::decisions::Opened;
 use super::decisions::feeder::{FeederPort, Portion, UnsentFile};
 use super::decisions::index::{EntryKey, IndexNode, ReadIndex};
+use super::decisions::{Opened, Rules};
 use super::mailbox::WatcherHandle;
 use super::peer::PeerHandle;
 use super::shared::Master;
 use crate::engine::origin::Origin;
 use crate::files::live::{Offered, Surroundings, TrackedFile, Tracker};
 use crate::io::parallel;
-use crate::store::{Tree, companions, stat_of, writers};
-use crate::wire::control::AbsentCompanion;
+use crate::store::{Record, Tree, Trust, companions, stat_of, writers};
+use crate::wire::control::{AbsentCompanion, Action, Tracked};
 use crate::wire::{RelPath, Stat};
 
 /// A copy on one host writes at least so many bytes in this time. A program that computes its output seldom does.
@@ -46,6 +46,7 @@ impl Surroundings for NodeSurroundings {
 pub struct MasterFiles<'a> {
     pub master: &'a Master,
     pub peer: &'a PeerHandle,
+    pub rules: Arc<Rules>,
 }
 
 impl MasterFiles<'_> {
@@ -58,10 +59,21 @@ impl MasterFiles<'_> {
             memory: self.peer.pages.clone(),
             lineage: node.id,
             under_default_acl,
+            given_version: None,
             was_written_in_place: stat.inode == node.stat.inode && node.was_written_in_place(self.peer.positions()),
             surroundings: Arc::new(surroundings),
         };
         Tracker { of, file: Arc::new(file) }
+    }
+
+    /// On a relay, the record of a file that is about to be sent. Fails if someone else has written to the file.
+    fn upstream_record(&self, node: &IndexNode, file: &File, stat: &Stat) -> io::Result<Option<Record>> {
+        let Some(upstream) = &self.master.upstream else { return Ok(None) };
+        let record = upstream.record_of(&node.path, stat).map_err(io::Error::other)?;
+        if record.is_none() && upstream.is_damaged(&node.path, file).map_err(io::Error::other)? {
+            return Err(io::Error::other("it was changed on the relay, which has yet to get it again"));
+        }
+        Ok(record)
     }
 }
 
@@ -93,7 +105,7 @@ impl FeederPort for MasterFiles<'_> {
     }
 
     fn absent_journals(&self, path: &RelPath, file: &File, stat: &Stat) -> Vec<AbsentCompanion> {
-        let is_sent = |companion: &RelPath| !self.master.rules().exclude.matches(companion.as_path(), false);
+        let is_sent = |companion: &RelPath| !self.rules.exclude.matches(companion.as_path(), false);
         companions::absent_journals(&self.master.tree, path, file, stat, is_sent)
     }
 
@@ -105,11 +117,30 @@ impl FeederPort for MasterFiles<'_> {
         portion: Portion,
         under_default_acl: bool,
     ) -> io::Result<Offered> {
-        let tracker = self.tracker(node, file, &stat, under_default_acl);
-        match portion {
+        let record = self.upstream_record(node, &file, &stat)?;
+        let mut tracker = self.tracker(node, file, &stat, under_default_acl);
+        let sound = record.filter(|record| record.trust == Trust::Sound);
+        tracker.of.given_version = sound.map(|record| record.version).filter(|version| (1..u64::MAX).contains(version));
+        let (origin, mut action) = match portion {
             Portion::Start { most_bytes, at_rest } => tracker.whole(stat, most_bytes, at_rest),
+            Portion::Finished => tracker.finished(stat),
             Portion::Tail { range, sharing } => tracker.tail(stat, range, sharing),
+        }?;
+        if let Action::File(offer) = &mut action
+            && record.is_some_and(|record| record.trust == Trust::Torn)
+        {
+            let untracked = Tracked { label: 0, changes_since: None, is_in_place: false, is_torn: true };
+            offer.tracked = Some(Tracked { is_torn: true, ..offer.tracked.unwrap_or(untracked) });
         }
+        Ok((origin, action))
+    }
+
+    fn is_whole_file(&self, path: &RelPath) -> bool {
+        self.rules.is_whole_file(path)
+    }
+
+    fn is_being_written(&self, file: &File) -> bool {
+        !self.rules.is_relay && writers::has_writer(file) == Some(true)
     }
 
     fn side_by_side<T: Sync, R: Send>(&self, items: &[T], work: fn(&Self, &T) -> R) -> Vec<R> {

@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::decisions::Opened;
 use super::decisions::index::IndexNode;
 use super::decisions::watcher::Scanned;
-use super::disk::unlink::{PruneTerms, Spared};
+use crate::replication::unlink::{PruneTerms, Spared};
 use crate::wire::RelPath;
 
 /// How often the caller of a scan is asked whether it still wants the answer.

@@ -1,4 +1,5 @@
 //! The master: a watcher writes the journal, and for each subordinate two feeders read it.
+//! A relay runs the same over its replica.
 //!
 //! Each row uses only rows below it.
 //!
@@ -6,11 +7,13 @@
 //! |---|---|
 //! | `role` | Starts, reconfigures and stops the rest |
 //! | `threads/` | Carry out what the machines decide: the watcher, the dialling, the feeders, the checks, the scrub |
-//! | `commands/` | `pts wait`, `archive`, `verify`, `prune` and `status` |
+//! | `commands/` | `pts wait`, `archive`, `verify`, `prune`, `pause` and `status`, and a relay's part in them |
 //! | `doubts`, `compare` | Settle doubts, and compare files with their replicas |
 //! | `files` | The files that the feeders send, as origins |
-//! | `shared`, `peer`, `mailbox`, `unsent` | What the threads share |
+//! | `member` | Any node of the tree, and the way to ask it |
+//! | `shared`, `peer`, `mailbox`, `unsent`, `unfinished` | What the threads share |
 //! | `index/`, `disk/`, `clock` | The real index, tree and time |
+//! | `upstream` | What a relay knows from its own master |
 //! | `decisions/` | The state machines, without I/O or clocks, and their simulation |
 
 mod clock;
@@ -22,14 +25,16 @@ mod doubts;
 mod files;
 mod index;
 mod mailbox;
+mod member;
 mod peer;
 mod role;
 mod shared;
 mod threads;
+mod unfinished;
 mod unsent;
+mod upstream;
 
-pub use commands::{Client, FileError, Finding, Quorum, SubordinateStatus};
-pub use disk::unlink::PruneTerms;
+pub use commands::{Client, FailureCollector, Finding, PruneTally, Quorum};
 pub use role::MasterRole;
 pub use shared::Master;
 pub use threads::dial::Dialling;

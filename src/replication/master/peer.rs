@@ -1,23 +1,26 @@
 //! One subordinate as the master's threads share it: its state, and its session while it has one.
 //! This module touches locks and channels, and asks the subordinate to protect its `DATA_DIR`.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
 use crossbeam::channel::Sender;
 use parking_lot::{Condvar, Mutex};
 
-use super::decisions::delivery::{DeliveryState, DeliveryWarning, FileFailure};
+use super::decisions::delivery::{DeliveryState, DeliveryWarning};
 use super::decisions::feeder::Errand;
-use crate::config::Address;
+use crate::config::Recipient;
 use crate::engine::source::{Source, Totals};
 use crate::files::live::PageMemory;
+use crate::replication::report::TreeStatus;
+use crate::replication::requests::FileFailure;
 use crate::replication::requests::Restrict;
 use crate::session::Finished;
 use crate::store::{Tree, attributes, stat_of};
 use crate::telemetry::Rate;
-use crate::wire::Attributes;
 use crate::wire::control::{Halt, Lane};
+use crate::wire::{Attributes, one_line};
 
 /// Gets `None` if the errand succeeds.
 pub type ErrandReply = Sender<Option<FileFailure>>;
@@ -44,14 +47,15 @@ struct TopAccess {
 
 pub struct PeerSession {
     pub source: Source,
+    pub is_relay: bool,
     feeders: [FeederHandle; 2],
     /// What the subordinate last heard.
     told_access: Mutex<Option<TopAccess>>,
 }
 
 impl PeerSession {
-    pub fn new(source: Source, feeders: [FeederHandle; 2]) -> Self {
-        Self { source, feeders, told_access: Mutex::default() }
+    pub fn new(source: Source, is_relay: bool, feeders: [FeederHandle; 2]) -> Self {
+        Self { source, is_relay, feeders, told_access: Mutex::default() }
     }
 
     /// The input is dropped if the feeder has ended.
@@ -82,6 +86,8 @@ pub struct PeerState {
     /// Why there is no session.
     pub problem: Option<String>,
     pub delivery: DeliveryState,
+    /// The nodes behind it, as it last said. `None` until it has.
+    pub behind: Option<TreeStatus>,
     pub raw_rate: Rate,
     pub wire_rate: Rate,
 }
@@ -94,21 +100,44 @@ impl PeerState {
 }
 
 pub struct PeerHandle {
-    pub address: Address,
+    pub address: Recipient,
     pub totals: Arc<Totals>,
     pub state: Mutex<PeerState>,
     pub pages: Arc<PageMemory>,
+    /// How many bytes of each unfinished file it has.
+    pub ahead_bytes: Mutex<HashMap<u64, u64>>,
     /// Signalled when a session opens or closes, a position advances or a lane is held.
     pub changed: Condvar,
 }
 
 impl PeerHandle {
-    pub fn new(address: Address, totals: Arc<Totals>) -> Self {
-        Self { address, totals, state: Mutex::default(), pages: Arc::default(), changed: Condvar::new() }
+    pub fn new(address: Recipient, totals: Arc<Totals>) -> Self {
+        Self {
+            address,
+            totals,
+            state: Mutex::default(),
+            pages: Arc::default(),
+            ahead_bytes: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     pub fn positions(&self) -> [u64; 2] {
         self.state.lock().delivery.positions
+    }
+
+    /// Takes a relay's word for the nodes behind it, and makes its text safe to show.
+    pub fn note_behind(&self, mut behind: TreeStatus) {
+        let clean = |text: &mut String| *text = one_line(text);
+        for node in &mut behind.subordinates {
+            let optional = [&mut node.name, &mut node.problem, &mut node.compression, &mut node.waiting_on];
+            optional.into_iter().flatten().chain(&mut node.via).chain([&mut node.address]).for_each(clean);
+            node.path.iter_mut().for_each(|path| clean(&mut path.congestion_control));
+        }
+        for error in &mut behind.errors {
+            [&mut error.path, &mut error.cause].into_iter().chain(&mut error.subordinate).for_each(clean);
+        }
+        self.state.lock().behind = Some(behind);
     }
 
     pub fn wake_feeders(&self) {

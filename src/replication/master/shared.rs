@@ -1,10 +1,12 @@
 //! What the master's threads share. This module holds the tree, the index and the log, and decides nothing.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use anyhow::Result;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use super::decisions::Rules;
 use super::decisions::index::{IndexNode, ReadIndex};
@@ -12,11 +14,32 @@ use super::decisions::watcher::{FaultList, PeerPositions};
 use super::index::Index;
 use super::mailbox::WatcherHandle;
 use super::peer::PeerHandle;
+use super::unfinished::Unfinished;
 use super::unsent::Unsent;
-use crate::replication::requests::PAGE_ENTRIES;
-use crate::store::Tree;
+use super::upstream::Upstream;
+use crate::replication::pauses::Pauses;
+use crate::replication::requests::{FileFailure, PAGE_ENTRIES};
+use crate::store::{Ledger, Tree};
 use crate::telemetry::TransferLog;
 use crate::wire::RelPath;
+
+/// A wait that a relay runs for its master.
+pub struct RelayedWait {
+    pub asked_at: Mutex<Instant>,
+    pub outcome: Mutex<Option<Result<Vec<FileFailure>, String>>>,
+    pub ended: Condvar,
+}
+
+/// What a master is made of, beside its tree.
+pub struct MasterParts {
+    pub index: Index,
+    pub log: TransferLog,
+    pub watcher: WatcherHandle,
+    pub rules: Rules,
+    pub pauses: Arc<Pauses>,
+    /// A relay's ledger.
+    pub ledger: Option<Arc<Ledger>>,
+}
 
 pub struct Master {
     pub tree: Tree,
@@ -26,6 +49,12 @@ pub struct Master {
     /// What the watcher could not look at, as it last said.
     pub(super) faults: Mutex<FaultList>,
     pub(super) unsent: Unsent,
+    pub(super) unfinished: Unfinished,
+    /// Only a relay has one.
+    pub(super) upstream: Option<Arc<Upstream>>,
+    pub(super) pauses: Arc<Pauses>,
+    /// A relay's waits for its master, by their ids.
+    pub(super) waits: Mutex<HashMap<u64, Arc<RelayedWait>>>,
     rules: Mutex<Arc<Rules>>,
     peers: Mutex<Vec<Arc<PeerHandle>>>,
     is_cold: AtomicBool,
@@ -34,7 +63,7 @@ pub struct Master {
 }
 
 impl Master {
-    pub(super) fn new(tree: Tree, index: Index, log: TransferLog, watcher: WatcherHandle, rules: Rules) -> Self {
+    pub(super) fn new(tree: Tree, MasterParts { index, log, watcher, rules, pauses, ledger }: MasterParts) -> Self {
         let log = Arc::new(log);
         Self {
             unsent: Unsent::new(tree.clone(), log.clone()),
@@ -42,6 +71,10 @@ impl Master {
             index,
             log,
             watcher,
+            unfinished: Unfinished::default(),
+            upstream: ledger.map(|ledger| Upstream::new(ledger).into()),
+            pauses,
+            waits: Mutex::default(),
             faults: Mutex::default(),
             rules: Mutex::new(Arc::new(rules)),
             peers: Mutex::default(),
@@ -62,6 +95,16 @@ impl Master {
 
     pub(super) fn peers(&self) -> Vec<Arc<PeerHandle>> {
         self.peers.lock().clone()
+    }
+
+    pub(super) fn wake_feeders(&self) {
+        for peer in self.peers() {
+            peer.wake_feeders();
+        }
+    }
+
+    pub fn is_relay(&self) -> bool {
+        self.upstream.is_some()
     }
 
     pub(super) fn set_peers(&self, peers: Vec<Arc<PeerHandle>>) {
@@ -92,7 +135,7 @@ impl Master {
         self.has_saved_first_scan.store(true, Relaxed);
     }
 
-    pub(super) fn has_stopped(&self) -> bool {
+    pub fn has_stopped(&self) -> bool {
         self.has_stopped.load(Relaxed)
     }
 

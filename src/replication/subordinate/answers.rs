@@ -15,11 +15,12 @@ use super::troubles::ReplicaTroubles;
 use crate::files::target::Destination;
 use crate::io::parallel;
 use crate::replication::requests::{
-    Audit, CheckReady, ClearDoubts, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim, Restrict,
+    Audit, CheckReady, ClearDoubts, Digested, Doubt, ListDoubts, ListNames, PAGE_ENTRIES, ReadDigests, Reclaim,
+    Restrict,
 };
 use crate::store::{Lookups, Mount, Record, Trust, Walk, WalkEntry, attributes, digest};
-use crate::wire::request::{Answer, Call, route};
-use crate::wire::{Attributes, Digest, Kind, RelPath, Stat};
+use crate::wire::request::{Answer, Call, UnknownRequest, route};
+use crate::wire::{Attributes, Kind, RelPath, Stat};
 
 /// Listings that a master began and never finished are dropped beyond this many.
 const MOST_LISTINGS: usize = 16;
@@ -50,6 +51,14 @@ impl Answers {
 
     pub fn answer(&self, call: &Call) -> Result<Answer> {
         self.destination.check_in_place().inspect_err(|_| self.displaced.notify_one())?;
+        let outcome = self.answer_for_replica(call);
+        match (&outcome, &self.replica.relay) {
+            (Err(error), Some(relay)) if error.is::<UnknownRequest>() => relay.answer_for_nodes_behind(call),
+            _ => outcome,
+        }
+    }
+
+    fn answer_for_replica(&self, call: &Call) -> Result<Answer> {
         route!(call, {
             Audit(top) => {
                 self.audit(&top)?;
@@ -59,7 +68,10 @@ impl Answers {
             ClearDoubts(files) => self.clear_doubts(files)?,
             ReadDigests { ranges, sync } => self.read_digests(ranges, sync)?,
             ListNames { id, start } => self.list_names(id, start)?,
-            Reclaim { idle } => self.destination.staging.reclaim(idle),
+            Reclaim { idle } => {
+                self.destination.staging.reclaim(idle);
+                self.replica.ledger.note_all_offered()?;
+            },
             CheckReady { lane, path, needed_bytes } => {
                 self.check_ready(&path, needed_bytes)?;
                 self.troubles.note_ready(lane);
@@ -92,11 +104,7 @@ impl Answers {
         Ok(())
     }
 
-    fn read_digests(
-        &self,
-        ranges: Vec<(RelPath, Range<u64>)>,
-        sync: bool,
-    ) -> Result<Vec<Result<Option<Digest>, String>>> {
+    fn read_digests(&self, ranges: Vec<(RelPath, Range<u64>)>, sync: bool) -> Result<Vec<Digested>> {
         let Destination { tree, spelling, .. } = &*self.destination;
         ensure!(
             ranges.len() <= PAGE_ENTRIES && ranges.iter().all(|(path, _)| !path.is_reserved()),
@@ -104,9 +112,17 @@ impl Answers {
         );
         let read = |(path, range)| {
             let found = spelling.check(tree, &path).and_then(|()| digest(tree, &path, range, sync));
-            found.map(|found| found.map(|(digest, _)| digest)).map_err(|error| error.to_string())
+            Ok(match found {
+                Ok(Some((digest, _))) => Digested::Found(digest),
+                Err(error) => Digested::Unreadable(error.to_string()),
+                Ok(None) => match self.replica.ledger.consumed(&path)? {
+                    Some(Record { trust: Trust::Consumed, stat: Some(stat), .. }) => Digested::Consumed(stat),
+                    Some(_) => Digested::Unreadable("its hook has moved it, and has not ended yet".into()),
+                    None => Digested::Missing,
+                },
+            })
         };
-        Ok(ranges.into_iter().map(read).collect())
+        ranges.into_iter().map(read).collect()
     }
 
     fn restrict(&self, top: &Attributes) -> Result<()> {
@@ -166,7 +182,8 @@ impl Answers {
                 // Some of those may only have been caught in the middle of being published.
                 let at_rest = ledger.publishing.write();
                 records.retain(|(path, record)| {
-                    ledger.get(path).is_ok_and(|now| now == Some(*record))
+                    !ledger.is_lent(path)
+                        && ledger.get(path).is_ok_and(|now| now == Some(*record))
                         && is_damaged(&mut tree.lookups(), path, record)
                 });
                 drop(at_rest);

@@ -1,11 +1,9 @@
 //! Which master this node takes replication from.
 
-use std::io::ErrorKind;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Home, write_atomically};
+use crate::config::{Home, load_json, write_atomically};
 use crate::wire::hello::Node;
 use crate::wire::printable;
 
@@ -45,6 +43,9 @@ pub struct Following {
     /// The term for which this node is taking over, or has. 0 if it follows another.
     #[serde(default)]
     claimed_term: u64,
+    /// The ids of the nodes through which files come here, from the top down.
+    #[serde(default)]
+    pub above: Vec<String>,
 }
 
 fn remember(runs: &mut Vec<u64>, run: u64) {
@@ -65,13 +66,7 @@ pub fn clone_refusal(caller: &Node) -> anyhow::Error {
 
 impl Following {
     pub fn load(home: &Home) -> Result<Self> {
-        let path = home.state(FILE);
-        match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            bytes => bytes
-                .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
-                .with_context(|| format!("cannot read {}; name the master with `pts follow`", path.display())),
-        }
+        Ok(load_json(&home.state(FILE), "; name the master with `pts follow`")?.unwrap_or_default())
     }
 
     pub fn save(&self, home: &Home) -> Result<()> {

@@ -31,7 +31,7 @@ impl Subordinate {
     /// The replica, and a ledger that knows what the last session wrote, even if that ended in a crash.
     pub async fn recovered(&self, data_dir: &Path) -> Result<(Tree, Arc<Ledger>)> {
         if let Ok(_turn) = self.turn.try_lock() {
-            let (destination, replica) = self.open_destination(data_dir, String::new()).await?;
+            let (destination, replica) = self.open_destination(data_dir, String::new(), None).await?;
             return Ok((destination.tree.clone(), replica.ledger.clone()));
         }
         let home = self.home.clone();
@@ -50,7 +50,7 @@ impl Subordinate {
     ) -> Result<Mending<'_>> {
         let _door = self.door.lock().await;
         let (_turn, dismissed) = self.take_turn().await;
-        let (destination, replica) = self.open_destination(data_dir, peer).await?;
+        let (destination, replica) = self.open_destination(data_dir, peer, None).await?;
         let now = replica.ledger.standing()?;
         ensure!((now.era, now.positions) == (seen.era, seen.positions), "a master has changed this node meanwhile");
         let window = window_for(2);

@@ -1,45 +1,48 @@
-//! The subordinate: takes one session at a time, from the one master that it follows.
+//! The subordinate: takes one session at a time, from the one master that it follows. A collector has one for each directory.
 
 mod answers;
+mod collector;
 mod following;
 mod mending;
 mod opening;
+mod prune;
 mod replica;
+mod session;
 mod troubles;
 
 use std::cell::{Cell, RefCell};
-use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::Result;
 use tokio::sync::{Mutex, MutexGuard, watch};
 
-use answers::Answers;
+pub use collector::Collector;
 pub use following::Following;
-use following::clone_refusal;
 pub use mending::Mending;
 pub use opening::open_volumes;
 use opening::{OpenReplica, open_replica};
+pub use prune::Pruner;
 use replica::Replica;
+pub use session::Terms;
 use troubles::ReplicaTroubles;
 
-use super::requests::{MasterNote, Replicate, Resume, Welcome};
-use crate::config::Home;
-use crate::engine::sink::{Sink, SinkDriver};
-use crate::engine::{Receivers, window_for};
-use crate::files::target::{Destination, TreeTarget};
+use super::master::Master;
+use super::set::{MasterParams, SetRecord};
+use crate::config::{CollectedDir, Home};
+use crate::engine::sink::Sink;
+use crate::files::target::Destination;
 use crate::history::History;
 use crate::io::blocking;
-use crate::link::{Caller, GREETING_PATIENCE, HEARTBEAT};
 use crate::store::{Ledger, Owner, Spelling, Staging, Tree, redo};
 use crate::telemetry::TransferLog;
-use crate::wire::control::{Halt, Lane, ToSource};
-use crate::wire::hello::{MAX_GREETING_BYTES, Node, Token};
-use crate::wire::request::Responder;
-use crate::wire::{RelPath, Standing, printable};
+use crate::wire::hello::Node;
+use crate::wire::{RelPath, Standing};
+
+const LEDGER: &str = "ledger.redb";
+/// A master that has paused this node says so every two seconds.
+const PAUSE_LASTS: Duration = Duration::from_secs(6);
 
 /// The session that is open.
 #[derive(Clone)]
@@ -51,12 +54,21 @@ struct CurrentSession {
 }
 
 pub struct Subordinate {
-    home: Home,
+    /// For a collector's directory, the home has that directory's state.
+    pub home: Home,
+    pub dir: Option<CollectedDir>,
     pub log: Arc<TransferLog>,
     pub troubles: Arc<ReplicaTroubles>,
     pub history: Arc<History>,
     /// The lag that the master last told of, and when it did.
     lag: Cell<Option<(Duration, Instant)>>,
+    paused_by_master_at: Cell<Option<Instant>>,
+    /// The ids of the nodes above this one.
+    pub above: watch::Sender<Vec<String>>,
+    /// The master's parameters, by which a relay goes.
+    pub masters_params: watch::Sender<MasterParams>,
+    /// While there is a hook: the event position at which it came into force.
+    pub hook_since: Cell<Option<u64>>,
     /// Opened when first needed.
     ledger: Mutex<Option<Arc<Ledger>>>,
     /// Held while a caller is judged, so that two that call at once are told apart.
@@ -68,23 +80,18 @@ pub struct Subordinate {
     connection: RefCell<Option<CurrentSession>>,
 }
 
-/// A master that was let in, and has not been welcomed yet.
-pub struct Admitted<'a> {
-    subordinate: &'a Subordinate,
-    _turn: MutexGuard<'a, ()>,
-    dismissed: watch::Receiver<()>,
-    ledger: Arc<Ledger>,
-    answers: Arc<Answers>,
-    window: usize,
-    driver: SinkDriver<TreeTarget<Replica>>,
-    pub sink: Sink,
-}
-
 impl Subordinate {
-    pub fn new(home: &Home) -> Self {
+    pub fn new(home: Home, dir: Option<CollectedDir>, log: Arc<TransferLog>) -> Self {
+        // A file that cannot be read is reported when a master calls.
+        let set = SetRecord::load(&home).ok().flatten();
         Self {
-            home: home.clone(),
-            log: Arc::new(TransferLog::new(home.log("receiver.log"))),
+            above: watch::Sender::new(Following::load(&home).unwrap_or_default().above),
+            masters_params: watch::Sender::new(set.map(|set| set.params).unwrap_or_default()),
+            home,
+            dir,
+            log,
+            paused_by_master_at: Cell::default(),
+            hook_since: Cell::default(),
             troubles: Arc::default(),
             history: Arc::default(),
             lag: Cell::default(),
@@ -94,6 +101,31 @@ impl Subordinate {
             dismissals: watch::Sender::new(()),
             connection: RefCell::new(None),
         }
+    }
+
+    /// Where the replica is, on a node with this `DATA_DIR`.
+    pub fn location_in(&self, data_dir: &Path) -> PathBuf {
+        self.dir.as_ref().map_or(data_dir.into(), |dir| data_dir.join(dir.as_str()))
+    }
+
+    /// Where the replica is in `DATA_DIR`.
+    pub fn top(&self) -> Result<RelPath> {
+        Ok(RelPath::new(self.pause_name().unwrap_or_default())?)
+    }
+
+    /// The name under which it is paused. `None` for the node itself.
+    pub fn pause_name(&self) -> Option<&str> {
+        self.dir.as_ref().map(CollectedDir::as_str)
+    }
+
+    pub fn note_paused_by(&self, master: &Node) {
+        if Following::load(&self.home).is_ok_and(|following| following.master_id() == Some(&master.id)) {
+            self.paused_by_master_at.set(Some(Instant::now()));
+        }
+    }
+
+    pub fn is_paused_by_master(&self) -> bool {
+        !self.is_connected() && self.paused_by_master_at.get().is_some_and(|at| at.elapsed() < PAUSE_LASTS)
     }
 
     /// Whether this node has ever had a master.
@@ -111,19 +143,6 @@ impl Subordinate {
             if lag.is_zero() { lag } else { lag.saturating_add(told_at.elapsed()) }
         };
         self.is_connected().then(|| self.lag.get().map_or(Duration::ZERO, aged))
-    }
-
-    /// `master_ip` is where the master's connection came from.
-    fn hear(&self, note: MasterNote, master_ip: IpAddr) {
-        match note {
-            MasterNote::Lag(lag) => self.lag.set(Some((lag, Instant::now()))),
-            MasterNote::Set(mut set) => {
-                if std::mem::take(&mut set.is_master_guessed) {
-                    set.master.host = master_ip.to_string();
-                }
-                set.save(&self.home);
-            }
-        }
     }
 
     /// All that keeps files from arriving here.
@@ -149,12 +168,32 @@ impl Subordinate {
 
     pub async fn ledger(&self) -> Result<Arc<Ledger>> {
         let mut open = self.ledger.lock().await;
-        let path = self.home.state("ledger.redb");
+        let path = self.home.state(LEDGER);
+        let has_hook = self.hook_since.get().is_some();
+        let open_ledger = move || {
+            let ledger = Ledger::open(&path)?;
+            // A hook may have outlived the last daemon, and have moved its file.
+            if let Some(event) = ledger.events_after(ledger.hook_position(), 1)?.first().filter(|_| has_hook) {
+                ledger.lend(&event.path);
+            }
+            anyhow::Ok(ledger)
+        };
         let ledger = match open.take() {
             Some(ledger) => ledger,
-            None => Arc::new(blocking(move || Ledger::open(&path)).await?),
+            None => Arc::new(blocking(open_ledger).await?),
         };
-        Ok(open.insert(ledger).clone())
+        let ledger = open.insert(ledger).clone();
+        if let Some(since) = self.hook_since.get().filter(|_| ledger.hook_position() == 0) {
+            let ledger = ledger.clone();
+            blocking(move || ledger.begin_hook(since)).await?;
+        }
+        Ok(ledger)
+    }
+
+    /// Like `ledger`, but makes none.
+    pub async fn existing_ledger(&self) -> Result<Option<Arc<Ledger>>> {
+        let exists = self.ledger.lock().await.is_some() || self.home.state(LEDGER).exists();
+        if exists { self.ledger().await.map(Some) } else { Ok(None) }
     }
 
     /// Finishes the patches that a crash cut short. Call it at the start in either role, because a master may have
@@ -191,78 +230,13 @@ impl Subordinate {
         self.read_ledger(Ledger::standing).await
     }
 
-    /// Whether the open session's master is still speaking. A master calls again only after it has
-    /// hung up, so the caller is then another one.
-    async fn is_session_alive(&self) -> bool {
-        const LOOK_EVERY: Duration = Duration::from_millis(20);
-        // What a master sent before it hung up may still be arriving.
-        const LAST_WORDS: Duration = HEARTBEAT;
-        let began = tokio::time::Instant::now();
-        let mut heard_before = 0;
-        while began.elapsed() < LAST_WORDS + 3 * HEARTBEAT {
-            let Some(heard) = self.connection.borrow().as_ref().map(|open| open.sink.messages_heard()) else { break };
-            if began.elapsed() < LAST_WORDS {
-                heard_before = heard;
-            } else if heard > heard_before {
-                return true;
-            }
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
-        false
-    }
-
-    /// Decides whether the caller is the master to follow. `runs` are its own, newest first.
-    async fn judge(&self, caller: &Node, via: &str, runs: &[u64]) -> Result<()> {
-        let run = *runs.first().context("the master names no run")?;
-        let mut following = Following::load(&self.home)?;
-        following.admit(caller)?;
-        if let Some(other) = self.connection.borrow().as_ref().filter(|open| open.via != via) {
-            bail!("it is the same node as {}; list it only once in SUBORDINATES", printable(&other.via));
-        }
-        let is_clone = following.is_clone(runs) || self.is_session_alive().await;
-        // `pts follow` may have run meanwhile.
-        let before = Following::load(&self.home)?;
-        following = before.clone();
-        following.admit(caller)?;
-        if is_clone {
-            following.bar_run(run)
-        } else {
-            following.accept_runs(runs)
-        }
-        if following != before {
-            following.save(&self.home)?;
-        }
-        if is_clone { Err(clone_refusal(caller)) } else { Ok(()) }
-    }
-
-    /// Errors are worded for the master's operator, who is told them.
-    pub async fn admit(
-        &self,
-        caller: &Node,
-        via: String,
-        runs: &[u64],
-        data_dir: &Path,
-        receivers: Arc<Receivers>,
-    ) -> Result<Admitted<'_>> {
-        let _door = self.door.lock().await;
-        self.judge(caller, &via, runs).await?;
-        // The master has given up on any session that is still open here.
-        let (_turn, dismissed) = self.take_turn().await;
-        let (destination, replica) = self.open_destination(data_dir, printable(&caller.name)).await?;
-        let ledger = replica.ledger.clone();
-        self.lag.set(None);
-        self.troubles.note_admitted(runs[0]);
-        let answers = Arc::new(Answers::new(destination.clone(), replica.clone(), self.troubles.clone()));
-        let window = window_for(1);
-        let target = Arc::new(TreeTarget::new(destination, replica.clone()));
-        let (sink, mut driver) = Sink::new(target, window, receivers);
-        driver.takes_brief_appends = true;
-        self.connection.replace(Some(CurrentSession { via, sink: sink.clone(), replica }));
-        Ok(Admitted { subordinate: self, _turn, dismissed, ledger, answers, window, driver, sink })
-    }
-
     /// Call with the turn. `peer` names the source in the log.
-    async fn open_destination(&self, data_dir: &Path, peer: String) -> Result<(Arc<Destination>, Arc<Replica>)> {
+    async fn open_destination(
+        &self,
+        data_dir: &Path,
+        peer: String,
+        relay: Option<Arc<Master>>,
+    ) -> Result<(Arc<Destination>, Arc<Replica>)> {
         let ledger = self.ledger().await?;
         let opening = {
             let home = self.home.clone();
@@ -271,18 +245,21 @@ impl Subordinate {
             let history = self.history.clone();
             blocking(move || open_replica(&home, &data_dir, ledger, history))
         };
-        let OpenReplica { tree, staging, replica } = match opening.await {
+        let OpenReplica { tree, staging, mut replica } = match opening.await {
             Ok(opened) => opened,
             Err(error) => {
                 self.reopen_if_failed(ledger).await;
                 return Err(error);
             }
         };
+        replica.relay = relay;
+        let replica = Arc::new(replica);
         let destination = Destination {
             tree,
             staging,
             spelling: Spelling::default(),
             twins: Default::default(),
+            ahead: Default::default(),
             guard: replica.clone(),
             history: self.history.clone(),
             log: self.log.clone(),
@@ -291,67 +268,9 @@ impl Subordinate {
         Ok((Arc::new(destination), replica))
     }
 
-    /// After an I/O error redb refuses everything until it is opened again.
-    async fn reopen_if_failed(&self, ledger: Arc<Ledger>) {
+    pub async fn reopen_if_failed(&self, ledger: Arc<Ledger>) {
         if !blocking(move || ledger.is_usable()).await {
             self.ledger.lock().await.take();
         }
-    }
-}
-
-impl Admitted<'_> {
-    /// Runs the session, and returns why it ended.
-    pub async fn serve(
-        self,
-        caller: &mut Caller,
-        responder: Responder<Replicate>,
-        node: Node,
-        session: Token,
-        master_ip: IpAddr,
-        stop: impl Future<Output = ()>,
-    ) -> anyhow::Error {
-        let Self { subordinate, _turn, mut dismissed, ledger, answers, window, driver, .. } = self;
-        let begin = async {
-            let (run, positions) = ledger.position()?;
-            let link =
-                caller.accept(responder, &Welcome { node, session, window: window as u32, run, positions }).await?;
-            let resume = tokio::time::timeout(GREETING_PATIENCE, link.recv_message::<Resume>(MAX_GREETING_BYTES));
-            let Resume { run, valid_through, era } = resume.await.context("the master fell silent")??;
-            let ledger = ledger.clone();
-            let resumed =
-                blocking(move || ledger.resume(run, valid_through, era)).await.context("cannot write the ledger");
-            if let Err(error) = &resumed {
-                let halt = Halt::new(Lane::Ordered, &RelPath::ROOT, format_args!("{error:#}"));
-                subordinate.troubles.note_halt(halt.clone());
-                link.send_message(&ToSource::Halted(halt)).await?;
-                // Closing with its messages unread would reset the connection, and might lose ours.
-                let drain = async { while link.recv_delimited(crate::wire::MAX_MESSAGE_BYTES).await.is_ok() {} };
-                let _ = tokio::time::timeout(HEARTBEAT, drain).await;
-            }
-            resumed.map(|()| link)
-        };
-        let ended = match begin.await {
-            Err(error) => error,
-            Ok(link) => {
-                let stop = async {
-                    tokio::select! {
-                        _ = dismissed.changed() => {}
-                        () = answers.displaced.notified() => {}
-                        () = stop => {}
-                    }
-                };
-                let answer = async |call| {
-                    let answers = answers.clone();
-                    blocking(move || answers.answer(&call)).await
-                };
-                let ended = driver.run(link, stop, answer, |note| subordinate.hear(note, master_ip)).await;
-                ended.halt.into_iter().for_each(|halt| subordinate.troubles.note_halt(halt));
-                anyhow!(ended.cause)
-            }
-        };
-        subordinate.connection.take();
-        answers.session_ended.store(true, Relaxed);
-        subordinate.reopen_if_failed(ledger).await;
-        ended
     }
 }

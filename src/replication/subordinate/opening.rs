@@ -14,7 +14,7 @@ use crate::wire::RelPath;
 pub(super) struct OpenReplica {
     pub tree: Tree,
     pub staging: StagingAreas,
-    pub replica: Arc<Replica>,
+    pub replica: Replica,
 }
 
 /// Fails if a volume that held the replica is not mounted, and remembers the one that it is on.
@@ -50,5 +50,5 @@ pub(super) fn open_replica(
     ledger.recover(&tree).context("cannot write its ledger")?;
     ledger.finish_patches(&tree, staging.top()?)?;
     history.begin(&tree);
-    Ok(OpenReplica { replica: Replica::new(ledger, volumes, history, tree.clone()).into(), tree, staging })
+    Ok(OpenReplica { replica: Replica::new(ledger, volumes, history, tree.clone()), tree, staging })
 }

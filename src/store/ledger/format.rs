@@ -1,6 +1,6 @@
 //! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule. Touches nothing.
 //!
-//! Format 2 differs from format 1 only in having three more kinds of trust.
+//! Format 2 differs from format 1 in having four more kinds of trust, and in that an arrival's token may follow a record.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,7 @@ enum TrustV2 {
     Doomed,
     Spent,
     Torn,
+    Consumed,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,7 +37,7 @@ struct RecordV2 {
     trust: TrustV2,
 }
 
-pub fn encode(&Record { lineage, as_of, version, stat, trust }: &Record) -> Vec<u8> {
+pub fn encode(&Record { lineage, as_of, version, stat, trust, arrival }: &Record) -> Vec<u8> {
     let trust = match trust {
         Trust::Sound => TrustV2::Sound,
         Trust::Unchecked => TrustV2::Unchecked,
@@ -44,12 +45,15 @@ pub fn encode(&Record { lineage, as_of, version, stat, trust }: &Record) -> Vec<
         Trust::Doomed => TrustV2::Doomed,
         Trust::Spent => TrustV2::Spent,
         Trust::Torn => TrustV2::Torn,
+        Trust::Consumed => TrustV2::Consumed,
     };
-    stored::encode(&RecordV2 { lineage, as_of, version, stat: stat.map(Into::into), trust })
+    let record = RecordV2 { lineage, as_of, version, stat: stat.map(Into::into), trust };
+    if arrival == 0 { stored::encode(&record) } else { stored::encode(&(record, arrival)) }
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Record> {
-    let RecordV2 { lineage, as_of, version, stat, trust } = stored::decode(bytes)?;
+    let (RecordV2 { lineage, as_of, version, stat, trust }, rest) = postcard::take_from_bytes(bytes)?;
+    let arrival = if rest.is_empty() { 0 } else { stored::decode(rest)? };
     let trust = match trust {
         TrustV2::Sound => Trust::Sound,
         TrustV2::Unchecked => Trust::Unchecked,
@@ -57,6 +61,7 @@ pub fn decode(bytes: &[u8]) -> Result<Record> {
         TrustV2::Doomed => Trust::Doomed,
         TrustV2::Spent => Trust::Spent,
         TrustV2::Torn => Trust::Torn,
+        TrustV2::Consumed => Trust::Consumed,
     };
-    Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust })
+    Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust, arrival })
 }

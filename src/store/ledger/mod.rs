@@ -4,20 +4,27 @@
 //! A file is ours only while it still looks as its record says. A record reaches the disk after
 //! the file did, so a crash can only make the ledger claim too little. The log of intents fills that gap.
 
+mod events;
 mod format;
+mod former;
 mod intents;
 mod record;
+mod tables;
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
-use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, WriteTransaction};
+use redb::{Database, ReadableDatabase, ReadableTable, Table};
+use tokio::sync::watch;
 
+pub use events::{ANY_EVENT, ArrivalEvent, present_event_position};
 use intents::IntentLog;
 pub use intents::IntentRecord;
 pub use record::{PRESUMED_VERSION, Record, Trust};
+use tables::{DOUBTS, RECORDS, RecordTables, read_page, read_record};
 
 use super::database::{self, NUMBERS, number, page};
 use super::redo;
@@ -26,9 +33,6 @@ use super::tree::Tree;
 use crate::wire::control::Lane;
 use crate::wire::{Era, RelPath, Standing, Timestamp};
 
-const RECORDS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("records");
-/// The paths whose records the master must settle.
-const DOUBTS: TableDefinition<'_, &[u8], ()> = TableDefinition::new("doubts");
 /// The master's run that was last heard from.
 const RUN: &str = "run";
 /// The durable position of each lane. The keys are stored, and so cannot be renamed.
@@ -41,10 +45,13 @@ const TERM: &str = "term";
 const INDEX_BORN: &str = "index_born";
 /// In microseconds.
 const CHANGED_AT: &str = "changed_at";
-const PAGE_RECORDS: usize = 1024;
 
 pub enum LedgerChange {
     Set(RelPath, Option<Record>),
+    /// Like `Set`, and adds an event unless the path has had this record's arrival already.
+    Arrive(RelPath, Record),
+    /// The master no longer has the file of this record, which stays where it is.
+    Leave(RelPath, Record),
     /// A directory was renamed.
     MoveTree {
         from: RelPath,
@@ -56,15 +63,17 @@ pub struct Ledger {
     database: Database,
     /// Records of files that are published but not yet synced.
     pending: Mutex<HashMap<RelPath, Option<Record>>>,
+    /// The old and the new path of a directory whose records have yet to follow it.
+    pending_move: Mutex<Option<(RelPath, RelPath)>>,
     intents: Mutex<IntentLog>,
     /// This lock is held shared while files and their records change, and exclusively to see both at rest.
     pub publishing: RwLock<()>,
-}
-
-/// The records and their list of doubts, which always change together.
-struct RecordTables<'a> {
-    records: Table<'a, &'static [u8], &'static [u8]>,
-    doubts: Table<'a, &'static [u8], ()>,
+    /// The position of the latest event.
+    pub last_event: watch::Sender<u64>,
+    hooked: AtomicU64,
+    /// The file on which the hook is running.
+    lent: Mutex<Option<RelPath>>,
+    has_failed: AtomicBool,
 }
 
 /// Reads a number that is stored once for each lane.
@@ -73,73 +82,33 @@ fn lane_numbers(numbers: &impl ReadableTable<&'static str, u64>, names: [&str; 2
     Ok([number(numbers, ordered)?, number(numbers, urgent)?])
 }
 
-fn read_record(records: &impl ReadableTable<&'static [u8], &'static [u8]>, path: &RelPath) -> Result<Option<Record>> {
-    records.get(path.as_bytes())?.map(|bytes| format::decode(bytes.value())).transpose()
+/// Records the file that an intent explains, as one that must be compared again.
+fn claim(tables: &mut RecordTables<'_>, tree: &Tree, intent: &IntentRecord) -> Result<()> {
+    let path = intent.path()?;
+    let earlier = read_record(&tables.records, &path)?;
+    if intent.is_torn() {
+        return tables
+            .set(&path, Some(&Record { trust: Trust::Torn, ..earlier.unwrap_or(Record::missing(0)) }))
+            .map(drop);
+    }
+    let Some(found) = tree.stat(&path).ok().flatten().filter(|found| intent.explains(found)) else { return Ok(()) };
+    if earlier.is_some_and(|record| record.describes(&found)) {
+        return Ok(());
+    }
+    let was_torn = earlier.is_some_and(|record| record.trust == Trust::Torn);
+    set_keeping_arrival(tables, &path, Record::claimed(intent.lineage, intent.as_of, found, was_torn))
 }
 
-impl<'a> RecordTables<'a> {
-    fn open(transaction: &'a WriteTransaction) -> Result<Self> {
-        Ok(Self { records: transaction.open_table(RECORDS)?, doubts: transaction.open_table(DOUBTS)? })
+/// A record that names no arrival keeps the token of the file's last one, so that the arrival is not news again.
+fn set_keeping_arrival(tables: &mut RecordTables<'_>, path: &RelPath, record: Record) -> Result<()> {
+    let is_same_file = |old: &Record| {
+        old.lineage == record.lineage || old.stat.map(|stat| stat.inode) == record.stat.map(|stat| stat.inode)
+    };
+    let old = tables.set(path, Some(&record))?;
+    if let Some(old) = old.filter(|old| record.arrival == 0 && old.arrival != 0 && is_same_file(old)) {
+        tables.set(path, Some(&Record { arrival: old.arrival, ..record }))?;
     }
-
-    fn set(&mut self, path: &RelPath, record: Option<&Record>) -> Result<()> {
-        let key = path.as_bytes();
-        match record {
-            Some(record) => self.records.insert(key, &*format::encode(record))?,
-            None => self.records.remove(key)?,
-        };
-        if record.is_some_and(|record| record.trust.is_doubt()) {
-            self.doubts.insert(key, ())?;
-        } else {
-            self.doubts.remove(key)?;
-        }
-        Ok(())
-    }
-
-    /// Visits each record at or under `top`, a page at a time, so that `visit` may change the tables.
-    fn visit_under(
-        &mut self,
-        top: &RelPath,
-        mut visit: impl FnMut(&mut Self, &RelPath, Record) -> Result<()>,
-    ) -> Result<()> {
-        let mut after = None;
-        loop {
-            let mut records = page(&self.records, top, after.as_ref(), PAGE_RECORDS, format::decode)?;
-            for (path, record) in &records {
-                visit(self, path, *record)?;
-            }
-            after = records.pop().map(|(path, _)| path);
-            if after.is_none() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Records the file that an intent explains, as one that must be compared again.
-    fn claim(&mut self, tree: &Tree, intent: &IntentRecord) -> Result<()> {
-        let path = intent.path()?;
-        if intent.is_torn() {
-            let earlier = read_record(&self.records, &path)?.unwrap_or(Record::missing(0));
-            return self.set(&path, Some(&Record { trust: Trust::Torn, ..earlier }));
-        }
-        let Some(found) = tree.stat(&path).ok().flatten().filter(|found| intent.explains(found)) else { return Ok(()) };
-        let earlier = read_record(&self.records, &path)?;
-        if earlier.is_some_and(|record| record.describes(&found)) {
-            return Ok(());
-        }
-        let was_torn = earlier.is_some_and(|record| record.trust == Trust::Torn);
-        self.set(&path, Some(&Record::claimed(intent.lineage, intent.as_of, found, was_torn)))
-    }
-
-    fn move_tree(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        self.visit_under(from, |tables, path, record| {
-            tables.set(path, None)?;
-            if let Some(moved) = path.rebased(from, to) {
-                tables.set(&moved, Some(&record))?;
-            }
-            Ok(())
-        })
-    }
+    Ok(())
 }
 
 impl Ledger {
@@ -149,9 +118,15 @@ impl Ledger {
             pending: Mutex::default(),
             intents: Mutex::new(IntentLog::open(&path.with_extension("intents"))?),
             publishing: RwLock::default(),
+            pending_move: Mutex::default(),
+            last_event: watch::Sender::new(0),
+            hooked: AtomicU64::new(0),
+            lent: Mutex::default(),
+            has_failed: AtomicBool::new(false),
         };
         // An empty write creates the tables, which reads expect to find.
         ledger.write(|_, _| Ok(()))?;
+        ledger.load_events()?;
         Ok(ledger)
     }
 
@@ -164,8 +139,16 @@ impl Ledger {
         Ok(transaction.commit()?)
     }
 
+    /// After an I/O error redb refuses everything until it is opened again.
     pub fn is_usable(&self) -> bool {
-        self.database.begin_write().is_ok() && self.position().is_ok()
+        let is_usable = self.database.begin_write().is_ok() && self.position().is_ok();
+        self.has_failed.fetch_or(!is_usable, Relaxed);
+        is_usable
+    }
+
+    /// Whether `is_usable` has said no. Every holder must then let go of the ledger.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     /// The master's run last heard from, and the durable position of each lane.
@@ -201,7 +184,7 @@ impl Ledger {
         let committed = lane_numbers(&numbers, LAST_INTENTS)?;
         let intents = log.read(committed)?;
         if !intents.is_empty() {
-            self.write(|tables, _| intents.iter().try_for_each(|intent| tables.claim(tree, intent)))?;
+            self.write(|tables, _| intents.iter().try_for_each(|intent| claim(tables, tree, intent)))?;
         }
         Ok(log.restart(committed[Lane::Ordered].max(committed[Lane::Urgent]))?)
     }
@@ -210,7 +193,10 @@ impl Ledger {
     pub fn finish_patches(&self, tree: &Tree, staging: &Staging) -> Result<()> {
         redo::recover(tree, staging, |path, redo| {
             let record = tree.stat(path)?.map(|found| Record::claimed(redo.lineage, redo.as_of, found, redo.is_torn));
-            self.write(|tables, _| tables.set(path, record.as_ref()))
+            self.write(|tables, _| match record {
+                Some(record) => set_keeping_arrival(tables, path, record),
+                None => tables.set(path, None).map(drop),
+            })
         })
     }
 
@@ -248,6 +234,7 @@ impl Ledger {
     /// that it described; files written from that part stop being its to overwrite.
     pub fn resume(&self, run: u64, valid_through: u64, era: Era) -> Result<()> {
         self.pending.lock().clear();
+        self.pending_move.lock().take();
         let (last_run, _) = self.position()?;
         let last_era = self.standing()?.era;
         let is_same_era = last_era == era;
@@ -265,11 +252,22 @@ impl Ledger {
             for name in POSITIONS {
                 numbers.insert(name, number(numbers, name)?.min(valid_through))?;
             }
-            tables.visit_under(&RelPath::ROOT, |tables, path, record| match valid_through {
-                0 => tables.set(path, record.inherited().filter(|_| is_successor).as_ref()),
-                _ if record.as_of.max(record.lineage) > valid_through => tables.set(path, Some(&Record::missing(0))),
-                _ => Ok(()),
-            })
+            let disown = |tables: &mut RecordTables<'_>, path: &RelPath, record: Record| {
+                let successor = match valid_through {
+                    0 => record.inherited().filter(|_| is_successor),
+                    _ if record.as_of.max(record.lineage) > valid_through => Some(Record::missing(0)),
+                    _ => return Ok(()),
+                };
+                tables.set(path, successor.as_ref())?;
+                numbers.insert(former::AWAITS_OFFERS, 1)?;
+                // Another master has other tokens, so a consumed file is known to it only by its size and mtime.
+                let arrival = if is_successor && record.trust == Trust::Consumed { 0 } else { record.arrival };
+                match successor {
+                    Some(Record { stat: Some(_), .. }) => Ok(()),
+                    _ => tables.keep_as_former(path, &Record { arrival, ..record }),
+                }
+            };
+            tables.visit_under(|tables| &tables.records, &RelPath::ROOT, disown)
         })
     }
 
@@ -285,25 +283,67 @@ impl Ledger {
         self.pending.lock().insert(path.clone(), record);
     }
 
+    /// Makes the rename of a directory visible to `last_known` before it is committed.
+    pub fn set_pending_move(&self, from: &RelPath, to: &RelPath) {
+        *self.pending_move.lock() = Some((from.clone(), to.clone()));
+    }
+
+    /// Returns the files whose arrivals are news.
+    fn apply<'a>(tables: &mut RecordTables<'_>, changes: &'a [LedgerChange]) -> Result<Vec<(&'a RelPath, &'a Record)>> {
+        let mut arrived = Vec::new();
+        for change in changes {
+            match change {
+                LedgerChange::Set(path, Some(record)) => set_keeping_arrival(tables, path, *record)?,
+                LedgerChange::Set(path, None) => _ = tables.set(path, None)?,
+                LedgerChange::Arrive(path, record) => {
+                    let is_news = tables.set(path, Some(record))?.is_none_or(|old| old.arrival != record.arrival);
+                    arrived.extend(is_news.then_some((path, record)));
+                }
+                LedgerChange::Leave(path, record) => {
+                    // The committed record may know more: the hook changes it outside any batch.
+                    let record = read_record(&tables.records, path)?.unwrap_or(*record);
+                    tables.set(path, None)?;
+                    tables.keep_as_former(path, &record)?;
+                }
+                LedgerChange::MoveTree { from, to } => tables.move_tree(from, to)?,
+            }
+        }
+        Ok(arrived)
+    }
+
     /// Stores the changes and the lane's new position together. Call it once the files that they describe are synced.
     pub fn commit(&self, lane: Lane, position: u64, last_intent: u64, changes: &[LedgerChange]) -> Result<()> {
-        self.write(|tables, numbers| {
-            numbers.insert(POSITIONS[lane], number(numbers, POSITIONS[lane])?.max(position))?;
-            numbers.insert(LAST_INTENTS[lane], number(numbers, LAST_INTENTS[lane])?.max(last_intent))?;
-            if !changes.is_empty() {
-                numbers.insert(CHANGED_AT, Timestamp::now().micros())?;
-            }
-            changes.iter().try_for_each(|change| match change {
-                LedgerChange::Set(path, record) => tables.set(path, record.as_ref()),
-                LedgerChange::MoveTree { from, to } => tables.move_tree(from, to),
-            })
-        })?;
+        let transaction = self.database.begin_write()?;
+        let mut numbers = transaction.open_table(NUMBERS)?;
+        numbers.insert(POSITIONS[lane], number(&numbers, POSITIONS[lane])?.max(position))?;
+        numbers.insert(LAST_INTENTS[lane], number(&numbers, LAST_INTENTS[lane])?.max(last_intent))?;
+        if !changes.is_empty() {
+            numbers.insert(CHANGED_AT, Timestamp::now().micros())?;
+        }
+        drop(numbers);
+        let arrived = Self::apply(&mut RecordTables::open(&transaction)?, changes)?;
+        if arrived.is_empty() {
+            transaction.commit()?;
+        } else {
+            let mut last_position = events::LAST_POSITION.lock();
+            let last_event = events::add(&transaction, &arrived, &mut last_position)?;
+            transaction.commit()?;
+            self.last_event.send_replace(last_event);
+            ANY_EVENT.send_replace(());
+        }
         self.intents.lock().drop_committed(lane, last_intent)?;
         let mut pending = self.pending.lock();
         for change in changes {
-            if let LedgerChange::Set(path, record) = change
-                && pending.get(path) == Some(record)
-            {
+            let (path, record) = match change {
+                LedgerChange::Set(path, record) => (path, *record),
+                LedgerChange::Arrive(path, record) => (path, Some(*record)),
+                LedgerChange::Leave(path, _) => (path, None),
+                LedgerChange::MoveTree { .. } => {
+                    self.pending_move.lock().take();
+                    continue;
+                }
+            };
+            if pending.get(path) == Some(&record) {
                 pending.remove(path);
             }
         }
@@ -327,7 +367,7 @@ impl Ledger {
 
     /// The next committed records at or under `top`.
     pub fn records(&self, top: &RelPath, after: Option<&RelPath>) -> Result<Vec<(RelPath, Record)>> {
-        page(&self.database.begin_read()?.open_table(RECORDS)?, top, after, PAGE_RECORDS, format::decode)
+        read_page(&self.database.begin_read()?.open_table(RECORDS)?, top, after)
     }
 
     /// Hands `visit` each committed record at or under `top`, until it returns false.

@@ -17,6 +17,8 @@ pub enum Trust {
     Spent,
     /// The file was being written when it was sent, and may not be consistent. It may have missed a change since.
     Torn,
+    /// The hook has taken the file away, with success. It is not sent again unless it changes.
+    Consumed,
 }
 
 impl Trust {
@@ -27,12 +29,12 @@ impl Trust {
 
     /// Whether the master wants a file at this path.
     pub fn is_wanted(self) -> bool {
-        !matches!(self, Self::Spent | Self::Doomed)
+        !matches!(self, Self::Spent | Self::Doomed | Self::Consumed)
     }
 
     /// Whether the master must settle the file.
     pub(super) fn is_doubt(self) -> bool {
-        !matches!(self, Self::Sound | Self::Spent)
+        !matches!(self, Self::Sound | Self::Spent | Self::Consumed)
     }
 }
 
@@ -46,6 +48,8 @@ pub struct Record {
     /// How the file looked when we last wrote it.
     pub stat: Option<Stat>,
     pub trust: Trust,
+    /// The token of the file's latest arrival, or 0.
+    pub arrival: u64,
 }
 
 /// The version of a file that a new master has offered, and that was taken for equal by its size and mtime alone.
@@ -70,12 +74,13 @@ impl Record {
 
     /// The record of a file that should be here, but that we did not write.
     pub fn missing(lineage: u64) -> Self {
-        Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale }
+        Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale, arrival: 0 }
     }
 
     /// The record of a file that we wrote just before a crash, and that must be sent again.
     pub(super) fn claimed(lineage: u64, as_of: u64, found: Stat, is_torn: bool) -> Self {
-        Self { lineage, as_of, version: 0, stat: Some(found), trust: if is_torn { Trust::Torn } else { Trust::Stale } }
+        let trust = if is_torn { Trust::Torn } else { Trust::Stale };
+        Self { as_of, stat: Some(found), trust, ..Self::missing(lineage) }
     }
 
     /// The same record once the file has missed a change. A torn file is sent again anyway, and must stay known as torn.

@@ -248,6 +248,35 @@ impl Node {
         self.signal(Signal::CONT);
     }
 
+    /// Kills the daemon, and starts it again.
+    #[track_caller]
+    pub fn crash(&mut self) {
+        self.kill();
+        self.start();
+    }
+
+    /// Writes a bash script into the scratch directory, and returns its path.
+    pub fn script(&self, name: &str, lines: &str) -> String {
+        // A child writes it. A descriptor for writing in this process could leak into another test's fork, and block the exec.
+        let path = self.scratch().join(name).display().to_string();
+        fs::write(format!("{path}.text"), format!("#!/bin/bash\ncd '{}'\n{lines}\n", self.scratch().display()))
+            .unwrap();
+        host::sh(&format!("install -m 755 '{path}.text' '{path}'"));
+        path
+    }
+
+    /// The lines of a file in the scratch directory.
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        fs::read_to_string(self.scratch().join(name)).unwrap_or_default().lines().map(Into::into).collect()
+    }
+
+    /// The path of each event that `pts events` lists.
+    #[track_caller]
+    pub fn events(&self) -> Vec<String> {
+        let path = |line| serde_json::from_str::<Value>(line).unwrap()["path"].as_str().unwrap().into();
+        self.pts(&["events", "--json"]).expect(0, &[]).stdout.lines().map(path).collect()
+    }
+
     pub fn stderr(&self) -> String {
         fs::read_to_string(self.scratch().join("stderr")).unwrap_or_default()
     }
@@ -302,6 +331,13 @@ impl Node {
         fs::write(self.path(name), bytes).unwrap();
     }
 
+    /// Like `write`, and the file is closed on return. Another test's child could inherit a descriptor from this process.
+    pub fn write_by_child(&self, name: impl AsRef<Path>, bytes: impl AsRef<[u8]>) {
+        let original = self.scratch().join("original");
+        fs::write(&original, bytes).unwrap();
+        assert!(Command::new("cp").arg(original).arg(self.path(name)).status().unwrap().success());
+    }
+
     /// Makes a file appear whole.
     pub fn put(&self, name: &str, bytes: impl AsRef<[u8]>) {
         self.write(".nzpts-incoming", bytes);
@@ -323,6 +359,16 @@ impl Node {
 
     pub fn read(&self, name: &str) -> Option<Vec<u8>> {
         fs::read(self.path(name)).ok()
+    }
+
+    #[track_caller]
+    pub fn await_file(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        eventually(&format!("{name} arrived"), || self.read(name).is_some_and(|found| found == bytes.as_ref()));
+    }
+
+    /// The bytes that this node has received, before compression.
+    pub fn received(&self) -> usize {
+        self.status()["received_raw_bytes"].as_u64().unwrap() as usize
     }
 
     /// The contents of the files in `.nzptskept`, sorted.

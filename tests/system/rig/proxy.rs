@@ -1,4 +1,4 @@
-//! A relay on loopback in front of a node, which can watch, damage and cut what passes.
+//! A proxy on loopback in front of a node, which can watch, damage and cut what passes.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -15,6 +15,7 @@ pub struct Proxy {
     ip: Ipv4Addr,
     ports: std::ops::RangeInclusive<u16>,
     closed: Arc<AtomicBool>,
+    is_cut: Arc<AtomicBool>,
 }
 
 fn relay(mut from: TcpStream, mut to: TcpStream, mut meddle: impl FnMut(&mut [u8]) -> bool + Send + 'static) {
@@ -32,26 +33,43 @@ fn relay(mut from: TcpStream, mut to: TcpStream, mut meddle: impl FnMut(&mut [u8
 impl Proxy {
     /// Relays `PORT` and the `senders` ports after it.
     pub fn new(node: &Node, senders: u16, meddler: Arc<Meddler>) -> Self {
-        let proxy = Self { ip: fresh_address(), ports: node.port..=node.port + senders, closed: Arc::default() };
+        let proxy = Self {
+            ip: fresh_address(),
+            ports: node.port..=node.port + senders,
+            closed: Arc::default(),
+            is_cut: Arc::default(),
+        };
         for (offset, port) in (0..).zip(proxy.ports.clone()) {
             let listener = TcpListener::bind((proxy.ip, port)).unwrap();
             let node_address = (node.ip, port);
             let meddler = meddler.clone();
             let closed = proxy.closed.clone();
+            let is_cut = proxy.is_cut.clone();
             std::thread::spawn(move || {
                 for near in listener.incoming().flatten().take_while(|_| !closed.load(Relaxed)) {
                     let Ok(far) = TcpStream::connect(node_address) else { continue };
                     let meddler = meddler.clone();
+                    let is_cut = is_cut.clone();
                     let mut carried = 0;
                     relay(far.try_clone().unwrap(), near.try_clone().unwrap(), |_| true);
                     relay(near, far, move |block| {
                         carried += block.len();
-                        meddler(offset, carried - block.len(), block)
+                        !is_cut.load(Relaxed) && meddler(offset, carried - block.len(), block)
                     });
                 }
             });
         }
         proxy
+    }
+
+    /// Passes on all that goes to `PORT`, until it is cut.
+    pub fn plain(node: &Node) -> Self {
+        Self::new(node, 0, Arc::new(|_, _, _| true))
+    }
+
+    /// While the link is cut, each connection breaks at its next byte.
+    pub fn set_cut(&self, is_cut: bool) {
+        self.is_cut.store(is_cut, Relaxed);
     }
 
     pub fn address(&self) -> String {

@@ -60,6 +60,10 @@ impl Master {
     ) -> Result<String> {
         let tree = &self.tree;
         let stat = stat_of(source)?;
+        ensure!(
+            !self.is_relay(),
+            "this node is a relay, which passes on only its master's files; run this on the master"
+        );
         ensure!(stat.kind == Kind::File, "only a regular file can be archived");
         ensure!(!path.is_reserved(), "{path} is one of pts's own names");
         ensure!(!self.rules().excludes(path, Kind::File), "{path} matches EXCLUDE, so no subordinate would get it");

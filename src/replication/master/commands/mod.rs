@@ -3,15 +3,16 @@
 
 mod archive;
 mod finding;
+mod pause;
 mod prune;
 mod quorum;
 mod reach;
+mod relay;
 mod status;
 mod verify;
 mod wait;
 
-pub use finding::{Client, Finding};
+pub use finding::{Client, FailureCollector, Finding};
+pub use prune::PruneTally;
 pub use quorum::Quorum;
-pub use reach::{OnTrouble, Reached};
-pub use status::{FileError, SubordinateStatus};
 pub use verify::{OnDifference, Verification};

@@ -4,17 +4,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::finding::{Client, Finding};
-use super::quorum::{NameUnknownYet, Quorum, Voters};
+use super::quorum::{Quorum, UnknownYet, Voters};
 use crate::replication::master::compare::{Comparison, Pace, Subject, compare};
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::decisions::watcher::Scanned;
+use crate::replication::master::member::{Line, Member, Reached};
 use crate::replication::master::peer::{PeerHandle, PeerSession};
 use crate::replication::master::shared::Master;
+use crate::replication::requests::{AwaitNode, FileFailure, ListBehind, PAGE_ENTRIES, Patience};
 use crate::wire::control::Lane;
-use crate::wire::{Kind, RelPath};
+use crate::wire::request::AsJson;
+use crate::wire::{Kind, RelPath, one_line};
 
 /// How often a waiting command looks whether its client is still there.
 pub(super) const CLIENT_PATIENCE: Duration = Duration::from_millis(250);
@@ -26,16 +29,16 @@ pub enum OnTrouble {
     Fail,
 }
 
+impl From<Patience> for OnTrouble {
+    fn from(patience: Patience) -> Self {
+        if patience == Patience::None { Self::Fail } else { Self::Wait }
+    }
+}
+
 /// What a subordinate must reach to have some paths as they were scanned.
 pub struct ScanGoal {
     pub positions: [u64; 2],
     pub scanned: Scanned,
-}
-
-/// A subordinate that has reached some positions, and its session at that time.
-pub struct Reached {
-    pub peer: Arc<PeerHandle>,
-    pub session: Arc<PeerSession>,
 }
 
 /// The subordinates that a command can ask.
@@ -62,6 +65,44 @@ pub fn cover(positions: &mut [u64; 2], nodes: &[IndexNode]) {
             positions[lane] = positions[lane].max(node.touched[lane]);
         }
     }
+}
+
+/// Has a relay wait until one of its nodes has all that the relay has under `tops`. Returns the files that failed.
+///
+/// An inner error is the relay's verdict. An outer one means that the relay could not be asked.
+pub(super) fn await_behind(
+    relay: Line<'_>,
+    address: &str,
+    tops: &[RelPath],
+    patience: Patience,
+    cancelled: &dyn Fn() -> bool,
+) -> Result<Result<Vec<FileFailure>>> {
+    let mut failures = Vec::new();
+    for tops in tops.chunks(PAGE_ENTRIES).chain(tops.is_empty().then_some(tops)) {
+        let id = u64::from_le_bytes(crate::config::random()?);
+        let request = AwaitNode { id, address: address.into(), tops: tops.into(), patience };
+        let outcome = loop {
+            match relay.ask(&request)()? {
+                Some(outcome) => break outcome,
+                None if cancelled() => bail!("stopped"),
+                None => {}
+            }
+        };
+        match outcome {
+            Ok(failed) => failures.extend(failed.into_iter().map(FileFailure::sanitised)),
+            Err(cause) => return Ok(Err(anyhow!(one_line(&cause)))),
+        }
+    }
+    Ok(Ok(failures))
+}
+
+/// Asks a relay which nodes are behind it now, so that a command counts one that was just added.
+pub(super) fn list_behind(peer: &PeerHandle, session: &PeerSession) -> Result<()> {
+    if session.is_relay {
+        let AsJson(behind) = session.source.ask(&ListBehind).wait()?;
+        peer.note_behind(behind);
+    }
+    Ok(())
 }
 
 impl Master {
@@ -99,7 +140,7 @@ impl Master {
     }
 
     /// Blocks until the subordinate is connected and has reached the positions. Returns `None` if a reload removes it.
-    pub(in crate::replication::master) fn reach(
+    pub(super) fn reach(
         &self,
         peer: &Arc<PeerHandle>,
         positions: [u64; 2],
@@ -132,11 +173,29 @@ impl Master {
         }
     }
 
+    /// Works like `reach`. A member behind a relay is reached once each relay on the way has passed `tops` on.
+    pub(in crate::replication::master) fn reach_member(
+        &self,
+        member: Member,
+        positions: [u64; 2],
+        tops: &[RelPath],
+        patience: Patience,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Option<Reached>> {
+        let Some(session) = self.reach(&member.peer, positions, patience.into(), cancelled)? else { return Ok(None) };
+        for (depth, address) in member.route.iter().enumerate() {
+            let relay = Line { source: &session.source, route: &member.route[..depth] };
+            await_behind(relay, address, tops, patience, cancelled)??;
+        }
+        list_behind(&member.peer, &session)?;
+        Ok(Some(Reached { member, session }))
+    }
+
     /// Waits out the first attempts to connect, in which the subordinates tell their names.
-    fn voters(&self, quorum: &Quorum, cancelled: &dyn Fn() -> bool) -> Result<Voters> {
+    pub(super) fn voters(&self, quorum: &Quorum, cancelled: &dyn Fn() -> bool) -> Result<Voters> {
         loop {
-            match quorum.among(self.peers()) {
-                Err(error) if error.downcast_ref().is_some_and(|unknown: &NameUnknownYet| unknown.is_dialling) => {
+            match quorum.among(self.members()) {
+                Err(error) if error.downcast_ref().is_some_and(|unknown: &UnknownYet| unknown.is_dialling) => {
                     Pace::full_speed(cancelled).sleep(CLIENT_PATIENCE)?;
                 }
                 voters => return voters,
@@ -152,20 +211,24 @@ impl Master {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Attendance> {
         let goal = self.scan_for_goal(tops, OnTrouble::Fail, cancelled)?;
-        let Voters { peers, needed } = self.voters(quorum, cancelled)?;
-        let most_absent = peers.len() - needed;
-        let mut attendance = Attendance { reached: Vec::new(), needed, excuses: Vec::new() };
-        for peer in peers {
-            match self.reach(&peer, goal.positions, OnTrouble::Fail, cancelled) {
-                Ok(Some(session)) => attendance.reached.push(Reached { peer, session }),
-                Ok(None) => attendance.excuses.push(format!("subordinate {}: a reload removed it", peer.address)),
-                Err(error) => attendance.excuses.push(format!("{error:#}")),
-            }
-            if attendance.excuses.len() > most_absent {
+        let mut attendance = Attendance { reached: Vec::new(), needed: 0, excuses: Vec::new() };
+        let mut asked = Vec::new();
+        // A relay that is reached may turn out to have further nodes behind it.
+        loop {
+            let Voters { members, needed } = self.voters(quorum, cancelled)?;
+            attendance.needed = needed;
+            let unasked: Vec<_> = members.into_iter().filter(|member| !asked.contains(member)).collect();
+            if attendance.reached.len() + unasked.len() < needed {
                 bail!(attendance.excuses.join("; "));
             }
+            let Some(member) = unasked.into_iter().next() else { return Ok(attendance) };
+            asked.push(member.clone());
+            match self.reach_member(member.clone(), goal.positions, tops, Patience::None, cancelled) {
+                Ok(Some(reached)) => attendance.reached.push(reached),
+                Ok(None) => attendance.excuses.push(format!("subordinate {member}: a reload removed it")),
+                Err(error) => attendance.excuses.push(format!("{error:#}")),
+            }
         }
-        Ok(attendance)
     }
 
     /// Returns, for each node, a comparison for each of `reached`.
@@ -175,14 +238,18 @@ impl Master {
         nodes: &[IndexNode],
         pace: &Pace<'_>,
     ) -> Result<Vec<Vec<Comparison>>> {
-        let sources: Vec<_> = reached.iter().map(|reached| &reached.session.source).collect();
+        let sources: Vec<_> = reached.iter().map(Reached::line).collect();
         let subjects: Vec<_> = nodes.iter().map(Subject::whole).collect();
         compare(&self.tree, &sources, &subjects, pace)
     }
 
-    /// Reports each path that is not replicated at all, or could not be scanned.
+    /// Reports each path that is not replicated at all, or not yet, or could not be scanned.
     pub(super) fn report_unscanned(&self, tops: &[RelPath], client: &dyn Client) -> Result<()> {
-        for top in tops.iter().filter(|top| !top.is_root()) {
+        for path in self.unfinished.open_paths().iter().filter(|path| tops.iter().any(|top| path.is_within(top))) {
+            let note = Finding::note(path, "left out: it is one of WHOLE_FILES, and its writer has not closed it");
+            client.report(Finding { is_failure: tops.contains(path), ..note });
+        }
+        for top in tops.iter().filter(|top| !top.is_root() && !self.unfinished.is_open(top)) {
             if self.index.read()?.node_at(top)?.is_none() {
                 client.report(Finding::failed(top, self.why_not_indexed(top)));
             }

@@ -6,50 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 use crate::replication::master::decisions::delivery::DeliveryState;
 use crate::replication::master::decisions::index::{JournalEntry, ReadIndex};
 use crate::replication::master::peer::PeerHandle;
 use crate::replication::master::shared::Master;
-use crate::telemetry::latency::Summaries;
-use crate::telemetry::{Bottleneck, PathFigures};
+use crate::replication::report::{FileError, SubordinateStatus, TreeStatus};
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FileError {
-    pub path: String,
-    pub cause: String,
-    pub subordinate: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SubordinateStatus {
-    pub address: String,
-    pub name: Option<String>,
-    pub connected: bool,
-    /// Why the subordinate is not receiving.
-    pub problem: Option<String>,
-    pub streams: usize,
-    pub path: Option<PathFigures>,
-    /// The codec and level in use, which `AUTO` keeps changing.
-    pub compression: Option<String>,
-    /// How far it is durable in the ordered lane.
-    pub position: u64,
-    pub bytes_behind: u64,
-    pub seconds_behind: f64,
-    /// The file that the others wait behind.
-    pub waiting_on: Option<String>,
-    pub raw_bytes: u64,
-    pub wire_bytes: u64,
-    pub raw_bytes_per_second: u64,
-    pub wire_bytes_per_second: u64,
-    /// What held the transfer back in the last second, if there was one.
-    pub bottleneck: Option<Bottleneck>,
-    /// The subordinate's own stages, in its latest second of work.
-    pub latency: Summaries,
-}
 
 fn oldest_undelivered(index: &dyn ReadIndex, positions: [u64; 2]) -> Result<Option<JournalEntry>> {
     let mut firsts = Vec::new();
@@ -84,7 +48,12 @@ fn errors_of(peer: &PeerHandle, delivery: &DeliveryState) -> Vec<FileError> {
 }
 
 /// Adds the subordinate's errors to `errors`.
-fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileError>) -> Result<SubordinateStatus> {
+fn status_of(
+    peer: &PeerHandle,
+    paused: bool,
+    index: &dyn ReadIndex,
+    errors: &mut Vec<FileError>,
+) -> Result<SubordinateStatus> {
     let state = peer.state.lock();
     let now = Instant::now();
     let delivery = &state.delivery;
@@ -99,6 +68,9 @@ fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileErro
     Ok(SubordinateStatus {
         address: peer.address.to_string(),
         name: state.name.clone(),
+        via: Vec::new(),
+        paused,
+        bandwidth_limit: totals.wire.limit(),
         // A halt ends the session, and the next is opened at once.
         connected: state.session.is_some() || (state.problem.is_none() && held_path.is_some()),
         problem: state.trouble().cloned(),
@@ -118,19 +90,57 @@ fn status_of(peer: &PeerHandle, index: &dyn ReadIndex, errors: &mut Vec<FileErro
     })
 }
 
+/// Adds the nodes behind a relay, which also lack whatever the relay does.
+fn add_behind(tree: &mut TreeStatus, relay: &SubordinateStatus, behind: TreeStatus) {
+    for mut node in behind.subordinates {
+        node.via.insert(0, relay.address.clone());
+        node.bytes_behind = node.bytes_behind.saturating_add(relay.bytes_behind);
+        node.seconds_behind = node.seconds_behind.max(relay.seconds_behind);
+        node.waiting_on = node.waiting_on.or(relay.waiting_on.clone());
+        if !relay.connected {
+            node.connected = false;
+            node.problem = Some("its relay is not connected".into());
+        }
+        tree.subordinates.push(node);
+    }
+    for error in behind.errors.into_iter().filter(|_| relay.connected) {
+        let label = error.subordinate.map_or(relay.address.clone(), |node| format!("{node} via {}", relay.address));
+        tree.errors.push(FileError { subordinate: Some(label), ..error });
+    }
+}
+
 impl Master {
-    pub fn status(&self) -> Result<(Vec<SubordinateStatus>, Vec<FileError>)> {
+    pub fn status(&self) -> Result<TreeStatus> {
         let own_error = |path: &RelPath, cause| FileError { path: path.to_string(), cause, subordinate: None };
         if let Some(cause) = self.watcher.end_cause() {
-            return Ok((Vec::new(), vec![own_error(&RelPath::ROOT, cause.clone())]));
+            return Ok(TreeStatus { subordinates: Vec::new(), errors: vec![own_error(&RelPath::ROOT, cause.clone())] });
         }
         let index = self.index.read()?;
-        let mut errors = self.faults.lock().all.iter().map(|fault| own_error(&fault.path, fault.to_string())).collect();
-        let mut subordinates = Vec::new();
+        let errors = self.faults.lock().all.iter().map(|fault| own_error(&fault.path, fault.to_string())).collect();
+        let mut tree = TreeStatus { subordinates: Vec::new(), errors };
         for peer in self.peers() {
-            subordinates.push(status_of(&peer, &index, &mut errors)?);
+            let is_paused = self.pauses.is_paused(Some(&peer.address.to_string()));
+            let status = status_of(&peer, is_paused, &index, &mut tree.errors)?;
+            tree.subordinates.push(status.clone());
+            add_behind(&mut tree, &status, peer.state.lock().behind.clone().unwrap_or_default());
         }
-        Ok((subordinates, errors))
+        Ok(tree)
+    }
+
+    /// The `WHOLE_FILES` that wait for their writers.
+    pub fn open_files(&self) -> Vec<RelPath> {
+        self.unfinished.open_paths()
+    }
+
+    /// Whether `typed` is sure to name none of the subordinates.
+    pub fn is_no_subordinate(&self, typed: &str) -> bool {
+        let mut subordinates = self.members().into_iter().filter(|member| member.route.is_empty());
+        subordinates.all(|member| member.name.is_some() && !member.is_called(typed))
+    }
+
+    /// Frees the space of a relay's partial files that were removed. It may block.
+    pub fn close_removed_partials(&self) {
+        self.unfinished.forget_removed();
     }
 
     pub(in crate::replication::master) fn lag_of(&self, peer: &PeerHandle) -> Result<Duration> {

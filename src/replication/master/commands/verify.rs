@@ -6,13 +6,13 @@ use anyhow::Result;
 
 use super::finding::{Client, Finding};
 use super::quorum::Quorum;
-use super::reach::{Attendance, OnTrouble, Reached, cover};
+use super::reach::{Attendance, cover};
 use crate::replication::master::compare::{Comparison, Pace, Subject, compare};
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::doubts::{OldBytes, repair};
-use crate::replication::master::peer::PeerSession;
+use crate::replication::master::member::Reached;
 use crate::replication::master::shared::Master;
-use crate::replication::requests::{ListNames, ReadDigests};
+use crate::replication::requests::{Digested, FileFailure, ListNames, Patience, ReadDigests, RepairNode};
 use crate::store::companions;
 use crate::telemetry::human_bytes;
 use crate::wire::{Kind, RelPath};
@@ -54,9 +54,16 @@ fn is_steady(index: &dyn ReadIndex, node: &IndexNode) -> Result<bool> {
     Ok(index.live_node(node.id)?.is_some_and(|now| now.rewritten == node.rewritten && now.path == node.path))
 }
 
-fn replica_has_bytes(session: &PeerSession, path: &RelPath) -> Result<bool> {
-    let digests = session.source.ask(&ReadDigests { ranges: vec![(path.clone(), 0..1)], sync: false }).wait()?;
-    Ok(matches!(digests[..], [Ok(Some(digest))] if digest.hash.is_some()))
+fn replica_has_bytes(reached: &Reached, path: &RelPath) -> Result<bool> {
+    let digests = reached.line().ask(&ReadDigests { ranges: vec![(path.clone(), 0..1)], sync: false })()?;
+    Ok(matches!(digests[..], [Digested::Found(digest)] if digest.hash.is_some()))
+}
+
+/// Sends these nodes again. Nobody saw their bytes change, so either side may be the rotten one, and both are kept.
+fn send_again<'a>(reached: &Reached, nodes: impl IntoIterator<Item = &'a IndexNode>) -> Result<Vec<FileFailure>> {
+    let Some((relay, address)) = reached.relay() else { return repair(&reached.session, nodes, OldBytes::AreKept) };
+    let paths = nodes.into_iter().map(|node| node.path.clone()).collect();
+    Ok(relay.ask(&RepairNode { address, paths })()?.into_iter().map(FileFailure::sanitised).collect())
 }
 
 impl Master {
@@ -119,7 +126,7 @@ impl Verification<'_> {
         let mut positions = [0; 2];
         cover(&mut positions, &nodes);
         for subordinate in &reached {
-            master.reach(&subordinate.peer, positions, OnTrouble::Fail, pace.cancelled)?;
+            master.reach_member(subordinate.member.clone(), positions, paths, Patience::None, pace.cancelled)?;
         }
         let comparisons = master.compare_all(&reached, &nodes, pace)?;
         let index = master.index.read()?;
@@ -127,12 +134,12 @@ impl Verification<'_> {
             let mut mismatches = Vec::new();
             for (node, row) in nodes.iter().zip(&comparisons) {
                 let Some(what) = row.get(column).and_then(|comparison| difference(node, comparison)) else { continue };
-                if is_steady(&index, node)? {
+                if is_steady(&index, node)? && !master.unfinished.is_open(&node.path) {
                     let equal_count = row.iter().filter(|comparison| difference(node, comparison).is_none()).count();
                     mismatches.push(Mismatch { node, what, is_outvoted: equal_count >= needed });
                 } else {
                     let note = Finding::note(&node.path, "not compared, because it keeps changing");
-                    self.client.report(note.on(&subordinate.peer));
+                    self.client.report(note.on(&subordinate.member));
                 }
             }
             match self.on_difference {
@@ -140,7 +147,7 @@ impl Verification<'_> {
                 OnDifference::Report => {
                     for Mismatch { node, what, is_outvoted } in mismatches {
                         let finding = Finding { is_failure: !is_outvoted, ..Finding::note(&node.path, what) };
-                        self.client.report(finding.on(&subordinate.peer));
+                        self.client.report(finding.on(&subordinate.member));
                     }
                 }
             }
@@ -149,12 +156,11 @@ impl Verification<'_> {
     }
 
     /// Sends these nodes again, and compares them once more to say whether that helped.
-    fn repair_and_report(&self, Reached { peer, session }: &Reached, mismatches: &[Mismatch<'_>]) -> Result<()> {
+    fn repair_and_report(&self, reached: &Reached, mismatches: &[Mismatch<'_>]) -> Result<()> {
         let nodes = || mismatches.iter().map(|mismatch| mismatch.node);
-        // Nobody saw these bytes change, so either side may be the rotten one.
-        let failures = repair(session, nodes(), OldBytes::AreKept)?;
+        let failures = send_again(reached, nodes())?;
         let subjects: Vec<_> = nodes().map(Subject::whole).collect();
-        let comparisons = compare(&self.master.tree, &[&session.source], &subjects, self.pace)?;
+        let comparisons = compare(&self.master.tree, &[reached.line()], &subjects, self.pace)?;
         for (Mismatch { node, what, is_outvoted }, row) in mismatches.iter().zip(comparisons) {
             let finding = if let Some(failure) = failures.iter().find(|failure| failure.path == node.path) {
                 Finding::failed(&node.path, format!("{what}, and the repair failed: {}", failure.cause))
@@ -163,22 +169,23 @@ impl Verification<'_> {
             } else {
                 Finding::note(&node.path, format!("repaired: {what}"))
             };
-            self.client.report(Finding { is_failure: finding.is_failure && !is_outvoted, ..finding }.on(peer));
+            self.client
+                .report(Finding { is_failure: finding.is_failure && !is_outvoted, ..finding }.on(&reached.member));
         }
         Ok(())
     }
 
     /// Reports the names under `top` that only the replica has.
-    fn report_extras(&self, Reached { peer, session }: &Reached, top: &RelPath) -> Result<()> {
+    fn report_extras(&self, reached: &Reached, top: &RelPath) -> Result<()> {
         let id = NEXT_LISTING.fetch_add(1, Relaxed);
         let mut start = Some(top.clone());
-        while let names = session.source.ask(&ListNames { id, start: start.take() }).wait()?
+        while let names = reached.line().ask(&ListNames { id, start: start.take() })()?
             && !names.is_empty()
         {
             let index = self.master.index.read()?;
             for name in names {
                 if index.node_at(&name)?.is_none() {
-                    self.client.report(self.judge_extra(session, &name)?.on(peer));
+                    self.client.report(self.judge_extra(reached, &name)?.on(&reached.member));
                 }
             }
         }
@@ -186,19 +193,19 @@ impl Verification<'_> {
     }
 
     /// A file that only the replica has is no fault, unless it is a database's journal.
-    fn judge_extra(&self, session: &PeerSession, path: &RelPath) -> Result<Finding> {
+    fn judge_extra(&self, reached: &Reached, path: &RelPath) -> Result<Finding> {
         let harmless = Finding::note(path, "only on the replica");
         let Some(database) = self.database_of_stale_journal(path)? else { return Ok(harmless) };
         // The journal's delete may be on its way.
         if self.master.deliver(std::slice::from_ref(path), self.quorum, &|| false).is_err()
-            || !replica_has_bytes(session, path)?
+            || !replica_has_bytes(reached, path)?
         {
             return Ok(harmless);
         }
         let what = "only on the replica, where it changes how the database beside it is read";
         if self.on_difference == OnDifference::Repair
-            && repair(session, [&database], OldBytes::AreKept)?.is_empty()
-            && !replica_has_bytes(session, path)?
+            && send_again(reached, [&database])?.is_empty()
+            && !replica_has_bytes(reached, path)?
         {
             return Ok(Finding::note(path, format!("repaired: it was {what}")));
         }

@@ -1,26 +1,27 @@
 //! `pts wait`: returns once paths, as they were at the call, are verified and durable on a quorum of subordinates.
-//! This module waits on a thread for each subordinate.
+//! This module waits on a thread for each member of the tree.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use crossbeam::channel::unbounded;
 use parking_lot::Mutex;
 
 use super::finding::{Client, Finding};
-use super::quorum::{NameUnknownYet, Quorum, Voters};
-use super::reach::{CLIENT_PATIENCE, OnTrouble, ScanGoal};
+use super::quorum::{Quorum, UnknownYet, Voters};
+use super::reach::{CLIENT_PATIENCE, OnTrouble, ScanGoal, await_behind, list_behind};
 use crate::engine::source::Asked;
 use crate::replication::master::compare::Pace;
-use crate::replication::master::decisions::delivery::FileFailure;
 use crate::replication::master::decisions::doubts::Remedy;
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::doubts::{OldBytes, Settler, repair};
+use crate::replication::master::member::Member;
 use crate::replication::master::peer::{PeerHandle, PeerSession};
 use crate::replication::master::shared::Master;
-use crate::replication::requests::Audit;
+use crate::replication::requests::FileFailure;
+use crate::replication::requests::{Audit, Patience};
 use crate::store::{FileSystem, Tree, writers};
 use crate::wire::RelPath;
 use crate::wire::control::Lane;
@@ -47,9 +48,9 @@ struct Awaited {
     is_over: AtomicBool,
 }
 
-/// The wait on one subordinate.
+/// The wait on one member.
 struct Ballot {
-    peer: Arc<PeerHandle>,
+    member: Member,
     /// The files that failed. `None` until the wait has ended.
     outcome: Option<Result<Vec<FileFailure>>>,
 }
@@ -61,7 +62,7 @@ impl Ballot {
 
     fn report(self, client: &dyn Client) -> Result<()> {
         for FileFailure { path, cause } in self.outcome.transpose()?.into_iter().flatten() {
-            client.report(Finding::failed(&path, cause).on(&self.peer));
+            client.report(Finding::failed(&path, cause).on(&self.member));
         }
         Ok(())
     }
@@ -119,7 +120,25 @@ impl Master {
         Ok(self.peers().into_iter().filter_map(start).collect())
     }
 
-    /// Returns once a quorum has the paths, or every subordinate has answered.
+    /// On a relay: waits for one node as `wait` would. The master has reported what is wrong with the paths themselves.
+    pub(super) fn confirm_for_master(
+        &self,
+        peer: &Arc<PeerHandle>,
+        tops: Vec<RelPath>,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<FileFailure>> {
+        let goal = self.scan_for_goal(&tops, OnTrouble::Wait, cancelled)?;
+        let awaited =
+            Awaited { tops, goal, early_audits: Mutex::default(), witnesses: Vec::new(), is_over: false.into() };
+        let mut failures = self.wait_on(peer, &awaited, cancelled)?;
+        let faults = self.faults.lock().all.clone();
+        let is_in_the_way = |path: &RelPath| awaited.tops.iter().any(|top| path.is_within(top) || top.is_within(path));
+        let faults = faults.into_iter().filter(|fault| is_in_the_way(&fault.path));
+        failures.extend(faults.map(|fault| FileFailure { cause: format!("on its relay, {fault}"), path: fault.path }));
+        Ok(failures)
+    }
+
+    /// Returns once a quorum has the paths, or every member has answered.
     fn poll_subordinates(self: &Arc<Self>, awaited: &Arc<Awaited>, quorum: &Quorum, client: &dyn Client) -> Result<()> {
         let (tell, outcomes) = unbounded();
         let mut ballots: Vec<Ballot> = Vec::new();
@@ -127,33 +146,43 @@ impl Master {
             if self.has_stopped() {
                 return Err(self.watcher.why_stopped());
             }
-            // A reload may add or remove subordinates meanwhile.
-            match quorum.among(self.peers()) {
-                Err(error) if error.is::<NameUnknownYet>() => {}
+            // A reload may add or remove members meanwhile.
+            let mut members = self.members();
+            match quorum.among(members.clone()) {
+                Err(error) if error.is::<UnknownYet>() => {}
                 Err(error) => return Err(error),
-                Ok(Voters { peers, needed }) => {
-                    ballots.retain(|ballot| peers.iter().any(|peer| Arc::ptr_eq(peer, &ballot.peer)));
-                    for peer in peers {
-                        if !ballots.iter().any(|ballot| Arc::ptr_eq(&peer, &ballot.peer)) {
-                            ballots.push(Ballot { peer: peer.clone(), outcome: None });
+                Ok(Voters { members: voters, needed }) => {
+                    // A node is asked once its relays have the paths, even if those have no vote.
+                    members.retain(|member| voters.iter().any(|voter| voter == member || member.is_above(voter)));
+                    ballots.retain(|ballot| members.contains(&ballot.member));
+                    let in_favour =
+                        ballots.iter().filter(|ballot| ballot.is_in_favour() && voters.contains(&ballot.member));
+                    if in_favour.count() >= needed {
+                        return Ok(());
+                    }
+                    for member in &members {
+                        let ballot_of = |member: &Member| ballots.iter().find(|ballot| ballot.member == *member);
+                        let mut relays = members.iter().filter(|relay| relay.is_above(member));
+                        if ballot_of(member).is_none()
+                            && relays.all(|relay| ballot_of(relay).is_some_and(Ballot::is_in_favour))
+                        {
+                            ballots.push(Ballot { member: member.clone(), outcome: None });
                             let master = self.clone();
+                            let member = member.clone();
                             let awaited = awaited.clone();
                             let tell = tell.clone();
-                            // The thread is not joined, because its subordinate may hang while the others are enough.
-                            let wait = move || tell.send((master.wait_on(&peer, &awaited), peer)).is_ok();
+                            // The thread is not joined, because its member may hang while the others are enough.
+                            let wait = move || tell.send((master.wait_on_member(&member, &awaited), member)).is_ok();
                             std::thread::Builder::new().name("pts-command".into()).spawn(wait)?;
                         }
-                    }
-                    if ballots.iter().filter(|ballot| ballot.is_in_favour()).count() >= needed {
-                        return Ok(());
                     }
                     if ballots.iter().all(|ballot| ballot.outcome.is_some()) {
                         return ballots.into_iter().try_for_each(|ballot| ballot.report(client));
                     }
                 }
             }
-            if let Ok((outcome, peer)) = outcomes.recv_timeout(CLIENT_PATIENCE)
-                && let Some(ballot) = ballots.iter_mut().find(|ballot| Arc::ptr_eq(&peer, &ballot.peer))
+            if let Ok((outcome, member)) = outcomes.recv_timeout(CLIENT_PATIENCE)
+                && let Some(ballot) = ballots.iter_mut().find(|ballot| ballot.member == member)
             {
                 ballot.outcome = Some(outcome);
             }
@@ -161,14 +190,43 @@ impl Master {
         bail!("stopped")
     }
 
-    fn wait_on(&self, peer: &Arc<PeerHandle>, awaited: &Awaited) -> Result<Vec<FileFailure>> {
+    fn wait_on_member(&self, member: &Member, awaited: &Awaited) -> Result<Vec<FileFailure>> {
         let cancelled = || awaited.is_over.load(Relaxed);
-        while let Some(session) = self.reach(peer, awaited.goal.positions, OnTrouble::Wait, &cancelled)? {
+        let Some((address, route)) = member.route.split_last() else {
+            return self.wait_on(&member.peer, awaited, &cancelled);
+        };
+        let relay = Member { route: route.into(), ..member.clone() };
+        let Awaited { goal, tops, .. } = awaited;
+        let ask_relay = || {
+            // Each relay is reached anew, because one that was wiped meanwhile would have nothing to wait for.
+            let relay = self.reach_member(relay.clone(), goal.positions, tops, Patience::UntilDelivered, &cancelled)?;
+            let relay = relay.ok_or_else(|| anyhow!("a reload removed the relay"))?;
+            let outcome = await_behind(relay.line(), address, tops, Patience::UntilConfirmed, &cancelled)?;
+            list_behind(&member.peer, &relay.session).map(|()| outcome)
+        };
+        loop {
+            // A node that is away is not worth a scan on its relay.
+            let is_away = self.members().iter().any(|now| now == member && now.has_problem);
+            if !is_away && let Ok(outcome) = ask_relay() {
+                return outcome;
+            }
+            Pace::full_speed(&cancelled).sleep(CLIENT_PATIENCE)?;
+        }
+    }
+
+    fn wait_on(
+        &self,
+        peer: &Arc<PeerHandle>,
+        awaited: &Awaited,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<FileFailure>> {
+        while let Some(session) = self.reach(peer, awaited.goal.positions, OnTrouble::Wait, cancelled)? {
             let is_witness = awaited.witnesses.iter().any(|witness| Arc::ptr_eq(witness, &session));
             if is_witness && peer.state.lock().delivery.has_missed_nothing() {
                 return Ok(Vec::new());
             }
-            match confirm(Settler { master: self, peer, session: &session }, awaited, &cancelled) {
+            let confirmed = confirm(Settler { master: self, peer, session: &session }, awaited, cancelled);
+            match confirmed.and_then(|failures| list_behind(peer, &session).map(|()| failures)) {
                 // The next session starts over, perhaps from a replica that was wiped.
                 Err(_) if ends_soon(&session) => {}
                 outcome => return outcome.map_err(|error| error.context(format!("subordinate {}", peer.address))),

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::Moment;
 use super::hold::Hold;
+use crate::replication::requests::FileFailure;
 use crate::session::Finished;
 use crate::wire::control::{Action, Halt};
 use crate::wire::{RelPath, Timestamp};
@@ -27,12 +28,6 @@ pub struct Lack {
     pub since: Timestamp,
     pub bytes: u64,
     noted_at: Instant,
-}
-
-#[derive(Clone)]
-pub struct FileFailure {
-    pub path: RelPath,
-    pub cause: String,
 }
 
 /// Something to log, which is given once and not again while it lasts.

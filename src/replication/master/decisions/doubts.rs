@@ -14,6 +14,8 @@ use crate::wire::Timestamp;
 use crate::wire::control::{Action, Op};
 
 pub const ROUND_EVERY: Duration = Duration::from_secs(2);
+/// A hook that fails can leave a doubt while nothing is being sent.
+const MOST_SKIPPED_ROUNDS: u32 = 2;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const AUDIT_EVERY: Duration = Duration::from_secs(600);
 const LONGEST_REST: Duration = Duration::from_secs(24 * 3600);
@@ -77,6 +79,7 @@ pub struct CheckSchedule {
     growing: HashMap<u64, (u64, Instant)>,
     /// The subordinate's activity count when it last had no doubts and nothing to receive.
     settled_at: Option<u64>,
+    skipped_rounds: u32,
 }
 
 impl CheckSchedule {
@@ -87,6 +90,7 @@ impl CheckSchedule {
             compared: HashMap::new(),
             growing: HashMap::new(),
             settled_at: None,
+            skipped_rounds: 0,
         }
     }
 
@@ -99,11 +103,13 @@ impl CheckSchedule {
         self.settled_at = None;
     }
 
-    /// Returns whether to go through the doubts, which is needless if nothing has happened since there were none.
+    /// Returns whether to go through the doubts, which is seldom needed if nothing has happened since there were none.
     pub fn poll_round(&mut self, activity: u64, now: Instant) -> bool {
-        if self.settled_at == Some(activity) {
+        if self.settled_at == Some(activity) && self.skipped_rounds < MOST_SKIPPED_ROUNDS {
+            self.skipped_rounds += 1;
             return false;
         }
+        self.skipped_rounds = 0;
         self.resting.retain(|_, until| *until > now);
         self.compared.retain(|_, file| file.until > now);
         self.growing.retain(|_, (_, until)| *until > now);

@@ -10,14 +10,25 @@ pub struct Rules {
     pub priority: Patterns,
     pub exclude: Patterns,
     pub append_only: Patterns,
+    pub whole_files: Patterns,
     pub propagate_deletes: bool,
     pub scrub_every: Option<Duration>,
+    /// The tree is a replica, whose ledger says which files there are, and which of them are finished.
+    pub is_relay: bool,
 }
 
 impl From<&Config> for Rules {
     fn from(config: &Config) -> Self {
-        let Config { priority, exclude, append_only, propagate_deletes, scrub_every, .. } = config.clone();
-        Self { priority, exclude, append_only, propagate_deletes, scrub_every }
+        let Config { priority, exclude, append_only, whole_files, propagate_deletes, scrub_every, .. } = config.clone();
+        Self {
+            priority,
+            exclude,
+            append_only,
+            whole_files,
+            propagate_deletes,
+            scrub_every,
+            is_relay: config.is_relay(),
+        }
     }
 }
 
@@ -29,6 +40,15 @@ fn is_guests_staging(name: &[u8]) -> bool {
 impl Rules {
     pub fn lane_for(&self, path: &RelPath, kind: Kind) -> Lane {
         if kind != Kind::Dir && self.priority.matches(path.as_path(), false) { Lane::Urgent } else { Lane::Ordered }
+    }
+
+    pub fn is_whole_file(&self, path: &RelPath) -> bool {
+        self.whole_files.matches(path.as_path(), false)
+    }
+
+    /// A relay's whole files are finished as soon as they are there.
+    pub fn awaits_close_of(&self, path: &RelPath) -> bool {
+        !self.is_relay && self.is_whole_file(path)
     }
 
     pub fn excludes(&self, path: &RelPath, kind: Kind) -> bool {

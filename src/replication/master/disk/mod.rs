@@ -1,7 +1,6 @@
-//! The master's real tree: inotify, the watcher's looks at files, and the deletes of `pts prune`.
+//! The master's real tree: inotify, and the watcher's looks at files.
 
 mod inotify;
-pub mod unlink;
 mod watched;
 
 pub use watched::WatchedTree;

@@ -3,17 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
 use super::inotify::KernelWatches;
-use super::unlink;
 use crate::io::parallel;
 use crate::replication::master::clock;
 use crate::replication::master::decisions::index::IndexNode;
 use crate::replication::master::decisions::watcher::{
     DirWalk, EventRead, FoundFile, Glance, ListedName, Sight, WatchId, WatchedDisk, Watching,
 };
+use crate::replication::master::upstream::Upstream;
+use crate::replication::unlink;
 use crate::store::attributes::read_dir_xattrs;
 use crate::store::{Dir, Doing, FileSystem, Result, Tree, Walk, WalkEntry, companions, stat_of, writers};
 use crate::wire::{Kind, RelPath, Stat, Xattrs};
@@ -21,13 +23,14 @@ use crate::wire::{Kind, RelPath, Stat, Xattrs};
 pub struct WatchedTree {
     tree: Tree,
     watches: KernelWatches,
+    upstream: Option<Arc<Upstream>>,
     is_remote: bool,
     has_untimed_writes: bool,
 }
 
 impl WatchedTree {
-    pub fn new(tree: Tree) -> Self {
-        Self { is_remote: tree.is_remote(), tree, watches: KernelWatches::new(), has_untimed_writes: false }
+    pub fn new(tree: Tree, upstream: Option<Arc<Upstream>>) -> Self {
+        Self { is_remote: tree.is_remote(), tree, upstream, watches: KernelWatches::new(), has_untimed_writes: false }
     }
 
     /// Readable when events are waiting.
@@ -42,8 +45,12 @@ impl WatchedTree {
     }
 }
 
-fn look_in(dir: &Dir, path: &RelPath) -> Result<Option<Sight>> {
-    let Some(stat) = dir.stat(path)? else { return Ok(None) };
+fn look_in(dir: &Dir, path: &RelPath, upstream: Option<&Upstream>) -> Result<Option<Sight>> {
+    let found = match upstream.filter(|_| !path.is_root()) {
+        Some(upstream) => upstream.published(dir, path)?.map(|(stat, record)| (stat, record.arrival)),
+        None => dir.stat(path)?.map(|stat| (stat, 0)),
+    };
+    let Some((stat, arrival)) = found else { return Ok(None) };
     if dir.is_lost_and_found(path) {
         return Ok(None);
     }
@@ -55,7 +62,7 @@ fn look_in(dir: &Dir, path: &RelPath) -> Result<Option<Sight>> {
         Kind::Dir => read_dir_xattrs(&dir.child(path)?).doing("read the attributes of", path)?,
         _ => Xattrs::new(),
     };
-    Ok(Some(Sight { stat, identity, link_target, xattrs }))
+    Ok(Some(Sight { stat, identity, link_target, xattrs, arrival }))
 }
 
 fn glance_in(dir: &Dir, path: &RelPath) -> Glance {
@@ -100,20 +107,33 @@ impl WatchedDisk for WatchedTree {
     }
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>> {
-        look_in(&self.tree.dir(&path.parent())?, path)
+        look_in(&self.tree.dir(&path.parent())?, path, self.upstream.as_deref())
     }
 
     fn look_at_all(&self, paths: &[&RelPath]) -> Vec<Option<Sight>> {
         let tree = &self.tree;
+        let upstream = self.upstream.as_deref();
         parallel::map_runs(paths, |run| {
             let mut lookups = tree.lookups();
-            run.iter().map(|path| look_in(lookups.dir_of(path).ok()??, path).ok()?).collect()
+            run.iter().map(|path| look_in(lookups.dir_of(path).ok()??, path, upstream).ok()?).collect()
         })
     }
 
     fn stat_after_write(&self, path: &RelPath) -> Result<Stat> {
         let (file, _) = self.tree.open_file(path)?;
         writers::stat_after_write(&file).doing("look at", path)
+    }
+
+    fn has_writer(&self, path: &RelPath) -> Option<bool> {
+        writers::has_writer(&self.tree.open_file(path).ok()?.0)
+    }
+
+    fn was_deleted_upstream(&self, path: &RelPath) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| upstream.was_deleted(path))
+    }
+
+    fn is_awaited(&self, path: &RelPath) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| upstream.is_awaited(path))
     }
 
     fn glance(&self, nodes: &[IndexNode]) -> Vec<Glance> {

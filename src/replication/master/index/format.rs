@@ -1,6 +1,6 @@
 //! The index's records as they are stored, and their migration. See [`stored`] for the rule.
 //!
-//! Format 2 adds two fields to a node, two kinds of change, and the table of runs in order.
+//! Format 2 adds four fields to a node, two kinds of change, and the table of runs in order.
 
 use anyhow::{Result, ensure};
 use redb::{ReadableTable, WriteTransaction};
@@ -10,7 +10,7 @@ use super::schema::NODES;
 use crate::replication::master::decisions::index::{Change, Counters, Ending, EntryKey, Fate, IndexNode, JournalEntry};
 use crate::store::stored::{self, StatV1, TimeV1};
 use crate::wire::Xattrs;
-use crate::wire::control::Lane;
+use crate::wire::control::{Arrival, Lane};
 
 pub const FORMAT: u64 = 2;
 
@@ -70,12 +70,15 @@ struct NodeV2 {
     base: NodeV1,
     xattrs: Vec<(Vec<u8>, Vec<u8>)>,
     replaced: u64,
+    /// A token, and whether the arrival is presumed.
+    arrival: Option<(u64, bool)>,
+    arrived: u64,
 }
 
 /// The first scan finds the attributes that a directory really has, and journals them.
 impl From<NodeV1> for NodeV2 {
     fn from(base: NodeV1) -> Self {
-        Self { replaced: base.rewritten, base, xattrs: Vec::new() }
+        Self { replaced: base.rewritten, base, xattrs: Vec::new(), arrival: None, arrived: 0 }
     }
 }
 
@@ -94,11 +97,17 @@ impl StoredForm for IndexNode {
             heard: self.heard,
             ending: self.ending.map(|Ending { position, vanished }| EndingV1 { position, vanished }),
         };
-        stored::encode(&NodeV2 { base, xattrs: self.xattrs.clone().into_iter().collect(), replaced: self.replaced })
+        stored::encode(&NodeV2 {
+            base,
+            xattrs: self.xattrs.clone().into_iter().collect(),
+            replaced: self.replaced,
+            arrival: self.arrival.map(|arrival| (arrival.token, arrival.is_presumed)),
+            arrived: self.arrived,
+        })
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let NodeV2 { base, xattrs, replaced } = stored::decode(bytes)?;
+        let NodeV2 { base, xattrs, replaced, arrival, arrived } = stored::decode(bytes)?;
         Ok(Self {
             id: base.id,
             path: base.path.try_into()?,
@@ -112,6 +121,8 @@ impl StoredForm for IndexNode {
             replaced,
             seen: base.seen,
             heard: base.heard,
+            arrival: arrival.map(|(token, is_presumed)| Arrival { token, is_presumed }),
+            arrived,
             ending: base.ending.map(|EndingV1 { position, vanished }| Ending { position, vanished }),
         })
     }

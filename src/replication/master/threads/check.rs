@@ -66,9 +66,11 @@ fn run_round(settler: Settler<'_>, schedule: &mut CheckSchedule, pace: &Pace<'_>
     let doubts = settler.session.source.ask(&ListDoubts { top: RelPath::ROOT, after: None }).wait()?;
     let doubt_count = settler.settle(&RelPath::ROOT, doubts, pace, is_due, |_failure| {})?;
     peer.state.lock().delivery.forget_lacks_except(&broken, started_at);
+    // Bytes that went ahead wait in partial files. Their file is unfinished until the journal has it.
+    let needs_partials = !broken.is_empty() || !master.unfinished.is_empty();
     let is_caught_up = !master.is_cold() && master.index.read()?.counters().is_delivered(peer.positions());
     if is_caught_up {
-        let idle = if broken.is_empty() { Duration::ZERO } else { PARTIAL_FILE_PATIENCE };
+        let idle = if needs_partials { PARTIAL_FILE_PATIENCE } else { Duration::ZERO };
         session.source.ask(&Reclaim { idle }).wait()?;
     }
     schedule.handle_round_end((is_caught_up && doubt_count == 0).then_some(activity));

@@ -20,10 +20,11 @@ use crate::replication::master::decisions::index::ReadIndex;
 use crate::replication::master::doubts::Settler;
 use crate::replication::master::peer::{FeederInput, PeerHandle, PeerSession};
 use crate::replication::master::shared::Master;
-use crate::replication::requests::{MasterNote, Replicate, Resume, Welcome};
+use crate::replication::requests::{ListBehind, MasterNote, Replicate, Resume, StillPaused, Welcome};
 use crate::replication::set::SetRecord;
 use crate::wire::control::Lane;
 use crate::wire::hello::Node;
+use crate::wire::request::AsJson;
 use crate::wire::{Era, printable};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(100);
@@ -36,6 +37,8 @@ pub struct Dialling {
     pub keys: watch::Receiver<Arc<Keys>>,
     pub pipelines: watch::Receiver<Arc<Pipeline>>,
     pub sets: watch::Receiver<SetRecord>,
+    /// For a relay, the ids of the nodes above it. Empty until it has had a master.
+    pub above: watch::Receiver<Vec<String>>,
 }
 
 /// Shows a session to the other threads, and withdraws it when dropped, even if the task is cancelled.
@@ -55,6 +58,9 @@ impl OpenSession {
         state.session = Some(session.clone());
         state.name = Some(printable(name));
         state.problem = None;
+        if !session.is_relay {
+            state.behind = Some(Default::default());
+        }
         state.delivery.handle_session_start();
         peer.changed.notify_all();
         Self { peer: peer.clone(), session }
@@ -76,9 +82,20 @@ pub async fn keep_connected(master: Arc<Master>, peer: Arc<PeerHandle>, dialling
         let _ = start_from(&master, &peer, positions).await;
     }
     let mut pause = FIRST_REDIAL;
+    let name = peer.address.to_string();
     loop {
+        if master.pauses.is_paused(Some(&name)) {
+            note_problem(&peer, "it is paused; `pts resume` goes on".into());
+            tokio::select! {
+                never = keep_telling_pause(&peer, &dialling) => match never {},
+                () = master.pauses.until(Some(&name), false) => peer.state.lock().problem = None,
+            }
+        }
         let began = Instant::now();
-        let ended = run_session(&master, &peer, dialling.clone()).await;
+        let ended = tokio::select! {
+            ended = run_session(&master, &peer, dialling.clone()) => ended,
+            () = master.pauses.until(Some(&name), true) => continue,
+        };
         pause = if began.elapsed() > SLOWEST_REDIAL { FIRST_REDIAL } else { (pause * 3 / 2).min(SLOWEST_REDIAL) };
         match ended {
             Ok(Ended { halt: Some(halt), .. }) => {
@@ -89,6 +106,33 @@ pub async fn keep_connected(master: Arc<Master>, peer: Arc<PeerHandle>, dialling
         }
         tokio::time::sleep(pause).await;
     }
+}
+
+async fn keep_telling_pause(peer: &PeerHandle, Dialling { node, keys, .. }: &Dialling) -> Infallible {
+    loop {
+        let hello = StillPaused { master: node.borrow().clone(), dir: peer.address.dir.clone() };
+        if let Ok((.., theirs)) = Dialer::call_recipient(&peer.address, keys.clone(), &hello, GREETING_PATIENCE).await {
+            peer.state.lock().name = Some(printable(theirs.name));
+        }
+        tokio::time::sleep(SLOWEST_REDIAL).await;
+    }
+}
+
+/// A relay calls nobody until it has had a master, so that relays cannot form a loop among themselves.
+async fn nodes_above(
+    master: &Master,
+    peer: &PeerHandle,
+    mut above: watch::Receiver<Vec<String>>,
+) -> Result<Vec<String>> {
+    if !master.is_relay() {
+        return Ok(Vec::new());
+    }
+    if above.borrow().is_empty() {
+        note_problem(peer, "this relay waits for a master of its own".into());
+        above.wait_for(|above| !above.is_empty()).await?;
+        peer.state.lock().problem = None;
+    }
+    Ok(above.borrow().clone())
 }
 
 fn note_problem(peer: &PeerHandle, cause: String) {
@@ -113,11 +157,15 @@ async fn start_from(master: &Arc<Master>, peer: &PeerHandle, positions: [u64; 2]
 }
 
 async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dialling) -> Result<Ended> {
-    let Dialling { node, mut keys, pipelines, mut sets } = dialling;
+    let Dialling { node, mut keys, pipelines, mut sets, above } = dialling;
     let address = peer.address.to_string();
-    let dialer = Dialer { address: peer.address.clone(), keys: keys.clone(), route: Default::default() };
-    let hello = Replicate { master: node.borrow().clone(), via: address.clone(), runs: master.index.history.clone() };
-    let (link, welcome) = dialer.call(peer.address.port, &hello, GREETING_PATIENCE).await?;
+    let above = nodes_above(master, peer, above).await?;
+    let runs = master.index.history.clone();
+    let hello =
+        Replicate { master: node.borrow().clone(), via: address.clone(), runs, dir: peer.address.dir.clone(), above };
+    let (dialer, link, welcome) =
+        Dialer::call_recipient(&peer.address, keys.clone(), &hello, GREETING_PATIENCE).await?;
+    *peer.totals.recipient.lock() = Some((peer.address.clone(), welcome.node.name.clone()));
     let valid_through = master.index.valid_through(welcome.run)?;
     let era = Era { term: hello.master.term, index_born: master.index.born };
     link.send_message(&Resume { run: master.index.run.id, valid_through, era }).await?;
@@ -132,10 +180,11 @@ async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dia
     let open = start_threads(master, peer, source.clone(), &welcome, positions, &failed)?;
     let on_finished = |lane, finished| open.session.tell_feeder(lane, FeederInput::Finished(finished));
     let peer_key = link.peer_key();
-    let is_withdrawn = |keys: &Arc<Keys>| peer_key.as_ref().is_none_or(|key| !keys.accepts(key));
+    let is_withdrawn = |keys: &Arc<Keys>| peer_key.as_ref().is_none_or(|key| !keys.may_dial(key));
     tokio::select! {
         ended = driver.run(link, &address, &master.log, on_finished) => Ok(ended),
         never = keep_informed(master, peer, &open.session.source, sets) => match never {},
+        never = keep_listing_behind(peer, &open.session) => match never {},
         never = keep_streams(dialer, welcome.session, pipelines, End::Source(source)) => match never {},
         Some(error) = failures.recv() => Err(error),
         Ok(_) = keys.wait_for(is_withdrawn) => Err(anyhow!("its key was withdrawn")),
@@ -143,7 +192,7 @@ async fn run_session(master: &Arc<Master>, peer: &Arc<PeerHandle>, dialling: Dia
 }
 
 fn tell_set(source: &Source, peer: &PeerHandle, sets: &mut watch::Receiver<SetRecord>) {
-    source.tell(&MasterNote::Set(SetRecord { own: Some(peer.address.clone()), ..sets.borrow_and_update().clone() }));
+    source.tell(&MasterNote::Set(sets.borrow_and_update().told_to(&peer.address)));
 }
 
 /// Tells the subordinate of each change to the set, and of its lag.
@@ -169,6 +218,16 @@ async fn keep_informed(
     }
 }
 
+async fn keep_listing_behind(peer: &PeerHandle, session: &PeerSession) -> Infallible {
+    while session.is_relay && !session.source.has_ended() {
+        if let Ok(AsJson(behind)) = session.source.ask(&ListBehind).reply().await {
+            peer.note_behind(behind);
+        }
+        tokio::time::sleep(HEARTBEAT).await;
+    }
+    std::future::pending().await
+}
+
 /// Opens the session, with its two feeders and its checks. A feeder that fails sends its error to `failed`.
 fn start_threads(
     master: &Arc<Master>,
@@ -180,12 +239,20 @@ fn start_threads(
 ) -> Result<OpenSession> {
     let (ordered, ordered_inbox) = feed::channel();
     let (urgent, urgent_inbox) = feed::channel();
-    let open = OpenSession::new(peer, PeerSession::new(source, [ordered, urgent]), &welcome.node.name);
+    let open =
+        OpenSession::new(peer, PeerSession::new(source, welcome.is_relay, [ordered, urgent]), &welcome.node.name);
     let ordered_window = window_for(master.peers().len()).min(welcome.window.max(1) as usize);
     let windows = [ordered_window, ordered_window.div_ceil(4)];
     for (lane, inbox) in Lane::ALL.into_iter().zip([ordered_inbox, urgent_inbox]) {
         let feeder = Feeder::new(lane, windows[lane], positions[lane]);
-        let thread = FeedThread { peer: peer.clone(), session: open.session.clone(), lane, feeder, inbox };
+        let thread = FeedThread {
+            peer: peer.clone(),
+            session: open.session.clone(),
+            lane,
+            feeder,
+            inbox,
+            ahead: Default::default(),
+        };
         let failed = failed.clone();
         spawn("pts-feed", master, move |master| {
             // A session that was lost is ending for a reason of its own.

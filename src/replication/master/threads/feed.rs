@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam::channel::{Receiver, bounded, select, unbounded};
 
+use super::ahead::{AheadSender, AheadTurn};
 use crate::engine::origin::Origin;
 use crate::engine::source::{AskError, Submission};
 use crate::replication::master::clock;
@@ -36,6 +37,7 @@ pub struct FeedThread {
     pub lane: Lane,
     pub feeder: Feeder<ErrandReply>,
     pub inbox: FeederInbox,
+    pub ahead: AheadSender,
 }
 
 impl FeedThread {
@@ -88,7 +90,13 @@ impl FeedThread {
         let positions = self.peer.positions();
         let index = master.index.read()?;
         let view = IndexView { index: &index, run: master.index.run, is_cold, positions };
-        let batch = self.feeder.poll_batch(view, &mut MasterFiles { master, peer: &self.peer })?;
+        let peer = &*self.peer;
+        let mut batch = self.feeder.poll_batch(view, &mut MasterFiles { master, peer, rules: master.rules() })?;
+        if self.lane == Lane::Ordered {
+            let window_bytes = self.session.source.needed_window_bytes();
+            let feeder = &mut self.feeder;
+            self.ahead.top_up(AheadTurn { master, peer, index: &index, feeder, batch: &mut batch, window_bytes });
+        }
         if self.feeder.changes_hold(&batch) {
             self.peer.update_delivery(|delivery| self.feeder.handle_batch(&batch, delivery, Instant::now()));
         }
@@ -109,6 +117,7 @@ impl FeedThread {
                 self.peer.pages.forget(done.op.lineage);
             }
         }
+        self.ahead.handle_finished(&self.peer, finished);
         let now = clock::now();
         let seen_times = self.peer.update_delivery(|delivery| self.feeder.handle_finished(finished, delivery, now));
         // The other lane may be waiting for this one's position.

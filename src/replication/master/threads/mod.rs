@@ -1,6 +1,7 @@
 //! The master's threads and its dialling task. Each sleeps, reads the clock and does I/O, and leaves the
 //! choices to `decisions/`.
 
+mod ahead;
 mod check;
 pub mod dial;
 mod feed;

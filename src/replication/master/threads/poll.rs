@@ -54,5 +54,8 @@ fn poll(settler: Settler<'_>, lineage: u64) -> Result<Option<IndexNode>> {
     };
     let (file, stat) = master.tree.open_file(&node.path)?;
     let has_partner_settled = || companions::partners(&master.tree, &node.path).iter().all(is_settled);
-    Ok(MasterFiles { master, peer }.tracker(&node, file, &stat, false).poll(has_partner_settled)?.then_some(node))
+    Ok(MasterFiles { master, peer, rules: master.rules() }
+        .tracker(&node, file, &stat, false)
+        .poll(has_partner_settled)?
+        .then_some(node))
 }

@@ -8,11 +8,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::write_atomically;
-use crate::replication::master::commands::{Client, Finding, OnDifference, OnTrouble, Quorum, Reached, Verification};
+use crate::replication::master::commands::{Client, Finding, OnDifference, Quorum, Verification};
 use crate::replication::master::compare::Pace;
 use crate::replication::master::decisions::index::ReadIndex;
 use crate::replication::master::shared::Master;
-use crate::replication::requests::PAGE_ENTRIES;
+use crate::replication::requests::{PAGE_ENTRIES, Patience};
 use crate::store::stored::TimeV1;
 use crate::wire::{RelPath, Timestamp};
 
@@ -81,12 +81,10 @@ fn scrub_page(master: &Master, progress: &mut ScrubProgress, pace: &Pace<'_>) ->
     let mut nodes = master.index.read()?.nodes_under(&RelPath::ROOT, after.as_ref(), PAGE_ENTRIES)?;
     let last = nodes.last().map(|node| node.path.as_bytes().to_vec());
     let mut reached = Vec::new();
-    for peer in master.peers() {
-        if let Some(session) = master.reach(&peer, [0; 2], OnTrouble::Fail, pace.cancelled)? {
-            reached.push(Reached { peer, session });
-        }
+    for member in master.members() {
+        reached.extend(master.reach_member(member, [0; 2], &[], Patience::None, pace.cancelled)?);
     }
-    nodes.retain(|node| reached.iter().all(|reached| node.is_delivered(reached.peer.positions())));
+    nodes.retain(|node| reached.iter().all(|reached| node.is_delivered(reached.member.peer.positions())));
     Verification { master, on_difference: OnDifference::Repair, quorum: &Quorum::default(), pace, client: &ScrubLog }
         .verify_nodes(&reached, &nodes)?;
     if last.is_none() {

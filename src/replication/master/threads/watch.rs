@@ -11,9 +11,9 @@ use crate::replication::master::clock;
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
 use crate::replication::master::decisions::watcher::{Chore, Scanned, Watcher, WatcherPorts};
 use crate::replication::master::disk::WatchedTree;
-use crate::replication::master::disk::unlink::{PruneTerms, SetAside, Spared, remove_if_empty};
 use crate::replication::master::mailbox::{Mailbox, WatcherCommand};
 use crate::replication::master::shared::Master;
+use crate::replication::unlink::{PruneTerms, SetAside, Spared, remove_if_empty};
 use crate::wire::RelPath;
 
 /// After this many turns without a pause, writes are left to pile up a little between looks.
@@ -41,7 +41,12 @@ struct WatchThread<'a> {
 impl<'a> WatchThread<'a> {
     fn new(master: &'a Master) -> Result<Self> {
         let watcher = Watcher::new(master.index.run, master.index.read()?.counters(), master.rules(), clock::now());
-        Ok(Self { master, watcher, disk: WatchedTree::new(master.tree.clone()), scan_replies: HashMap::new() })
+        Ok(Self {
+            master,
+            watcher,
+            disk: WatchedTree::new(master.tree.clone(), master.upstream.clone()),
+            scan_replies: HashMap::new(),
+        })
     }
 
     fn work(&mut self, mailbox: &Mailbox) -> Result<()> {
@@ -129,7 +134,7 @@ impl<'a> WatchThread<'a> {
             for node in nodes {
                 let mut outcome = Err(Spared::InUse);
                 self.watcher.handle_prune(node, WatcherPorts { disk: &mut self.disk, index }, || {
-                    let aside = SetAside::new(&self.master.tree, node, terms);
+                    let aside = SetAside::new(&self.master.tree, &node.path, &node.stat, terms);
                     let has_left_its_name = aside.is_ok();
                     outcome = aside.and_then(SetAside::delete_or_restore);
                     has_left_its_name
@@ -155,11 +160,12 @@ impl<'a> WatchThread<'a> {
         let master = self.master;
         while let Some(chore) = self.watcher.poll_chore() {
             match chore {
-                Chore::WakeFeeders => {
-                    for peer in master.peers() {
-                        peer.wake_feeders();
-                    }
+                Chore::WakeFeeders => master.wake_feeders(),
+                Chore::ShowOpenFile(path, Some(stat)) => {
+                    master.unfinished.note_open(path, &stat);
+                    master.wake_feeders();
                 }
+                Chore::ShowOpenFile(path, None) => master.unfinished.forget(&path),
                 Chore::Flush(positions) => master.index.flush(&positions)?,
                 Chore::Trim => master.index.write(|index| self.watcher.handle_trim(index, &master.positions()))?,
                 Chore::AnswerScan { request, scanned } => {

@@ -6,19 +6,22 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::ledger_batch::{ExtendedFile, LedgerBatch};
+use super::ledger_batch::{ExtendedFile, LedgerBatch, reading};
 use super::steps::{all_of, grown};
 use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle, Tail};
 use crate::history::Successor;
 use crate::store::redo::{self, InPlace};
 use crate::store::{Doing, Error, IntentRecord, PRESUMED_VERSION, Record, Result, Trust, content, stat_of};
-use crate::wire::control::{FileOffer, Offer};
+use crate::wire::control::{FileOffer, Offer, Op};
 use crate::wire::{Attributes, Hash, Kind, Stat};
 
 impl LedgerBatch<'_, '_> {
     pub fn file(&mut self, incoming: &FileAttempt, offer: &FileOffer, assembly: Assembly) -> Result<Applied> {
         let op = &incoming.offer.op;
         let Some(basis) = incoming.basis() else { return Ok(Applied::Redo) };
+        if matches!(assembly, Assembly::Declined) {
+            return self.decline(op);
+        }
         self.publisher.check_spelling_above(&op.path)?;
         let found = if basis.old.is_some() { self.look_at(&op.path)? } else { None };
         if basis.is_outdated_by(found) {
@@ -31,6 +34,9 @@ impl LedgerBatch<'_, '_> {
         let is_presumed = matches!(assembly, Assembly::Adopt(_))
             && found.is_some_and(|found| found.meta.mtime == offer.attributes.meta.mtime)
             && self.record(&op.path)?.is_some_and(|record| record.is_inherited());
+        let is_old_news = op.arrival.is_some_and(|arrival| arrival.is_presumed)
+            && matches!(assembly, Assembly::Adopt(_) | Assembly::Extend)
+            && reading(&op.path, self.ledger.last_known(&op.path))?.is_some_and(|record| record.trust.is_current());
         let stat = match (assembly, found) {
             (Assembly::Patch(patch), Some(found)) => self.patch(incoming, offer, &found, patch)?,
             (Assembly::Adopt(file), Some(found)) => {
@@ -70,8 +76,25 @@ impl LedgerBatch<'_, '_> {
             0 => Trust::Unchecked,
             _ => Trust::Sound,
         };
-        self.vouch(op, Some(stat), if is_presumed { PRESUMED_VERSION } else { offer.label() }, trust);
+        let version = if is_presumed { PRESUMED_VERSION } else { offer.label() };
+        if is_old_news {
+            self.vouch(&Op { arrival: None, ..op.clone() }, Some(stat), version, trust);
+        } else {
+            self.vouch(op, Some(stat), version, trust);
+        }
         self.drop_stale_journals(op).map(|()| Applied::Done)
+    }
+
+    /// Takes the offer of a file that the hook has consumed for done.
+    fn decline(&mut self, op: &Op) -> Result<Applied> {
+        // The hook may have failed meanwhile.
+        let Some(record) = reading(&op.path, self.ledger.consumed(&op.path))? else { return Ok(Applied::Redo) };
+        // While the hook runs, its record must stay as it is.
+        if record.trust == Trust::Consumed || self.record_of(&op.path, op.lineage)?.is_none() {
+            let arrival = op.arrival.map_or(record.arrival, |arrival| arrival.token);
+            self.set(&op.path, Some(Record { lineage: op.lineage, as_of: op.as_of, arrival, ..record }));
+        }
+        Ok(Applied::Declined)
     }
 
     /// Lists a file as torn before any reader can see it so, and before a power cut could leave it so.

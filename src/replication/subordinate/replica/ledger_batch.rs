@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::files::target::{Obstacle, Publisher, StaleJournal};
+use crate::replication::master::Master;
 use crate::store::{
     Clash, Doing, Error, IntentRecord, KnownVolumes, Ledger, LedgerChange, Record, Result, Tree, Trust, companions,
 };
@@ -26,6 +27,9 @@ pub struct LedgerNotes {
     /// `last_intent` as it stood after the latest operation that is done with.
     pub last_settled_intent: u64,
     pub extended: Vec<ExtendedFile>,
+    /// On a relay, the paths that the master has deleted, and those of them that were gone already.
+    pub deleted: Vec<RelPath>,
+    pub deleted_unheard: Vec<RelPath>,
 }
 
 impl LedgerNotes {
@@ -42,7 +46,11 @@ impl LedgerNotes {
 }
 
 pub(super) fn look_up(ledger: &Ledger, path: &RelPath) -> Result<Option<Record>> {
-    ledger.get(path).map_err(io::Error::other).doing("read the ledger for", path).map_err(Error::generalised)
+    reading(path, ledger.get(path))
+}
+
+pub(super) fn reading<T>(path: &RelPath, read: anyhow::Result<T>) -> Result<T> {
+    read.map_err(io::Error::other).doing("read the ledger for", path).map_err(Error::generalised)
 }
 
 /// Call before the changes that the intents describe.
@@ -58,6 +66,7 @@ pub(super) struct LedgerBatch<'a, 'p> {
     pub lane: Lane,
     pub ledger: &'a Ledger,
     pub volumes: &'a KnownVolumes,
+    pub relay: Option<&'a Master>,
     pub publisher: &'a mut Publisher<'p>,
     pub notes: &'a mut LedgerNotes,
 }
@@ -76,8 +85,19 @@ impl<'p> LedgerBatch<'_, 'p> {
         self.notes.changes.push(LedgerChange::Set(path.clone(), record));
     }
 
+    /// Records a file as the operation has left it.
     pub fn vouch(&mut self, op: &Op, stat: Option<Stat>, version: u64, trust: Trust) {
-        self.set(&op.path, Some(Record { lineage: op.lineage, as_of: op.as_of, version, stat, trust }));
+        self.set_with_arrival(op, Record { lineage: op.lineage, as_of: op.as_of, version, stat, trust, arrival: 0 });
+    }
+
+    /// Sets a record. If the operation brings an arrival, and the file is as the master sent it, an event comes with it.
+    pub fn set_with_arrival(&mut self, op: &Op, record: Record) {
+        let Some(arrival) = op.arrival.filter(|_| record.trust.is_current()) else {
+            return self.set(&op.path, Some(record));
+        };
+        let record = Record { arrival: arrival.token, ..record };
+        self.ledger.set_pending(&op.path, Some(record));
+        self.notes.changes.push(LedgerChange::Arrive(op.path.clone(), record));
     }
 
     pub fn record(&self, path: &RelPath) -> Result<Option<Record>> {

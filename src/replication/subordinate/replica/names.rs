@@ -6,7 +6,9 @@ use super::ledger_batch::LedgerBatch;
 use super::steps::{all_of, grown};
 use crate::files::target::{Obstacle, require_moved};
 use crate::history::Successor;
-use crate::store::{Doing, Error, IntentRecord, LedgerChange, Record, Result, Trust, Walk, companions, content};
+use crate::store::{
+    Doing, Error, IntentRecord, LedgerChange, Record, Result, Trust, Walk, companions, content, stat_of,
+};
 use crate::wire::control::{Action, Op};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
 
@@ -50,18 +52,52 @@ impl LedgerBatch<'_, '_> {
         Ok(self.tree().stat(&op.path)?.filter(is_ours))
     }
 
+    /// The file stays, and `pts prune` may remove it.
     fn forget(&mut self, op: &Op) -> Result<()> {
-        if self.record_of(&op.path, op.lineage)?.is_some() {
-            self.set(&op.path, None);
+        if let Some(record) = self.record_of(&op.path, op.lineage)? {
+            self.ledger.set_pending(&op.path, None);
+            self.notes.changes.push(LedgerChange::Leave(op.path.clone(), record));
         }
         Ok(())
     }
 
     fn delete(&mut self, op: &Op) -> Result<()> {
-        if let Some(found) = self.own_entry(op)? {
-            self.save_and_unlink(&op.path, &found)?;
+        let own = self.own_entry(op)?;
+        if let Some(relay) = self.relay
+            && self.record_of(&op.path, op.lineage)?.is_some()
+        {
+            relay.note_delete(&op.path);
+            self.notes.deleted.push(op.path.clone());
+            self.notes.deleted_unheard.extend(own.is_none().then(|| op.path.clone()));
         }
-        self.forget(op)
+        let Some(found) = own else { return self.forget(op) };
+        self.save_and_unlink(&op.path, &found)?;
+        self.set(&op.path, None);
+        Ok(())
+    }
+
+    /// See [`Action::Expect`]. It follows each rename, and so brings the arrival under the new name.
+    fn expect(&mut self, op: &Op) -> Result<()> {
+        let Some(mut record) = self.record_of(&op.path, op.lineage)? else { return self.doubt(op) };
+        let Some(arrival) = op.arrival.filter(|arrival| arrival.token != record.arrival) else { return Ok(()) };
+        if record.trust == Trust::Consumed {
+            record.arrival = arrival.token;
+        } else if self.relay.is_some() {
+            record.stat = self.touch(&op.path, &record)?.or(record.stat);
+        }
+        self.set_with_arrival(op, record);
+        Ok(())
+    }
+
+    /// Changes only a file's ctime. A relay's watcher then looks at the file again, and finds its new record.
+    fn touch(&mut self, path: &RelPath, record: &Record) -> Result<Option<Stat>> {
+        let Some((file, found)) = self.tree().open_file(path).ok().filter(|(_, found)| record.describes(found)) else {
+            return Ok(None);
+        };
+        self.intend(IntentRecord::change(path, record.lineage, record.as_of, &found, found.size))?;
+        // A file system that has no modes refuses this, and only the event is then lost to the nodes behind.
+        let _ = rustix::fs::fchmod(&file, rustix::fs::Mode::from_raw_mode(found.meta.mode));
+        stat_of(&file).map(Some).doing("look at", path)
     }
 
     /// See [`Action::Withdraw`].
@@ -114,13 +150,20 @@ impl LedgerBatch<'_, '_> {
         } else {
             self.publisher.keep(&op.path, &found, "was renamed, but did not arrive under its new name")?;
         }
-        self.forget(op)
+        self.set(&op.path, None);
+        Ok(())
     }
 
     fn rename(&mut self, op: &Op, from: &RelPath, is_dir: bool, replaces: u64) -> Result<()> {
         let tree = self.tree();
         let to = &op.path;
         let record = self.record_of(from, op.lineage)?;
+        if let Some(consumed) = record.filter(|record| record.trust == Trust::Consumed) {
+            // Whatever the rename overwrote on the master is left to a person.
+            self.set(from, None);
+            self.set(to, Some(consumed));
+            return Ok(());
+        }
         let written = record.and_then(|record| record.stat);
         let is_ours =
             |found: &Stat| written.is_some_and(|ours| ours.inode == found.inode) && (found.kind == Kind::Dir) == is_dir;
@@ -154,7 +197,7 @@ impl LedgerBatch<'_, '_> {
         }
         let stat = if is_intact { tree.stat(to)? } else { record.stat };
         self.set(from, None);
-        self.set(to, Some(Record { stat, as_of, ..record }));
+        self.set(to, Some(Record { stat, as_of, arrival: 0, ..record }));
         Ok(())
     }
 
@@ -171,6 +214,7 @@ impl LedgerBatch<'_, '_> {
 
     /// Has all that is known of a directory move with it.
     fn follow_dir(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
+        self.ledger.set_pending_move(from, to);
         self.notes.changes.push(LedgerChange::MoveTree { from: from.clone(), to: to.clone() });
         self.volumes.follow_rename(from, to)
     }
@@ -275,9 +319,9 @@ impl LedgerBatch<'_, '_> {
             Action::Forget => self.forget(op),
             Action::Withdraw { was_watched, propagate } => self.withdraw(op, *was_watched, *propagate),
             Action::Supersede { by, lineage, may_move } => self.supersede(op, by, *lineage, *may_move),
-            Action::Expect if self.record_of(&op.path, op.lineage)?.is_some() => Ok(()),
-            Action::Expect | Action::Missed => self.doubt(op),
-            Action::Nothing | Action::File(_) | Action::Append { .. } | Action::Block(_) => Ok(()),
+            Action::Expect => self.expect(op),
+            Action::Missed => self.doubt(op),
+            Action::Nothing | Action::File(_) | Action::Append { .. } | Action::Block(_) | Action::Ahead(_) => Ok(()),
         }
     }
 }

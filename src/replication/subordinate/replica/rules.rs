@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLockReadGuard};
 
-use super::ledger_batch::{LedgerBatch, LedgerNotes, intend, look_up};
+use super::ledger_batch::{LedgerBatch, LedgerNotes, intend, look_up, reading};
 use crate::files::target::{Applied, Assembly, Destination, FileAttempt, Guard, Publisher, Ready, TreeRules};
 use crate::history::History;
+use crate::replication::master::Master;
 use crate::store::attributes::Inheritance;
-use crate::store::{Doing, Error, IntentRecord, KnownVolumes, Ledger, Record, Result, Tree, Trust, Unsynced};
+use crate::store::{Doing, Error, IntentRecord, KnownVolumes, Ledger, Record, Result, Staged, Tree, Trust, Unsynced};
 use crate::wire::control::{Action, FileOffer, Lane, Offer, Op};
 use crate::wire::{RelPath, Stat, Violation};
 
@@ -24,6 +25,8 @@ pub struct Replica {
     pub volumes: KnownVolumes,
     pub history: Arc<History>,
     tree: Tree,
+    /// What passes this replica on, if the node is a relay.
+    pub relay: Option<Arc<Master>>,
     /// Nothing is published after a sync has failed.
     has_sync_failed: AtomicBool,
     /// The paths whose latest operation failed, with the cause.
@@ -32,7 +35,7 @@ pub struct Replica {
 
 impl Replica {
     pub fn new(ledger: Arc<Ledger>, volumes: KnownVolumes, history: Arc<History>, tree: Tree) -> Self {
-        Self { ledger, volumes, history, tree, has_sync_failed: false.into(), failing: Mutex::default() }
+        Self { ledger, volumes, history, tree, relay: None, has_sync_failed: false.into(), failing: Mutex::default() }
     }
 
     pub fn failing(&self) -> Vec<(RelPath, String)> {
@@ -59,7 +62,14 @@ impl Replica {
         publisher: &'a mut Publisher<'p>,
         notes: &'a mut LedgerNotes,
     ) -> LedgerBatch<'a, 'p> {
-        LedgerBatch { lane, ledger: &self.ledger, volumes: &self.volumes, publisher, notes }
+        LedgerBatch {
+            lane,
+            ledger: &self.ledger,
+            volumes: &self.volumes,
+            relay: self.relay.as_deref(),
+            publisher,
+            notes,
+        }
     }
 }
 
@@ -80,6 +90,26 @@ impl Guard for Replica {
             && record.lineage == op.lineage
             && record.version == offer.version
             && record.trust == Trust::Sound)
+    }
+
+    fn declines(&self, op: &Op, offer: &FileOffer) -> Result<bool> {
+        let is_that_file = |record: Record| {
+            let looks_alike = record
+                .stat
+                .is_some_and(|stat| (stat.size, stat.meta.mtime) == (offer.size_now, offer.attributes.meta.mtime));
+            // Another subordinate, or another master, has no token that would tell.
+            let is_untold = record.arrival == 0 || (op.position == 0 && op.lineage == record.lineage);
+            looks_alike && (is_untold || op.arrival.is_some_and(|arrival| arrival.token == record.arrival))
+        };
+        Ok(reading(&op.path, self.ledger.consumed(&op.path))?.is_some_and(is_that_file))
+    }
+
+    fn note_partial(&self, path: &RelPath, partial: &Staged, size: u64, version: u64) {
+        self.relay.iter().for_each(|relay| relay.note_partial(path, &partial.file, size, version));
+    }
+
+    fn note_partial_ready(&self, path: &RelPath, ready_bytes: u64) {
+        self.relay.iter().for_each(|relay| relay.note_partial_ready(path, ready_bytes));
     }
 
     fn may_change(&self, op: &Op, found: &Stat, label: Option<u64>) -> Result<bool> {
@@ -192,6 +222,9 @@ impl TreeRules for Replica {
         fault: Option<&Error>,
     ) -> Result<()> {
         self.note_outcome(op, fault);
+        if let (Some(relay), Action::File(_)) = (&self.relay, &op.action) {
+            relay.note_published(&op.path);
+        }
         if fault.is_some() {
             self.batch(*lane, publisher, notes).note_failure(op)?;
         }
@@ -210,6 +243,8 @@ impl TreeRules for Replica {
         earlier.position = earlier.position.max(later.position);
         earlier.last_settled_intent = earlier.last_settled_intent.max(later.last_settled_intent);
         earlier.extended.extend(later.extended);
+        earlier.deleted.extend(later.deleted);
+        earlier.deleted_unheard.extend(later.deleted_unheard);
     }
 
     /// The files come first, so that the ledger never vouches for bytes that a power cut could take.
@@ -224,6 +259,9 @@ impl TreeRules for Replica {
             self.has_sync_failed.store(true, Relaxed);
             notes.roll_back();
             return Err(error.generalised());
+        }
+        if let Some(relay) = self.relay.as_ref().filter(|_| !notes.deleted.is_empty()) {
+            relay.save_deletes(&notes.deleted, &notes.deleted_unheard);
         }
         let committed = self.ledger.commit(lane, notes.position, notes.last_settled_intent, &notes.changes);
         committed.map_err(io::Error::other).doing("write the ledger for", &RelPath::ROOT).map_err(Error::generalised)

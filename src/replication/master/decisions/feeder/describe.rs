@@ -12,7 +12,7 @@ use crate::replication::master::decisions::Opened;
 use crate::replication::master::decisions::index::{IndexNode, IndexRun, JournalEntry};
 use crate::store::Error;
 use crate::store::attributes::has_default_acl;
-use crate::wire::control::{Action, Lane, Op};
+use crate::wire::control::{Action, Arrival, Lane, Op};
 use crate::wire::{Attributes, Kind, RelPath, Stat, fingerprint};
 
 /// Which bytes of a file the journal asks for.
@@ -29,6 +29,8 @@ pub struct DueChange<'a> {
     pub path: &'a RelPath,
     /// The position that asks for the change.
     pub since: u64,
+    /// The position whose state of the file is due. `None` for a repair, which sends the latest.
+    pub position: Option<u64>,
     pub bytes: DueBytes,
 }
 
@@ -36,6 +38,12 @@ impl DueChange<'_> {
     fn op(&self, action: Action) -> Op {
         let as_of = self.node.touched[Lane::Ordered].max(self.node.touched[Lane::Urgent]);
         Op { as_of, ..Op::new(self.path.clone(), self.node.id, action) }
+    }
+
+    /// The node's arrival, unless this change comes before it.
+    pub fn arrival(&self) -> Option<Arrival> {
+        let is_reached = self.position.is_none_or(|position| position >= self.node.arrived);
+        self.node.arrival.filter(|_| is_reached && *self.path == self.node.path)
     }
 
     fn missed<B>(&self, fault: Option<String>) -> Described<B> {
@@ -47,6 +55,7 @@ impl DueChange<'_> {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 pub enum Described<B> {
     Ready(DueOperation<B>),
     /// The file cannot be read, for a reason that may pass.
@@ -63,6 +72,7 @@ struct Circumstances {
 
 /// A file whose latest entry asks for all of it.
 pub struct UpcomingFile {
+    pub position: u64,
     pub entry: JournalEntry,
     pub node: IndexNode,
 }
@@ -102,12 +112,13 @@ impl<'a, P: FeederPort> Describer<'a, P> {
     pub fn describe_ahead(&mut self, files: Vec<UpcomingFile>) -> Result<()> {
         let with_circumstances = |file: UpcomingFile| Ok((self.circumstances_of(&file.node)?, file));
         let files = files.into_iter().map(with_circumstances).collect::<Result<Vec<_>>>()?;
-        let described = self.port.side_by_side(&files, |port, (circumstances, UpcomingFile { entry, node })| {
-            let bytes = DueBytes::UpTo(entry.change.size()?);
-            let due = DueChange { node, path: &entry.path, since: entry.since, bytes };
-            let (file, stat) = port.open_in_place(node)?;
-            Some((node.id, describe_open_file(port, *circumstances, &due, file, stat)))
-        });
+        let described =
+            self.port.side_by_side(&files, |port, (circumstances, UpcomingFile { position, entry, node })| {
+                let bytes = DueBytes::UpTo(entry.change.size()?);
+                let due = DueChange { node, path: &entry.path, since: entry.since, position: Some(*position), bytes };
+                let (file, stat) = port.open_in_place(node)?;
+                Some((node.id, describe_open_file(port, *circumstances, &due, file, stat)))
+            });
         self.ahead.extend(described.into_iter().flatten());
         Ok(())
     }
@@ -184,7 +195,14 @@ fn describe_open_file<P: FeederPort>(
     let node = due.node;
     let is_same_file = stat.inode == node.stat.inode;
     let at_rest = stat == node.stat;
+    let is_whole = port.is_whole_file(due.path);
     let portion = match &due.bytes {
+        // A writer has the file again. Its close has a later place in the order, but a repair cannot wait for that.
+        _ if is_whole && !stat.has_contents_of(&node.stat) => {
+            return due.missed(due.position.is_none().then(|| format!("{} is being written again", due.path)));
+        }
+        DueBytes::Tail(tail) if is_whole && !tail.is_empty() => Portion::Finished,
+        DueBytes::UpTo(_) if is_whole => Portion::Finished,
         DueBytes::Tail(tail) if stat.size < tail.end || !is_same_file => return due.missed(None),
         DueBytes::Tail(tail) => {
             Portion::Tail { range: tail.clone(), sharing: fingerprint(&(run.id, node.id, node.rewritten)) }
@@ -193,6 +211,7 @@ fn describe_open_file<P: FeederPort>(
         // Another file was renamed over the node's, and the old size says nothing about it.
         DueBytes::UpTo(_) => Portion::Start { most_bytes: u64::MAX, at_rest },
     };
+    let arrival = due.arrival().filter(|arrival| is_whole || !arrival.is_presumed || !port.is_being_written(&file));
     let absent_companions = port.absent_journals(&node.path, &file, &stat);
     let (bytes, action) = match port.prepare(node, file, stat, portion, under_default_acl) {
         Ok(prepared) => prepared,
@@ -203,7 +222,7 @@ fn describe_open_file<P: FeederPort>(
     };
     let is_later =
         matches!(&action, Action::File(offer) if offer.attributes.meta != stat.meta || offer.size_now != stat.size);
-    let mut op = Op { absent_companions, ..due.op(action) };
+    let mut op = Op { absent_companions, arrival, ..due.op(action) };
     if !at_rest || is_later {
         // The journal does not know these bytes yet, nor, before the first scan, when they came.
         op.as_of = u64::MAX;

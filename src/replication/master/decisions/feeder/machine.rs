@@ -12,12 +12,13 @@ use super::merge::{Gathering, MergedEntry, gather_appends, next_merged};
 use super::port::{DueOperation, FeederPort, IndexView};
 use super::translate::Translator;
 use crate::replication::master::decisions::Moment;
-use crate::replication::master::decisions::delivery::{Debt, DeliveryState, FileFailure};
+use crate::replication::master::decisions::delivery::{Debt, DeliveryState};
 use crate::replication::master::decisions::hold::{Clearance, Hold, LOOK_EVERY};
 use crate::replication::master::decisions::index::{Change, EntryKey, JournalEntry, ReadIndex};
+use crate::replication::requests::FileFailure;
 use crate::session::Finished;
 use crate::wire::control::{Action, BRIEF_PER_PLACE, Halt, Lane, MOST_OUTSTANDING, Op};
-use crate::wire::{Kind, RelPath, Timestamp};
+use crate::wire::{CHUNK_BYTES, Kind, RelPath, Timestamp};
 
 const OPERATIONS_PER_BATCH: usize = 256;
 /// With this many of one file's appends or snapshots under way, the next waits and gathers more bytes.
@@ -55,6 +56,7 @@ enum Motive<R> {
     Journal(Debt),
     Repair(Repair<R>),
     Tidy(Option<R>),
+    Ahead,
 }
 
 /// An operation that was offered and has not finished.
@@ -63,6 +65,8 @@ struct Outstanding<R> {
     weight: usize,
     /// The node whose bytes the operation carries.
     carries: Option<u64>,
+    /// The path of a file that is large enough to use its partial file.
+    stages: Option<RelPath>,
 }
 
 /// The next operations to submit.
@@ -179,6 +183,18 @@ impl<R> Feeder<R> {
         Ok(batch)
     }
 
+    /// Whether bytes of an unfinished file may join the batch. They wait while an earlier version has the partial file.
+    pub fn may_send_ahead<B>(&self, batch: &FeedBatch<B>, path: &RelPath) -> bool {
+        self.has_room(batch)
+            && !self.changes_hold(batch)
+            && self.outstanding.iter().all(|outstanding| outstanding.stages.as_ref() != Some(path))
+    }
+
+    pub fn send_ahead<B>(&mut self, batch: &mut FeedBatch<B>, op: Op, bytes: B) {
+        let outgoing = DueOperation { bytes: Some(bytes), holds_lane: false, ..DueOperation::plain(op) };
+        self.offer(batch, outgoing, Motive::Ahead);
+    }
+
     /// Whether `handle_batch` has anything to do, which it seldom has.
     pub fn changes_hold<B>(&self, batch: &FeedBatch<B>) -> bool {
         batch.halt.is_some() || self.is_on_trial
@@ -213,7 +229,9 @@ impl<R> Feeder<R> {
         }
         let weight = outgoing.op.weight() * if outgoing.op.action.is_brief() { 1 } else { BRIEF_PER_PLACE };
         self.outstanding_weight += weight;
-        self.outstanding.push_back(Outstanding { motive, weight, carries });
+        let is_large = matches!(&outgoing.op.action, Action::File(offer) if offer.size_now > CHUNK_BYTES);
+        let stages = is_large.then(|| outgoing.op.path.clone());
+        self.outstanding.push_back(Outstanding { motive, weight, carries, stages });
         batch.operations.push(outgoing);
     }
 
@@ -301,7 +319,9 @@ impl<R> Feeder<R> {
             let node = if is_free { index.live_node(entry.node)? } else { None };
             match node {
                 Some(node) if node.stat.kind != Kind::File => {}
-                Some(node) if node.touched.iter().max() == Some(&position) => files.push(UpcomingFile { entry, node }),
+                Some(node) if node.touched.iter().max() == Some(&position) => {
+                    files.push(UpcomingFile { position, entry, node })
+                }
                 _ => break,
             }
         }
@@ -434,7 +454,8 @@ impl<R> Feeder<R> {
         let index = describer.view.index;
         let Some(node) = index.live_node(repair.node)? else { return self.park(index, repair) };
         let size = if node.rewritten <= position { size } else { node.stat.size };
-        let due = DueChange { node: &node, path: &repair.path, since: node.id, bytes: DueBytes::UpTo(size) };
+        let due =
+            DueChange { node: &node, path: &repair.path, since: node.id, position: None, bytes: DueBytes::UpTo(size) };
         let mut outgoing = match describer.describe(&due)? {
             Described::Ready(outgoing) => outgoing,
             Described::Unavailable(error) => {
@@ -458,7 +479,7 @@ impl<R> Feeder<R> {
     ) -> Vec<Timestamp> {
         let mut seen_times = Vec::new();
         for done in finished {
-            let Some(Outstanding { motive, weight, carries }) = self.outstanding.pop_front() else { break };
+            let Some(Outstanding { motive, weight, carries, .. }) = self.outstanding.pop_front() else { break };
             self.outstanding_weight -= weight;
             if let Some(node) = carries {
                 self.note_landed(node);
@@ -467,7 +488,9 @@ impl<R> Feeder<R> {
             if done.op.action != Action::Nothing {
                 seen_times.extend(debt.seen_at);
             }
-            delivery.note_outcome(done, debt, now);
+            if !matches!(motive, Motive::Ahead) {
+                delivery.note_outcome(done, debt, now);
+            }
             delivery.positions[self.lane] = delivery.positions[self.lane].max(done.op.position);
             self.conclude(motive, done);
         }
@@ -495,7 +518,7 @@ impl<R> Feeder<R> {
                 let failure = done.fault.clone().map(|cause| FileFailure { path: done.op.path.clone(), cause });
                 self.replies.push_back((reply, failure));
             }
-            Motive::Journal(_) | Motive::Tidy(None) => {}
+            Motive::Journal(_) | Motive::Tidy(None) | Motive::Ahead => {}
         }
     }
 }

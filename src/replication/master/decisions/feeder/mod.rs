@@ -10,5 +10,5 @@ mod merge;
 mod port;
 mod translate;
 
-pub use machine::{Errand, Feeder, Repair};
+pub use machine::{Errand, FeedBatch, Feeder, Repair};
 pub use port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};

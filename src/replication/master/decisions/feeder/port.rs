@@ -25,6 +25,8 @@ pub struct IndexView<'a> {
 pub enum Portion {
     /// The file from its start. A file that is `at_rest` still looks as the index has it.
     Start { most_bytes: u64, at_rest: bool },
+    /// All of one of `WHOLE_FILES`.
+    Finished,
     /// Appended bytes. `sharing` names the file between two rewrites, so that sessions can share frames.
     Tail { range: Range<u64>, sharing: u64 },
 }
@@ -93,6 +95,15 @@ pub trait FeederPort {
         portion: Portion,
         under_default_acl: bool,
     ) -> io::Result<(Self::Bytes, Action)>;
+
+    fn is_whole_file(&self, _path: &RelPath) -> bool {
+        false
+    }
+
+    /// Whether a file is known to be open for writing.
+    fn is_being_written(&self, _file: &Self::File) -> bool {
+        false
+    }
 
     /// Calls `work` for each item, perhaps side by side.
     fn side_by_side<T: Sync, R: Send>(&self, items: &[T], work: fn(&Self, &T) -> R) -> Vec<R> {

@@ -91,8 +91,14 @@ impl Translator {
             change => match index.node(entry.node)? {
                 None => Ok(Described::Ready(DueOperation::nothing(entry.node))),
                 // The index has all of a directory or a link, so these can be sent even after their end.
-                Some(node) if node.stat.kind != Kind::File => describe(describer, &node, entry, DueBytes::UpTo(0)),
-                Some(_) if matches!(change, Change::Moved { .. }) => Ok(without_bytes(entry, Action::Expect)),
+                Some(node) if node.stat.kind != Kind::File => {
+                    describer.describe(&due_change(&node, entry, key.position, DueBytes::UpTo(0)))
+                }
+                Some(node) if matches!(change, Change::Moved { .. }) => {
+                    let arrival = due_change(&node, entry, key.position, DueBytes::UpTo(0)).arrival();
+                    let expect = Op::new(entry.path.clone(), entry.node, Action::Expect);
+                    Ok(Described::Ready(DueOperation::plain(Op { arrival, ..expect })))
+                }
                 Some(node) => self.translate_write(describer, key, entry, &node),
             },
         }
@@ -132,11 +138,11 @@ impl Translator {
                 }
                 _ => DueBytes::UpTo(entry.change.size().unwrap_or(u64::MAX)),
             };
-            describe(describer, node, entry, bytes)?
+            describer.describe(&due_change(node, entry, key.position, bytes))?
         } else if matches!(shortcut, Some(Shortcut::Before(_))) {
             // The file was put off once already, so it goes as it is now.
             next_shortcut = Some(Shortcut::Through(node.touched[key.lane]));
-            describe(describer, node, entry, DueBytes::UpTo(u64::MAX))?
+            describer.describe(&due_change(node, entry, u64::MAX, DueBytes::UpTo(u64::MAX)))?
         } else {
             // The entry's bytes are overwritten, and the rewrite has its own place in the order.
             next_shortcut = Some(Shortcut::Before(node.rewritten));
@@ -150,13 +156,8 @@ impl Translator {
     }
 }
 
-fn describe<P: FeederPort>(
-    describer: &mut Describer<'_, P>,
-    node: &IndexNode,
-    entry: &JournalEntry,
-    bytes: DueBytes,
-) -> Result<Described<P::Bytes>> {
-    describer.describe(&DueChange { node, path: &entry.path, since: entry.since, bytes })
+fn due_change<'a>(node: &'a IndexNode, entry: &'a JournalEntry, position: u64, bytes: DueBytes) -> DueChange<'a> {
+    DueChange { node, path: &entry.path, since: entry.since, position: Some(position), bytes }
 }
 
 /// What the subordinate is to do with its file of a node that has ended.

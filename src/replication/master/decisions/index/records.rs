@@ -1,6 +1,6 @@
 //! The values that the index holds: nodes, journal entries and counters. This module touches nothing.
 
-use crate::wire::control::Lane;
+use crate::wire::control::{Arrival, Lane};
 use crate::wire::{Kind, RelPath, Stat, Timestamp, Xattrs};
 
 /// An append entry covers at most this much, so that a long one becomes visible in steps.
@@ -37,6 +37,10 @@ pub struct IndexNode {
     pub seen: u64,
     /// How many events had been read when `stat` was recorded.
     pub heard: u64,
+    /// The file's latest arrival at its present path.
+    pub arrival: Option<Arrival>,
+    /// The position of the entry with which it arrived.
+    pub arrived: u64,
     /// Set once the lineage has ended. The node stays until its `Delete` entry is trimmed.
     pub ending: Option<Ending>,
 }

@@ -64,13 +64,22 @@ impl WatchedDisk for ModelDisk {
     }
 
     fn look(&self, path: &RelPath) -> Result<Option<Sight>> {
-        let sight =
-            |stat: Stat| Sight { stat, identity: Some(stat.inode), link_target: Vec::new(), xattrs: Xattrs::new() };
+        let sight = |stat: Stat| Sight {
+            stat,
+            identity: Some(stat.inode),
+            link_target: Vec::new(),
+            xattrs: Xattrs::new(),
+            arrival: 0,
+        };
         Ok(self.call(|application| application.tree.stat(path))?.map(sight))
     }
 
     fn stat_after_write(&self, path: &RelPath) -> Result<Stat> {
         Ok(self.open(path)?.stat)
+    }
+
+    fn has_writer(&self, _: &RelPath) -> Option<bool> {
+        Some(false)
     }
 
     fn glance(&self, nodes: &[IndexNode]) -> Vec<Glance> {

@@ -26,6 +26,9 @@ pub fn apply_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) -> Resul
     let mut changed_dirs = BTreeSet::new();
     let mut unavailable = None;
     for _ in 0..EVENTS_PER_JOB {
+        for path in recorder.events.open_files.closing() {
+            recorder.look(&path, Occasion::PLAIN)?;
+        }
         let Some((number, event)) = recorder.events.take(recorder.disk) else { break };
         if matches!(event, TreeEvent::Incomplete) {
             scan_for_lost_events(recorder, scans);
@@ -42,6 +45,11 @@ pub fn apply_events(recorder: &mut Recorder<'_>, scans: &mut ScanQueue) -> Resul
         if matches!(looked, Looked::NewDir | Looked::Unreadable) && recorder.faults.may_pass_under(&path) {
             unavailable = Some(path);
             break;
+        }
+    }
+    if unavailable.is_none() && recorder.events.is_empty() {
+        for path in recorder.events.open_files.due(recorder.events.now.instant) {
+            recorder.look(&path, Occasion::PLAIN)?;
         }
     }
     // A new or a removed name changes its directory's mtime, and no event reports that.
@@ -81,6 +89,7 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
             if let Some(node) = recorder.index.node_at(&from)? {
                 recorder.rename(node, &to, RenameEvidence::Event)?;
             }
+            recorder.forget_open_file(&from);
             look_at_arrival(recorder, to)?
         }
         TreeEvent::Removed(path) => {
@@ -91,6 +100,7 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
                 recorder.look(&database, Occasion { wrote: Some(number), ..Occasion::PLAIN })?;
             }
             recorder.remove(&path, Farewell::Deleted)?;
+            recorder.forget_open_file(&path);
             return Ok(None);
         }
         TreeEvent::Incomplete => return Ok(None),

@@ -2,7 +2,7 @@
 
 use super::faults::FaultList;
 use crate::store::Error;
-use crate::wire::RelPath;
+use crate::wire::{RelPath, Stat};
 
 /// How far one subordinate is durable in each lane.
 #[derive(Clone, PartialEq)]
@@ -36,6 +36,8 @@ pub enum Chore {
     /// Every change from before this run is on disk.
     AnnounceFirstScanSaved,
     ShowFaults(FaultList),
+    /// One of `WHOLE_FILES` is open and looks like this, or is no longer open.
+    ShowOpenFile(RelPath, Option<Stat>),
     LogFault(Error),
     LogLostEvents,
     /// A FIFO, a socket or a device was skipped.

@@ -54,6 +54,8 @@ pub struct Sight {
     pub link_target: Vec<u8>,
     /// A directory's extended attributes.
     pub xattrs: Xattrs,
+    /// On a relay, the token of the file's latest arrival. Otherwise 0.
+    pub arrival: u64,
 }
 
 impl Sight {
@@ -121,6 +123,19 @@ pub trait WatchedDisk {
 
     /// A file's stat once the write that is under way, if any, has ended.
     fn stat_after_write(&self, path: &RelPath) -> Result<Stat>;
+
+    /// Whether anyone has the file open for writing. `None` if the kernel will not say.
+    fn has_writer(&self, path: &RelPath) -> Option<bool>;
+
+    /// On a relay: whether it was its master that deleted the file at `path`.
+    fn was_deleted_upstream(&self, _path: &RelPath) -> bool {
+        false
+    }
+
+    /// On a relay: whether its master has yet to send, or to delete, the file that is missing at `path`.
+    fn is_awaited(&self, _path: &RelPath) -> bool {
+        false
+    }
 
     /// Returns one glance for each node's path.
     fn glance(&self, nodes: &[IndexNode]) -> Vec<Glance>;

@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 
 use super::blind_spell::BlindSpell;
 use super::disk::{KernelEventKind, WatchedDisk};
+use super::open_files::OpenFiles;
 use super::watches::{PathEvent, Watches};
 use crate::replication::master::decisions::index::IndexNode;
 use crate::replication::master::decisions::{Moment, Rules};
 use crate::store::{Error, Result};
-use crate::wire::{RelPath, Stat};
+use crate::wire::{Kind, RelPath, Stat};
 
 /// Beyond this the kernel's queue fills instead, and a scan makes up for what it drops.
 const MOST_QUEUED: usize = 1 << 17;
@@ -116,6 +117,7 @@ struct HalfRename {
 
 pub struct EventQueue {
     pub watches: Watches,
+    pub open_files: OpenFiles,
     pub rules: Arc<Rules>,
     /// The latest time that was handed in, with a job or with a read of events.
     pub now: Moment,
@@ -143,6 +145,7 @@ impl EventQueue {
     pub fn new(rules: Arc<Rules>, position: u64, now: Moment) -> Self {
         Self {
             watches: Watches::default(),
+            open_files: OpenFiles::default(),
             rules,
             now,
             queue: VecDeque::new(),
@@ -231,11 +234,19 @@ impl EventQueue {
                 read.events.into_iter().filter_map(|event| self.watches.translate(event, disk)).collect();
             for event in events {
                 match event {
-                    PathEvent::Incomplete => self.push(TreeEvent::Incomplete),
+                    PathEvent::Incomplete => {
+                        self.open_files.handle_lost_events();
+                        self.push(TreeEvent::Incomplete);
+                    }
                     PathEvent::At { path, kind, what } if self.rules.excludes(&path, kind) => {
                         self.pass_over(disk, what)
                     }
-                    PathEvent::At { path, what, .. } => self.add(disk, path, what),
+                    PathEvent::At { path, kind, what } => {
+                        if kind != Kind::Dir && self.rules.awaits_close_of(&path) {
+                            self.open_files.handle_event(&path, what, self.heard(), self.now.instant);
+                        }
+                        self.add(disk, path, what);
+                    }
                 }
             }
         }

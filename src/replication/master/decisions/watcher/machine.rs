@@ -155,7 +155,8 @@ impl Watcher {
                 _ if self.held.is_some() => return None,
                 TurnStage::Events => {
                     self.stage = TurnStage::Scan;
-                    if self.events.has_due_event() && !self.scans.must_precede_events() {
+                    let is_look_due = self.open_files_due_at().is_some_and(|due| due <= now.instant);
+                    if (self.events.has_due_event() || is_look_due) && !self.scans.must_precede_events() {
                         return Some(WatcherJob::ApplyEvents);
                     }
                 }
@@ -216,6 +217,11 @@ impl Watcher {
             self.upkeep.note_unsaved_change(self.events.now.instant);
         }
         Ok(result)
+    }
+
+    /// Open files are looked at again only between events, which keeps the order.
+    fn open_files_due_at(&self) -> Option<Instant> {
+        self.events.open_files.due_at().filter(|_| self.events.is_empty())
     }
 
     fn hold_at(&mut self, path: RelPath) {
@@ -299,6 +305,9 @@ impl Watcher {
     /// Answers the requests that are complete, and schedules scans, flushes and trimming.
     pub fn handle_turn_end(&mut self, disk: &dyn WatchedDisk, positions: &[PeerPositions], now: Instant) {
         self.advance_requests(disk, positions);
+        if self.is_idle() {
+            self.events.open_files.handle_idle();
+        }
         if let Some(started_at) = self.full_scan_started_at.take() {
             let pause =
                 if disk.reports_every_change() { RescanPause::WITH_EVENTS } else { RescanPause::WITHOUT_EVENTS };
@@ -392,6 +401,7 @@ impl Watcher {
         }
         let is_busy = self.upkeep.is_trimming || !self.scans.is_empty();
         let due_at = if is_busy { now } else { self.events.due_at().unwrap_or(self.upkeep.due_at()) };
+        let due_at = self.open_files_due_at().map_or(due_at, |look_at| look_at.min(due_at));
         // Nothing wakes the watcher when a subordinate's position moves, and positions are flushed too.
         WatcherSleep { timeout: due_at.saturating_duration_since(now).min(FLUSH_EVERY), wakes_on_events: true }
     }

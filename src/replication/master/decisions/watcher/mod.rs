@@ -5,12 +5,14 @@
 //! whose turn it is. This folder sees the tree only through [`WatchedDisk`].
 
 mod apply;
+mod arrivals;
 mod blind_spell;
 mod chores;
 mod disk;
 mod events;
 mod faults;
 mod machine;
+mod open_files;
 mod recorder;
 mod scan;
 mod scan_queue;

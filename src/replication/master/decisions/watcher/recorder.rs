@@ -8,17 +8,18 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 
+use super::arrivals::{self, Entrance};
 use super::chores::Chore;
 use super::disk::{Sight, WatchedDisk};
-use super::events::{EventQueue, Seen, Timing};
+use super::events::{EventQueue, Seen, Timing, Whereabouts};
 use super::faults::Faults;
 use crate::replication::master::decisions::Rules;
 use crate::replication::master::decisions::index::{
     Change, Ending, Fate, IndexNode, IndexRun, MOST_TAIL_BYTES, WriteIndex, journal,
 };
 use crate::store::{Error, companions};
-use crate::wire::control::Lane;
-use crate::wire::{Kind, Meta, RelPath, Stat};
+use crate::wire::control::{Arrival, Lane};
+use crate::wire::{CHUNK_BYTES, Kind, Meta, RelPath, Stat};
 
 /// Growth beyond this, and beyond the old size, is sent as a whole file: that skips holes in one
 /// step, and writes each byte once.
@@ -36,12 +37,23 @@ pub struct Occasion {
     pub replaced: bool,
     /// The change may wait for a later event of the same file.
     pub may_defer: bool,
+    /// A scan found the change, and no event.
+    pub is_unheard: bool,
 }
 
 impl Occasion {
-    pub const PLAIN: Self = Self { wrote: None, replaced: false, may_defer: false };
+    pub const PLAIN: Self = Self { wrote: None, replaced: false, may_defer: false, is_unheard: false };
     pub const DEFERRABLE: Self = Self { may_defer: true, ..Self::PLAIN };
     pub const REPLACED: Self = Self { replaced: true, ..Self::PLAIN };
+    pub const FOUND: Self = Self { is_unheard: true, ..Self::DEFERRABLE };
+
+    fn entrance(self) -> Entrance {
+        match self {
+            Self { replaced: true, .. } => Entrance::Renamed,
+            Self { is_unheard: true, .. } => Entrance::Unheard,
+            _ => Entrance::Written,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -145,6 +157,38 @@ impl Recorder<'_> {
 
     /// Journals how the file at `path` differs from the index. A file that is absent is left to the caller.
     pub fn look(&mut self, path: &RelPath, occasion: Occasion) -> Result<Looked> {
+        let was_open = self.events.open_files.release(path);
+        let replaced = occasion.replaced || was_open.as_ref().is_some_and(|open| open.replaced);
+        // A deferral would forget that the file is open.
+        let may_defer = occasion.may_defer && was_open.is_none();
+        let looked = self.look_and_journal(path, Occasion { replaced, may_defer, ..occasion })?;
+        let open = self.events.open_files.held(path).map(|open| open.stat);
+        let progress = |stat: Stat| (stat.inode, stat.size / CHUNK_BYTES);
+        if open.map(progress) != was_open.map(|open| progress(open.stat)) {
+            self.chores.push_back(Chore::ShowOpenFile(path.clone(), open));
+        }
+        Ok(looked)
+    }
+
+    /// Call when a file has left `path`.
+    pub fn forget_open_file(&mut self, path: &RelPath) {
+        if self.events.open_files.release(path).is_some() {
+            self.chores.push_back(Chore::ShowOpenFile(path.clone(), None));
+        }
+    }
+
+    /// Whether the file that is to be journalled at `path` is one of `WHOLE_FILES`, and not finished.
+    fn is_open(&mut self, path: &RelPath, stat: &Stat) -> bool {
+        if stat.kind != Kind::File || !self.rules().awaits_close_of(path) {
+            return false;
+        }
+        let Whereabouts::At { path: place, .. } = self.events.whereabouts(path) else { return false };
+        let taken = self.events.taken();
+        self.events.open_files.is_before_its_close(path, taken)
+            || self.events.open_files.is_open(&place, stat, self.disk.has_writer(&place), self.events.now)
+    }
+
+    fn look_and_journal(&mut self, path: &RelPath, occasion: Occasion) -> Result<Looked> {
         let mut seen = self.see(path)?;
         if occasion.may_defer && self.defer(path, occasion, &mut seen) {
             return Ok(Looked::Skipped);
@@ -179,6 +223,7 @@ impl Recorder<'_> {
         match self.events.time_change(path, occasion.wrote.is_some(), stat.as_deref().copied()) {
             Timing::Later => true,
             Timing::Now => false,
+            Timing::AsItWas(_) if self.rules().is_whole_file(path) => false,
             Timing::AsItWas(then) => {
                 if let Some(now) = stat
                     && then.inode == now.inode
@@ -201,10 +246,16 @@ impl Recorder<'_> {
             self.remove(path, Farewell::Forgotten)?;
             return Ok(Looked::Skipped);
         }
-        if let Some(node) = self.index.node_at(path)? {
-            self.await_append(&node, &mut sight)?;
-            if self.continues_lineage(&node, &sight, occasion) {
-                self.update(node, &sight, occasion.wrote)?;
+        let known = self.index.node_at(path)?;
+        let is_unwritten = |node: &IndexNode| sight.stat.has_contents_of(&node.stat) && occasion.wrote.is_none();
+        if !known.as_ref().is_some_and(is_unwritten) && self.is_open(path, &sight.stat) {
+            self.events.open_files.hold(path, sight.stat, occasion.replaced, self.events.now);
+            return Ok(Looked::Skipped);
+        }
+        if let Some(node) = &known {
+            self.await_append(node, &mut sight)?;
+            if self.continues_lineage(node, &sight, occasion) {
+                self.update(node.clone(), &sight, occasion.wrote)?;
                 return Ok(Looked::Present);
             }
             self.remove(path, Farewell::Forgotten)?;
@@ -213,7 +264,8 @@ impl Recorder<'_> {
             self.rename(moved, path, RenameEvidence::Identity)?;
             self.look(path, Occasion::PLAIN)?;
         } else {
-            self.create(path, sight)?;
+            let arrival = arrivals::of_new(self.rules(), path, &sight, occasion.entrance(), known.as_ref());
+            self.create(path, sight, arrival)?;
         }
         Ok(if kind == Kind::Dir { Looked::NewDir } else { Looked::Present })
     }
@@ -257,7 +309,7 @@ impl Recorder<'_> {
         })
     }
 
-    fn create(&mut self, path: &RelPath, sight: Sight) -> Result<()> {
+    fn create(&mut self, path: &RelPath, sight: Sight, arrival: Option<Arrival>) -> Result<()> {
         let id = self.index.counters().last + 1;
         let mut node = IndexNode {
             id,
@@ -272,6 +324,8 @@ impl Recorder<'_> {
             replaced: id,
             seen: id,
             heard: self.events.heard(),
+            arrival,
+            arrived: id,
             ending: None,
         };
         let lane = self.rules().lane_for(path, node.stat.kind);
@@ -289,10 +343,15 @@ impl Recorder<'_> {
         if node.stat.matches(&sight.stat) && node.xattrs == sight.xattrs && !was_written {
             return Ok(());
         }
+        let arrival = arrivals::of_changed(self.rules(), &node, sight, was_written);
+        let has_arrived = std::mem::replace(&mut node.arrival, arrival) != arrival;
         if node.is_dir() {
             self.journal_dir_change(&mut node, sight)?;
         } else {
-            self.journal_file_change(&mut node, sight)?;
+            self.journal_file_change(&mut node, sight, has_arrived)?;
+        }
+        if has_arrived {
+            node.arrived = self.index.counters().last;
         }
         if !sight.is_of(&node) {
             node.replaced = self.index.counters().last;
@@ -320,11 +379,12 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    fn journal_file_change(&mut self, node: &mut IndexNode, sight: &Sight) -> Result<()> {
+    fn journal_file_change(&mut self, node: &mut IndexNode, sight: &Sight, has_arrived: bool) -> Result<()> {
         let new = &sight.stat;
         let lane = self.rules().lane_for(&node.path, new.kind);
         if new.kind == Kind::File
             && sight.is_of(node)
+            && !(has_arrived && self.rules().awaits_close_of(&node.path))
             && let Some(growth) = appended_bytes(&node.stat, new)
         {
             for step in 0..growth.div_ceil(MOST_TAIL_BYTES).max(1) {
@@ -369,7 +429,7 @@ impl Recorder<'_> {
 
     fn fate_of(&mut self, node: &IndexNode, farewell: Farewell) -> Result<Fate> {
         let is_deleted = farewell == Farewell::Deleted;
-        let propagate = is_deleted && self.rules().propagate_deletes;
+        let propagate = is_deleted && (self.rules().propagate_deletes || self.disk.was_deleted_upstream(&node.path));
         if node.stat.kind == Kind::File
             && let Some(database) = companions::database_of(&node.path)
             && let Seen::There { what: database, .. } = self.see(&database)?
@@ -394,6 +454,11 @@ impl Recorder<'_> {
     }
 
     pub fn rename(&mut self, mut node: IndexNode, to: &RelPath, evidence: RenameEvidence) -> Result<()> {
+        if !self.rules().is_whole_file(&node.path) && self.is_open(to, &node.stat) {
+            // The replica's bytes must not show under the new name yet. The file begins anew when it is closed.
+            self.index.unlink(&node)?;
+            return self.journal_end(node, Fate::Goes, Farewell::Forgotten);
+        }
         let lane = node.lane();
         if lane == Lane::Ordered && self.rules().lane_for(to, node.stat.kind) == Lane::Urgent {
             return self.supersede(node, to, evidence);
@@ -476,7 +541,8 @@ impl Recorder<'_> {
     fn settle_moved(&mut self, mut node: IndexNode) -> Result<()> {
         let lane = node.lane();
         let size = node.data_bytes();
-        self.journal(&mut node, lane, Change::Moved { size })?;
+        node.arrived = self.journal(&mut node, lane, Change::Moved { size })?;
+        node.arrival = arrivals::of_moved(self.rules(), &node);
         self.index.link(&node)?;
         self.index.save_node(&node)
     }

@@ -229,7 +229,8 @@ impl Scan {
 }
 
 fn journal_found(recorder: &mut Recorder<'_>, path: &RelPath) -> Result<()> {
-    match recorder.look(path, Occasion::DEFERRABLE)? {
+    match recorder.look(path, Occasion::FOUND)? {
+        Looked::Missing if recorder.disk.is_awaited(path) => Ok(()),
         // What became of the file while the master was down is unknown, so its replicas are left alone.
         Looked::Missing | Looked::Unreadable if recorder.is_cold => recorder.remove(path, Farewell::Forgotten),
         Looked::Missing => {

@@ -1,5 +1,5 @@
 //! Deletes a file for `pts prune`, without losing a write that races with the delete.
-//! This module takes file leases, renames and unlinks in the master's tree.
+//! This module takes file leases, renames and unlinks in `DATA_DIR`.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -10,10 +10,9 @@ use rustix::fs::{AtFlags, unlinkat};
 use serde::{Deserialize, Serialize};
 
 use crate::io::sys::{holds_read_lease, take_read_lease};
-use crate::replication::master::decisions::index::IndexNode;
 use crate::store::carry::{Place, rename};
 use crate::store::{Dir, FileSystem, Tree, companions, stat_of};
-use crate::wire::{OWN_NAME_PREFIX, RelPath, printable};
+use crate::wire::{Kind, OWN_NAME_PREFIX, RelPath, Stat, printable};
 
 const MOST_NAME_BYTES: usize = 255;
 
@@ -33,6 +32,19 @@ pub enum Spared {
     Failed(String),
 }
 
+/// PostgreSQL needs a timeline's history file for every later recovery, however old the file is.
+fn is_timeline_history(path: &RelPath) -> bool {
+    path.name()
+        .strip_suffix(b".history")
+        .is_some_and(|timeline| timeline.len() == 8 && timeline.iter().all(u8::is_ascii_hexdigit))
+}
+
+impl PruneTerms {
+    pub fn covers(&self, path: &RelPath, stat: &Stat) -> bool {
+        stat.kind == Kind::File && stat.meta.mtime.age() >= self.older_than && !is_timeline_history(path)
+    }
+}
+
 fn cannot_delete(cause: impl Display) -> Spared {
     Spared::Failed(format!("cannot delete it: {cause}"))
 }
@@ -43,9 +55,9 @@ pub struct UnusedFile {
     is_leased: bool,
 }
 
-/// Opens the node's file, under a file lease if one can be had.
-pub fn check_unused(tree: &Tree, node: &IndexNode, terms: PruneTerms) -> Result<UnusedFile, Spared> {
-    let file = match tree.open_file(&node.path) {
+/// Opens a file that should look like `stat`, under a file lease if one can be had.
+pub fn check_unused(tree: &Tree, path: &RelPath, stat: &Stat, terms: PruneTerms) -> Result<UnusedFile, Spared> {
+    let file = match tree.open_file(path) {
         Ok((file, _)) => file,
         Err(error) if error.is_absence() || error.is_leased() => return Err(Spared::InUse),
         Err(error) => return Err(Spared::Failed(error.to_string())),
@@ -68,7 +80,7 @@ pub fn check_unused(tree: &Tree, node: &IndexNode, terms: PruneTerms) -> Result<
             format!("cannot tell whether it is open for writing; {obstacle} add --trust-age if no file this old is");
         return Err(Spared::Failed(cause));
     }
-    let is_unchanged = stat_of(&file).is_ok_and(|now| now == node.stat);
+    let is_unchanged = stat_of(&file).is_ok_and(|now| now == *stat);
     if is_unchanged { Ok(UnusedFile { file, is_leased: obstacle.is_none() }) } else { Err(Spared::InUse) }
 }
 
@@ -83,35 +95,34 @@ fn aside_prefix() -> Vec<u8> {
 
 /// A file that was moved to a reserved name, where no new writer finds it, and from where it can be put back.
 pub struct SetAside<'a> {
-    node: &'a IndexNode,
+    path: &'a RelPath,
+    stat: &'a Stat,
     dir: Dir,
     name: Vec<u8>,
     unused: UnusedFile,
 }
 
 impl<'a> SetAside<'a> {
-    /// Moves the node's file aside if it is unused. After an error the file has never left its name.
-    pub fn new(tree: &Tree, node: &'a IndexNode, terms: PruneTerms) -> Result<Self, Spared> {
-        if companions::is_companion(tree, &node.path) {
+    /// Moves the file aside if it is unused. After an error the file has never left its name.
+    pub fn new(tree: &Tree, path: &'a RelPath, stat: &'a Stat, terms: PruneTerms) -> Result<Self, Spared> {
+        if companions::is_companion(tree, path) {
             return Err(Spared::Companion);
         }
-        let unused = check_unused(tree, node, terms)?;
-        let dir = tree.dir(&node.path.parent()).map_err(cannot_delete)?;
-        let mut name = [&aside_prefix(), node.path.name()].concat();
+        let unused = check_unused(tree, path, stat, terms)?;
+        let dir = tree.dir(&path.parent()).map_err(cannot_delete)?;
+        let mut name = [&aside_prefix(), path.name()].concat();
         name.truncate(MOST_NAME_BYTES);
-        let own = Place { dir: &dir, name: node.path.name() };
+        let own = Place { dir: &dir, name: path.name() };
         if !rename(own, Place { dir: &dir, name: &name }, false).map_err(cannot_delete)? {
             return Err(cannot_delete("an earlier prune of that name is unfinished"));
         }
-        Ok(Self { node, dir, name, unused })
+        Ok(Self { path, stat, dir, name, unused })
     }
 
     /// Deletes the file. If a writer got in, or a new file had taken the name, the file is put back instead.
     pub fn delete_or_restore(self) -> Result<(), Spared> {
-        let Self { node, dir, name, unused } = self;
-        let is_same = dir.stat_name(&name).is_ok_and(|moved| {
-            moved.inode == node.stat.inode && moved.size == node.stat.size && moved.meta.mtime == node.stat.meta.mtime
-        });
+        let Self { path, stat, dir, name, unused } = self;
+        let is_same = dir.stat_name(&name).is_ok_and(|moved| moved.has_contents_of(stat));
         let spared = if is_same && (!unused.is_leased || holds_read_lease(&unused.file)) {
             // A file without a lease is closed here, because NFS would keep an open one under a name of its own.
             let _lease = unused.is_leased.then_some(unused.file);
@@ -122,7 +133,7 @@ impl<'a> SetAside<'a> {
         } else {
             Spared::InUse
         };
-        match rename(Place { dir: &dir, name: &name }, Place { dir: &dir, name: node.path.name() }, false) {
+        match rename(Place { dir: &dir, name: &name }, Place { dir: &dir, name: path.name() }, false) {
             Ok(true) => Err(spared),
             _ => Err(Spared::Failed(format!("it could not be put back, and is now {}", printable(&name)))),
         }
