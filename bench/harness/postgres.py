@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from . import data, hosts
 from .hosts import HERE, Host, quote, until
+
+SEGMENTS = 8
 
 
 def owner() -> Host:
@@ -30,3 +33,20 @@ def running(folder: Path) -> Iterator[str]:
     with owner().serving(f"postgres -D {quote(folder)} -k {quote(folder)} -h ''", log=folder / "server.log"):
         until(lambda: owner().succeeds(f"psql -c 'select 1' {options}"))
         yield options
+
+
+def wal_segments() -> Path:
+    """Full segments, as pgbench writes them."""
+
+    def make(top: Path) -> None:
+        with hosts.scratch_folder(Path("/var/tmp")) as scratch:
+            cluster = scratch / "cluster"
+            create(cluster, scale=1)
+            HERE.run(f"echo 'wal_keep_size = 1GB' >>{quote(cluster)}/postgresql.conf")
+            with running(cluster) as options:
+                owner().run(f"pgbench -i -s 8 {options}; psql -c checkpoint {options}")
+                owner().run(f"PGOPTIONS='-c synchronous_commit=off' pgbench -c 4 -t 50000 {options}")
+            full = sorted((cluster / "pg_wal").glob("0*"), key=lambda path: path.stat().st_mtime)[-SEGMENTS - 1 : -1]
+            HERE.run(f"mkdir {quote(top)}; cp {' '.join(map(quote, full))} {quote(top)}")
+
+    return data.cached("wal-segments", make)

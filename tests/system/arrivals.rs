@@ -175,6 +175,46 @@ fn a_file_that_a_failed_hook_took_away_is_sent_again() {
 }
 
 #[test]
+fn a_file_that_grew_under_the_hook_is_not_consumed() {
+    let pair = pair_with_hook("", &format!(r#"cp "$3" loaded/; {AWAIT_GO}; rm "$3""#));
+    let Pair { master, replica } = &pair;
+    master.put("log", "first\n");
+    eventually("the hook has read it", || replica.scratch().join("began").exists());
+    master.append("log", "second\n");
+    master.wait();
+    fs::write(replica.scratch().join("go"), "").unwrap();
+    await_idle_hook(replica);
+    master.wait();
+    assert_eq!(replica.read("log").unwrap(), b"first\nsecond\n");
+}
+
+#[test]
+fn no_link_is_put_on_the_way_to_the_hooks_file() {
+    let pair = pair_with_hook("EXCLUDE=*.tmp", AWAIT_GO);
+    let Pair { master, replica } = &pair;
+    master.put("load", "rows");
+    eventually("the hook has begun", || replica.scratch().join("began").exists());
+    std::os::unix::fs::symlink("../set.key", master.path("link.tmp")).unwrap();
+    master.rename("link.tmp", "load");
+    master.await_problem("ON_ARRIVAL is running");
+    assert_eq!(replica.read("load").unwrap(), b"rows");
+    fs::write(replica.scratch().join("go"), "").unwrap();
+    pair.converge();
+}
+
+#[test]
+fn a_file_from_before_the_first_hook_is_still_looked_after() {
+    let mut pair = Pair::running("auto", "");
+    pair.master.put("load", "rows");
+    pair.master.wait();
+    pair.replica.stop();
+    pair.replica.set("ON_ARRIVAL=rm");
+    pair.replica.remove("load");
+    pair.replica.start();
+    pair.converge_by_waiting();
+}
+
+#[test]
 fn events_are_followed_from_a_position() {
     let mut pair = Pair::running("auto", "");
     pair.master.put("first", "1");

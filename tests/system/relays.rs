@@ -1,7 +1,5 @@
 //! Tests a master, a relay and a node behind the relay, as real daemons.
 
-use std::fs;
-
 use crate::rig::proxy::Proxy;
 use crate::rig::{MIB, Node, data, eventually, on_both_backends, trees};
 
@@ -123,17 +121,19 @@ fn what_a_person_does_on_a_relay_goes_no_further() {
     let Chain { master, relay, leaf, .. } = &chain;
     master.put("edited", "the master's");
     master.put("removed", "the master's");
+    master.put("renamed", "the master's");
     chain.converge();
     relay.write("edited", "a person's");
     relay.write("local", "a person's");
     relay.remove("removed");
+    relay.rename("renamed", "elsewhere");
     master.put("marker", "");
     leaf.await_file("marker", "");
     master.wait();
     trees::assert_same_files(&master.data, &leaf.data);
     assert_eq!(relay.kept(), [b"a person's"]);
     assert_eq!(leaf.kept().len(), 0);
-    assert_eq!(leaf.events(), ["edited", "removed", "marker"]);
+    assert_eq!(leaf.events(), ["edited", "removed", "renamed", "marker"]);
 }
 
 #[test]
@@ -212,7 +212,9 @@ fn a_relays_hook_takes_a_file_only_once_it_is_passed_on() {
     to_leaf.set_cut(false);
     eventually("the hook has run", || !relay.path("load").exists());
     master.wait();
-    assert_eq!(fs::read(leaf.path("load")).unwrap(), b"rows");
+    assert_eq!(leaf.read("load").unwrap(), b"rows");
+    leaf.remove("load");
+    master.try_wait().expect(3, &["load", "consumed"]);
 }
 
 #[test]

@@ -115,6 +115,15 @@ fn save(home: &Home, assignments: &[(&'static Param, String)]) -> Result<()> {
     if is_assigned("WHOLE_FILES") && !config.is_master() && (followed.is_some() || config.on_arrival.is_some()) {
         warn("ptsconfigure", "WHOLE_FILES has no effect on a subordinate; set it on the master");
     }
+    if !config.relay_to.is_empty()
+        && config.exclude != Default::default()
+        && (is_assigned("EXCLUDE") || is_assigned("RELAY_TO"))
+    {
+        warn(
+            "ptsconfigure",
+            "EXCLUDE has no effect on a relay, which passes on all that it gets; set it on the master",
+        );
+    }
     if is_assigned("ON_ARRIVAL") && config.is_master() {
         warn("ptsconfigure", "ON_ARRIVAL has no effect on a master; set it on a subordinate");
     }

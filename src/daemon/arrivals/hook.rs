@@ -84,8 +84,10 @@ impl HookTry {
         self.ledger.lend(&self.event.path);
         // Without the lock the loan goes on, because an earlier hook may have the file.
         let lock = HookLock::take(&self.home)?;
+        let ArrivalEvent { path, size, mtime, .. } = &self.event;
+        let before = tree.stat(path).ok().flatten().map_or((*size, *mtime), |found| (found.size, found.meta.mtime));
         let outcome = self.run_command(&tree, &lock).and_then(|has_succeeded| {
-            self.ledger.finish_hook(&self.event, has_succeeded && tree.stat(&self.event.path)?.is_none())
+            self.ledger.finish_hook(&self.event, (has_succeeded && tree.stat(path)?.is_none()).then_some(before))
         });
         self.ledger.end_loan();
         outcome
@@ -105,8 +107,10 @@ impl HookRunner {
     /// A hook may take the file away, so on a relay it waits until the nodes behind have it.
     async fn await_nodes_behind(&self, event: &ArrivalEvent, ledger: &Ledger) -> Result<()> {
         let Some(relay) = await_relay(&self.daemon).await? else { return Ok(()) };
-        let is_here = |tree: Tree| tree.stat(&event.path).is_ok_and(|found| found.is_some());
-        if !Tree::open(&self.daemon.data_dir()).is_ok_and(is_here) || ledger.last_known(&event.path)?.is_none() {
+        let found = Tree::open(&self.daemon.data_dir()).ok().and_then(|tree| tree.stat(&event.path).ok()?);
+        let Some((found, record)) = found.zip(ledger.last_known(&event.path)?) else { return Ok(()) };
+        // Nobody could mend such a file, so the relay will never pass it on.
+        if !record.describes(&found) && ledger.get(&event.path)?.is_none() {
             return Ok(());
         }
         self.show(|activity| activity.problem = Some("it waits until the nodes behind this relay have it".into()));
@@ -180,6 +184,11 @@ pub async fn keep_running_hook(daemon: Rc<Daemon>, replica: Rc<Subordinate>) {
         daemon.pauses.until(replica.pause_name(), false).await;
         let Some(command) = daemon.config().on_arrival.clone().filter(|_| runner.may_run()) else {
             runner.note_outcome(&Ok(()));
+            if daemon.config().on_arrival.is_none()
+                && let Ok(Some(ledger)) = replica.existing_ledger().await
+            {
+                ledger.end_loan();
+            }
             let _ = reloads.changed().await;
             continue;
         };

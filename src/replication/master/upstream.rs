@@ -1,7 +1,7 @@
 //! What a relay knows of its replica from its own master. Reads the ledger, and waits for a batch that is being published.
 //!
 //! A relay passes on only what it has published. So its watcher sees a file only while the ledger describes it, and
-//! passes a delete on only if the master made it.
+//! passes a delete or a rename on only if the master made it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -66,6 +66,17 @@ impl Upstream {
         }
         let _at_rest = self.ledger.publishing.write();
         look()
+    }
+
+    /// Whether the ledger still has this inode at `path`, which it would not if the master had renamed it.
+    pub fn still_has(&self, path: &RelPath, inode: u64) -> bool {
+        let has_inode = |record: Record| record.stat.is_some_and(|stat| stat.inode == inode);
+        let look =
+            || !self.ledger.is_leaving(path) && self.last_known(path).is_ok_and(|record| record.is_some_and(has_inode));
+        look() && {
+            let _at_rest = self.ledger.publishing.write();
+            look()
+        }
     }
 
     pub fn is_awaited(&self, path: &RelPath) -> bool {

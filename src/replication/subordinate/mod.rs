@@ -173,7 +173,10 @@ impl Subordinate {
         let open_ledger = move || {
             let ledger = Ledger::open(&path)?;
             // A hook may have outlived the last daemon, and have moved its file.
-            if let Some(event) = ledger.events_after(ledger.hook_position(), 1)?.first().filter(|_| has_hook) {
+            if has_hook
+                && let position @ 1.. = ledger.hook_position()
+                && let Some(event) = ledger.events_after(position, 1)?.first()
+            {
                 ledger.lend(&event.path);
             }
             anyhow::Ok(ledger)

@@ -1,6 +1,7 @@
 //! `pts prune` on a subordinate: removes the files that came from its master, and that the master no longer has.
 //! Reads the ledger, and unlinks in the replica.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -23,18 +24,24 @@ pub struct Pruner {
     pub has_hook: bool,
 }
 
+/// The files that the hook has yet to run on. More may arrive during a prune.
+#[derive(Default)]
+struct AwaitingHook {
+    paths: HashSet<RelPath>,
+    read_through: u64,
+}
+
 impl Pruner {
-    /// The files that the hook has yet to run on.
-    fn awaiting_hook(&self) -> Result<HashSet<RelPath>> {
-        let mut paths = HashSet::new();
-        let mut position = self.ledger.hook_position();
-        while let events = self.ledger.events_after(position, EVENTS_PER_READ)?
-            && let Some(last) = events.last().filter(|_| self.has_hook)
+    fn awaits_hook(&self, path: &RelPath, awaiting: &mut AwaitingHook) -> Result<bool> {
+        while self.has_hook
+            && let position = awaiting.read_through.max(self.ledger.hook_position())
+            && let events = self.ledger.events_after(position, EVENTS_PER_READ)?
+            && let Some(last) = events.last()
         {
-            position = last.position;
-            paths.extend(events.into_iter().map(|event| event.path));
+            awaiting.read_through = last.position;
+            awaiting.paths.extend(events.into_iter().map(|event| event.path));
         }
-        Ok(paths)
+        Ok(awaiting.paths.contains(path))
     }
 
     fn check_ready(&self) -> Result<()> {
@@ -55,8 +62,11 @@ impl Pruner {
         tally: &mut PruneTally<'_>,
     ) -> Result<()> {
         self.check_ready()?;
-        let awaiting_hook = self.awaiting_hook()?;
-        let may_go = |path: &RelPath| !awaiting_hook.contains(path) && matches!(self.ledger.get(path), Ok(None));
+        let awaiting = RefCell::default();
+        let may_go = |path: &RelPath| {
+            matches!(self.ledger.get(path), Ok(None))
+                && matches!(self.awaits_hook(path, &mut awaiting.borrow_mut()), Ok(false))
+        };
         relay.prune(tops, quorum, tally, &may_go)
     }
 
@@ -67,7 +77,7 @@ impl Pruner {
         };
         for top in tops.iter().filter_map(inside) {
             self.check_ready()?;
-            let awaiting_hook = self.awaiting_hook()?;
+            let mut awaiting = AwaitingHook::default();
             let mut after = None;
             while let records = self.ledger.former_records(&top, after.as_ref())?
                 && let Some((last, _)) = records.last()
@@ -76,7 +86,7 @@ impl Pruner {
                 after = Some(last.clone());
                 let mut pruned = Vec::new();
                 for (path, record) in records {
-                    if self.prune_one(&path, &record, awaiting_hook.contains(&path), tally, client)? {
+                    if self.prune_one(&path, &record, self.awaits_hook(&path, &mut awaiting)?, tally, client)? {
                         pruned.push(path);
                     }
                 }

@@ -149,10 +149,18 @@ impl Ledger {
         self.lent.lock().as_ref() == Some(path)
     }
 
-    /// Moves the hook past an event. `is_consumed` says that it has succeeded, and that the file is gone.
-    pub fn finish_hook(&self, event: &ArrivalEvent, is_consumed: bool) -> Result<()> {
+    pub fn has_lent_within(&self, top: &RelPath) -> bool {
+        self.lent.lock().as_ref().is_some_and(|lent| lent.is_within(top))
+    }
+
+    /// Moves the hook past an event. `consumed` is the size and the mtime of a file that it has succeeded for, and that is gone.
+    pub fn finish_hook(&self, event: &ArrivalEvent, consumed: Option<(u64, Timestamp)>) -> Result<()> {
         let path = &event.path;
-        let is_of_event = |record: &Record| is_consumed && record.arrival == event.token;
+        // The hook may not have seen what was appended while it ran.
+        let is_of_event = |record: &Record| {
+            record.arrival == event.token
+                && record.stat.is_some_and(|stat| consumed == Some((stat.size, stat.meta.mtime)))
+        };
         self.write(|tables, numbers| {
             if let Some(record) = read_record(&tables.records, path)?.filter(is_of_event) {
                 tables.set(path, Some(&Record { trust: Trust::Consumed, ..record }))?;

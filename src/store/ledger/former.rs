@@ -15,6 +15,12 @@ use crate::wire::RelPath;
 pub(super) const AWAITS_OFFERS: &str = "awaits_offers";
 
 impl Ledger {
+    /// Whether a change that is not yet committed takes the record away from `path`.
+    pub fn is_leaving(&self, path: &RelPath) -> bool {
+        matches!(self.pending.lock().get(path), Some(None))
+            || self.pending_move.lock().as_ref().is_some_and(|(from, _)| path.is_within(from))
+    }
+
     /// The record of what a master last had written at `path`, whether or not it still has the file.
     pub fn last_known(&self, path: &RelPath) -> Result<Option<Record>> {
         let is_written = |record: &Record| record.stat.is_some();

@@ -13,8 +13,9 @@ use crate::replication::master::doubts::{OldBytes, repair};
 use crate::replication::master::peer::{PeerHandle, PeerSession};
 use crate::replication::master::shared::{Master, RelayedWait};
 use crate::replication::requests::{
-    AwaitNode, FileFailure, Forward, ListBehind, PAGE_ENTRIES, Patience, PauseNode, RepairNode,
+    AwaitNode, Digested, FileFailure, Forward, ListBehind, PAGE_ENTRIES, Patience, PauseNode, ReadDigests, RepairNode,
 };
+use crate::store::Trust;
 use crate::wire::RelPath;
 use crate::wire::request::{Answer, AsJson, Call, route};
 
@@ -32,6 +33,8 @@ impl Master {
         route!(call, {
             ListBehind => {
                 let mut tree = self.status()?;
+                // A relay that has stopped lists no nodes, and its master would stop counting them.
+                ensure!(self.watcher.end_cause().is_none() && !self.has_stopped(), "its relay has stopped");
                 ensure!(tree.subordinates.len() <= MOST_NODES_BEHIND, "a relay may have {MOST_NODES_BEHIND} nodes behind it");
                 tree.errors.truncate(MOST_LISTED_ERRORS);
                 tree.subordinates.iter_mut().for_each(|node| node.latency.clear());
@@ -75,11 +78,46 @@ impl Master {
         repair(&*self.session_with(address)?, &nodes, OldBytes::AreKept)
     }
 
+    /// The files that this relay's hook has consumed, and that the node lacks. Nobody can send them to it any more.
+    fn consumed_and_missing(&self, address: &str, tops: &[RelPath]) -> Result<Vec<FileFailure>> {
+        let mut failures = Vec::new();
+        let Some(upstream) = self.upstream.as_ref().filter(|upstream| upstream.ledger.hook_position() != 0) else {
+            return Ok(failures);
+        };
+        for top in tops {
+            let mut after = None;
+            while let records = upstream.ledger.records(top, after.as_ref())?
+                && let Some((last, _)) = records.last()
+                && failures.len() < MOST_LISTED_ERRORS
+            {
+                after = Some(last.clone());
+                let consumed = records.into_iter().filter(|(_, record)| record.trust == Trust::Consumed);
+                for ranges in consumed.map(|(path, _)| (path, 0..0)).collect::<Vec<_>>().chunks(PAGE_ENTRIES) {
+                    let found = self
+                        .session_with(address)?
+                        .source
+                        .ask(&ReadDigests { ranges: ranges.into(), sync: false })
+                        .wait()?;
+                    let missing = ranges
+                        .iter()
+                        .zip(found)
+                        .filter(|(_, found)| !matches!(found, Digested::Found(_) | Digested::Consumed(_)));
+                    let cause = "it is missing, and its relay's ON_ARRIVAL has consumed the relay's copy";
+                    failures
+                        .extend(missing.map(|((path, _), _)| FileFailure { path: path.clone(), cause: cause.into() }));
+                }
+            }
+        }
+        Ok(failures)
+    }
+
     fn await_node(&self, request: AwaitNode, cancelled: &dyn Fn() -> bool) -> Result<Vec<FileFailure>> {
         let AwaitNode { address, tops, patience, .. } = request;
         let peer = self.peer_at(&address)?;
         if patience == Patience::UntilConfirmed {
-            return self.confirm_for_master(&peer, tops, cancelled);
+            let mut failures = self.confirm_for_master(&peer, tops.clone(), cancelled)?;
+            failures.extend(self.consumed_and_missing(&address, &tops)?);
+            return Ok(failures);
         }
         let goal = self.scan_for_goal(&tops, patience.into(), cancelled)?;
         let session = self.reach(&peer, goal.positions, patience.into(), cancelled)?;

@@ -222,10 +222,11 @@ impl Master {
     ) -> Result<Vec<FileFailure>> {
         while let Some(session) = self.reach(peer, awaited.goal.positions, OnTrouble::Wait, cancelled)? {
             let is_witness = awaited.witnesses.iter().any(|witness| Arc::ptr_eq(witness, &session));
-            if is_witness && peer.state.lock().delivery.has_missed_nothing() {
-                return Ok(Vec::new());
-            }
-            let confirmed = confirm(Settler { master: self, peer, session: &session }, awaited, cancelled);
+            let confirmed = if is_witness && peer.state.lock().delivery.has_missed_nothing() {
+                Ok(Vec::new())
+            } else {
+                confirm(Settler { master: self, peer, session: &session }, awaited, cancelled)
+            };
             match confirmed.and_then(|failures| list_behind(peer, &session).map(|()| failures)) {
                 // The next session starts over, perhaps from a replica that was wiped.
                 Err(_) if ends_soon(&session) => {}

@@ -132,6 +132,10 @@ impl WatchedDisk for WatchedTree {
         self.upstream.as_ref().is_some_and(|upstream| upstream.was_deleted(path))
     }
 
+    fn was_renamed_here(&self, node: &IndexNode) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| upstream.still_has(&node.path, node.stat.inode))
+    }
+
     fn is_awaited(&self, path: &RelPath) -> bool {
         self.upstream.as_ref().is_some_and(|upstream| upstream.is_awaited(path))
     }

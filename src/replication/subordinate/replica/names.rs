@@ -30,7 +30,21 @@ impl LedgerBatch<'_, '_> {
         Ok(())
     }
 
+    /// A link on the way to the hook's file could lead the hook out of the replica. So a link, or a directory that may
+    /// hold one, waits for the hook.
+    fn spare_hook(&self, path: &RelPath) -> Result<()> {
+        if self.ledger.has_lent_within(path) {
+            return Err(Error::new(
+                "replace",
+                path,
+                io::Error::new(io::ErrorKind::ResourceBusy, "ON_ARRIVAL is running on a file there"),
+            ));
+        }
+        Ok(())
+    }
+
     fn symlink(&mut self, op: &Op, meta: &Meta, target: &[u8]) -> Result<()> {
+        self.spare_hook(&op.path)?;
         let found = self.look_at(&op.path)?;
         let obstacle = self.obstacle_for(op, found)?;
         match found {
@@ -285,6 +299,9 @@ impl LedgerBatch<'_, '_> {
     }
 
     fn move_over(&mut self, from: &RelPath, kind: Kind, to: &RelPath, replaces: u64) -> Result<()> {
+        if kind != Kind::File {
+            self.spare_hook(to)?;
+        }
         let found = self.look_at(to)?;
         let obstacle = if kind == Kind::Dir { Obstacle::Keep } else { self.obstacle(to, replaces, found)? };
         let overwrite = self.publisher.make_way(to, found, obstacle)?;

@@ -86,8 +86,10 @@ fn apply(recorder: &mut Recorder<'_>, number: u64, event: TreeEvent) -> Result<O
         }
         TreeEvent::Arrived(path) => look_at_arrival(recorder, path)?,
         TreeEvent::Moved { from, to } => {
-            if let Some(node) = recorder.index.node_at(&from)? {
-                recorder.rename(node, &to, RenameEvidence::Event)?;
+            match recorder.index.node_at(&from)? {
+                Some(node) if recorder.disk.was_renamed_here(&node) => recorder.remove(&from, Farewell::Forgotten)?,
+                Some(node) => recorder.rename(node, &to, RenameEvidence::Event)?,
+                None => {}
             }
             recorder.forget_open_file(&from);
             look_at_arrival(recorder, to)?

@@ -132,6 +132,11 @@ pub trait WatchedDisk {
         false
     }
 
+    /// On a relay: whether it was someone other than its master that has renamed the node's file.
+    fn was_renamed_here(&self, _node: &IndexNode) -> bool {
+        false
+    }
+
     /// On a relay: whether its master has yet to send, or to delete, the file that is missing at `path`.
     fn is_awaited(&self, _path: &RelPath) -> bool {
         false

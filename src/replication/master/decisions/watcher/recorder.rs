@@ -340,7 +340,8 @@ impl Recorder<'_> {
         // One long write sets the file's times when it starts, and is reported when it ends.
         let is_after_last_look = |number| !self.run.has_seen(&node) || number >= node.heard;
         let was_written = sight.stat.kind == Kind::File && wrote.is_some_and(is_after_last_look);
-        if node.stat.matches(&sight.stat) && node.xattrs == sight.xattrs && !was_written {
+        let is_relayed_arrival = sight.arrival != 0 && node.arrival.is_none_or(|known| known.token != sight.arrival);
+        if node.stat.matches(&sight.stat) && node.xattrs == sight.xattrs && !was_written && !is_relayed_arrival {
             return Ok(());
         }
         let arrival = arrivals::of_changed(self.rules(), &node, sight, was_written);
