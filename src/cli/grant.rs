@@ -15,6 +15,7 @@ async fn tell_daemon(home: &Home) -> Result<()> {
 
 /// A directory that has a key keeps it, so that running this twice cuts nobody off.
 pub(super) async fn grant(home: &Home, dir: CollectedDir) -> Result<()> {
+    ensure!(!home.config()?.sends(), "this node is a master or a relay; run this on the collector");
     let mut granted = DirKey::generate(dir)?;
     home.edit_granted_keys(|keys| {
         for other in keys.iter().map(|key| key.dir.clone()).chain(home.collected_dirs()) {

@@ -23,6 +23,9 @@ fn problems(status: &DaemonStatus, max_lag: Duration) -> Vec<String> {
     let mut problems = Vec::new();
     problems.extend(status.paused.then(|| PAUSED.into()));
     match status.master.as_ref().map(|master| (&master.name, master.seconds_behind)) {
+        Some((name, None)) if status.master.as_ref().is_some_and(|master| master.paused) => {
+            problems.push(format!("the master {name} has paused this node"))
+        }
         Some((name, None)) => problems.push(format!("the master {name} is not connected")),
         Some((name, Some(seconds))) if is_late(seconds) => {
             problems.push(format!("{seconds:.1} s behind the master {name}"))

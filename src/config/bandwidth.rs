@@ -5,7 +5,7 @@ use super::values::choice;
 
 /// At a lower rate, one TLS record would take longer than a stream may stay silent.
 const SLOWEST_BYTES_PER_SECOND: f64 = 10_000.0;
-const RATE_CURE: &str = "use a number and a unit, such as 50MB/s or 400mbit";
+const RATE_CURE: &str = "use a number and a unit that tells bits from bytes, such as 50MB/s or 400mbit";
 const TIMETABLE_CURE: &str = "write a timetable like `08:00,10M 18:00,off` or `Mon-08:00,50MB/s Sat-00:00,off`";
 const MINUTES_PER_DAY: u32 = 24 * 60;
 /// In the order in which the C library numbers them.

@@ -92,6 +92,14 @@ impl Home {
         Ok(())
     }
 
+    /// Another home of the host that has the same `DATA_DIR`. Two daemons would remove each other's partial files.
+    pub fn sharing_data_dir(&self, config: &Config) -> Option<Self> {
+        let own = self.data_dir(config).canonicalize().ok()?;
+        let shares =
+            |(other, theirs): &(Self, Config)| other.data_dir(theirs).canonicalize().is_ok_and(|dir| dir == own);
+        self.relatives().into_iter().find(shares).map(|(other, _)| other)
+    }
+
     /// Gives a new instance a port and a name of its own. The caller holds the first home's lock.
     pub(super) fn assign_port(&self, name: &str) -> Result<()> {
         let relatives = self.relatives();

@@ -75,6 +75,7 @@ impl KeyFile {
         let mut keys = Self::default();
         for (number, line) in (1..).zip(lines(&text)) {
             let line = line.split('#').next().unwrap_or_default().trim();
+            let line = line.trim_matches(['"', '\'']);
             ensure!(line.is_empty() || keys.add_line(line).is_some(), "{shown} line {number} is not a key; {CURE}");
         }
         Ok(keys)

@@ -93,7 +93,7 @@ parameters! {
         priority: ("PRIORITY", "none", "PATTERN,...", Patterns::parse),
         exclude: ("EXCLUDE", "none", "PATTERN,...", Patterns::parse),
         append_only: ("APPEND_ONLY", "none", "PATTERN,...", Patterns::parse),
-        whole_files: ("WHOLE_FILES", "none", "PATTERN,...", Patterns::parse),
+        whole_files: ("WHOLE_FILES", "none", "PATTERN,...", Patterns::parse_without_bare_spaces),
         on_arrival: ("ON_ARRIVAL", "none", "a program and its arguments", none_or(values::command)),
         propagate_deletes: ("PROPAGATE_DELETES", "off", "on, off", switch),
         scrub_every: ("SCRUB_EVERY", "7d", "a time, none", none_or(values::parse_duration)),

@@ -191,6 +191,16 @@ impl Patterns {
         Ok(Self { text: text.into(), matcher: builder.build().map_err(|error| error.to_string())? })
     }
 
+    /// For patterns where a space in place of a comma would go unnoticed until a half file was loaded.
+    pub(super) fn parse_without_bare_spaces(text: &str) -> Result<Self, String> {
+        match list(text).find(|pattern| pattern.replace("\\ ", "").contains(char::is_whitespace)) {
+            Some(pattern) => Err(format!(
+                "{pattern:?} may be one pattern or several; put commas between patterns, and a backslash before a space in one"
+            )),
+            None => Self::parse(text),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.matcher.is_empty()
     }

@@ -207,12 +207,21 @@ impl Dialer {
         patience: Duration,
     ) -> io::Result<(Self, Link, R::Reply)> {
         let held = keys.borrow().held_for(dir.as_ref());
+        let other_dir = keys.borrow().some_held_dir().filter(|_| held.is_empty());
         let with_set_key = Self { address: address.clone(), keys, route: Route::Direct };
         for dialer in held.into_iter().map(|keys| Self::new(address.clone(), keys)).chain([with_set_key]) {
             match dialer.call(address.port, hello, patience).await {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && dir.is_some() => {}
+                Err(error)
+                    if error.kind() == io::ErrorKind::PermissionDenied && (dir.is_some() || other_dir.is_some()) => {}
                 outcome => return outcome.map(|(link, reply)| (dialer, link, reply)),
             }
+        }
+        if let Some(other) = other_dir {
+            let cause = format!(
+                "it does not take this node's set key, and this node's granted key is for the directory {other}; if it is \
+                 that collector, name it as {address}/{other}"
+            );
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
         }
         let dir = dir.as_ref().map_or("", |dir| dir.as_str());
         let cause = format!(

@@ -147,6 +147,11 @@ impl Keys {
         self.held.iter().filter(|(opened, _)| Some(opened) == dir).map(|(_, keys)| keys.clone()).collect()
     }
 
+    /// A directory to which this node holds a key.
+    pub(super) fn some_held_dir(&self) -> Option<CollectedDir> {
+        self.held.first().map(|(dir, _)| dir.clone())
+    }
+
     pub(super) fn dialling(&self) -> io::Result<Connection> {
         let name = ServerName::try_from(self.server_name.clone()).map_err(io::Error::other)?;
         Ok(ClientConnection::new(self.client.clone(), name).map_err(explain)?.into())

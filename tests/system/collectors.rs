@@ -87,6 +87,11 @@ fn a_granted_key_opens_its_directory_and_nothing_else() {
     web1.wait();
     web1.pts(&["doctor"]).expect(0, &[]);
 
+    web1.set(&format!("SUBORDINATES={}", collector.address()));
+    web1.await_problem(&format!("name it as {}/web1", collector.address()));
+    web1.pts(&["grant", "web3"]).expect_one_line(1, &["on the collector"]);
+    collector.run("ptsconfigure", &["-param", "RELAY_TO=127.0.0.1:9"]).expect_one_line(2, &["collector"]);
+
     // The key's line is the master's to edit.
     let keys = web1.home.join("set.key");
     fs::write(&keys, fs::read_to_string(&keys).unwrap().replace(":web1:", ":web2:")).unwrap();

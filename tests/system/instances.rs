@@ -59,5 +59,6 @@ fn instances_never_share_a_port() {
     {
         node.run("ptsconfigure", &["-instance", "b", "-param", &params]).expect(2, &["needs ports"]);
     }
+    node.run("ptsconfigure", &["-instance", "b", "-param", "DATA_DIR=../a/data"]).expect_one_line(2, &["instances/a"]);
     node.run("ptsconfigure", &["-instance", "../a", "-init"]).expect_one_line(2, &["cannot name an instance"]);
 }

@@ -21,6 +21,7 @@ fn one_subordinate_stays_paused_through_restarts_of_both_ends() {
         north.await_file(round, "");
         assert_eq!(pair.master.peer("paused"), true);
         eventually("the subordinate knows", || pair.replica.status()["master"]["paused"] == true);
+        pair.replica.pts(&["status", "--check"]).expect(1, &["has paused this node"]);
         pair.master.pts(&["wait", "--timeout", "1"]).expect(4, &["paused"]);
         assert!(!pair.replica.path(round).exists());
         pair.replica.crash();

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use crate::rig::proxy::Proxy;
-use crate::rig::{MIB, Pair, data, eventually, on_both_backends};
+use crate::rig::{MIB, Node, Pair, data, eventually, on_both_backends};
 
 on_both_backends!(a_whole_file_travels_while_it_is_written_and_shows_when_it_is_closed);
 
@@ -33,6 +33,13 @@ fn a_whole_file_travels_while_it_is_written_and_shows_when_it_is_closed(backend:
     pair.converge();
     assert!(replica.received() < 13 * MIB, "what went ahead was sent again");
     assert_eq!(replica.events(), ["load.csv"]);
+}
+
+#[test]
+fn a_space_between_patterns_is_refused() {
+    let node = Node::new("east", "auto", None);
+    node.run("ptsconfigure", &["-param", "WHOLE_FILES=*.csv *.dat"]).expect_one_line(2, &["one pattern or several"]);
+    node.set("WHOLE_FILES=*.csv, daily\\ load*");
 }
 
 #[test]

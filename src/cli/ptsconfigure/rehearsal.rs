@@ -27,6 +27,7 @@ impl Rehearsal<'_> {
         let invalid = |error| Invalid(format!("{error:#}"));
         self.try_placement().map_err(invalid)?;
         self.try_listeners().map_err(invalid)?;
+        self.try_layout().map_err(invalid)?;
         as_daemons_user(self.home, || {
             self.try_privileged_ports()?;
             self.try_data_dir()?;
@@ -40,6 +41,15 @@ impl Rehearsal<'_> {
 
     fn is_any_assigned(&self, names: &[&str]) -> bool {
         self.assigned.iter().any(|param| names.contains(&param.name))
+    }
+
+    fn try_layout(&self) -> Result<()> {
+        let sends = self.is_any_assigned(&["RELAY_TO", "SUBORDINATES"]) && self.config.sends();
+        ensure!(!sends || self.home.collected_dirs().is_empty(), "this node is a collector, which cannot send as well");
+        if let Some(other) = self.home.sharing_data_dir(self.config).filter(|_| self.is_any_assigned(&["DATA_DIR"])) {
+            anyhow::bail!("that DATA_DIR belongs to the ptsd of {}", other.path().display());
+        }
+        Ok(())
     }
 
     fn try_placement(&self) -> Result<()> {
@@ -77,7 +87,10 @@ impl Rehearsal<'_> {
             std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
                 .any(|dir| is_program(dir.join(program)))
         };
-        ensure!(is_found, "ON_ARRIVAL names {program:?}, which is no program that can be run; give its full path");
+        ensure!(
+            is_found,
+            "ON_ARRIVAL names {program:?}, which is no program that can be run; give its full path, and make it executable"
+        );
         Ok(())
     }
 

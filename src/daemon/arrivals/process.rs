@@ -29,7 +29,9 @@ pub fn supervise(mut command: impl Iterator<Item = OsString>) -> ExitCode {
     let run = || {
         let program = command.next().context("there is no command")?;
         let status = Command::new(&program).args(command).stdin(Stdio::null()).status();
-        let status = status.with_context(|| format!("cannot run {program:?}"))?;
+        // The kernel says of a missing interpreter that the program itself is missing.
+        let hint = if Path::new(&program).is_file() { " (check its #! line, and that it has no CRLF)" } else { "" };
+        let status = status.with_context(|| format!("cannot run {program:?}{hint}"))?;
         if !status.success() {
             bail!("{status}");
         }
