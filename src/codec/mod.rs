@@ -1,8 +1,11 @@
-//! Compresses and decompresses one chunk at a time, each independently of the others. Touches only memory.
+//! Compresses and decompresses one chunk at a time, each independently of the others unless it goes through a
+//! stream's `context`. Touches only memory.
 
 mod columnar;
+mod context;
 
 use columnar::{ColumnarDecoder, ColumnarEncoder};
+pub use context::{ContextDecoder, ContextEncoder, MOST_BYTES_IN_CONTEXT, MOST_GROWTH_IN_CONTEXT_BYTES};
 use libdeflater::CompressionLvl;
 use lz4::block::CompressionMode;
 use serde::{Deserialize, Serialize};

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crossbeam::channel::{SendError, Sender, unbounded};
 use tokio::sync::oneshot;
 
-use crate::codec::Decoder;
+use crate::codec::{Decoder, Undecodable};
 use crate::io::{Buffer, start_pinned};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::Violation;
@@ -19,10 +19,19 @@ pub(super) struct UnpackedFrame {
 
 /// Decodes a compressed payload, and checks the result against the header's hashes.
 pub(super) fn decode_frame(decoder: &mut Decoder, header: Header, payload: Buffer) -> UnpackedFrame {
+    let codec = header.codec;
+    decode_with(header, payload, |packed, raw| decoder.decode(codec, packed, raw))
+}
+
+pub(super) fn decode_with(
+    header: Header,
+    payload: Buffer,
+    decode: impl FnOnce(&[u8], &mut [u8]) -> Result<(), Undecodable>,
+) -> UnpackedFrame {
     let started = Instant::now();
     let mut raw = Buffer::take();
     let packed = &payload[..header.payload_bytes as usize];
-    let bytes = match decoder.decode(header.codec, packed, &mut raw[..header.raw_bytes()]) {
+    let bytes = match decode(packed, &mut raw[..header.raw_bytes()]) {
         Ok(()) => {
             record(Stage::Decompress, started.elapsed());
             header.verify(&raw).map(|()| raw)

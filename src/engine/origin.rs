@@ -176,11 +176,13 @@ pub struct Payload {
     pub length: usize,
     /// The hash of the compressed bytes, if the source has proven that they decode.
     pub proof: Option<Hash>,
+    /// The bytes are not compressed yet. Their stream's sender does that, in its context.
+    pub awaits_context: bool,
 }
 
 impl Payload {
     pub fn new(codec: Codec, buffer: Buffer, length: usize) -> Self {
-        Self { codec, buffer: Arc::new(buffer), length, proof: None }
+        Self { codec, buffer: Arc::new(buffer), length, proof: None, awaits_context: false }
     }
 
     pub fn bytes(&self) -> &[u8] {

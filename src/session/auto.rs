@@ -12,7 +12,7 @@ const fn zstd(level: u8) -> Method {
     Method { codec: Codec::Zstd, level }
 }
 
-/// Where columns do not help, this is zstd at the same level.
+/// Where columns do not help, this is zstd at two levels higher.
 const fn columnar(level: u8) -> Method {
     Method { codec: Codec::Columnar, level }
 }
@@ -51,7 +51,7 @@ const SMOOTHING: f32 = 0.4;
 const FLOORS: [(f32, f32); 2] = [(10e6, 3.0 + LEAN), (25e6, 2.0 + LEAN)];
 /// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
 const TRY_NOISE_EVERY: u32 = 32;
-/// A frame this small is a live change, and lz4 delays it by microseconds.
+/// A frame this small is a live change, and compression delays it by microseconds.
 const ALWAYS_COMPRESSED_BYTES: usize = 64 << 10;
 
 pub struct Auto {

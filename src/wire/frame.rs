@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::{FrameId, TransferId};
 use super::{CHUNK_BYTES, Hash, MAX_FILE_BYTES, Violation, decode, delimit, encode, hash};
-use crate::codec::Codec;
+use crate::codec::{Codec, MOST_BYTES_IN_CONTEXT, MOST_GROWTH_IN_CONTEXT_BYTES};
 
 pub const MAX_EXTENTS: usize = 256;
 /// An extent takes at most 52 bytes.
@@ -54,6 +54,8 @@ pub struct Header {
     /// A frame that is sent again keeps its id, and the sink takes whichever copy comes first.
     pub id: FrameId,
     pub codec: Codec,
+    /// The payload continues the zstd stream of this connection's earlier such frames.
+    pub is_in_context: bool,
     pub payload_bytes: u32,
     /// The hash of a compressed payload that the source has decoded again, for a target that stores it as it is.
     pub proof: Option<Hash>,
@@ -100,7 +102,13 @@ impl Header {
         let raw = header.raw_bytes();
         let payload = header.payload_bytes as usize;
         let expanded_bytes: u64 = header.extents.iter().map(Extent::expanded_bytes).sum();
-        if expanded_bytes > CHUNK_BYTES || payload > raw || (header.codec == Codec::Stored && payload != raw) {
+        if header.is_in_context
+            && (header.codec != Codec::Zstd || raw > MOST_BYTES_IN_CONTEXT || header.proof.is_some())
+        {
+            return Err(Violation("that frame cannot be in its stream's context"));
+        }
+        let most_payload = if header.is_in_context { raw + MOST_GROWTH_IN_CONTEXT_BYTES } else { raw };
+        if expanded_bytes > CHUNK_BYTES || payload > most_payload || (header.codec == Codec::Stored && payload != raw) {
             return Err(Violation("a frame's sizes are too large or disagree"));
         }
         Ok(header)
@@ -134,7 +142,7 @@ mod tests {
 
     fn header(range: Range<u64>, payload_bytes: u32) -> Header {
         let extent = Extent { transfer: 1, range, content: Content::Data(hash(b"abc")) };
-        Header { id: 7, codec: Codec::Stored, payload_bytes, proof: None, extents: vec![extent] }
+        Header { id: 7, codec: Codec::Stored, is_in_context: false, payload_bytes, proof: None, extents: vec![extent] }
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub fn fingerprint(value: &impl Serialize) -> u64 {
 }
 
 /// Something a peer sent that the protocol does not allow.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("protocol violation: {0}")]
 pub struct Violation(pub &'static str);
 

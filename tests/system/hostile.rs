@@ -165,7 +165,8 @@ fn frames_that_lie_about_their_size_are_never_written() {
         assert!(matches!(rogue.hear().await, Some(ToSource::Want(_))));
         let frame = |range, codec, payload: &[u8], payload_bytes| {
             let extents = vec![Extent { transfer: 1, range, content: Content::Data(wire::hash(&[0; 8000])) }];
-            [&Header { id: 0, codec, payload_bytes, proof: None, extents }.to_bytes(), payload].concat()
+            [&Header { id: 0, codec, is_in_context: false, payload_bytes, proof: None, extents }.to_bytes(), payload]
+                .concat()
         };
         let frames = [
             u32::MAX.to_le_bytes().to_vec(),

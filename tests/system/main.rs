@@ -7,6 +7,7 @@ mod arrivals;
 mod backends;
 mod collectors;
 mod commands;
+mod compression;
 mod configuration;
 mod copy;
 mod databases;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::dictionary::Dictionary;
 use super::format::{Affixes, ColumnHeader, Form, Recipe};
-use super::split::Grid;
+use super::phrases::Phrases;
 use super::streams::PayloadWriter;
 
 /// If this did not hold, the errors of an earlier column would be written in place of the current one's.
@@ -29,21 +29,24 @@ impl Affixes {
 
 /// Encodes a chunk's columns from left to right, in buffers that last from chunk to chunk.
 ///
-/// Call `begin` for each chunk. For each column call `read`, then `predict` or `write` as often as needed, and then
+/// Call `begin` before columns that have the same rows. For each column call `read`, then `predict` or `write` as often as needed, and then
 /// `keep_numbers` or `forget_numbers`.
 #[derive(Default)]
 pub struct ColumnEncoder {
     rows: usize,
     /// The numbers of each earlier column, or nothing for a column from which none is predicted.
-    earlier: Vec<Vec<i64>>,
+    pub earlier: Vec<Vec<i64>>,
+    pub first_guess: i64,
     /// A number for each row. A literal's row has its dictionary number, or else the number above it.
-    numbers: Vec<i64>,
+    pub numbers: Vec<i64>,
     /// A flag for each row.
     is_literal: Vec<u8>,
     literal_count: usize,
     /// The fields that are stored as text, each ended by the terminator.
-    text: Vec<u8>,
+    pub text: Vec<u8>,
+    terminator: u8,
     dictionary: Dictionary,
+    phrases: Phrases,
     last_by_key: Vec<i64>,
     /// A flag for each row that is no literal, if the recipe flags hits.
     pub hits: Vec<u8>,
@@ -55,6 +58,7 @@ impl ColumnEncoder {
     pub fn begin(&mut self, rows: usize) {
         self.rows = rows;
         self.earlier.clear();
+        self.first_guess = 0;
         self.numbers.resize(rows, 0);
     }
 
@@ -72,13 +76,23 @@ impl ColumnEncoder {
         self.literal_count
     }
 
-    /// Turns one column's fields into numbers and literals.
-    pub fn read(&mut self, raw: &[u8], grid: &Grid, column: usize, form: &Form, terminator: u8) {
+    /// Takes the numbers of a column in the form `Templates`.
+    pub fn read_template_numbers(&mut self, names: &[i64]) {
+        self.numbers.copy_from_slice(names);
+        self.is_literal.clear();
+        self.is_literal.resize(self.rows, 0);
+        self.literal_count = 0;
+        self.text.clear();
+    }
+
+    /// Turns one column's fields into numbers and literals. In the form `Binary`, each field must have that width.
+    pub fn read(&mut self, raw: &[u8], fields: impl Iterator<Item = Range<usize>>, form: &Form, terminator: u8) {
+        self.terminator = terminator;
         let Self { rows, numbers, is_literal, literal_count, text, dictionary, .. } = self;
         is_literal.clear();
         is_literal.resize(*rows, 0);
         text.clear();
-        let cells = grid.fields(column).zip(numbers.iter_mut().zip(is_literal.iter_mut()));
+        let cells = fields.zip(numbers.iter_mut().zip(is_literal.iter_mut()));
         let mut store_text = |field: Range<usize>| {
             text.extend_from_slice(&raw[field]);
             text.push(terminator);
@@ -102,7 +116,23 @@ impl ColumnEncoder {
         match form {
             Form::Decimal(affixes, decimal) => read_numbers!(affixes, decimal),
             Form::Pattern(affixes, pattern) => read_numbers!(affixes, pattern),
-            Form::Text(affixes) => {
+            Form::Hex(affixes, hex) => read_numbers!(affixes, hex),
+            Form::Binary(width) => {
+                for (field, (number, _)) in cells {
+                    let word = raw[field.start..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+                    *number = (word & u64::MAX >> (64 - 8 * width)) as i64;
+                }
+            }
+            Form::Blob => {
+                for (field, (number, _)) in cells {
+                    *number = field.len() as i64;
+                    text.extend_from_slice(&raw[field]);
+                }
+            }
+            Form::Templates => {
+                unreachable!("templates are numbered by cutting, and come through `read_template_numbers`")
+            }
+            Form::Text(affixes) | Form::Phrases(affixes) => {
                 for (field, (number, is_literal)) in cells {
                     let body = affixes.strip(raw, field.clone());
                     *number = 0;
@@ -143,6 +173,7 @@ impl ColumnEncoder {
         let errors = &mut self.errors[..self.rows];
         let guessed = recipe.predictor.guess_rows(
             self.rows,
+            self.first_guess,
             &self.earlier,
             &mut self.last_by_key,
             #[inline(always)]
@@ -169,6 +200,7 @@ impl ColumnEncoder {
         // Each row is written and then counted or not, which spares a branch that cannot be foreseen.
         let guessed = recipe.predictor.guess_rows(
             self.rows,
+            self.first_guess,
             &self.earlier,
             &mut self.last_by_key,
             #[inline(always)]
@@ -195,8 +227,11 @@ impl ColumnEncoder {
         if has_literals {
             writer.digits(&self.is_literal, 2);
         }
-        writer.text(&self.text);
-        if !matches!(recipe.form, Form::Text(_)) {
+        match recipe.form {
+            Form::Phrases(_) => self.phrases.write(&mut self.text, self.terminator, writer),
+            _ => writer.text(&self.text),
+        }
+        if !recipe.form.is_text() {
             self.predict(recipe);
             writer.digits(&self.hits, 2);
             writer.numbers(&self.errors);

@@ -1,294 +1,30 @@
-//! Rebuilds a chunk: each column is read and printed into cells, and the cells are then laid out in rows. Touches only
-//! memory.
-//!
-//! The input comes from the network. Every count is checked against the chunk's stated size before
-//! anything is allocated for it.
+//! Hands a payload to the decoder of its format. Touches only memory.
 
-use std::ops::Range;
+use zstd::zstd_safe::DCtx;
 
-use super::decimal::PRINT_BYTES;
-use super::format::{ChunkHeader, ColumnHeader, Form, MOST_COLUMNS, PayloadKind, Recipe};
-use super::print::{Cell, CellText, ColumnPrinter, DecodedColumn, copy_block};
-use super::split::find_either;
-use super::streams::{PayloadReader, ReaderBuffers};
-
-/// A column's cells are copied in blocks of this size, unless one of its first cells is longer.
-const SHORT_CELL_BYTES: usize = 16;
-const SAMPLED_CELLS: usize = 64;
-
-impl ChunkHeader {
-    /// Whether a chunk of this size can hold so much. Every cell takes a byte, and so does every odd run but the last.
-    fn fits_in(&self, raw_bytes: usize) -> bool {
-        let columns = self.columns as usize;
-        let rows = self.rows as usize;
-        let odd_runs = self.odd_runs as usize;
-        (1..=MOST_COLUMNS).contains(&columns)
-            && rows.saturating_mul(columns).saturating_add(odd_runs) <= raw_bytes + 1
-            && odd_runs <= rows + 1
-    }
-}
-
-/// The streams of one column at a time, as `ColumnEncoder` describes them.
-#[derive(Default)]
-struct ColumnStreams {
-    is_literal: Vec<u8>,
-    text: Vec<u8>,
-    text_ends: Vec<u32>,
-    hits: Vec<u8>,
-    errors: Vec<i64>,
-    last_by_key: Vec<i64>,
-}
-
-impl ColumnStreams {
-    /// Reads the streams of the column that follows the `earlier` ones, and fills `numbers`, one for each row.
-    fn read(
-        &mut self,
-        reader: &mut PayloadReader<'_>,
-        header: &ColumnHeader<'_>,
-        terminator: u8,
-        earlier: &[Vec<i64>],
-        numbers: &mut [i64],
-    ) -> Option<()> {
-        let rows = numbers.len();
-        reader.digits(if header.has_literals { rows } else { 0 }, 2, &mut self.is_literal)?;
-        self.is_literal.resize(rows, 0);
-        reader.text(&mut self.text)?;
-        find_either(&self.text, terminator, terminator, &mut self.text_ends);
-        match header.recipe.form {
-            Form::Text(_) => numbers.fill(0),
-            _ => self.read_numbers(reader, &header.recipe, earlier, numbers)?,
-        }
-        Some(())
-    }
-
-    #[inline(never)]
-    fn read_numbers(
-        &mut self,
-        reader: &mut PayloadReader<'_>,
-        recipe: &Recipe,
-        earlier: &[Vec<i64>],
-        numbers: &mut [i64],
-    ) -> Option<()> {
-        let guessed_rows = self.is_literal.iter().filter(|&&flag| flag == 0).count();
-        reader.digits(if recipe.flags_hits { guessed_rows } else { 0 }, 2, &mut self.hits)?;
-        let hit_count = self.hits.iter().filter(|&&hit| hit != 0).count();
-        reader.numbers(guessed_rows - hit_count, &mut self.errors)?;
-        if guessed_rows == numbers.len() && !recipe.flags_hits {
-            return self.restore_every_row(recipe, earlier, numbers);
-        }
-        // A spare error lets the last hit look at one too, and ignore it.
-        self.errors.push(0);
-        self.hits.resize(guessed_rows, 0);
-        self.restore_with_gaps(recipe, earlier, numbers)
-    }
-
-    /// Handles the common case, in which every row has an error.
-    #[inline(always)]
-    fn restore_every_row(&mut self, recipe: &Recipe, earlier: &[Vec<i64>], numbers: &mut [i64]) -> Option<()> {
-        let errors = &self.errors[..numbers.len()];
-        recipe.predictor.guess_rows(
-            numbers.len(),
-            earlier,
-            &mut self.last_by_key,
-            #[inline(always)]
-            |row, guess| {
-                numbers[row] = errors[row].wrapping_add(guess);
-                numbers[row]
-            },
-        )
-    }
-
-    /// Handles a column in which literals, or flagged hits, have no error.
-    #[inline(always)]
-    fn restore_with_gaps(&mut self, recipe: &Recipe, earlier: &[Vec<i64>], numbers: &mut [i64]) -> Option<()> {
-        let is_literal = &self.is_literal[..];
-        let hits = &self.hits[..];
-        let errors = &self.errors[..];
-        let is_dictionary = recipe.form == Form::Dictionary;
-        let guess_factor = i64::from(recipe.subtracts_guess());
-        let mut next_hit = 0;
-        let mut next_error = 0;
-        let mut dictionary_size = 0;
-        // Outside a dictionary, a literal's row keeps the number above it.
-        let mut number = 0;
-        recipe.predictor.guess_rows(
-            numbers.len(),
-            earlier,
-            &mut self.last_by_key,
-            #[inline(always)]
-            |row, guess| {
-                if is_literal[row] == 0 {
-                    let is_hit = hits[next_hit] != 0;
-                    let corrected = errors[next_error].wrapping_add(guess * guess_factor);
-                    number = std::hint::select_unpredictable(is_hit, guess, corrected);
-                    next_hit += 1;
-                    next_error += usize::from(!is_hit);
-                } else if is_dictionary {
-                    number = dictionary_size;
-                    dictionary_size += 1;
-                }
-                numbers[row] = number;
-                number
-            },
-        )
-    }
-}
-
-pub(super) struct LocatedCell {
-    /// Where the cell lies in the decoded chunk.
-    pub range: Range<usize>,
-    pub is_literal: bool,
-}
-
-pub(super) struct LocatedColumn {
-    index: usize,
-    pub form: Form,
-    pub cells: Vec<LocatedCell>,
-}
+use super::format::PayloadKind;
+use super::table::TableDecoder;
+use super::templates::TemplateDecoder;
 
 #[derive(Default)]
 pub struct ColumnarDecoder {
-    buffers: ReaderBuffers,
-    streams: ColumnStreams,
-    /// The numbers of the current column.
-    numbers: Vec<i64>,
-    printer: ColumnPrinter,
-    cell_text: CellText,
-    /// All cells of the first column, then all of the second, and so on.
-    cells: Vec<Cell>,
-    /// A flag for each column.
-    has_long_cells: Vec<bool>,
-    /// For each odd run, how many regular rows come before it.
-    odd_rows_before: Vec<i64>,
-    odd_lengths: Vec<i64>,
-    odd_text: Vec<u8>,
+    zstd: DCtx<'static>,
+    table: TableDecoder,
+    templates: TemplateDecoder,
 }
 
 impl ColumnarDecoder {
     /// Returns how much of `raw` was filled, or `None` for input that no encoder made.
     pub fn decode(&mut self, payload: &[u8], raw: &mut [u8]) -> Option<usize> {
         match PayloadKind::of(payload)? {
-            PayloadKind::PlainZstd => self.buffers.zstd.decompress(raw, &payload[1..]).ok(),
-            PayloadKind::Columns => {
-                let rows = self.read_columns(payload, raw.len(), &mut |_, _| {})?;
-                self.lay_out(rows, raw)
-            }
+            PayloadKind::PlainZstd => self.zstd.decompress(raw, &payload[1..]).ok(),
+            PayloadKind::Columns => self.table.decode(payload, raw),
+            PayloadKind::Templates => self.templates.decode(payload, raw),
         }
     }
 
-    /// Works like `decode`, and also finds the cells of the columns whose form `is_wanted`.
-    pub(super) fn decode_and_locate(
-        &mut self,
-        payload: &[u8],
-        raw: &mut [u8],
-        is_wanted: fn(&Form) -> bool,
-    ) -> Option<(usize, Vec<LocatedColumn>)> {
-        if PayloadKind::of(payload)? != PayloadKind::Columns {
-            return None;
-        }
-        let mut located = Vec::new();
-        let rows = self.read_columns(payload, raw.len(), &mut |index, column| {
-            if is_wanted(column.form) {
-                let cells = column.is_literal.iter().map(|&flag| LocatedCell { range: 0..0, is_literal: flag != 0 });
-                located.push(LocatedColumn { index, form: column.form.clone(), cells: cells.collect() });
-            }
-        })?;
-        let length = self.lay_out(rows, raw)?;
-        self.locate(rows, &mut located);
-        Some((length, located))
-    }
-
-    /// Fills in the range of each cell. `lay_out` must have succeeded, because that checks the odd runs.
-    fn locate(&self, rows: usize, columns: &mut [LocatedColumn]) {
-        let mut offset = 0;
-        let mut next_row = 0;
-        for (&rows_before, &odd_bytes) in self.odd_rows_before.iter().zip(&self.odd_lengths) {
-            for row in next_row..rows_before as usize {
-                let mut wanted = columns.iter_mut().peekable();
-                for (index, cell) in self.cells[row..].iter().step_by(rows).enumerate() {
-                    let end = offset + cell.length as usize;
-                    if let Some(column) = wanted.next_if(|column| column.index == index) {
-                        column.cells[row].range = offset..end;
-                    }
-                    offset = end;
-                }
-            }
-            offset += odd_bytes as usize;
-            next_row = rows_before as usize;
-        }
-    }
-
-    /// Reads the odd runs, prints every cell, and returns the number of rows. `on_column` sees each column.
-    fn read_columns(
-        &mut self,
-        payload: &[u8],
-        raw_bytes: usize,
-        on_column: &mut dyn FnMut(usize, &DecodedColumn<'_>),
-    ) -> Option<usize> {
-        let mut reader = PayloadReader::new(&mut self.buffers, payload, raw_bytes)?;
-        let chunk: ChunkHeader = reader.description()?;
-        if !chunk.fits_in(raw_bytes) {
-            return None;
-        }
-        reader.numbers(chunk.odd_runs as usize, &mut self.odd_rows_before)?;
-        reader.numbers(chunk.odd_runs as usize, &mut self.odd_lengths)?;
-        reader.text(&mut self.odd_text)?;
-
-        let columns = chunk.columns as usize;
-        let rows = chunk.rows as usize;
-        self.numbers.resize(rows, 0);
-        self.has_long_cells.clear();
-        self.cells.resize(rows * columns, Cell::default());
-        self.printer.begin(&mut self.cell_text, raw_bytes);
-        let mut earlier = Vec::with_capacity(columns);
-        for index in 0..columns {
-            let header: ColumnHeader<'_> = reader.description()?;
-            self.streams.read(&mut reader, &header, chunk.terminator, &earlier, &mut self.numbers)?;
-            let column = DecodedColumn {
-                form: &header.recipe.form,
-                separator: if index + 1 == columns { b'\n' } else { chunk.delimiter },
-                numbers: &self.numbers,
-                is_literal: &self.streams.is_literal,
-                text: &self.streams.text,
-                text_ends: &self.streams.text_ends,
-            };
-            on_column(index, &column);
-            let cells = &mut self.cells[index * rows..][..rows];
-            self.printer.print(&column, &mut self.cell_text, cells)?;
-            let is_long = |cell: &Cell| cell.length as usize > SHORT_CELL_BYTES;
-            self.has_long_cells.push(cells.iter().take(SAMPLED_CELLS).any(is_long));
-            earlier.push(if header.is_reference { self.numbers.clone() } else { Vec::new() });
-        }
-        Some(rows)
-    }
-
-    /// Copies the cells and the odd runs into `raw`, in the chunk's order. Returns how much was filled.
-    #[inline(never)]
-    fn lay_out(&self, rows: usize, raw: &mut [u8]) -> Option<usize> {
-        let cell_text = &self.cell_text.bytes[..];
-        let mut odd_text = &self.odd_text[..];
-        let mut filled = 0;
-        let mut next_row = 0;
-        for (&rows_before, &odd_bytes) in self.odd_rows_before.iter().zip(&self.odd_lengths) {
-            let rows_before = usize::try_from(rows_before).ok().filter(|row| (next_row..=rows).contains(row))?;
-            for row in next_row..rows_before {
-                for (cell, &is_long) in self.cells[row..].iter().step_by(rows).zip(&self.has_long_cells) {
-                    let from = cell_text.get(cell.start as usize..)?;
-                    let length = cell.length as usize;
-                    let to = raw.get_mut(filled..)?;
-                    if is_long {
-                        copy_block::<PRINT_BYTES>(from, to, length)?
-                    } else {
-                        copy_block::<SHORT_CELL_BYTES>(from, to, length)?
-                    }
-                    filled += length;
-                }
-            }
-            let odd = odd_text.split_off(..usize::try_from(odd_bytes).ok()?)?;
-            raw.get_mut(filled..filled + odd.len())?.copy_from_slice(odd);
-            filled += odd.len();
-            next_row = rows_before;
-        }
-        Some(filled)
+    /// See [`TableDecoder::salvage`].
+    pub fn salvage(&mut self, payload: &[u8], raw: &mut [u8], is_right: &dyn Fn(&[u8]) -> bool) -> bool {
+        self.table.salvage(payload, raw, is_right)
     }
 }

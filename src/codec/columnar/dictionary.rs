@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::split::SLACK_BYTES;
+use super::scan::SLACK_BYTES;
 
 /// After this many collisions a value counts as new, which costs bytes but bounds the time.
 const MOST_PROBES: usize = 16;

@@ -1,23 +1,26 @@
-//! Decides for each chunk between columns and plain zstd, and when to search for new recipes. Touches only memory.
+//! Decides for each chunk between a table, templates and plain zstd, and when to decide anew. Touches only memory.
 //!
-//! A search takes about as long as encoding three chunks. So the encoder remembers what worked for each shape of row,
-//! and rests from searching where that was in vain. The decoder needs none of this: every payload describes itself.
+//! A search takes about as long as encoding three chunks. So the encoder remembers what worked for each layout, and
+//! rests from searching where that was in vain. The decoder needs none of this: every payload describes itself.
 
-use super::column::ColumnEncoder;
-use super::format::{ChunkHeader, PayloadKind, Recipe};
-use super::plan;
-use super::split::{Grid, RowShape, middle};
-use super::streams::PayloadWriter;
+use super::format::{PayloadKind, Recipe};
+use super::front::{self, FrontEnd};
+use super::scan::middle;
+use super::streams::{PayloadWriter, text_level};
+use super::table::{RowShape, TableEncoder};
+use super::templates::TemplateEncoder;
 
 /// In a smaller chunk, describing the columns costs more than they save.
 const SMALLEST_CHUNK_BYTES: usize = 4096;
-/// Up to [`HIGHEST_SAMPLED_LEVEL`], recipes are chosen on this much of a chunk.
+/// Up to [`HIGHEST_SAMPLED_LEVEL`], a table's recipes are chosen on this much of a chunk.
 const SAMPLE_BYTES: usize = 256 << 10;
 const HIGHEST_SAMPLED_LEVEL: u8 = 3;
 /// Text that may have no columns at all is tried on this much before it is searched.
 const TRIAL_BYTES: usize = 12 << 10;
 /// Lines of source code, prose or indented JSON often split into so many fields by chance.
 const MOST_CHANCE_COLUMNS: usize = 3;
+/// A table that leaves a digit in its text for every so many bytes may be a log, for which templates do better.
+const BYTES_PER_STRAY_DIGIT: usize = 64;
 
 /// Columns must beat zstd by this factor to be worth their time.
 const LEAST_GAIN: f32 = 1.05;
@@ -30,31 +33,40 @@ const RATIO_DRIFT: f32 = 1.2;
 /// So many more columns' worth of literals mean the same.
 const LITERAL_DRIFT_COLUMNS: f32 = 0.8;
 
-const REMEMBERED_SHAPES: usize = 8;
-/// Recipes serve at least this many chunks of their shape, even if the data has changed.
+const REMEMBERED_LAYOUTS: usize = 16;
+/// A search serves at least this many chunks of its layout, even if the data has changed.
 const SHORTEST_SERVICE_CHUNKS: u32 = 4;
-/// After this many chunks, recipes are searched again even if nothing seems to have changed.
+/// After this many chunks there is a new search, even if nothing seems to have changed.
 const LONGEST_SERVICE_CHUNKS: u32 = 256;
-/// After a search in vain there is none for this many chunks. Each further loss doubles the rest.
-const FIRST_REST_CHUNKS: usize = 32;
-const MOST_COUNTED_LOSSES: u32 = 3;
-/// After a chunk without columns, this many go unexamined, because even looking costs a tenth of what zstd does.
-const REST_AFTER_NO_SHAPE_CHUNKS: usize = 6;
-const REST_AFTER_LOST_TRIAL_CHUNKS: usize = 18;
+/// After a search in vain, so many chunks of that layout go to zstd. Each further loss doubles the rest.
+const FIRST_REST_CHUNKS: u32 = 8;
+const MOST_COUNTED_LOSSES: u32 = 5;
+
+/// What a glance at a chunk shows.
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    Rows(RowShape),
+    Records(FrontEnd),
+}
+
+enum Scheme {
+    Table(RowShape, Vec<Recipe>),
+    Templates(FrontEnd),
+}
 
 /// How well one chunk compressed.
 #[derive(Clone, Copy)]
 struct Yield {
     ratio: f32,
-    /// How many columns' worth of fields were stored as literals.
+    /// How many of a table's columns' worth of fields were stored as literals.
     literal_columns: f32,
 }
 
-/// What worked for the last chunks of one shape.
-struct ShapeHistory {
-    shape: RowShape,
+/// What worked for the last chunks of one layout.
+struct LayoutHistory {
+    layout: Layout,
     /// `None` if zstd did as well.
-    recipes: Option<Vec<Recipe>>,
+    scheme: Option<Scheme>,
     /// The size by zstd over the size by column, when both were last tried.
     gain: f32,
     /// The yield of the chunk that was searched, with which later chunks are compared.
@@ -63,15 +75,18 @@ struct ShapeHistory {
     searched_bytes: usize,
     chunks_since_search: u32,
     has_drifted: bool,
-    /// False once a chunk without columns has followed.
-    is_current: bool,
+    /// How many searches in a row were in vain.
+    losses: u32,
 }
 
-impl ShapeHistory {
+impl LayoutHistory {
     fn needs_search(&self, chunk_bytes: usize) -> bool {
-        chunk_bytes > 3 * self.searched_bytes
-            || self.chunks_since_search >= LONGEST_SERVICE_CHUNKS
-            || (self.has_drifted && self.chunks_since_search >= SHORTEST_SERVICE_CHUNKS)
+        let service_chunks = match self.losses {
+            0 if self.has_drifted => SHORTEST_SERVICE_CHUNKS,
+            0 => LONGEST_SERVICE_CHUNKS,
+            losses => FIRST_REST_CHUNKS << (losses - 1),
+        };
+        chunk_bytes > 3 * self.searched_bytes || self.chunks_since_search >= service_chunks
     }
 
     fn is_usual(&self, latest: Yield) -> bool {
@@ -87,8 +102,20 @@ impl ShapeHistory {
     }
 
     fn has_lost(&self) -> bool {
-        let needed_gain = if self.shape.columns > MOST_CHANCE_COLUMNS { LEAST_GAIN } else { SAFE_GAIN };
-        self.gain < needed_gain
+        let may_be_chance = matches!(self.layout, Layout::Rows(shape) if shape.columns <= MOST_CHANCE_COLUMNS);
+        self.gain < if may_be_chance { SAFE_GAIN } else { LEAST_GAIN }
+    }
+
+    /// Takes note of a chunk. The chunk that was searched judges the search.
+    fn note(&mut self, latest: Yield) {
+        let has_lost = self.has_lost();
+        if self.chunks_since_search == 0 {
+            self.baseline = latest;
+            self.losses = if has_lost { (self.losses + 1).min(MOST_COUNTED_LOSSES) } else { 0 };
+            self.scheme.take_if(|_| has_lost);
+        }
+        self.has_drifted = has_lost || !self.is_usual(latest);
+        self.chunks_since_search += 1;
     }
 }
 
@@ -101,46 +128,19 @@ struct ColumnPayload {
 
 #[derive(Default)]
 pub struct ColumnarEncoder {
-    /// The most recently used shape comes first.
-    histories: Vec<ShapeHistory>,
-    /// How many searches in a row were in vain.
-    losses: u32,
-    /// How much must be encoded before the next search.
-    rest_bytes: usize,
-    grid: Grid,
-    column: ColumnEncoder,
+    /// The most recently used layout comes first.
+    histories: Vec<LayoutHistory>,
+    table: TableEncoder,
+    templates: TemplateEncoder,
     writer: PayloadWriter,
-}
-
-/// The lowest byte value that `raw` does not contain.
-fn absent_byte(raw: &[u8]) -> Option<u8> {
-    if memchr::memchr(0, raw).is_none() {
-        return Some(0);
-    }
-    let mut is_present = [false; 256];
-    for &byte in raw {
-        is_present[usize::from(byte)] = true;
-    }
-    (0..=u8::MAX).find(|&byte| !is_present[usize::from(byte)])
-}
-
-fn write_odd_runs(raw: &[u8], grid: &Grid, writer: &mut PayloadWriter) {
-    let rows_before: Vec<_> = grid.odd_runs.iter().map(|odd| odd.rows_before as i64).collect();
-    let lengths: Vec<_> = grid.odd_runs.iter().map(|odd| odd.range.len() as i64).collect();
-    let text: Vec<_> = grid.odd_runs.iter().flat_map(|odd| &raw[odd.range.clone()]).copied().collect();
-    writer.numbers(&rows_before);
-    writer.numbers(&lengths);
-    writer.text(&text);
 }
 
 impl ColumnarEncoder {
     /// Returns the length written to `out`, or `None` if the result does not fit.
     pub fn encode(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
-        self.rest_bytes = self.rest_bytes.saturating_sub(raw.len());
         let Some(mut history) = self.take_history(raw, level) else { return self.encode_plain(raw, level, out) };
 
-        let payload =
-            history.recipes.as_ref().and_then(|recipes| self.encode_columns(raw, history.shape, recipes, level));
+        let payload = history.scheme.as_ref().and_then(|scheme| self.encode_columns(raw, scheme, level));
         let column_bytes = payload.map(|payload| payload.bytes);
         let yield_of = |length: Option<usize>| Yield {
             ratio: raw.len() as f32 / length.unwrap_or(raw.len()) as f32,
@@ -159,133 +159,92 @@ impl ColumnarEncoder {
             }
             _ => plain_bytes,
         };
-        self.remember(history, yield_of(length), raw.len());
+        history.note(yield_of(length));
+        self.histories.truncate(REMEMBERED_LAYOUTS - 1);
+        self.histories.insert(0, history);
         length
     }
 
-    /// Takes out the history of this chunk's shape, after a search if one is due. `None` sends the chunk to zstd.
-    fn take_history(&mut self, raw: &[u8], level: u8) -> Option<ShapeHistory> {
-        let is_resting = self.rest_bytes > 0;
-        let has_recipes = self.histories.first().is_some_and(|latest| latest.is_current && latest.recipes.is_some());
-        if raw.len() < SMALLEST_CHUNK_BYTES || (is_resting && !has_recipes) {
+    fn layout_of(&mut self, raw: &[u8]) -> Option<Layout> {
+        if raw.len() < SMALLEST_CHUNK_BYTES {
             return None;
         }
-        let Some(shape) = self.grid.detect_shape(raw) else {
-            self.rest(REST_AFTER_NO_SHAPE_CHUNKS * raw.len());
-            return None;
-        };
-        let index = self.histories.iter().position(|history| history.shape == shape);
+        if let Some(front_end) = front::recognise(raw) {
+            return Some(Layout::Records(front_end));
+        }
+        let shape = self.table.detect_shape(raw);
+        shape
+            .map(Layout::Rows)
+            .or_else(|| self.templates.looks_like_log(raw).then_some(Layout::Records(FrontEnd::Lines)))
+    }
+
+    /// Takes out the history of this chunk's layout, after a search if one is due. `None` sends the chunk to zstd.
+    fn take_history(&mut self, raw: &[u8], level: u8) -> Option<LayoutHistory> {
+        let layout = self.layout_of(raw)?;
+        let index = self.histories.iter().position(|history| history.layout == layout);
         let known = index.map(|index| self.histories.remove(index));
-        if is_resting || known.as_ref().is_some_and(|history| !history.needs_search(raw.len())) {
+        if known.as_ref().is_some_and(|history| !history.needs_search(raw.len())) {
             return known;
         }
-        let has_won_before = known.is_some_and(|history| history.recipes.is_some());
-        if !has_won_before && !self.is_promising(raw, shape) {
-            self.rest(REST_AFTER_LOST_TRIAL_CHUNKS * raw.len());
-            return None;
-        }
-        Some(ShapeHistory {
-            shape,
-            recipes: self.search(raw, shape, level),
+        let scheme = match layout {
+            Layout::Records(front_end) => Some(Scheme::Templates(front_end)),
+            Layout::Rows(shape) => {
+                let was_table = known.as_ref().is_some_and(|known| matches!(known.scheme, Some(Scheme::Table(..))));
+                self.search_rows(raw, shape, was_table, level)
+            }
+        };
+        Some(LayoutHistory {
+            layout,
+            scheme,
             gain: 0.0,
             baseline: Yield { ratio: 1.0, literal_columns: 0.0 },
             searched_bytes: raw.len(),
             chunks_since_search: 0,
             has_drifted: false,
-            is_current: true,
+            losses: known.map_or(0, |known| known.losses),
         })
     }
 
-    /// Puts a history back, with what its latest chunk has shown. The chunk that was searched judges the search.
-    fn remember(&mut self, mut history: ShapeHistory, latest: Yield, chunk_bytes: usize) {
-        let has_lost = history.has_lost();
-        if history.chunks_since_search == 0 {
-            history.baseline = latest;
-            if has_lost {
-                history.recipes = None;
-                self.losses = (self.losses + 1).min(MOST_COUNTED_LOSSES);
-                self.rest_bytes = (FIRST_REST_CHUNKS << (self.losses - 1)) * chunk_bytes;
-            } else {
-                self.losses = 0;
-                self.rest_bytes = 0;
-            }
-        }
-        history.has_drifted = !history.is_usual(latest) || (has_lost && history.recipes.is_some());
-        history.chunks_since_search += 1;
-        history.is_current = true;
-        self.histories.truncate(REMEMBERED_SHAPES - 1);
-        self.histories.insert(0, history);
+    /// Lines that split evenly may be a table, or a log whose lines happen to.
+    fn search_rows(&mut self, raw: &[u8], shape: RowShape, was_table: bool, level: u8) -> Option<Scheme> {
+        let sample = if level <= HIGHEST_SAMPLED_LEVEL { middle(raw, SAMPLE_BYTES) } else { raw };
+        let may_be_table = was_table || self.is_promising(raw, shape);
+        let plan = may_be_table.then(|| self.table.search(sample, shape, level, &mut self.writer)).flatten();
+        let may_be_log = plan.as_ref().is_none_or(|plan| plan.digits_in_text * BYTES_PER_STRAY_DIGIT > sample.len());
+        let table = plan.map(|plan| Scheme::Table(shape, plan.recipes));
+        let log = (may_be_log && self.templates.looks_like_log(raw)).then_some(Scheme::Templates(FrontEnd::Lines));
+        let size =
+            |scheme: &Scheme| self.encode_columns(raw, scheme, level).map_or(usize::MAX, |payload| payload.bytes);
+        if table.is_some() && log.is_some() { table.into_iter().chain(log).min_by_key(size) } else { table.or(log) }
     }
 
-    /// Sends at least the next `bytes` to zstd unexamined.
-    fn rest(&mut self, bytes: usize) {
-        self.rest_bytes = self.rest_bytes.max(bytes);
-        if let Some(latest) = self.histories.first_mut() {
-            latest.is_current = false;
-        }
-    }
-
-    /// Whether the chunk plainly has columns, or a small trial says that columns may win.
+    /// Whether the chunk plainly is a table, or a small trial says that a table may win.
     fn is_promising(&mut self, raw: &[u8], shape: RowShape) -> bool {
         let sample = middle(raw, TRIAL_BYTES);
-        self.grid.split(sample, shape);
-        // The sample's two edges cut rows, and so make two odd runs in any case.
-        if shape.columns > MOST_CHANCE_COLUMNS && self.grid.odd_runs.len() <= 2 + self.grid.rows() / 8 {
+        if shape.columns > MOST_CHANCE_COLUMNS && self.table.is_regular(sample, shape) {
             return true;
         }
-        let Some(recipes) = self.search(sample, shape, 1) else { return false };
-        let Some(payload) = self.encode_columns(sample, shape, &recipes, 1) else { return false };
+        let Some(plan) = self.table.search(sample, shape, 1, &mut self.writer) else { return false };
+        let Some(payload) = self.encode_columns(sample, &Scheme::Table(shape, plan.recipes), 1) else { return false };
         // Columns win if zstd's result does not fit this room.
         let mut room = vec![0; (payload.bytes as f32 * LEAST_GAIN) as usize];
         self.encode_plain(sample, 1, &mut room).is_none()
     }
 
-    /// Returns a recipe for each column, or `None` if the chunk cannot be encoded by column.
-    fn search(&mut self, raw: &[u8], shape: RowShape, level: u8) -> Option<Vec<Recipe>> {
-        let sample = if level <= HIGHEST_SAMPLED_LEVEL { middle(raw, SAMPLE_BYTES) } else { raw };
-        self.grid.split(sample, shape);
-        self.writer.begin(level);
-        let terminator = absent_byte(sample)?;
-        if self.grid.rows() == 0 {
-            return None;
-        }
-        Some(plan::choose_recipes(sample, &self.grid, shape.columns, terminator, &mut self.column, &mut self.writer))
-    }
-
     fn encode_plain(&mut self, raw: &[u8], level: u8, out: &mut [u8]) -> Option<usize> {
         let (kind, rest) = out.split_first_mut()?;
         *kind = PayloadKind::PlainZstd as u8;
-        self.writer.zstd.compress(rest, raw, level.into()).ok().map(|length| length + 1)
+        self.writer.zstd.compress(rest, raw, text_level(level).into()).ok().map(|length| length + 1)
     }
 
-    /// Leaves the payload in the writer. Returns `None` if no byte value is free to be the terminator.
-    fn encode_columns(&mut self, raw: &[u8], shape: RowShape, recipes: &[Recipe], level: u8) -> Option<ColumnPayload> {
-        let Self { grid, column, writer, .. } = self;
-        assert_eq!(recipes.len(), shape.columns, "a column without a recipe would be left out");
-        let terminator = absent_byte(raw)?;
-        grid.split(raw, shape);
-        writer.begin(level);
-        writer.description(&ChunkHeader {
-            delimiter: shape.delimiter,
-            terminator,
-            columns: shape.columns as u32,
-            rows: grid.rows() as u32,
-            odd_runs: grid.odd_runs.len() as u32,
-        });
-        write_odd_runs(raw, grid, writer);
-
-        let mut is_reference = vec![false; shape.columns];
-        for index in recipes.iter().filter_map(|recipe| recipe.predictor.reference()) {
-            is_reference[index] = true;
-        }
-        let mut literal_columns = 0.0;
-        column.begin(grid.rows());
-        for (index, recipe) in recipes.iter().enumerate() {
-            column.read(raw, grid, index, &recipe.form, terminator);
-            literal_columns += column.literal_count() as f32 / grid.rows().max(1) as f32;
-            column.write(recipe, is_reference[index], writer);
-            if is_reference[index] { column.keep_numbers() } else { column.forget_numbers() }
-        }
-        Some(ColumnPayload { bytes: writer.finish()?.len(), literal_columns })
+    /// Leaves the payload in the writer. Returns `None` if the format cannot hold this chunk.
+    fn encode_columns(&mut self, raw: &[u8], scheme: &Scheme, level: u8) -> Option<ColumnPayload> {
+        let literal_columns = match scheme {
+            Scheme::Table(shape, recipes) => self.table.write(raw, *shape, recipes, level, &mut self.writer)?,
+            Scheme::Templates(front_end) => {
+                self.templates.write(raw, *front_end, level, &mut self.writer).map(|()| 0.0)?
+            }
+        };
+        Some(ColumnPayload { bytes: self.writer.finish()?.len(), literal_columns })
     }
 }

@@ -1,7 +1,7 @@
 //! The descriptions in a payload, as they are stored. Touches nothing.
 //!
-//! Tables keep payloads for good, so the order and the types of these fields and variants never change. Another layout
-//! gets another first byte and types of its own, and the decoder converts the old ones.
+//! Tables keep payloads for good, so the order and the types of these fields and variants never change. A new form goes
+//! at the end. Another layout gets another first byte and types of its own.
 
 use std::borrow::Cow;
 
@@ -18,11 +18,15 @@ pub enum PayloadKind {
     PlainZstd = 0,
     /// Columns, in format 1.
     Columns = 1,
+    /// Templates and their columns, in format 2.
+    Templates = 2,
 }
 
 impl PayloadKind {
     pub fn of(payload: &[u8]) -> Option<Self> {
-        [Self::PlainZstd, Self::Columns].into_iter().find(|kind| payload.first() == Some(&(*kind as u8)))
+        [Self::PlainZstd, Self::Columns, Self::Templates]
+            .into_iter()
+            .find(|kind| payload.first() == Some(&(*kind as u8)))
     }
 }
 
@@ -44,6 +48,49 @@ pub struct ColumnHeader<'a> {
     pub has_literals: bool,
 }
 
+/// Opens a payload of format 2.
+#[derive(Serialize, Deserialize)]
+pub struct TemplatesHeader {
+    /// A byte that ends each value that is stored as text. WAL has no such values.
+    pub terminator: u8,
+    pub records: u32,
+    pub wal: Option<WalPages>,
+}
+
+/// Where the pages of WAL lie in a chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WalPages {
+    /// The offset of the first page that begins in the chunk.
+    pub first: u32,
+    /// That page's place in the WAL.
+    pub address: u64,
+}
+
+/// Comes before each column of format 2.
+#[derive(Serialize, Deserialize)]
+pub struct Lineup {
+    /// The earlier column from which this one is predicted. The recipe's predictor calls it column 0.
+    pub reference: Option<u16>,
+    /// The guess for a row that has no row above it.
+    pub first_guess: i64,
+}
+
+/// What a payload of format 2 may hold. The decoder's memory and time follow from these.
+pub struct TemplateLimits {
+    /// In all columns together.
+    pub values: usize,
+    pub text_bytes: usize,
+}
+
+impl TemplateLimits {
+    /// How many columns of templates may lie within each other.
+    pub const MOST_DEPTH: usize = 4;
+
+    pub fn for_chunk(raw_bytes: usize) -> Self {
+        Self { values: raw_bytes, text_bytes: 2 * raw_bytes }
+    }
+}
+
 /// How one column is encoded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
@@ -54,10 +101,10 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// Whether a row stores its difference from the guess, rather than its own number. A dictionary's numbers are only
-    /// names, so once a guess is flagged as wrong, it is no nearer than none.
+    /// Whether a row stores its difference from the guess, rather than its own number. Among numbers that are only
+    /// names, a guess that is flagged as wrong is no nearer than none.
     pub fn subtracts_guess(&self) -> bool {
-        !self.flags_hits || self.form != Form::Dictionary
+        !self.flags_hits || !self.form.has_names()
     }
 }
 
@@ -72,6 +119,36 @@ pub enum Form {
     Decimal(Affixes, Decimal),
     /// A literal is a field that would not print the same again.
     Pattern(Affixes, Pattern),
+    /// Like `Text`, with the text stored word by word. 0.1.0 has neither this form nor those below.
+    Phrases(Affixes),
+    /// A literal is a field that would not print the same again. Only format 2's encoder writes this form and those below.
+    Hex(Affixes, Hex),
+    /// Every field is a little-endian number of this many bytes.
+    Binary(u8),
+    /// Any bytes. The numbers are the fields' lengths, and the text has no terminators.
+    Blob,
+    /// The numbers say which template each field has.
+    Templates,
+}
+
+impl Form {
+    /// Whether every field is stored as text, so that there are no numbers.
+    pub fn is_text(&self) -> bool {
+        matches!(self, Self::Text(_) | Self::Phrases(_))
+    }
+
+    /// Whether the numbers only tell values apart, and say nothing by being near each other.
+    pub fn has_names(&self) -> bool {
+        matches!(self, Self::Dictionary | Self::Templates)
+    }
+}
+
+/// How a column writes its hexadecimal numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hex {
+    /// A number is padded with zeros to this many digits.
+    pub width: u8,
+    pub is_upper_case: bool,
 }
 
 /// What stands before and after every value, such as quotes, a label or a carriage return.

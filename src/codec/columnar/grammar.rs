@@ -16,10 +16,10 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::decimal::PRINT_BYTES;
-use super::encode::ColumnarEncoder;
-use super::format::{Decimal, Group, Pattern, PayloadKind};
-use super::split::SLACK_BYTES;
-use super::tests::round_trip;
+use super::format::{Decimal, Group, Pattern};
+use super::scan::SLACK_BYTES;
+use super::streams::PayloadWriter;
+use super::table::{TableDecoder, TableEncoder};
 
 const YEARS: [RangeInclusive<u64>; 3] = [1000..=9999, 1990..=2030, 0..=99];
 const MONTHS: [RangeInclusive<u64>; 2] = [1..=12, 0..=12];
@@ -193,26 +193,32 @@ proptest! {
     }
 }
 
-/// Each encoder takes a second table too, so that its recipes meet values that they were not made for.
+/// The first table's recipes take a second table too, so that they meet values that they were not made for.
 #[test]
 fn tables_of_any_shapes_come_back_exactly() {
-    const TABLES: u32 = 400;
-    let by_column = std::cell::Cell::new(0);
     let pairs = (vec((shapes(), shapes()), 1..6), any::<u64>());
-    let outcome = proptest::test_runner::TestRunner::new(cases(TABLES)).run(&pairs, |(columns, seed)| {
+    let outcome = proptest::test_runner::TestRunner::new(cases(400)).run(&pairs, |(columns, seed)| {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut encoder = ColumnarEncoder::default();
         let (first, second): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
-        for shapes in [first, second] {
+        let tables = [first, second].map(|shapes| {
             let line = |row| {
                 let values: Vec<_> = shapes.iter().map(|shape| shape.value(row, &mut random)).collect();
                 format!("{row}|{}|AIR|n\n", values.join("|"))
             };
-            let payload = round_trip(&mut encoder, (0..400).map(line).collect::<String>().as_bytes());
-            by_column.update(|count| count + u32::from(PayloadKind::of(&payload) == Some(PayloadKind::Columns)));
+            (0..400).map(line).collect::<String>().into_bytes()
+        });
+        let mut encoder = TableEncoder::default();
+        let mut writer = PayloadWriter::default();
+        let shape =
+            encoder.detect_shape(&tables[0]).ok_or_else(|| TestCaseError::reject("stray quotes join its rows"))?;
+        let recipes = encoder.search(&tables[0], shape, 1, &mut writer).unwrap().recipes;
+        for raw in tables {
+            encoder.write(&raw, shape, &recipes, 1, &mut writer).unwrap();
+            let mut back = vec![0; raw.len()];
+            prop_assert_eq!(TableDecoder::default().decode(writer.finish().unwrap(), &mut back), Some(raw.len()));
+            prop_assert!(back == raw);
         }
         Ok(())
     });
     outcome.unwrap();
-    assert!(by_column.get() > TABLES, "only {} chunks went by column", by_column.get());
 }

@@ -1,11 +1,18 @@
-//! Compresses delimited text column by column. docs/columnar.md describes the format. Everything here works on
-//! memory alone.
+//! Compresses tables, logs, SQL dumps and PostgreSQL's WAL column by column. docs/columnar.md describes the formats.
+//! Everything here works on memory alone.
 //!
-//! The codec need not understand a file to return its exact bytes. A row that does not split like the others, or a
+//! The codec need not understand a file to return its exact bytes. A line that does not split like the others, or a
 //! value that would not print the same again, is stored as text.
 //!
-//! `encode` takes a chunk through `split`, `plan`, `column` and `streams`, in that order, and `decode` reverses the
-//! last two. `decimal`, `pattern` and `dictionary` turn fields into numbers, and `predict` guesses those numbers.
+//! | Layer | Job |
+//! |---|---|
+//! | `encode`, `decode` | Choose a format for each chunk, and tell the formats apart |
+//! | `table` | Format 1: rows that all have the same columns |
+//! | `templates` | Format 2: records, each a template with variables in columns |
+//! | `front` | Format 2's front ends, which recognise a chunk and say where its records and variables are |
+//! | `plan`, `column`, `restore`, `print` | One typed column: choosing its recipe, writing it, reading it, and printing it |
+//! | `decimal`, `pattern`, `hex`, `dictionary`, `phrases`, `predict` | Turn fields into numbers, and guess those numbers |
+//! | `streams`, `format`, `scan` | A payload's bytes, its descriptions, and searches with vector instructions |
 
 mod column;
 mod decimal;
@@ -13,15 +20,20 @@ mod decode;
 mod dictionary;
 mod encode;
 mod format;
+mod front;
 #[cfg(test)]
 mod grammar;
+mod hex;
 mod pattern;
+mod phrases;
 mod plan;
 mod predict;
 mod print;
-mod salvage;
-mod split;
+mod restore;
+mod scan;
 mod streams;
+mod table;
+mod templates;
 #[cfg(test)]
 mod tests;
 

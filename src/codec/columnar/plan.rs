@@ -1,33 +1,57 @@
-//! Chooses each column's recipe, left to right, by trying the likely ones. Touches only memory.
+//! Chooses one column's recipe, by trying the likely ones. Touches only memory.
 
 use std::ops::Range;
 
 use super::column::ColumnEncoder;
-use super::format::{Affixes, Decimal, Form, MOST_AFFIX_BYTES, Pattern, Predictor, Recipe, Reduction};
-use super::split::Grid;
+use super::format::{Affixes, Decimal, Form, Hex, MOST_AFFIX_BYTES, Pattern, Predictor, Recipe, Reduction};
 use super::streams::PayloadWriter;
 
 /// A column's spelling is guessed from this many values.
 const SAMPLE_VALUES: usize = 100;
-/// A column may be predicted from so many of the row's first columns, and from so many of the nearest.
-const LEADING_REFERENCES: usize = 2;
-const NEAREST_REFERENCES: usize = 5;
 /// Simpler recipes are tried first, and a later one has to save this much to replace them.
 const MARGIN_PERCENT: usize = 3;
 const LONGEST_TIME_ZONE_BYTES: usize = 9;
 
 /// The cheapest recipe so far.
-struct Cheapest {
-    recipe: Option<Recipe>,
-    cost_bytes: usize,
+pub struct Cheapest {
+    pub recipe: Option<Recipe>,
+    pub cost_bytes: usize,
 }
 
 impl Cheapest {
-    const NONE: Self = Self { recipe: None, cost_bytes: usize::MAX };
+    pub const NONE: Self = Self { recipe: None, cost_bytes: usize::MAX };
+
+    pub fn is_beaten_by(&self, cost_bytes: usize) -> bool {
+        cost_bytes.saturating_mul(100 + MARGIN_PERCENT) < self.cost_bytes.saturating_mul(100)
+    }
 
     fn consider(&mut self, recipe: Recipe, cost_bytes: usize) {
-        if cost_bytes.saturating_mul(100 + MARGIN_PERCENT) < self.cost_bytes.saturating_mul(100) {
+        if self.is_beaten_by(cost_bytes) {
             *self = Self { recipe: Some(recipe), cost_bytes };
+        }
+    }
+
+    /// Whether a column of so many rows is worth reading in this form.
+    pub fn may_be_beaten_in(&self, form: &Form, rows: usize) -> bool {
+        // Text cannot beat a column that already takes under four bits a row.
+        !form.is_text() || self.cost_bytes >= rows / 2
+    }
+
+    /// Tries the likely recipes on the column that was read last, in `form`.
+    pub fn try_recipes(
+        &mut self,
+        column: &mut ColumnEncoder,
+        form: &Form,
+        predictors: &[Predictor],
+        writer: &mut PayloadWriter,
+    ) {
+        // A dictionary in which nine values in ten are new is only text with an overhead.
+        if *form == Form::Dictionary && column.literal_count() * 10 > column.numbers.len() * 9 {
+            return;
+        }
+        for recipe in likely_recipes(column, form, predictors) {
+            let cost_bytes = writer.trial_bytes(|writer| column.write(&recipe, false, writer));
+            self.consider(recipe, cost_bytes);
         }
     }
 }
@@ -105,11 +129,35 @@ fn numeric_form(raw: &[u8], fields: &[Range<usize>], values: &[&[u8]]) -> Option
     is_enough(parsed).then_some(Form::Pattern(affixes, pattern))
 }
 
-/// The forms to try on a column of which `fields` are a sample, in order of preference.
-fn likely_forms(raw: &[u8], fields: &[Range<usize>]) -> Vec<Form> {
+/// Some of a column's fields, from which its spelling is guessed.
+pub fn sample_of(fields: impl ExactSizeIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let step = fields.len().div_ceil(SAMPLE_VALUES).max(1);
+    fields.step_by(step).collect()
+}
+
+/// A hexadecimal spelling that reads at least half of the fields.
+pub fn hex_form(raw: &[u8], fields: &[Range<usize>]) -> Option<Form> {
+    let values: Vec<_> = fields.iter().map(|field| &raw[field.clone()]).collect();
+    let mut affixes = common_affixes(&values, |byte| byte.is_ascii_hexdigit());
+    // A label may have digits of its own, as `0x` has.
+    let shared = common_affixes(&values, |_| false).prefix;
+    affixes.prefix =
+        shared[..shared.iter().rposition(|byte| !byte.is_ascii_hexdigit()).map_or(0, |last| last + 1)].into();
+    let bodies: Vec<_> = fields.iter().filter_map(|field| affixes.strip(raw, field.clone())).collect();
+    let hex = Hex::guess(&bodies.iter().map(|body| &raw[body.clone()]).collect::<Vec<_>>())?;
+    let parsed = bodies.into_iter().filter_map(|body| hex.parse(raw, body)).count();
+    (parsed * 2 >= fields.len()).then_some(Form::Hex(affixes, hex))
+}
+
+/// The forms of format 1 to try on a column of which `fields` are a sample, in order of preference.
+pub fn likely_forms(raw: &[u8], fields: &[Range<usize>]) -> Vec<Form> {
     let values: Vec<_> = fields.iter().map(|field| &raw[field.clone()]).collect();
     let mut forms = Vec::from_iter(numeric_form(raw, fields, &values));
-    forms.push(Form::Text(common_affixes(&values, |_| false)));
+    let affixes = common_affixes(&values, |_| false);
+    let spaces = values.iter().flat_map(|value| value.iter()).filter(|byte| **byte == b' ').count();
+    // Phrases are quicker than text, so they come first and win a tie.
+    forms.extend((spaces >= 2 * values.len()).then(|| Form::Phrases(affixes.clone())));
+    forms.push(Form::Text(affixes));
     forms.push(Form::Dictionary);
     forms
 }
@@ -134,40 +182,22 @@ fn estimated_bytes(column: &ColumnEncoder, reduced: &mut Vec<u64>) -> usize {
     (planes.sum::<f32>() + entropy_bytes(column.hits.iter().copied())) as usize
 }
 
-/// The predictors to try on the column that follows the `earlier` ones.
-fn likely_predictors(form: &Form, earlier: &[Recipe]) -> Vec<Predictor> {
-    let mut predictors = vec![Predictor::Previous];
-    for (index, other) in earlier.iter().enumerate() {
-        if index >= LEADING_REFERENCES && index + NEAREST_REFERENCES < earlier.len() {
-            continue;
-        }
-        if *form != Form::Dictionary && std::mem::discriminant(&other.form) == std::mem::discriminant(form) {
-            predictors.push(Predictor::Column(index as u16));
-        }
-        if !matches!(other.form, Form::Text(_)) {
-            predictors.push(Predictor::Keyed(index as u16));
-        }
-    }
-    predictors
-}
-
 /// For the column that was read last: the two plain recipes, and the other one with the lowest estimate.
-fn likely_recipes(column: &mut ColumnEncoder, form: &Form, earlier: &[Recipe]) -> Vec<Recipe> {
+fn likely_recipes(column: &mut ColumnEncoder, form: &Form, predictors: &[Predictor]) -> Vec<Recipe> {
     let plain = |predictor| Recipe { form: form.clone(), predictor, flags_hits: false };
-    if matches!(form, Form::Text(_)) {
+    if form.is_text() {
         return vec![plain(Predictor::Zero)];
     }
     let mut cheapest = Cheapest::NONE;
     let mut reduced = Vec::new();
-    for predictor in likely_predictors(form, earlier) {
+    for &predictor in predictors {
         let flagging = Recipe { flags_hits: true, ..plain(predictor) };
         column.predict(&flagging);
         // Flags are worth trying only if more than a fifth of the guesses are right.
         if column.errors.len() * 5 < column.hits.len() * 4 {
             cheapest.consider(flagging, estimated_bytes(column, &mut reduced));
         }
-        // A dictionary's numbers are only names, so a guess that is merely near is of no use.
-        if *form != Form::Dictionary {
+        if !form.has_names() {
             let subtracting = plain(predictor);
             column.predict(&subtracting);
             cheapest.consider(subtracting, estimated_bytes(column, &mut reduced));
@@ -180,44 +210,4 @@ fn likely_recipes(column: &mut ColumnEncoder, form: &Form, earlier: &[Recipe]) -
         recipes.push(recipe);
     }
     recipes
-}
-
-/// Returns a recipe for each column of `grid`, which must have a row. `column` and `writer` serve as scratch space.
-pub fn choose_recipes(
-    raw: &[u8],
-    grid: &Grid,
-    columns: usize,
-    terminator: u8,
-    column: &mut ColumnEncoder,
-    writer: &mut PayloadWriter,
-) -> Vec<Recipe> {
-    let rows = grid.rows();
-    let mut chosen = Vec::new();
-    column.begin(rows);
-    for index in 0..columns {
-        let sample: Vec<_> = grid.fields(index).step_by(rows.div_ceil(SAMPLE_VALUES)).collect();
-        let mut cheapest = Cheapest::NONE;
-        for form in likely_forms(raw, &sample) {
-            // Text cannot beat a column that already takes under four bits a row.
-            if matches!(form, Form::Text(_)) && cheapest.cost_bytes < rows / 2 {
-                continue;
-            }
-            column.read(raw, grid, index, &form, terminator);
-            // A dictionary in which nine values in ten are new is only text with an overhead.
-            if form == Form::Dictionary && column.literal_count() * 10 > rows * 9 {
-                continue;
-            }
-            for recipe in likely_recipes(column, &form, &chosen) {
-                let cost_bytes = writer.trial_bytes(|writer| column.write(&recipe, false, writer));
-                cheapest.consider(recipe, cost_bytes);
-            }
-        }
-        let fallback = Recipe { form: Form::Dictionary, predictor: Predictor::Zero, flags_hits: false };
-        let recipe = cheapest.recipe.unwrap_or(fallback);
-        // Later columns are predicted from the numbers of the form that won.
-        column.read(raw, grid, index, &recipe.form, terminator);
-        column.keep_numbers();
-        chosen.push(recipe);
-    }
-    chosen
 }

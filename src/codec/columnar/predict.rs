@@ -16,12 +16,22 @@ impl Predictor {
         }
     }
 
+    /// The same kind of predictor, reading column 0.
+    pub fn with_first_column(self) -> Self {
+        match self {
+            Self::Column(_) => Self::Column(0),
+            Self::Keyed(_) => Self::Keyed(0),
+            Self::Zero | Self::Previous => self,
+        }
+    }
+
     /// Calls `visit` with each row and its guess, and takes the row's true number in return. Returns `None` if the
     /// reference column is not among the `earlier` ones. `last_by_key` is scratch space.
     #[inline(always)]
     pub fn guess_rows(
         self,
         rows: usize,
+        first_guess: i64,
         earlier: &[Vec<i64>],
         last_by_key: &mut Vec<i64>,
         mut visit: impl FnMut(usize, i64) -> i64,
@@ -34,7 +44,7 @@ impl Predictor {
                 }
             }
             Self::Previous => {
-                let mut above = 0;
+                let mut above = first_guess;
                 for row in 0..rows {
                     above = visit(row, above);
                 }
@@ -49,7 +59,7 @@ impl Predictor {
                 let slots = (2 * rows).next_power_of_two().min(MOST_SLOTS);
                 last_by_key.clear();
                 last_by_key.resize(slots, UNSEEN);
-                let mut above = 0;
+                let mut above = first_guess;
                 for (row, &key) in column(index)?.iter().enumerate() {
                     let hash = (key as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
                     let slot = &mut last_by_key[((hash * slots as u64) >> 32) as usize];

@@ -1,7 +1,7 @@
 //! Turns one decoded column back into text. Touches only memory.
 //!
 //! A *cell* is a field with the separator after it. Cells are printed into one buffer, where equal ones may share their
-//! bytes, and `decode` then copies them into rows.
+//! bytes, and a format's decoder then copies them into place.
 
 use super::decimal::PRINT_BYTES;
 use super::format::{Affixes, Form, MOST_AFFIX_BYTES};
@@ -62,11 +62,11 @@ impl Wrapping {
     }
 }
 
-/// The text of all cells of a chunk. Every cell appears in the chunk, so this text is never longer than that.
+/// The text of all cells of a chunk.
 #[derive(Default)]
 pub struct CellText {
     pub bytes: Vec<u8>,
-    used_bytes: usize,
+    pub used_bytes: usize,
 }
 
 impl CellText {
@@ -173,9 +173,9 @@ fn prepare_cache(cache: &mut Vec<Cell>, previous: Option<CachedNumbers>, column:
 }
 
 impl ColumnPrinter {
-    /// Forgets the cells of the previous chunk, and makes room for those of a chunk of `raw_bytes`.
-    pub fn begin(&mut self, cell_text: &mut CellText, raw_bytes: usize) {
-        cell_text.bytes.resize(raw_bytes + CELL_ROOM_BYTES, 0);
+    /// Forgets the cells of the previous chunk, and makes room for `most_bytes` of new ones.
+    pub fn begin(&mut self, cell_text: &mut CellText, most_bytes: usize) {
+        cell_text.bytes.resize(most_bytes + CELL_ROOM_BYTES, 0);
         cell_text.used_bytes = 0;
         self.cached_numbers = None;
     }
@@ -218,7 +218,27 @@ impl ColumnPrinter {
         match form {
             Form::Decimal(affixes, decimal) => print_numbers!(affixes, decimal),
             Form::Pattern(affixes, pattern) => print_numbers!(affixes, pattern),
-            Form::Text(affixes) => {
+            Form::Hex(affixes, hex) => print_numbers!(affixes, hex),
+            &Form::Binary(width @ 1..=8) => {
+                for (cell, (number, _)) in rows {
+                    *cell = cell_text.add(&bare, 8, |out| {
+                        out[..8].copy_from_slice(&number.to_le_bytes());
+                        width.into()
+                    })?;
+                }
+            }
+            Form::Blob => {
+                let mut text = column.text;
+                for (cell, (&length, _)) in rows {
+                    let field = text.split_off(..usize::try_from(length).ok()?)?;
+                    *cell = cell_text.add(&bare, field.len(), |out| {
+                        out[..field.len()].copy_from_slice(field);
+                        field.len()
+                    })?;
+                }
+            }
+            Form::Binary(_) | Form::Templates => return None,
+            Form::Text(affixes) | Form::Phrases(affixes) => {
                 let wrapping = Wrapping::new(affixes, separator)?;
                 for (cell, (_, &is_literal)) in rows {
                     *cell = stored.print_next(if is_literal == 0 { &wrapping } else { &bare }, cell_text)?;

@@ -14,6 +14,11 @@ const PREAMBLE_BYTES: usize = 5;
 /// No real description is longer, so a forged one cannot make the reader allocate a large list.
 const LONGEST_DESCRIPTION_BYTES: usize = 512;
 
+/// The zstd level for text, which is where effort pays most.
+pub fn text_level(level: u8) -> u8 {
+    level + 2
+}
+
 fn gcd(mut one: u64, mut other: u64) -> u64 {
     while other != 0 {
         let remainder = one % other;
@@ -77,6 +82,8 @@ pub struct PayloadWriter {
     shared: Vec<u8>,
     payload: Vec<u8>,
     has_failed: bool,
+    /// The length of all texts so far, before compression.
+    pub text_bytes: usize,
     // The other fields are scratch space.
     reduced: Vec<u64>,
     plane_bytes: Vec<u8>,
@@ -85,20 +92,26 @@ pub struct PayloadWriter {
 }
 
 impl PayloadWriter {
-    pub fn begin(&mut self, level: u8) {
+    pub fn begin(&mut self, kind: PayloadKind, level: u8) {
         self.shared.clear();
         self.payload.clear();
-        self.payload.push(PayloadKind::Columns as u8);
+        self.payload.push(kind as u8);
         self.payload.resize(PREAMBLE_BYTES, 0);
         self.level = level;
         self.has_failed = false;
+        self.text_bytes = 0;
     }
 
     /// Measures about how many bytes `write` would add to a payload. The payload in progress is lost.
     pub fn trial_bytes(&mut self, write: impl FnOnce(&mut Self)) -> usize {
-        self.begin(self.level);
+        self.begin(PayloadKind::Columns, self.level);
         write(self);
         self.finish().map_or(usize::MAX, <[u8]>::len)
+    }
+
+    /// The size so far, in which the shared stream is not yet compressed.
+    pub fn written_bytes(&self) -> usize {
+        self.payload.len() + self.shared.len()
     }
 
     pub fn description(&mut self, value: &impl Serialize) {
@@ -125,8 +138,8 @@ impl PayloadWriter {
 
     pub fn text(&mut self, text: &[u8]) {
         self.description(&text.len());
-        // Text is what is left once the numbers are out, and where effort pays most.
-        self.bytes(text, self.level + 2);
+        self.text_bytes += text.len();
+        self.bytes(text, text_level(self.level));
     }
 
     /// Writes digits below `radix`. Their count is not stored, so the reader must know it.
@@ -176,7 +189,7 @@ impl PayloadWriter {
 /// Buffers that a [`PayloadReader`] borrows, so that they last from chunk to chunk.
 #[derive(Default)]
 pub struct ReaderBuffers {
-    pub zstd: DCtx<'static>,
+    zstd: DCtx<'static>,
     shared: Vec<u8>,
     packed: Vec<u8>,
     plane_bytes: Vec<u8>,
@@ -189,7 +202,7 @@ pub struct PayloadReader<'a> {
     /// The long streams that are still unread.
     long_streams: &'a [u8],
     shared_offset: usize,
-    /// What all texts together may still take. They cannot be longer than the chunk.
+    /// What all texts together may still take.
     text_budget_bytes: usize,
 }
 
@@ -210,7 +223,12 @@ fn take_stream(zstd: &mut DCtx<'_>, from: &mut &[u8], length: usize, into: &mut 
 }
 
 impl<'a> PayloadReader<'a> {
-    pub fn new(buffers: &'a mut ReaderBuffers, payload: &'a [u8], raw_bytes: usize) -> Option<Self> {
+    pub fn new(
+        buffers: &'a mut ReaderBuffers,
+        payload: &'a [u8],
+        raw_bytes: usize,
+        text_budget_bytes: usize,
+    ) -> Option<Self> {
         let shared_start = take_length(&mut payload.get(1..)?)?;
         let (front, mut rest) = payload.split_at_checked(shared_start)?;
         let shared_bytes = take_length(&mut rest)?;
@@ -220,7 +238,7 @@ impl<'a> PayloadReader<'a> {
         }
         take_stream(&mut buffers.zstd, &mut rest, shared_bytes, &mut buffers.shared)?;
         let long_streams = front.get(PREAMBLE_BYTES..)?;
-        Some(Self { buffers, long_streams, shared_offset: 0, text_budget_bytes: raw_bytes })
+        Some(Self { buffers, long_streams, shared_offset: 0, text_budget_bytes })
     }
 
     pub fn description<T: DeserializeOwned>(&mut self) -> Option<T> {
@@ -241,9 +259,14 @@ impl<'a> PayloadReader<'a> {
         Some(())
     }
 
+    pub fn spend_text_budget(&mut self, bytes: usize) -> Option<()> {
+        self.text_budget_bytes = self.text_budget_bytes.checked_sub(bytes)?;
+        Some(())
+    }
+
     pub fn text(&mut self, into: &mut Vec<u8>) -> Option<()> {
         let length = self.description()?;
-        self.text_budget_bytes = self.text_budget_bytes.checked_sub(length)?;
+        self.spend_text_budget(length)?;
         self.bytes(length, into)
     }
 

@@ -6,6 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 use super::decode::ColumnarDecoder;
 use super::encode::ColumnarEncoder;
 use super::format::PayloadKind;
+use super::phrases::Phrases;
+use super::streams::{PayloadReader, PayloadWriter, ReaderBuffers};
 
 /// Checks that `raw` comes back exactly, and returns its payload.
 #[track_caller]
@@ -196,7 +198,31 @@ fn where_columns_do_not_help_the_result_is_zstds() {
     for raw in
         [repeated_rows.as_bytes(), prose.as_bytes(), &[0; 50_000], &[b'\n'; 50_000], &b"\",\n".repeat(20_000), b""]
     {
-        assert!(encoded_bytes(raw) <= zstd::bulk::compress(raw, 1).unwrap().len() as f32 + 1.0);
+        assert!(encoded_bytes(raw) <= zstd::bulk::compress(raw, 3).unwrap().len() as f32 + 1.0);
+    }
+}
+
+#[test]
+fn text_from_a_vocabulary_goes_word_by_word() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for vocabulary in [3, 254, 255, 5000] {
+        let word =
+            |random: &mut fastrand::Rng| format!("w{:b}", random.usize(..vocabulary).min(random.usize(..vocabulary)));
+        let mut text: Vec<u8> = (0..9000)
+            .flat_map(|_| [word(&mut random).into_bytes(), vec![[b' ', b' ', 0][random.usize(..3)]]].concat())
+            .chain([0])
+            .collect();
+        let mut writer = PayloadWriter::default();
+        writer.begin(PayloadKind::Columns, 1);
+        Phrases::default().write(&mut text, 0, &mut writer);
+        let payload = writer.finish().unwrap();
+        assert!(payload.len() < zstd::bulk::compress(&text, 3).unwrap().len(), "{vocabulary}");
+        for (budget, expected) in [(text.len(), Some(&text)), (text.len() - 1, None)] {
+            let mut buffers = ReaderBuffers::default();
+            let mut reader = PayloadReader::new(&mut buffers, payload, text.len(), budget).unwrap();
+            let mut back = Vec::new();
+            assert!(Phrases::default().read(&mut reader, 0, &mut back).map(|()| &back) == expected);
+        }
     }
 }
 
@@ -208,13 +234,13 @@ fn another_table_of_the_same_shape_soon_gets_recipes_of_its_own() {
     round_trip(&mut encoder, &first);
     let sizes: Vec<_> = (0..6).map(|_| round_trip(&mut encoder, &second).len() as f32).collect();
     assert!(
-        sizes[0] <= zstd::bulk::compress(&second, 1).unwrap().len() as f32 + 1.0 && sizes[5] == encoded_bytes(&second),
+        sizes[0] <= zstd::bulk::compress(&second, 3).unwrap().len() as f32 + 1.0 && sizes[5] == encoded_bytes(&second),
         "{sizes:?}"
     );
 }
 
-/// A text, and the payload that pts 0.1.0 made of it.
-fn sample(name: &str) -> [Vec<u8>; 2] {
+/// A chunk, and the payload that was once made of it.
+pub(super) fn sample(name: &str) -> [Vec<u8>; 2] {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/columnar");
     ["txt", "payload"].map(|extension| std::fs::read(format!("{dir}/{name}.{extension}")).unwrap())
 }

@@ -10,8 +10,8 @@ use std::time::Instant;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::shared::{SinkEvent, SinkState, StreamActivity};
-use crate::codec::{Codec, Decoder};
-use crate::engine::decoders::{UnpackedFrame, decode_frame};
+use crate::codec::{Codec, ContextDecoder, Decoder};
+use crate::engine::decoders::{UnpackedFrame, decode_frame, decode_with};
 use crate::engine::target::{Delivery, ReceivedFrame, Target};
 use crate::io::{Buffer, IoThread, submit_queued};
 use crate::link::Link;
@@ -92,12 +92,19 @@ impl<T: Target> InboundStream<T> {
     /// Hands large compressed frames to the decoder threads and lists them in `queue`. Delivers the others itself.
     async fn read_frames(&self, link: &Link, queue: mpsc::UnboundedSender<DecodingFrame>) -> io::Result<Infallible> {
         let mut decoder = Decoder::default();
+        let mut context = ContextDecoder::default();
         loop {
             let header = Header::parse(&link.recv_delimited(MAX_HEADER_BYTES).await?)?;
             let payload = link.recv_payload(header.payload_bytes as usize).await?;
             let busy = BusyFrame::new(&self.activity);
             let is_slow_to_decode = header.codec != Codec::Stored && header.raw_bytes() >= LEAST_HANDED_OVER_BYTES;
-            if is_slow_to_decode && !T::KEEPS_FRAMES {
+            if header.is_in_context && !T::KEEPS_FRAMES {
+                let unpacked = decode_with(header, payload, |packed, raw| context.decode(packed, raw));
+                let violation = unpacked.bytes.as_ref().err().copied();
+                self.deliver(unpacked, busy).await?;
+                // Later frames would build on the damage, so the stream and its context begin anew.
+                violation.map_or(Ok(()), Err)?;
+            } else if is_slow_to_decode && !T::KEEPS_FRAMES {
                 let _turn = self.state.decodes.clone().acquire_owned().await.map_err(io::Error::other)?;
                 let unpacked = self.state.receivers.decoders().decode(header, payload);
                 let _ = queue.send(DecodingFrame { unpacked, busy, _turn });

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::codec::{Codec, Decoder, Encoder, Method, looks_like_noise};
+use crate::codec::{Codec, Decoder, Encoder, MOST_BYTES_IN_CONTEXT, Method, looks_like_noise};
 use crate::engine::origin::Payload;
 use crate::io::{Buffer, submit_queued};
 use crate::session::Auto;
@@ -49,15 +49,18 @@ async fn timed<T>(work: impl FnOnce(&mut Encoder) -> T) -> T {
 
 /// Encodes the first `length` bytes of `raw` for a sink that decodes them on arrival.
 pub(super) async fn encode_for_the_wire(raw: Buffer, length: usize, choice: &MethodChoice) -> Payload {
-    let method = match choice {
-        MethodChoice::Fixed(method) => *method,
+    let (method, suits_context) = match choice {
+        MethodChoice::Fixed(method) => (*method, method.codec == Codec::Columnar),
         MethodChoice::Auto(auto) => {
             let is_noise = looks_like_noise(&raw[..length]);
-            auto.lock().choose(length, is_noise)
+            (auto.lock().choose(length, is_noise), !is_noise)
         }
     };
     if method.codec == Codec::Stored || length == 0 {
         return Payload::new(Codec::Stored, raw, length);
+    }
+    if suits_context && length <= MOST_BYTES_IN_CONTEXT {
+        return Payload { awaits_context: true, ..Payload::new(Codec::Stored, raw, length) };
     }
     let mut compressed = Buffer::take();
     let encoded = timed(|encoder| encoder.encode(method, &raw[..length], &mut compressed)).await;

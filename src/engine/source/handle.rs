@@ -145,6 +145,7 @@ impl Source {
             packs_too: self.pipelines.borrow().compressor_jobs().is_none(),
             may_send,
             awaits_reply: link.awaits_reply,
+            context: Default::default(),
         };
         let meter = self.totals.wire.clone();
         let sending = thread.run(async move || Ok(sender.run(link.resume(meter)?).await));

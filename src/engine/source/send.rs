@@ -1,5 +1,6 @@
 //! The sender stage: one task for each stream, taking whichever frame is next.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use tokio::sync::watch;
 
 use super::events::{EventSender, SourceEvent};
 use super::job::FrameJob;
+use crate::codec::{Codec, ContextEncoder};
 use crate::engine::origin::Packed;
 use crate::io::Queue;
 use crate::link::{Link, hear_reply};
@@ -28,6 +30,7 @@ pub(super) struct StreamSender {
     pub may_send: watch::Receiver<bool>,
     /// The peer has yet to accept the stream.
     pub awaits_reply: bool,
+    pub context: RefCell<ContextEncoder>,
 }
 
 impl Drop for StreamSender {
@@ -120,10 +123,23 @@ impl StreamSender {
             }
         }
         let payload = &packed.payload;
-        let header =
-            Header { id, codec: payload.codec, payload_bytes: payload.length as u32, proof: payload.proof, extents };
+        let in_context =
+            payload.awaits_context.then(|| self.context.borrow_mut().encode(payload.bytes())).transpose()?;
+        let (codec, length) =
+            in_context.as_ref().map_or((payload.codec, payload.length), |bytes| (Codec::Zstd, bytes.len()));
+        let header = Header {
+            id,
+            codec,
+            is_in_context: in_context.is_some(),
+            payload_bytes: length as u32,
+            proof: payload.proof,
+            extents,
+        };
         let started = Instant::now();
-        link.send_frame(&header.to_bytes(), &payload.buffer, payload.length).await?;
+        match &in_context {
+            Some(bytes) => link.send(&[&header.to_bytes(), bytes]).await?,
+            None => link.send_frame(&header.to_bytes(), &payload.buffer, payload.length).await?,
+        }
         record(Stage::Send, started.elapsed());
         self.events.send(SourceEvent::Sent(self.stream, header));
         Ok(())

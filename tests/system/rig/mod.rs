@@ -29,9 +29,12 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 #[track_caller]
 pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(2);
     while !is_true() {
         assert!(Instant::now() < deadline, "it never happened that {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(pause);
+        // Many looks start a program, which takes the cores from the other tests.
+        pause = (pause * 5 / 4).min(Duration::from_millis(200));
     }
 }
 

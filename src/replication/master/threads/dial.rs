@@ -252,6 +252,7 @@ fn start_threads(
             feeder,
             inbox,
             ahead: Default::default(),
+            trickle: Default::default(),
         };
         let failed = failed.clone();
         spawn("pts-feed", master, move |master| {

@@ -10,7 +10,7 @@ use super::ahead::{AheadSender, AheadTurn};
 use crate::engine::origin::Origin;
 use crate::engine::source::{AskError, Submission};
 use crate::replication::master::clock;
-use crate::replication::master::decisions::feeder::{DueOperation, Feeder, IndexView};
+use crate::replication::master::decisions::feeder::{DueOperation, Feeder, IndexView, Trickle};
 use crate::replication::master::decisions::hold::Clearance;
 use crate::replication::master::files::MasterFiles;
 use crate::replication::master::peer::{ErrandReply, FeederHandle, FeederInput, PeerHandle, PeerSession};
@@ -38,17 +38,19 @@ pub struct FeedThread {
     pub feeder: Feeder<ErrandReply>,
     pub inbox: FeederInbox,
     pub ahead: AheadSender,
+    pub trickle: Trickle,
 }
 
 impl FeedThread {
     /// Returns when the session ends.
     pub fn run(mut self, master: &Master) -> Result<()> {
         loop {
-            let has_more = self.is_cleared(master)? && self.submit_batch(master)?;
+            let rest = self.trickle.poll_rest(Instant::now());
+            let has_more = rest.is_none() && self.is_cleared(master)? && self.submit_batch(master)?;
             let timeout = if has_more {
                 Duration::ZERO
             } else {
-                self.feeder.poll_timeout(&self.peer.state.lock().delivery).unwrap_or(Duration::MAX)
+                rest.or_else(|| self.feeder.poll_timeout(&self.peer.state.lock().delivery)).unwrap_or(Duration::MAX)
             };
             let mut next = select! {
                 recv(self.inbox.inputs) -> input => Some(input.unwrap_or(FeederInput::Stop)),
@@ -103,6 +105,9 @@ impl FeedThread {
         self.send_replies();
         let has_more = batch.is_full();
         if !batch.operations.is_empty() {
+            if self.lane == Lane::Ordered {
+                self.trickle.handle_offers(batch.operations.iter().map(|due| &due.op), Instant::now());
+            }
             self.session.protect_top(&master.tree)?;
             self.session.source.submit(self.lane, batch.operations.into_iter().map(submission_of).collect());
         }

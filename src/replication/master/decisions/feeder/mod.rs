@@ -9,6 +9,8 @@ mod machine;
 mod merge;
 mod port;
 mod translate;
+mod trickle;
 
 pub use machine::{Errand, FeedBatch, Feeder, Repair};
 pub use port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};
+pub use trickle::Trickle;

@@ -7,8 +7,8 @@
 
 use std::collections::BTreeMap;
 
-use super::decode::{ColumnarDecoder, LocatedCell, LocatedColumn};
-use super::format::Form;
+use super::decode::{LocatedCell, LocatedColumn, TableDecoder};
+use crate::codec::columnar::format::Form;
 
 /// This limit and the next bound the work for one chunk to about a second.
 const MOST_CHECKED_BYTES: usize = 2 << 30;
@@ -160,7 +160,7 @@ impl ReadingSearch<'_> {
     }
 }
 
-impl ColumnarDecoder {
+impl TableDecoder {
     /// Fills `raw` with a reading of a miscoded payload that `is_right` accepts, if it finds one.
     pub fn salvage(&mut self, payload: &[u8], raw: &mut [u8], is_right: &dyn Fn(&[u8]) -> bool) -> bool {
         let mut text = vec![0; 2 * raw.len()];

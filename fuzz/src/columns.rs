@@ -1,0 +1,84 @@
+//! The targets for the columnar codec.
+
+use crate::codec::{Codec, Decoder, Encoder, Method};
+
+macro_rules! samples {
+    ($($name:literal),*) => {[$([
+        include_bytes!(concat!("../../tests/formats/columnar/", $name, ".txt")),
+        include_bytes!(concat!("../../tests/formats/columnar/", $name, ".payload")),
+    ]),*]};
+}
+
+/// Chunks, and their payloads in format 2.
+const SAMPLES: [[&[u8]; 2]; 4] = samples!("server-log", "json-lines", "insert-lists", "wal");
+const SHORT_CHUNK_BYTES: usize = 20_000;
+
+/// A payload whose shared stream, which holds every count and recipe, is not compressed.
+fn with_shared_stream(front: &[u8], shared: &[u8]) -> Vec<u8> {
+    let length = (shared.len() as u32).to_le_bytes();
+    [front, &length, &length, shared].concat()
+}
+
+fn round_trip(encoder: &mut Encoder, raw: &[u8]) {
+    let mut payload = vec![0; raw.len()];
+    let mut back = vec![0; raw.len()];
+    if let Some(length) = encoder.encode(Method { codec: Codec::Columnar, level: 1 }, raw, &mut payload) {
+        Decoder::default().decode(Codec::Columnar, &payload[..length], &mut back).unwrap();
+        assert!(back == raw);
+    }
+}
+
+/// Each three bytes of `edits` are an offset, and the byte to put there.
+fn edit(bytes: &mut [u8], edits: &[u8]) {
+    for &[low, high, byte] in edits.as_chunks().0 {
+        bytes[usize::from(u16::from_le_bytes([low, high])) % bytes.len()] = byte;
+    }
+}
+
+/// Any bytes as a payload, and as the shared stream of each format.
+pub fn decode(bytes: &[u8]) {
+    let [table, templates] = [1, 2].map(|format| with_shared_stream(&[format, 5, 0, 0, 0], bytes));
+    let mut decoder = Decoder::default();
+    for (payload, raw_bytes) in [(bytes, 6000), (&table, 100), (&table, 6000), (&templates, 100)] {
+        let _ = decoder.decode(Codec::Columnar, payload, &mut vec![0; raw_bytes]);
+    }
+}
+
+/// A sound payload of format 2, with edits to its shared stream.
+pub fn decode_edited_sample(bytes: &[u8]) {
+    let Some((&choice, edits)) = bytes.split_first() else { return };
+    let [raw, payload] = SAMPLES[usize::from(choice) % SAMPLES.len()];
+    let (front, rest) = payload.split_at(u32::from_le_bytes(*payload[1..].first_chunk().unwrap()) as usize);
+    let mut shared = zstd::decode_all(&rest[8..]).unwrap();
+    edit(&mut shared, edits);
+    let outcome =
+        Decoder::default().decode(Codec::Columnar, &with_shared_stream(front, &shared), &mut vec![0; raw.len()]);
+    assert!(outcome.is_ok() || edits.len() >= 3);
+}
+
+/// Repeats `rows` to a size that the codec takes, with other digits each time.
+fn grow(rows: &[u8]) -> Vec<u8> {
+    let mut state = 1u32;
+    let vary = |&byte: &u8| {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        if (b'3'..=b'9').contains(&byte) { b'0' + ((state >> 24) % 10) as u8 } else { byte }
+    };
+    rows.iter().cycle().take(6000).map(vary).collect()
+}
+
+/// Any bytes, repeated with changing digits until they are a table or a log, must come back exactly.
+pub fn encode(bytes: &[u8]) {
+    let mut encoder = Encoder::default();
+    // The second chunk meets recipes that were made for the first.
+    for rows in [&bytes[..bytes.len() / 2], bytes] {
+        round_trip(&mut encoder, &grow(rows));
+    }
+}
+
+/// A log, a dump or WAL with any edits must come back exactly.
+pub fn encode_edited_sample(bytes: &[u8]) {
+    let Some((&choice, edits)) = bytes.split_first() else { return };
+    let mut raw = SAMPLES[usize::from(choice) % SAMPLES.len()][0][..SHORT_CHUNK_BYTES].to_vec();
+    edit(&mut raw, edits);
+    round_trip(&mut Encoder::default(), &raw);
+}
