@@ -22,6 +22,7 @@ fn with_package(kind: &str, script: &str) -> Outcome {
         mount -t overlay -o lowerdir=/,upperdir=changes,workdir=work overlay root
         mount --rbind /dev root/dev; mount -t proc proc root/proc; mount -t tmpfs run root/run
         mv built/* root/run/package
+        rm -f root/var/lib/man-db/auto-update
         chroot root sh -exc "$SCRIPT"
     "#;
     let mut command = Command::new("unshare");

@@ -213,9 +213,12 @@ impl ColumnarEncoder {
         let may_be_log = plan.as_ref().is_none_or(|plan| plan.digits_in_text * BYTES_PER_STRAY_DIGIT > sample.len());
         let table = plan.map(|plan| Scheme::Table(shape, plan.recipes));
         let log = (may_be_log && self.templates.looks_like_log(raw)).then_some(Scheme::Templates(FrontEnd::Lines));
-        let size =
-            |scheme: &Scheme| self.encode_columns(raw, scheme, level).map_or(usize::MAX, |payload| payload.bytes);
-        if table.is_some() && log.is_some() { table.into_iter().chain(log).min_by_key(size) } else { table.or(log) }
+        let (Some(as_table), Some(as_log)) = (&table, &log) else { return table.or(log) };
+        let [table_bytes, log_bytes] = [as_table, as_log].map(|scheme| {
+            self.encode_columns(raw, scheme, level).map_or(f32::INFINITY, |payload| payload.bytes as f32)
+        });
+        // Templates take twice the time of a table, so a small gain is not worth it.
+        if log_bytes * SAFE_GAIN < table_bytes { log } else { table }
     }
 
     /// Whether the chunk plainly is a table, or a small trial says that a table may win.

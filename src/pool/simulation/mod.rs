@@ -16,6 +16,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use cluster::{SimWorld, contents, run_on_paused_clock};
+use parking_lot::Mutex;
 use schedule::{ScheduleTotals, simulate};
 use story::Story;
 
@@ -40,11 +41,20 @@ fn no_schedule_of_faults_loses_an_acknowledged_write_or_leaks_a_copy() {
     let seed_count = seeds.end - seeds.start;
     let mut total = ScheduleTotals::default();
     let mut failures = Vec::new();
-    for seed in seeds.clone() {
-        let outcome = run_on_paused_clock(async {
-            let story = if seed_count == 1 { Story::printed() } else { Story::default() };
-            simulate(seed, story).await
-        });
+    let seeds = Mutex::new(seeds);
+    let run_some = || {
+        let run = |seed| {
+            let story = || if seed_count == 1 { Story::printed() } else { Story::default() };
+            (seed, run_on_paused_clock(async { simulate(seed, story()).await }))
+        };
+        std::iter::from_fn(|| seeds.lock().next()).map(run).collect::<Vec<_>>()
+    };
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(run_some)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    for (seed, outcome) in outcomes {
         match outcome {
             Ok(totals) => total.add(totals),
             Err(error) => failures.push(format!("seed {seed}: {error:#}")),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::Hasher;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ pub fn files_under(top: &Path) -> Vec<PathBuf> {
 
 fn try_hash(path: &Path) -> io::Result<u64> {
     let mut file = File::open(path)?;
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = twox_hash::XxHash3_64::new();
     let mut buffer = vec![0; 1 << 18];
     while let length @ 1.. = file.read(&mut buffer)? {
         hasher.write(&buffer[..length]);

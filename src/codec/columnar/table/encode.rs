@@ -10,6 +10,8 @@ use crate::codec::columnar::streams::PayloadWriter;
 /// A column may be predicted from so many of the row's first columns, and from so many of the nearest.
 const LEADING_REFERENCES: usize = 2;
 const NEAREST_REFERENCES: usize = 5;
+/// A shorter field is a code or a name, and no message with variables.
+const LONG_FIELD_BYTES: usize = 16;
 
 /// The predictors to try on the column that follows the `earlier` ones.
 fn likely_predictors(form: &Form, earlier: &[Recipe]) -> Vec<Predictor> {
@@ -40,7 +42,7 @@ fn write_odd_runs(raw: &[u8], grid: &Grid, writer: &mut PayloadWriter) {
 /// What a search found.
 pub struct TablePlan {
     pub recipes: Vec<Recipe>,
-    /// How many digits are left in fields that are stored as text.
+    /// How many digits are left in long fields that are stored as text.
     pub digits_in_text: usize,
 }
 
@@ -89,7 +91,10 @@ impl TableEncoder {
             // Later columns are predicted from the numbers of the form that won.
             column.read(sample, grid.fields(index), &recipe.form, terminator);
             column.keep_numbers();
-            plan.digits_in_text += column.text.iter().filter(|byte| byte.is_ascii_digit()).count();
+            let stored_fields = if recipe.form.is_text() { grid.rows() } else { column.literal_count() };
+            if column.text.len() > LONG_FIELD_BYTES * stored_fields {
+                plan.digits_in_text += column.text.iter().filter(|byte| byte.is_ascii_digit()).count();
+            }
             plan.recipes.push(recipe);
         }
         Some(plan)
