@@ -1,5 +1,7 @@
 //! The targets for the columnar codec.
 
+use std::cell::RefCell;
+
 use crate::codec::{Codec, Decoder, Encoder, Method};
 
 macro_rules! samples {
@@ -13,6 +15,16 @@ macro_rules! samples {
 const SAMPLES: [[&[u8]; 2]; 4] = samples!("server-log", "json-lines", "insert-lists", "wal");
 const SHORT_CHUNK_BYTES: usize = 20_000;
 
+thread_local! {
+    /// As in the engine, one decoder takes all payloads, whatever the last one has left in it.
+    static DECODER: RefCell<Decoder> = RefCell::default();
+}
+
+fn decoded(payload: &[u8], raw_bytes: usize) -> Option<Vec<u8>> {
+    let mut raw = vec![0; raw_bytes];
+    DECODER.with_borrow_mut(|decoder| decoder.decode(Codec::Columnar, payload, &mut raw)).ok().map(|()| raw)
+}
+
 /// A payload whose shared stream, which holds every count and recipe, is not compressed.
 fn with_shared_stream(front: &[u8], shared: &[u8]) -> Vec<u8> {
     let length = (shared.len() as u32).to_le_bytes();
@@ -21,10 +33,8 @@ fn with_shared_stream(front: &[u8], shared: &[u8]) -> Vec<u8> {
 
 fn round_trip(encoder: &mut Encoder, raw: &[u8]) {
     let mut payload = vec![0; raw.len()];
-    let mut back = vec![0; raw.len()];
     if let Some(length) = encoder.encode(Method { codec: Codec::Columnar, level: 1 }, raw, &mut payload) {
-        Decoder::default().decode(Codec::Columnar, &payload[..length], &mut back).unwrap();
-        assert!(back == raw);
+        assert!(decoded(&payload[..length], raw.len()).is_some_and(|back| back == raw));
     }
 }
 
@@ -38,9 +48,8 @@ fn edit(bytes: &mut [u8], edits: &[u8]) {
 /// Any bytes as a payload, and as the shared stream of each format.
 pub fn decode(bytes: &[u8]) {
     let [table, templates] = [1, 2].map(|format| with_shared_stream(&[format, 5, 0, 0, 0], bytes));
-    let mut decoder = Decoder::default();
     for (payload, raw_bytes) in [(bytes, 6000), (&table, 100), (&table, 6000), (&templates, 100)] {
-        let _ = decoder.decode(Codec::Columnar, payload, &mut vec![0; raw_bytes]);
+        decoded(payload, raw_bytes);
     }
 }
 
@@ -51,9 +60,8 @@ pub fn decode_edited_sample(bytes: &[u8]) {
     let (front, rest) = payload.split_at(u32::from_le_bytes(*payload[1..].first_chunk().unwrap()) as usize);
     let mut shared = zstd::decode_all(&rest[8..]).unwrap();
     edit(&mut shared, edits);
-    let outcome =
-        Decoder::default().decode(Codec::Columnar, &with_shared_stream(front, &shared), &mut vec![0; raw.len()]);
-    assert!(outcome.is_ok() || edits.len() >= 3);
+    let back = decoded(&with_shared_stream(front, &shared), raw.len());
+    assert!(back.is_some_and(|back| back == raw) || edits.len() >= 3);
 }
 
 /// Repeats `rows` to a size that the codec takes, with other digits each time.
