@@ -135,7 +135,8 @@ fn kills_and_cuts_make_the_hook_skip_and_repeat_nothing() {
     let mut names = Vec::new();
     for round in 0..12 {
         for _ in 0..5 {
-            let (name, rows) = (format!("{:02}.csv", names.len()), data::noise(round, random.usize(..MIB)));
+            let name = format!("{:02}.csv", names.len());
+            let rows = data::noise(round, random.usize(..MIB));
             if random.bool() {
                 pair.master.put(&name, rows)
             } else {

@@ -18,7 +18,8 @@ impl Chain {
         let mut master = Node::new("east", backend, None);
         let mut relay = Node::new("hub", backend, Some(&master));
         let mut leaf = Node::new("west", backend, Some(&master));
-        let (to_relay, to_leaf) = (Proxy::plain(&relay), Proxy::plain(&leaf));
+        let to_relay = Proxy::plain(&relay);
+        let to_leaf = Proxy::plain(&leaf);
         master.set(&format!("SUBORDINATES={},{params}", to_relay.address()));
         relay.set(&format!("RELAY_TO={}", to_leaf.address()));
         [&mut leaf, &mut relay, &mut master].into_iter().for_each(Node::start);
