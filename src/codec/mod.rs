@@ -4,6 +4,7 @@
 mod columnar;
 mod context;
 
+pub use columnar::is_table;
 use columnar::{ColumnarDecoder, ColumnarEncoder};
 pub use context::{ContextDecoder, ContextEncoder, MOST_BYTES_IN_CONTEXT, MOST_GROWTH_IN_CONTEXT_BYTES};
 use libdeflater::CompressionLvl;

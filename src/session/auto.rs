@@ -28,6 +28,8 @@ const LADDER: [Method; 8] = [
     columnar(7),
     columnar(10),
 ];
+/// A table skips this rung. Its columns cost about as much, and take half the bytes.
+const ZSTD_RUNG: usize = 2;
 /// The lowest rung for data that is stored as it was sent.
 const KEPT_RUNG: usize = 3;
 /// A fast link leaves this within a few chunks, and a slow one is lifted to its floor at once.
@@ -51,6 +53,8 @@ const SMOOTHING: f32 = 0.4;
 const FLOORS: [(f32, f32); 2] = [(10e6, 3.0 + LEAN), (25e6, 2.0 + LEAN)];
 /// One in this many chunks that look like noise is tried anyway: a sample cannot see long repeats.
 const TRY_NOISE_EVERY: u32 = 32;
+/// One in this many chunks for [`ZSTD_RUNG`] is tried by column, in case the data is a table.
+const TRY_COLUMNS_EVERY: u32 = 32;
 /// A frame this small is a live change, and compression delays it by microseconds.
 const ALWAYS_COMPRESSED_BYTES: usize = 64 << 10;
 
@@ -69,6 +73,9 @@ pub struct Auto {
     /// The fraction of a rung that is owed to the next chunk.
     carry: f32,
     noise_to_skip: u32,
+    /// The latest chunk that went by column was a table.
+    is_table: bool,
+    chunks_for_zstd: u32,
     last: Method,
 }
 
@@ -84,6 +91,8 @@ impl Default for Auto {
             cores: 2.0,
             carry: 0.0,
             noise_to_skip: 0,
+            is_table: false,
+            chunks_for_zstd: 0,
             last,
         }
     }
@@ -130,7 +139,12 @@ impl Auto {
         let wanted = (self.effort + LEAN * self.slack).clamp(0.0, top) + self.carry;
         self.carry = wanted.fract();
         let least_rung = usize::from(bytes <= ALWAYS_COMPRESSED_BYTES);
-        self.last = LADDER[(wanted as usize).clamp(least_rung, LADDER.len() - 1)];
+        let mut rung = (wanted as usize).clamp(least_rung, LADDER.len() - 1);
+        if rung == ZSTD_RUNG {
+            self.chunks_for_zstd = (self.chunks_for_zstd + 1) % TRY_COLUMNS_EVERY;
+            rung += usize::from(self.is_table || self.chunks_for_zstd == TRY_COLUMNS_EVERY / 4);
+        }
+        self.last = LADDER[rung];
         self.last
     }
 
@@ -150,6 +164,11 @@ impl Auto {
         if !shrank {
             self.noise_to_skip = TRY_NOISE_EVERY;
         }
+    }
+
+    /// Takes note of what the columnar codec made of a chunk.
+    pub fn learn_shape(&mut self, is_table: bool) {
+        self.is_table = is_table;
     }
 
     pub fn last_choice(&self) -> Method {
@@ -207,6 +226,7 @@ mod tests {
     fn keeps_up_with_the_best_rung_as_the_link_changes(cores: usize) {
         let mut auto = Auto::default();
         let mut ticks = 0;
+        let mut busy_ticks = 0;
         for link in [0.012, 1.2, 0.12, 3.0, 0.04] {
             let best = (0..RUNGS.len()).map(|rung| deliver(cores, link, |_, _, _| rung)).fold(0.0, f32::max);
             let achieved = deliver(cores, link, |busy, fullness, starts| {
@@ -215,8 +235,11 @@ mod tests {
                     return LADDER.iter().position(|rung| *rung == method).unwrap();
                 }
                 ticks += 1;
+                busy_ticks += u8::from(busy);
                 if ticks % 60 == 0 {
-                    auto.observe(busy, fullness, if busy { link * 1e9 * cores as f32 } else { 0.0 }, cores);
+                    // As on a real link, the rate is what was delivered since the last sample.
+                    let busy_share = f32::from(std::mem::take(&mut busy_ticks)) / 60.0;
+                    auto.observe(busy, fullness, busy_share * link * 1e9 * cores as f32, cores);
                 }
                 0
             });
@@ -246,6 +269,20 @@ mod tests {
         };
         assert!(choices(false).iter().all(|method| *method == columnar(1)));
         assert_eq!(choices(true).last(), LADDER.last());
+    }
+
+    #[test]
+    fn a_table_is_found_and_then_never_goes_by_zstd() {
+        let choices = |is_table: bool| {
+            let mut auto = Auto::default();
+            let choose = |_| {
+                let method = auto.choose(CHUNK_BYTES as usize, false);
+                auto.learn_shape(is_table && method == columnar(1));
+                method
+            };
+            (0..64).map(choose).filter(|method| *method == zstd(1)).count()
+        };
+        assert_eq!([choices(true), choices(false)], [7, 62]);
     }
 
     #[test]

@@ -6,17 +6,24 @@ use std::ops::Range;
 use super::dictionary::Dictionary;
 use super::format::{Affixes, ColumnHeader, Form, Recipe};
 use super::phrases::Phrases;
+use super::quick::{FixedPattern, ShortDecimal};
 use super::streams::PayloadWriter;
 
 /// If this did not hold, the errors of an earlier column would be written in place of the current one's.
 const REFERENCE_IS_KEPT: &str = "a column is predicted from an earlier one whose numbers were kept";
 
+const TEXT_BLOCK_BYTES: usize = 64;
+
 impl Affixes {
+    fn is_empty(&self) -> bool {
+        self.prefix.is_empty() && self.suffix.is_empty()
+    }
+
     /// The part of `field` between the affixes, or `None` if the field lacks them.
     #[inline(always)]
     pub fn strip(&self, raw: &[u8], field: Range<usize>) -> Option<Range<usize>> {
         let Self { prefix, suffix } = self;
-        if prefix.is_empty() && suffix.is_empty() {
+        if self.is_empty() {
             return Some(field);
         }
         let bytes = &raw[field.clone()];
@@ -85,74 +92,114 @@ impl ColumnEncoder {
         self.text.clear();
     }
 
+    /// Stores a field as text.
+    #[inline(never)]
+    fn store_text(text: &mut Vec<u8>, field: &[u8], terminator: u8) {
+        text.extend_from_slice(field);
+        text.push(terminator);
+    }
+
+    /// Each spelling gets a loop of its own, with `quick` inlined. `full` sees only the fields that `quick` leaves.
+    #[inline(never)]
+    fn read_numbers(
+        &mut self,
+        raw: &[u8],
+        fields: impl Iterator<Item = Range<usize>>,
+        quick: impl Fn(Range<usize>) -> Option<i64>,
+        full: &dyn Fn(Range<usize>) -> Option<i64>,
+    ) {
+        let Self { numbers, is_literal, text, terminator, .. } = self;
+        let mut above = 0;
+        for (row, (field, number)) in fields.zip(numbers).enumerate() {
+            match quick(field.clone()).or_else(|| full(field.clone())) {
+                Some(parsed) => above = parsed,
+                None => {
+                    Self::store_text(text, &raw[field], *terminator);
+                    is_literal[row] = 1;
+                }
+            }
+            *number = above;
+        }
+    }
+
+    #[inline(never)]
+    fn read_dictionary(&mut self, raw: &[u8], fields: impl Iterator<Item = Range<usize>>) {
+        let Self { rows, numbers, is_literal, text, terminator, dictionary, .. } = self;
+        dictionary.reset(*rows);
+        for (row, (field, number)) in fields.zip(numbers).enumerate() {
+            let (index, is_new) = dictionary.find_or_add(raw, field.clone());
+            *number = index;
+            if is_new {
+                is_literal[row] = 1;
+                Self::store_text(text, &raw[field], *terminator);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn read_text(&mut self, raw: &[u8], fields: impl Iterator<Item = Range<usize>>, affixes: &Affixes) {
+        let Self { numbers, is_literal, text, terminator, .. } = self;
+        numbers.fill(0);
+        for (field, is_literal) in fields.zip(is_literal) {
+            let body = affixes.strip(raw, field.clone());
+            *is_literal = body.is_none().into();
+            let body = body.unwrap_or(field);
+            let end = text.len() + body.len();
+            // A copy of a fixed size has no branch on the field's length.
+            match raw[body.start..].first_chunk::<TEXT_BLOCK_BYTES>() {
+                Some(block) if body.len() <= TEXT_BLOCK_BYTES => text.extend_from_slice(block),
+                _ => text.extend_from_slice(&raw[body]),
+            }
+            text.truncate(end);
+            text.push(*terminator);
+        }
+    }
+
     /// Turns one column's fields into numbers and literals. In the form `Binary`, each field must have that width.
     pub fn read(&mut self, raw: &[u8], fields: impl Iterator<Item = Range<usize>>, form: &Form, terminator: u8) {
         self.terminator = terminator;
-        let Self { rows, numbers, is_literal, literal_count, text, dictionary, .. } = self;
-        is_literal.clear();
-        is_literal.resize(*rows, 0);
-        text.clear();
-        let cells = fields.zip(numbers.iter_mut().zip(is_literal.iter_mut()));
-        let mut store_text = |field: Range<usize>| {
-            text.extend_from_slice(&raw[field]);
-            text.push(terminator);
-        };
-        // A macro gives each form a loop of its own, with the parser inlined.
+        self.is_literal.clear();
+        self.is_literal.resize(self.rows, 0);
+        self.text.clear();
         macro_rules! read_numbers {
-            ($affixes:expr, $spelling:expr) => {{
-                let mut above = 0;
-                for (field, (number, is_literal)) in cells {
-                    match $affixes.strip(raw, field.clone()).and_then(|body| $spelling.parse(raw, body)) {
-                        Some(parsed) => above = parsed,
-                        None => {
-                            store_text(field);
-                            *is_literal = 1;
-                        }
+            ($affixes:expr, $spelling:expr, $quick:expr) => {{
+                let full = |field| $spelling.parse(raw, $affixes.strip(raw, field)?);
+                match $quick {
+                    Some(quick) if $affixes.is_empty() => {
+                        self.read_numbers(raw, fields, |field| quick.parse(raw, field), &full)
                     }
-                    *number = above;
+                    Some(quick) => {
+                        self.read_numbers(raw, fields, |field| quick.parse(raw, $affixes.strip(raw, field)?), &full)
+                    }
+                    None => self.read_numbers(raw, fields, |_| None, &full),
                 }
             }};
         }
         match form {
-            Form::Decimal(affixes, decimal) => read_numbers!(affixes, decimal),
-            Form::Pattern(affixes, pattern) => read_numbers!(affixes, pattern),
-            Form::Hex(affixes, hex) => read_numbers!(affixes, hex),
+            Form::Decimal(affixes, decimal) => read_numbers!(affixes, decimal, ShortDecimal::of(decimal)),
+            Form::Pattern(affixes, pattern) => read_numbers!(affixes, pattern, FixedPattern::of(pattern)),
+            Form::Hex(affixes, hex) => {
+                self.read_numbers(raw, fields, |field| hex.parse(raw, affixes.strip(raw, field)?), &|_| None)
+            }
             Form::Binary(width) => {
-                for (field, (number, _)) in cells {
+                for (field, number) in fields.zip(&mut self.numbers) {
                     let word = raw[field.start..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
                     *number = (word & u64::MAX >> (64 - 8 * width)) as i64;
                 }
             }
             Form::Blob => {
-                for (field, (number, _)) in cells {
+                for (field, number) in fields.zip(&mut self.numbers) {
                     *number = field.len() as i64;
-                    text.extend_from_slice(&raw[field]);
+                    self.text.extend_from_slice(&raw[field]);
                 }
             }
             Form::Templates => {
                 unreachable!("templates are numbered by cutting, and come through `read_template_numbers`")
             }
-            Form::Text(affixes) | Form::Phrases(affixes) => {
-                for (field, (number, is_literal)) in cells {
-                    let body = affixes.strip(raw, field.clone());
-                    *number = 0;
-                    *is_literal = body.is_none().into();
-                    store_text(body.unwrap_or(field));
-                }
-            }
-            Form::Dictionary => {
-                dictionary.reset(*rows);
-                for (field, (number, is_literal)) in cells {
-                    let (index, is_new) = dictionary.find_or_add(raw, field.clone());
-                    *number = index;
-                    if is_new {
-                        *is_literal = 1;
-                        store_text(field);
-                    }
-                }
-            }
+            Form::Text(affixes) | Form::Phrases(affixes) => self.read_text(raw, fields, affixes),
+            Form::Dictionary => self.read_dictionary(raw, fields),
         }
-        *literal_count = is_literal.iter().map(|&flag| usize::from(flag)).sum();
+        self.literal_count = memchr::memchr_iter(1, &self.is_literal).count();
     }
 
     /// Fills `errors` and `hits` for the column that was read last.

@@ -11,7 +11,7 @@ pub const MOST_DIGITS: usize = 18;
 /// Room for any number, and for the whole words that are written past its end.
 pub const PRINT_BYTES: usize = 64;
 /// The digit `0` in every byte.
-const ZEROS: u64 = 0x3030_3030_3030_3030;
+pub const ZEROS: u64 = 0x3030_3030_3030_3030;
 /// The powers of ten.
 pub const POWERS: [u64; MOST_DIGITS + 1] = {
     let mut powers = [1; MOST_DIGITS + 1];
@@ -31,9 +31,15 @@ fn parse_word(raw: &[u8], start: usize, count: usize) -> Option<u64> {
     if (word | word.wrapping_add(0x7676_7676_7676_7676)) & 0x8080_8080_8080_8080 != 0 {
         return None;
     }
-    let pairs = (word * 10 + (word >> 8)) & 0x00ff_00ff_00ff_00ff;
-    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
-    Some((fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff)
+    Some(join_digits(word))
+}
+
+/// The number whose eight digits are each in a byte, the first in the lowest.
+#[inline(always)]
+pub fn join_digits(word: u64) -> u64 {
+    let pairs = (word.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    fours.wrapping_mul(10_000 << 32 | 1) >> 32
 }
 
 /// Parses up to 19 digits. Returns `None` for more, or for any other byte.

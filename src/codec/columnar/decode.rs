@@ -6,6 +6,11 @@ use super::format::PayloadKind;
 use super::table::TableDecoder;
 use super::templates::TemplateDecoder;
 
+/// Whether a payload holds rows that all have the same columns.
+pub fn is_table(payload: &[u8]) -> bool {
+    PayloadKind::of(payload) == Some(PayloadKind::Columns)
+}
+
 #[derive(Default)]
 pub struct ColumnarDecoder {
     zstd: DCtx<'static>,

@@ -11,7 +11,7 @@
 //! | `templates` | Format 2: records, each a template with variables in columns |
 //! | `front` | Format 2's front ends, which recognise a chunk and say where its records and variables are |
 //! | `plan`, `column`, `restore`, `print` | One typed column: choosing its recipe, writing it, reading it, and printing it |
-//! | `decimal`, `pattern`, `hex`, `dictionary`, `phrases`, `predict` | Turn fields into numbers, and guess those numbers |
+//! | `decimal`, `pattern`, `hex`, `quick`, `dictionary`, `phrases`, `predict` | Turn fields into numbers, and guess those numbers |
 //! | `streams`, `format`, `scan` | A payload's bytes, its descriptions, and searches with vector instructions |
 
 mod column;
@@ -29,6 +29,7 @@ mod phrases;
 mod plan;
 mod predict;
 mod print;
+mod quick;
 mod restore;
 mod scan;
 mod streams;
@@ -37,5 +38,5 @@ mod templates;
 #[cfg(test)]
 mod tests;
 
-pub use decode::ColumnarDecoder;
+pub use decode::{ColumnarDecoder, is_table};
 pub use encode::ColumnarEncoder;

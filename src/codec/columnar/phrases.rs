@@ -3,6 +3,8 @@
 //! zstd spends most of its time looking for repeats, and in such text they all begin and end at spaces. A *word* here
 //! includes the space or the terminator after it.
 
+use std::ops::Range;
+
 use super::dictionary::Dictionary;
 use super::print::copy_block;
 use super::scan::{SLACK_BYTES, find_either};
@@ -28,65 +30,93 @@ pub struct Phrases {
     vocabulary: Vec<u8>,
 }
 
+/// How one of the text's distinct words is written.
 #[derive(Clone, Copy)]
-struct Word {
-    start: u32,
-    end: u32,
-    uses: u32,
+struct Spelling {
+    /// `RARE_AGAIN` for any rare word.
     code: u8,
     place: u32,
 }
 
 impl Phrases {
-    /// `text` must be empty or end with the terminator.
-    pub fn write(&mut self, text: &mut Vec<u8>, terminator: u8, writer: &mut PayloadWriter) {
-        let Self { dictionary, ends, numbers, codes, places, vocabulary } = self;
-        find_either(text, b' ', terminator, ends);
-        text.extend([0; SLACK_BYTES]);
+    /// Fills `numbers`, and returns where each distinct word lies.
+    #[inline(never)]
+    fn number_words(&mut self, text: &[u8]) -> Vec<Range<usize>> {
+        let Self { dictionary, ends, numbers, .. } = self;
         dictionary.reset(ends.len() / 2);
-        let mut words: Vec<Word> = Vec::new();
+        numbers.resize(ends.len(), 0);
+        let mut words = Vec::new();
         let mut start = 0;
-        numbers.clear();
-        numbers.extend(ends.iter().map(|&last| {
-            let (number, is_new) = dictionary.find_or_add(text, start as usize..last as usize + 1);
+        for (&last, number) in ends.iter().zip(numbers) {
+            let word = start..last as usize + 1;
+            start = word.end;
+            let (found, is_new) = dictionary.find_or_add(text, word.clone());
+            *number = found as u32;
             if is_new {
-                words.push(Word { start, end: last + 1, uses: 0, code: RARE_FIRST_TIME, place: 0 });
+                words.push(word);
             }
-            words[number as usize].uses += 1;
-            start = last + 1;
-            number as u32
-        }));
-        text.truncate(text.len() - SLACK_BYTES);
+        }
+        words
+    }
 
+    /// Fills `vocabulary`, and returns each word's spelling.
+    #[inline(never)]
+    fn spell_words(&mut self, text: &[u8], words: &[Range<usize>]) -> Vec<Spelling> {
+        let mut uses = vec![0u32; words.len()];
+        self.numbers.iter().for_each(|&number| uses[number as usize] += 1);
         let mut by_uses: Vec<_> = (0..words.len()).collect();
         if by_uses.len() > COMMON_WORDS {
-            by_uses.select_nth_unstable_by_key(COMMON_WORDS, |&number| std::cmp::Reverse(words[number].uses));
+            by_uses.select_nth_unstable_by_key(COMMON_WORDS, |&number| std::cmp::Reverse(uses[number]));
         }
-        vocabulary.clear();
+        let mut spellings = vec![Spelling { code: RARE_AGAIN, place: 0 }; words.len()];
+        self.vocabulary.clear();
         for (code, number) in (0..RARE_AGAIN).zip(by_uses) {
-            words[number].code = code;
-            vocabulary.extend_from_slice(&text[words[number].start as usize..words[number].end as usize]);
+            spellings[number].code = code;
+            self.vocabulary.extend_from_slice(&text[words[number].clone()]);
         }
-        codes.clear();
-        places.clear();
-        let mut rare_words = 0;
-        codes.extend(numbers.iter().map(|&number| {
-            let word = &mut words[number as usize];
-            let code = word.code;
-            if code == RARE_AGAIN {
-                places.push(word.place.into());
-            } else if code == RARE_FIRST_TIME {
-                vocabulary.extend_from_slice(&text[word.start as usize..word.end as usize]);
-                *word = Word { code: RARE_AGAIN, place: rare_words, ..*word };
-                rare_words += 1;
-            }
-            code
-        }));
-        writer.text_bytes += text.len() - vocabulary.len();
-        writer.description(&(text.len(), codes.len()));
-        writer.text(vocabulary);
-        writer.digits(codes, 256);
-        writer.numbers(places);
+        let rare = spellings.iter_mut().zip(words).filter(|(spelling, _)| spelling.code == RARE_AGAIN);
+        for (place, (spelling, word)) in (0..).zip(rare) {
+            spelling.place = place;
+            self.vocabulary.extend_from_slice(&text[word.clone()]);
+        }
+        spellings
+    }
+
+    /// Fills `codes` and `places`, without a branch on whether a word is rare.
+    #[inline(never)]
+    fn code_words(&mut self, spellings: &[Spelling]) {
+        let Self { numbers, codes, places, .. } = self;
+        codes.resize(numbers.len(), 0);
+        places.resize(numbers.len(), 0);
+        let all_places = &mut places[..];
+        let mut place_count = 0;
+        // Words are numbered as they first appear.
+        let mut seen_count = 0;
+        for (&number, out) in numbers.iter().zip(codes) {
+            let Spelling { code, place } = spellings[number as usize];
+            let is_first = number >= seen_count;
+            let is_rare = code == RARE_AGAIN;
+            seen_count = seen_count.max(number + 1);
+            *out = code + (RARE_FIRST_TIME - RARE_AGAIN) * u8::from(is_rare & is_first);
+            all_places[place_count] = place.into();
+            place_count += usize::from(is_rare & !is_first);
+        }
+        places.truncate(place_count);
+    }
+
+    /// `text` must be empty or end with the terminator.
+    pub fn write(&mut self, text: &mut Vec<u8>, terminator: u8, writer: &mut PayloadWriter) {
+        find_either(text, b' ', terminator, &mut self.ends);
+        text.extend([0; SLACK_BYTES]);
+        let words = self.number_words(text);
+        text.truncate(text.len() - SLACK_BYTES);
+        let spellings = self.spell_words(text, &words);
+        self.code_words(&spellings);
+        writer.text_bytes += text.len() - self.vocabulary.len();
+        writer.description(&(text.len(), self.codes.len()));
+        writer.vocabulary(&self.vocabulary);
+        writer.digits(&self.codes, 256);
+        writer.numbers(&self.places);
     }
 
     pub fn read(&mut self, reader: &mut PayloadReader<'_>, terminator: u8, text: &mut Vec<u8>) -> Option<()> {

@@ -74,6 +74,14 @@ fn digits_per_byte(radix: usize) -> usize {
     256usize.ilog(radix.max(2)) as usize
 }
 
+/// With the count known, the compiler packs many bytes at once.
+fn pack<const PER_BYTE: usize>(digits: &[u8], radix: u8, packed: &mut Vec<u8>) {
+    let pack_one = |group: &[u8]| group.iter().rev().fold(0, |byte, digit| byte * radix + digit);
+    let (groups, rest) = digits.as_chunks::<PER_BYTE>();
+    packed.extend(groups.iter().map(|group| pack_one(group)));
+    packed.extend((!rest.is_empty()).then(|| pack_one(rest)));
+}
+
 /// Builds a payload between `begin` and `finish`. A failure on the way is reported by `finish`.
 #[derive(Default)]
 pub struct PayloadWriter {
@@ -137,9 +145,18 @@ impl PayloadWriter {
     }
 
     pub fn text(&mut self, text: &[u8]) {
+        self.text_at(text, text_level(self.level));
+    }
+
+    /// Writes a text in which no word comes twice, so that more effort would find little.
+    pub fn vocabulary(&mut self, text: &[u8]) {
+        self.text_at(text, self.level);
+    }
+
+    fn text_at(&mut self, text: &[u8], level: u8) {
         self.description(&text.len());
         self.text_bytes += text.len();
-        self.bytes(text, text_level(self.level));
+        self.bytes(text, level);
     }
 
     /// Writes digits below `radix`. Their count is not stored, so the reader must know it.
@@ -150,8 +167,13 @@ impl PayloadWriter {
         }
         let mut packed = std::mem::take(&mut self.packed);
         packed.clear();
-        let pack = |group: &[u8]| group.iter().rev().fold(0, |byte, digit| byte * radix as u8 + digit);
-        packed.extend(digits.chunks(per_byte).map(pack));
+        match per_byte {
+            2 => pack::<2>(digits, radix as u8, &mut packed),
+            3 => pack::<3>(digits, radix as u8, &mut packed),
+            4 => pack::<4>(digits, radix as u8, &mut packed),
+            5 => pack::<5>(digits, radix as u8, &mut packed),
+            _ => pack::<8>(digits, radix as u8, &mut packed),
+        }
         self.bytes(&packed, self.level);
         self.packed = packed;
     }

@@ -65,7 +65,11 @@ pub(super) async fn encode_for_the_wire(raw: Buffer, length: usize, choice: &Met
     let mut compressed = Buffer::take();
     let encoded = timed(|encoder| encoder.encode(method, &raw[..length], &mut compressed)).await;
     if let MethodChoice::Auto(auto) = choice {
-        auto.lock().learn(encoded.is_some());
+        let mut auto = auto.lock();
+        auto.learn(encoded.is_some());
+        if method.codec == Codec::Columnar {
+            auto.learn_shape(encoded.is_some() && crate::codec::is_table(&compressed));
+        }
     }
     match encoded {
         Some(compressed_bytes) => Payload::new(method.codec, compressed, compressed_bytes),

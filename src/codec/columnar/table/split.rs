@@ -205,10 +205,29 @@ impl Grid {
         is_regular.then_some(ScoredShape { shape: RowShape { delimiter, columns, backslash }, score })
     }
 
+    /// Handles the common case, in which all whole lines are regular, without looking at the delimiters.
+    fn split_if_all_regular(&mut self, raw: &[u8], columns: usize) -> Option<()> {
+        let is_newline = |offset: &u32| raw[*offset as usize] == b'\n';
+        let first = self.separators.iter().position(is_newline)?;
+        let newlines = self.separators[first..].iter().step_by(columns);
+        let rows = newlines.len() - 1;
+        let end = self.separators[first + rows * columns] as usize + 1;
+        let is_regular =
+            rows > 0 && newlines.clone().all(is_newline) && memchr::memchr_iter(b'\n', &raw[..end]).count() == rows + 1;
+        is_regular.then(|| {
+            self.row_starts.extend((0..rows).map(|row| (first + row * columns) as u32));
+            self.odd_runs.push(OddRun { rows_before: 0, range: 0..self.separators[first] as usize + 1 });
+            self.odd_runs.push(OddRun { rows_before: rows, range: end..raw.len() });
+        })
+    }
+
     pub fn split(&mut self, raw: &[u8], shape: RowShape) {
         self.find_separators(raw, shape.delimiter, shape.backslash);
         self.row_starts.clear();
         self.odd_runs.clear();
+        if self.split_if_all_regular(raw, shape.columns).is_some() {
+            return;
+        }
         let mut covered = 0;
         for line in whole_lines(raw, &self.separators).filter(|line| line.field_count() == shape.columns) {
             let start = self.separators[line.newline_before] as usize + 1;
@@ -228,8 +247,9 @@ impl Grid {
 
     /// Where one column's fields are, row by row.
     pub fn fields(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+        let separators = self.separators.get(column..).unwrap_or_default();
         self.row_starts.iter().map(move |&start| {
-            let around = &self.separators[start as usize + column..][..2];
+            let around = &separators[start as usize..start as usize + 2];
             around[0] as usize + 1..around[1] as usize
         })
     }
