@@ -18,6 +18,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 TARGET = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target")
 PROGRAMS = TARGET / "release"
 NETWORK = "192.0.2"
+ONWARD_NETWORK = "198.51.100"
 NAMESPACE_NUMBERS = itertools.count(1)
 # nobody, with the locked memory that older distributions give a user.
 AS_ORDINARY_USER = "prlimit --memlock=65536 setpriv --reuid=65534 --regid=65534 --clear-groups"
@@ -133,10 +134,14 @@ class Link:
     is_real: bool = False
 
     def set_rate(self, mbit: int) -> None:
-        # A burst of 4 ms keeps the rate exact, and a short queue keeps the delay honest.
-        burst = max(mbit * 500, 70_000)
         for host in (self.near, self.far):
-            host.run(f"tc qdisc replace dev wire root tbf rate {mbit}mbit burst {burst} latency 20ms")
+            limit_rate(host, mbit)
+
+
+def limit_rate(host: Host, mbit: int, device: str = "wire") -> None:
+    # A burst of 4 ms keeps the rate exact, and a short queue keeps the delay honest.
+    burst = max(mbit * 500, 70_000)
+    host.run(f"tc qdisc replace dev {device} root tbf rate {mbit}mbit burst {burst} latency 20ms")
 
 
 @contextmanager
@@ -160,17 +165,17 @@ def wan_link(shape: Shape, namespace_paths: list[str]) -> Iterator[None]:
         yield
 
 
-def use_stock_tcp(host: Host) -> None:
+def use_stock_tcp(host: Host, network: str = NETWORK, device: str = "wire") -> None:
     """Gives a namespace the TCP that most hosts have, whatever this machine's is: Linux's buffer limits, and CUBIC."""
     host.run("sysctl -q net.ipv4.tcp_rmem='4096 131072 6291456' net.ipv4.tcp_wmem='4096 16384 4194304'")
     if not host.succeeds("sysctl net.ipv4.tcp_congestion_control=cubic"):
         # A namespace's default must be one that the machine allows to all users, as reno always is. A route's need not.
         host.run("sysctl -q net.ipv4.tcp_congestion_control=reno")
-        host.succeeds(f"ip route replace {NETWORK}.0/24 dev wire congctl cubic")
+        host.succeeds(f"ip route replace {network}.0/24 dev {device} congctl cubic")
 
 
 @contextmanager
-def namespaces(shape: Shape, parent: Path) -> Iterator[Link]:
+def namespaces(shape: Shape, parent: Path, network: str = NETWORK) -> Iterator[Link]:
     with ExitStack() as stack:
         hosts = []
         paths = []
@@ -180,7 +185,7 @@ def namespaces(shape: Shape, parent: Path) -> Iterator[Link]:
             stack.callback(HERE.run, f"ip netns delete {name}")
             paths.append(f"/run/netns/{name}")
             shell = ("nsenter", f"--net={paths[-1]}", *HERE.shell)
-            hosts.append(Host(shell, f"{NETWORK}.{side}", stack.enter_context(scratch_folder(parent))))
+            hosts.append(Host(shell, f"{network}.{side}", stack.enter_context(scratch_folder(parent))))
         near, far = hosts
         if shape.round_trip_ms:
             stack.enter_context(wan_link(shape, paths))
@@ -191,10 +196,27 @@ def namespaces(shape: Shape, parent: Path) -> Iterator[Link]:
         link = Link(near, far)
         if shape.round_trip_ms:
             for host in hosts:
-                use_stock_tcp(host)
+                use_stock_tcp(host, network)
         elif shape.mbit:
             link.set_rate(shape.mbit)
         yield link
+
+
+@contextmanager
+def beyond(middle: Host, shape: Shape) -> Iterator[Host]:
+    """A third namespace, which `middle` reaches over a link of its own."""
+    with namespaces(shape, TARGET, ONWARD_NETWORK) as link:
+        namespace = middle.shell[1].removeprefix("--net=")
+        link.near.run(f"ip link set wire down; ip link set wire name onward; ip link set onward netns {namespace}")
+        middle.run(f"ip addr add {link.near.address}/24 dev onward; ip link set onward up")
+        try:
+            if shape.round_trip_ms:
+                use_stock_tcp(middle, ONWARD_NETWORK, "onward")
+            elif shape.mbit:
+                limit_rate(middle, shape.mbit, "onward")
+            yield link.far
+        finally:
+            middle.run(f"ip link set onward netns {link.near.shell[1].removeprefix('--net=')}")
 
 
 @contextmanager

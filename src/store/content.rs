@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::cache;
 use crate::io::{Buffer, parallel};
-use crate::wire::{CHUNK_BYTES, Hash, hash};
+use crate::wire::{CHUNK_BYTES, Hash, fingerprint, hash};
 
 /// How much of each end of a file its guard covers.
 const GUARD_BYTES: u64 = 64 << 10;
@@ -123,6 +123,11 @@ pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Hash> {
         }
     }
     Ok(sum.finish_128().to_le_bytes())
+}
+
+/// A short hash of a file's first `size` bytes, never 0.
+pub fn fingerprint_of(file: &File, size: u64) -> io::Result<u64> {
+    hash_range(file, 0..size).map(|hash| fingerprint(&hash))
 }
 
 /// Compares two files in each of `ranges`, on all cores.

@@ -38,7 +38,7 @@ pub use editor::{Editor, KEPT_DIR, kept_bytes};
 pub use error::{Doing, Error, Result};
 pub use known_volumes::{KnownVolumes, Refilled};
 pub use ledger::{
-    ANY_EVENT, ArrivalEvent, IntentRecord, Ledger, LedgerChange, PRESUMED_VERSION, Record, Trust,
+    ANY_EVENT, ArrivalEvent, ConsumedFile, IntentRecord, Ledger, LedgerChange, PRESUMED_VERSION, Record, Trust,
     present_event_position,
 };
 pub use patch::patch;

@@ -78,7 +78,7 @@ pub struct Op {
 pub struct Arrival {
     /// Tells this arrival from any other at the path, however often it is sent. Never 0.
     pub token: u64,
-    /// The master found the file by a scan. So it is no news to a replica that has its bytes already.
+    /// The master heard of no write, as in a scan or after `touch`. So it is no news to a replica that has its bytes already.
     pub is_presumed: bool,
 }
 

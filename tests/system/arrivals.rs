@@ -190,6 +190,59 @@ fn a_file_that_grew_under_the_hook_is_not_consumed() {
 }
 
 #[test]
+fn a_consumed_file_that_is_only_touched_is_not_run_again() {
+    let mut pair = pair_with_hook("WHOLE_FILES=*.csv", LOAD_IT);
+    let settle = |pair: &Pair| {
+        pair.master.wait();
+        await_idle_hook(&pair.replica);
+        pair.replica.lines("ran").len()
+    };
+    pair.master.write_by_child("load.csv", "rows");
+    assert_eq!(settle(&pair), 1);
+    pair.master.shell("touch home/data/load.csv").expect(0, &[]);
+    assert_eq!(settle(&pair), 1);
+    pair.master.stop();
+    data::set_mtime(&pair.master.path("load.csv"), data::days_ago(1));
+    pair.master.start();
+    assert_eq!(settle(&pair), 1);
+    pair.master.pts(&["verify"]).expect(0, &[]);
+    assert!(!pair.replica.path("load.csv").exists());
+
+    pair.master.write_by_child("load.csv", "rows");
+    assert_eq!(settle(&pair), 2);
+    pair.master.stop();
+    pair.master.write_by_child("load.csv", "ROWS");
+    pair.master.start();
+    assert_eq!(settle(&pair), 3);
+}
+
+#[test]
+fn a_new_version_waits_for_the_running_hook_and_holds_up_nothing_else() {
+    let replacements = ["echo new >load.csv", "echo new >draft; sleep 0.2; mv draft load.csv"];
+    std::thread::scope(|scope| {
+        for replace in replacements {
+            scope.spawn(move || {
+                let hook = format!(r#"{AWAIT_GO}; cat "$3" >>ran; rm "$3""#);
+                let pair = pair_with_hook("WHOLE_FILES=*.csv", &hook);
+                let Pair { master, replica } = &pair;
+                master.write_by_child("load.csv", "old\n");
+                eventually("the hook has begun", || replica.scratch().join("began").exists());
+                master.shell(&format!("cd home/data; {replace}")).expect(0, &[]);
+                master.pts(&["wait"]).expect(3, &["load.csv", "ON_ARRIVAL is running"]);
+                master.write("marker", "marker");
+                replica.await_file("marker", "marker");
+                fs::write(replica.scratch().join("go"), "").unwrap();
+                eventually("both have run", || replica.lines("ran").len() >= 2);
+                master.wait();
+                await_idle_hook(replica);
+                assert_eq!(replica.lines("ran"), ["old", "new"]);
+                assert!(replica.kept().is_empty() && !replica.path("draft").exists());
+            });
+        }
+    });
+}
+
+#[test]
 fn no_link_is_put_on_the_way_to_the_hooks_file() {
     let pair = pair_with_hook("EXCLUDE=*.tmp", AWAIT_GO);
     let Pair { master, replica } = &pair;

@@ -100,6 +100,24 @@ fn the_last_of_two_writers_ends_a_file_and_the_old_version_stays_until_then() {
 }
 
 #[test]
+fn an_open_file_is_hidden_when_its_directory_takes_a_matching_name() {
+    let pair = Pair::running("auto", "WHOLE_FILES=ready/*");
+    let Pair { master, replica } = &pair;
+    master.write("staging/closed", "rows");
+    let mut writer = File::create(master.path("staging/open")).unwrap();
+    writer.write_all(b"half").unwrap();
+    replica.await_file("staging/open", "half");
+    master.rename("staging", "ready");
+    pass_a_marker(&pair, "marker");
+    assert!(replica.path("ready/closed").exists() && !replica.path("ready/open").exists());
+    writer.write_all(b" and half").unwrap();
+    drop(writer);
+    pair.converge();
+    let events = replica.events();
+    assert_eq!(Vec::from_iter(events.iter().filter(|path| path.starts_with("ready"))), ["ready/closed", "ready/open"]);
+}
+
+#[test]
 fn whole_files_arrive_in_the_order_of_their_closes() {
     let pair = Pair::running("auto", "WHOLE_FILES=*.csv");
     // bash holds the descriptors, because another test's child could inherit one from this process, and delay its close.

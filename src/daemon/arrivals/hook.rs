@@ -1,5 +1,6 @@
 //! Runs `ON_ARRIVAL` for one replica's events, one at a time and in order. Reads the ledger and the replica.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,14 +15,19 @@ use crate::daemon::state::{Daemon, HookActivity};
 use crate::io::blocking;
 use crate::replication::master::{FailureCollector, Quorum};
 use crate::replication::subordinate::{Subordinate, open_volumes};
-use crate::store::{ANY_EVENT, ArrivalEvent, Ledger, Record, Tree, Trust};
+use crate::store::{ANY_EVENT, ArrivalEvent, ConsumedFile, Ledger, Record, Tree, Trust, content, stat_of};
 use crate::telemetry::TransferLog;
-use crate::wire::Kind;
+use crate::wire::{Kind, Stat};
 
 const FIRST_RETRY_AFTER: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY_AFTER: Duration = Duration::from_secs(30);
 /// A hook that needs longer is left to its supervisor.
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
+
+fn fingerprint_if_unwritten((file, before): (File, Stat)) -> Option<u64> {
+    let fingerprint = content::fingerprint_of(&file, before.size).ok()?;
+    stat_of(&file).ok()?.has_contents_of(&before).then_some(fingerprint)
+}
 
 /// One try at one event. It blocks.
 struct HookTry {
@@ -85,9 +91,14 @@ impl HookTry {
         // Without the lock the loan goes on, because an earlier hook may have the file.
         let lock = HookLock::take(&self.home)?;
         let ArrivalEvent { path, size, mtime, .. } = &self.event;
-        let before = tree.stat(path).ok().flatten().map_or((*size, *mtime), |found| (found.size, found.meta.mtime));
+        let (size, mtime) =
+            tree.stat(path).ok().flatten().map_or((*size, *mtime), |found| (found.size, found.meta.mtime));
+        // The descriptor still reads the bytes once the hook has taken their name away.
+        let held = tree.open_file(path).ok();
+        let consumed =
+            || ConsumedFile { size, mtime, fingerprint: held.and_then(fingerprint_if_unwritten).unwrap_or(0) };
         let outcome = self.run_command(&tree, &lock).and_then(|has_succeeded| {
-            self.ledger.finish_hook(&self.event, (has_succeeded && tree.stat(path)?.is_none()).then_some(before))
+            self.ledger.finish_hook(&self.event, (has_succeeded && tree.stat(path)?.is_none()).then(consumed))
         });
         self.ledger.end_loan();
         outcome

@@ -58,6 +58,14 @@ pub struct ArrivalEvent {
     pub token: u64,
 }
 
+/// A file that the hook has succeeded for, and that is gone.
+pub struct ConsumedFile {
+    pub size: u64,
+    pub mtime: Timestamp,
+    /// 0 if the bytes could not be read.
+    pub fingerprint: u64,
+}
+
 /// Adds an event for each file, and returns the last one's position.
 pub(super) fn add(transaction: &WriteTransaction, arrived: &[(&RelPath, &Record)], last: &mut u64) -> Result<u64> {
     let mut events = transaction.open_table(EVENTS)?;
@@ -153,19 +161,28 @@ impl Ledger {
         self.lent.lock().as_ref().is_some_and(|lent| lent.is_within(top))
     }
 
-    /// Moves the hook past an event. `consumed` is the size and the mtime of a file that it has succeeded for, and that is gone.
-    pub fn finish_hook(&self, event: &ArrivalEvent, consumed: Option<(u64, Timestamp)>) -> Result<()> {
+    /// Moves the hook past an event.
+    pub fn finish_hook(&self, event: &ArrivalEvent, consumed: Option<ConsumedFile>) -> Result<()> {
         let path = &event.path;
         // The hook may not have seen what was appended while it ran.
-        let is_of_event = |record: &Record| {
-            record.arrival == event.token
-                && record.stat.is_some_and(|stat| consumed == Some((stat.size, stat.meta.mtime)))
+        let as_consumed = |record: Record| {
+            let ConsumedFile { size, mtime, fingerprint } = *consumed.as_ref()?;
+            let is_of_event = record.arrival == event.token
+                && record.stat.is_some_and(|stat| (stat.size, stat.meta.mtime) == (size, mtime));
+            is_of_event.then_some(Record { trust: Trust::Consumed, version: fingerprint, ..record })
         };
         self.write(|tables, numbers| {
-            if let Some(record) = read_record(&tables.records, path)?.filter(is_of_event) {
-                tables.set(path, Some(&Record { trust: Trust::Consumed, ..record }))?;
-            } else if let Some(former) = read_record(&tables.former, path)?.filter(is_of_event) {
-                tables.keep_as_former(path, &Record { trust: Trust::Consumed, ..former })?;
+            let current = read_record(&tables.records, path)?;
+            if let Some(record) = current.and_then(as_consumed) {
+                if current.is_some_and(|current| current.trust == Trust::Stale) {
+                    // A later version has waited for the hook, so the doubt must stay.
+                    tables.set(path, Some(&Record::missing(record.lineage)))?;
+                    tables.keep_as_former(path, &record)?;
+                } else {
+                    tables.set(path, Some(&record))?;
+                }
+            } else if let Some(former) = read_record(&tables.former, path)?.and_then(as_consumed) {
+                tables.keep_as_former(path, &former)?;
             }
             Ok(numbers.insert(HOOKED, event.position).map(drop)?)
         })?;

@@ -20,7 +20,7 @@ use parking_lot::{Mutex, RwLock};
 use redb::{Database, ReadableDatabase, ReadableTable, Table};
 use tokio::sync::watch;
 
-pub use events::{ANY_EVENT, ArrivalEvent, present_event_position};
+pub use events::{ANY_EVENT, ArrivalEvent, ConsumedFile, present_event_position};
 use intents::IntentLog;
 pub use intents::IntentRecord;
 pub use record::{PRESUMED_VERSION, Record, Trust};

@@ -44,6 +44,7 @@ pub struct Record {
     /// The position in the master's journal whose loss would leave the master ignorant of these bytes.
     pub as_of: u64,
     /// The version token of the master's file, or else the label that the master gave these bytes, or 0.
+    /// For a consumed file it is the fingerprint of its bytes, or 0.
     pub version: u64,
     /// How the file looked when we last wrote it.
     pub stat: Option<Stat>,

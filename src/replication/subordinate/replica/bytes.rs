@@ -22,6 +22,18 @@ impl LedgerBatch<'_, '_> {
         if matches!(assembly, Assembly::Declined) {
             return self.decline(op);
         }
+        if self.ledger.is_lent(&op.path)
+            && let Some(arrival) = op.arrival
+            && reading(&op.path, self.ledger.last_known(&op.path))?.is_none_or(|known| known.arrival != arrival.token)
+        {
+            self.pass_over_if_lent(&op.path)?;
+        }
+        if let Assembly::Replace(replacement) = &assembly
+            && basis.old.is_none()
+            && self.decline_if_only_touched(incoming, &replacement.stat)?
+        {
+            return Ok(Applied::Declined);
+        }
         self.publisher.check_spelling_above(&op.path)?;
         let found = if basis.old.is_some() { self.look_at(&op.path)? } else { None };
         if basis.is_outdated_by(found) {
@@ -95,6 +107,26 @@ impl LedgerBatch<'_, '_> {
             self.set(&op.path, Some(Record { lineage: op.lineage, as_of: op.as_of, arrival, ..record }));
         }
         Ok(Applied::Declined)
+    }
+
+    /// Drops a staged file that nobody was heard to write, and whose bytes the hook has consumed. Returns whether it did.
+    fn decline_if_only_touched(&mut self, incoming: &FileAttempt, staged: &Stat) -> Result<bool> {
+        let op = &incoming.offer.op;
+        let Some(arrival) = op.arrival.filter(|arrival| arrival.is_presumed) else { return Ok(false) };
+        let consumed = reading(&op.path, self.ledger.consumed(&op.path))?;
+        let Some(record @ Record { trust: Trust::Consumed, stat: Some(old), .. }) = consumed else { return Ok(false) };
+        let file = &incoming.stage(self.publisher.destination)?.file;
+        if old.size != staged.size || content::fingerprint_of(file, old.size).doing("read", &op.path)? != record.version
+        {
+            return Ok(false);
+        }
+        incoming.discard();
+        let stat = Some(Stat { meta: staged.meta, ..old });
+        self.set(
+            &op.path,
+            Some(Record { lineage: op.lineage, as_of: op.as_of, arrival: arrival.token, stat, ..record }),
+        );
+        Ok(true)
     }
 
     /// Lists a file as torn before any reader can see it so, and before a power cut could leave it so.

@@ -113,6 +113,16 @@ impl<'p> LedgerBatch<'_, 'p> {
         Ok(self.record_of(path, lineage)?.filter(|record| record.describes(found)))
     }
 
+    /// Passes over an operation that would put another file under the running hook. Nobody could tell afterwards which
+    /// of the two it had loaded. The doubt that stays has the file sent again.
+    pub fn pass_over_if_lent(&self, path: &RelPath) -> Result<()> {
+        if self.ledger.is_lent(path) {
+            let cause = io::Error::other("ON_ARRIVAL is running on the version before; this one follows when it ends");
+            return Err(Error::new("replace", path, cause));
+        }
+        Ok(())
+    }
+
     /// Notes that the path is not as the master wants it, so that it is tried again.
     pub fn doubt(&mut self, op: &Op) -> Result<()> {
         let record = match self.record(&op.path)? {

@@ -155,7 +155,12 @@ impl LedgerBatch<'_, '_> {
     /// See [`Action::Supersede`].
     fn supersede(&mut self, op: &Op, by: &RelPath, lineage: u64, may_move: bool) -> Result<()> {
         let Some(found) = self.own_entry(op)? else { return self.forget(op) };
-        let has_arrived = self.record_of(by, lineage)?.is_some_and(|record| record.trust.is_current());
+        let successor = self.record_of(by, lineage)?.map(|record| record.trust);
+        // The successor may have waited for the hook, and is then sent in a moment.
+        if !may_move && successor == Some(Trust::Stale) && self.ledger.hook_position() != 0 {
+            return Err(Error::new("remove", &op.path, io::Error::other(format!("{by} has yet to take its place"))));
+        }
+        let has_arrived = successor.is_some_and(|trust| trust.is_current() || trust == Trust::Consumed);
         if has_arrived || self.is_prefix_of(&op.path, by) {
             return self.delete(op);
         }
@@ -191,6 +196,9 @@ impl LedgerBatch<'_, '_> {
         if to.is_within(from) || from.is_within(to) {
             return Err(Error::new("rename", from, io::Error::from(io::ErrorKind::InvalidInput)));
         }
+        if !is_dir && let Err(lent) = self.pass_over_if_lent(to) {
+            return self.hand_down_overwritten(op, replaces).and(Err(lent));
+        }
         let as_of = record.as_of.max(op.as_of);
         let is_intact = record.describes(&source);
         if is_intact && !is_dir {
@@ -220,6 +228,11 @@ impl LedgerBatch<'_, '_> {
         if self.record_of(from, op.lineage)?.is_some() {
             self.set(from, None);
         }
+        self.hand_down_overwritten(op, replaces)
+    }
+
+    /// Lets the renamed file, once it is sent, overwrite the one that it overwrote on the master.
+    fn hand_down_overwritten(&mut self, op: &Op, replaces: u64) -> Result<()> {
         if let Some(overwritten) = self.record_of(&op.path, replaces)? {
             self.set(&op.path, Some(Record { lineage: op.lineage, trust: Trust::Stale, ..overwritten }));
         }

@@ -66,6 +66,10 @@ pub fn of_changed(rules: &Rules, node: &IndexNode, sight: &Sight, was_written: b
             Some(Arrival { token: stored::version_of(&sight.stat), ..new })
         }
         (true, _) => node.arrival,
+        // The file may only have been touched. The replica tells by the bytes.
+        (false, true) if !was_written && sight.is_of(node) && sight.stat.size == node.stat.size => {
+            Some(Arrival { is_presumed: sight.stat.size > 0, ..new })
+        }
         (false, is_whole) if is_whole || !sight.is_of(node) => Some(new),
         // A file that is still being written was not finished when the scan found it.
         (false, _) => node.arrival.filter(|arrival| !arrival.is_presumed),

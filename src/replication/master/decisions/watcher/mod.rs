@@ -14,6 +14,7 @@ mod faults;
 mod machine;
 mod open_files;
 mod recorder;
+mod renames;
 mod scan;
 mod scan_queue;
 mod upkeep;

@@ -36,6 +36,8 @@ pub struct OpenFile {
     pub stat: Stat,
     /// It was renamed over the file that the index has at its path.
     pub replaced: bool,
+    /// The number of the latest event that reported a write.
+    pub wrote: Option<u64>,
     next_look: Instant,
 }
 
@@ -122,7 +124,7 @@ impl OpenFiles {
     }
 
     /// Keeps a file back, and looks at it again ever more rarely, because not every close is reported in time.
-    pub fn hold(&mut self, path: &RelPath, stat: Stat, replaced: bool, now: Moment) {
+    pub fn hold(&mut self, path: &RelPath, stat: Stat, replaced: bool, wrote: Option<u64>, now: Moment) {
         let mut rest = now.age_of(stat.ctime).max(OPENING_PATIENCE / 2);
         let awaits_event = self.closes.get(path).is_some_and(|closes| closes.awaited.is_some());
         if let Some(WriterSign::Closed { at }) = self.signs.get(path).filter(|_| !awaits_event) {
@@ -131,7 +133,7 @@ impl OpenFiles {
         }
         let next_look = now.instant + rest.clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.schedule.insert((next_look, path.clone()));
-        self.held.insert(path.clone(), OpenFile { stat, replaced, next_look });
+        self.held.insert(path.clone(), OpenFile { stat, replaced, wrote, next_look });
     }
 
     /// Call before each look at a path. The look holds the file again if it is still open.

@@ -26,7 +26,7 @@ use crate::wire::{CHUNK_BYTES, Kind, Meta, RelPath, Stat};
 const LARGE_GROWTH_BYTES: u64 = 4 * MOST_TAIL_BYTES;
 /// Growth beyond this is always sent as a whole file, which bounds the entries that one look makes.
 const MOST_GROWTH_BYTES: u64 = 1024 * MOST_TAIL_BYTES;
-const NODES_PER_READ: usize = 1024;
+pub(super) const NODES_PER_READ: usize = 1024;
 
 /// Why a path is being looked at.
 #[derive(Clone, Copy)]
@@ -151,7 +151,7 @@ impl Recorder<'_> {
         }
     }
 
-    fn journal(&mut self, node: &mut IndexNode, lane: Lane, change: Change) -> Result<u64> {
+    pub(super) fn journal(&mut self, node: &mut IndexNode, lane: Lane, change: Change) -> Result<u64> {
         journal::append(self.index, node, lane, change, self.events.now.wall)
     }
 
@@ -161,7 +161,8 @@ impl Recorder<'_> {
         let replaced = occasion.replaced || was_open.as_ref().is_some_and(|open| open.replaced);
         // A deferral would forget that the file is open.
         let may_defer = occasion.may_defer && was_open.is_none();
-        let looked = self.look_and_journal(path, Occasion { replaced, may_defer, ..occasion })?;
+        let wrote = occasion.wrote.or(was_open.as_ref().and_then(|open| open.wrote));
+        let looked = self.look_and_journal(path, Occasion { wrote, replaced, may_defer, ..occasion })?;
         let open = self.events.open_files.held(path).map(|open| open.stat);
         let progress = |stat: Stat| (stat.inode, stat.size / CHUNK_BYTES);
         if open.map(progress) != was_open.map(|open| progress(open.stat)) {
@@ -178,7 +179,7 @@ impl Recorder<'_> {
     }
 
     /// Whether the file that is to be journalled at `path` is one of `WHOLE_FILES`, and not finished.
-    fn is_open(&mut self, path: &RelPath, stat: &Stat) -> bool {
+    pub(super) fn is_open(&mut self, path: &RelPath, stat: &Stat) -> bool {
         if stat.kind != Kind::File || !self.rules().awaits_close_of(path) {
             return false;
         }
@@ -249,7 +250,7 @@ impl Recorder<'_> {
         let known = self.index.node_at(path)?;
         let is_unwritten = |node: &IndexNode| sight.stat.has_contents_of(&node.stat) && occasion.wrote.is_none();
         if !known.as_ref().is_some_and(is_unwritten) && self.is_open(path, &sight.stat) {
-            self.events.open_files.hold(path, sight.stat, occasion.replaced, self.events.now);
+            self.events.open_files.hold(path, sight.stat, occasion.replaced, occasion.wrote, self.events.now);
             return Ok(Looked::Skipped);
         }
         if let Some(node) = &known {
@@ -423,7 +424,7 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    fn end_unlinked(&mut self, node: IndexNode, farewell: Farewell) -> Result<()> {
+    pub(super) fn end_unlinked(&mut self, node: IndexNode, farewell: Farewell) -> Result<()> {
         let fate = self.fate_of(&node, farewell)?;
         self.journal_end(node, fate, farewell)
     }
@@ -447,104 +448,10 @@ impl Recorder<'_> {
         Ok(matches!(self.see(path)?, Seen::There { .. }) && !self.rules().excludes(path, Kind::File))
     }
 
-    fn journal_end(&mut self, mut node: IndexNode, fate: Fate, farewell: Farewell) -> Result<()> {
+    pub(super) fn journal_end(&mut self, mut node: IndexNode, fate: Fate, farewell: Farewell) -> Result<()> {
         let lane = node.lane();
         let position = self.journal(&mut node, lane, Change::Delete(fate))?;
         node.ending = Some(Ending { position, vanished: farewell == Farewell::Deleted });
-        self.index.save_node(&node)
-    }
-
-    pub fn rename(&mut self, mut node: IndexNode, to: &RelPath, evidence: RenameEvidence) -> Result<()> {
-        if !self.rules().is_whole_file(&node.path) && self.is_open(to, &node.stat) {
-            // The replica's bytes must not show under the new name yet. The file begins anew when it is closed.
-            self.index.unlink(&node)?;
-            return self.journal_end(node, Fate::Goes, Farewell::Forgotten);
-        }
-        let lane = node.lane();
-        if lane == Lane::Ordered && self.rules().lane_for(to, node.stat.kind) == Lane::Urgent {
-            return self.supersede(node, to, evidence);
-        }
-        let is_dir = node.is_dir();
-        let victim = match self.index.node_at(to)? {
-            Some(victim) if evidence == RenameEvidence::Event && !is_dir && self.is_overwritten_by_rename(&victim) => {
-                self.index.unlink(&victim)?;
-                Some(victim)
-            }
-            _ => {
-                self.remove(to, Farewell::Forgotten)?;
-                None
-            }
-        };
-        self.index.unlink(&node)?;
-        let from = std::mem::replace(&mut node.path, to.clone());
-        let replaces = victim.as_ref().map_or(0, |victim| victim.id);
-        self.journal(&mut node, lane, Change::Rename { from: from.clone(), is_dir, replaces })?;
-        if let Some(victim) = victim {
-            self.end_unlinked(victim, Farewell::Forgotten)?;
-        }
-        self.settle_moved(node)?;
-        if is_dir {
-            self.move_contents(&from, to)?;
-            // The rename leaves no trace in the files' times. If a crash lost it, and the directory got its old
-            // name back meanwhile, no scan could tell that a replica has the files elsewhere.
-            self.index.require_durability();
-        }
-        Ok(())
-    }
-
-    /// Whether a file that an event renames onto the node's path is sure to have overwritten the node's file.
-    fn is_overwritten_by_rename(&self, node: &IndexNode) -> bool {
-        !node.is_dir() && !self.events.may_have_missed_end_of(node)
-    }
-
-    fn move_contents(&mut self, from: &RelPath, to: &RelPath) -> Result<()> {
-        while let nodes = self.index.nodes_under(from, None, NODES_PER_READ)?
-            && !nodes.is_empty()
-        {
-            for node in nodes {
-                self.index.unlink(&node)?;
-                match node.path.rebased(from, to) {
-                    Some(path) => self.settle_moved(IndexNode { path, ..node })?,
-                    // The new path is too long.
-                    None => self.end_unlinked(node, Farewell::Forgotten)?,
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Journals a rename to a `PRIORITY` name, which cannot wait for the old name to arrive. The file is sent
-    /// anew, and the old name goes only after that, because it may hold the replica's only copy.
-    fn supersede(&mut self, node: IndexNode, to: &RelPath, evidence: RenameEvidence) -> Result<()> {
-        self.index.unlink(&node)?;
-        let looked =
-            self.look(to, if evidence == RenameEvidence::Event { Occasion::REPLACED } else { Occasion::PLAIN })?;
-        // Without a successor, the replica keeps its old copy unless the new file starts with the same bytes.
-        let may_have_changed_unwatched = self.is_cold && !self.run.has_seen(&node);
-        let found =
-            if looked == Looked::Present && !may_have_changed_unwatched { self.index.node_at(to)? } else { None };
-        // Another file counts as the successor only if the master saw it overwrite this one.
-        let is_successor = |found: &IndexNode| {
-            node.is_same_file(&found.stat, || found.identity) || !self.events.may_have_missed_end_of(&node)
-        };
-        let successor = found.filter(is_successor).map(|found| found.id);
-        let propagate = self.rules().propagate_deletes;
-        let fate = match looked {
-            Looked::Deleted if propagate => Fate::Goes,
-            _ => Fate::Superseded { to: to.clone(), successor, propagate },
-        };
-        let farewell = if looked == Looked::Deleted { Farewell::Deleted } else { Farewell::Forgotten };
-        self.journal_end(node, fate, farewell)
-    }
-
-    /// Gives a moved node an entry under its new path. That entry outlives the rename in the journal,
-    /// and mends a replica on which the rename did nothing.
-    fn settle_moved(&mut self, mut node: IndexNode) -> Result<()> {
-        let lane = node.lane();
-        let size = node.data_bytes();
-        node.arrived = self.journal(&mut node, lane, Change::Moved { size })?;
-        node.arrival = arrivals::of_moved(self.rules(), &node);
-        self.index.link(&node)?;
         self.index.save_node(&node)
     }
 }
