@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::output::warn;
 use crate::config::Invalid;
 use crate::daemon::control::TimedOut;
+use crate::store::pipes::ReaderLeft;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Exit {
@@ -15,12 +16,17 @@ pub enum Exit {
     BadUsage = 2,
     SomeFilesFailed = 3,
     TimedOut = 4,
+    /// As a shell reports SIGPIPE.
+    ReaderLeft = 141,
     /// For `pts restore`. PostgreSQL takes any code up to 125 for the end of the archive, and opens. With a higher one it stops.
     NotRestored = 200,
 }
 
 pub fn finish(program: &str, outcome: Result<Exit>) -> ExitCode {
     let exit = outcome.unwrap_or_else(|error| {
+        if error.is::<ReaderLeft>() {
+            return Exit::ReaderLeft;
+        }
         warn(program, format_args!("{error:#}"));
         exit_for(&error)
     });

@@ -39,8 +39,8 @@ struct PtsArguments {
 
 #[derive(Subcommand)]
 enum PtsCommand {
-    /// Copy files to or from another host, once
-    Copy(copy::CopyArguments),
+    /// Copy files or a pipe, once: to or from another host, or on this one
+    Copy(Box<copy::CopyArguments>),
     /// Print a new key line for set.key
     Keygen,
     /// Show the role, each subordinate's rate and lag, failing files and latencies
@@ -111,27 +111,34 @@ enum PtsCommand {
     Manuals { dir: PathBuf },
 }
 
-/// Whether a command line that cannot be parsed was meant as `pts restore`.
-fn is_meant_as_restore() -> bool {
+/// Whether a command line that cannot be parsed was meant as this command.
+fn is_meant_as(command: &str) -> bool {
     let matches = PtsArguments::command().ignore_errors(true).try_get_matches();
     match matches.as_ref().ok().and_then(|matches| matches.subcommand_name()) {
-        Some(name) => name == "restore",
-        None => std::env::args_os().any(|word| word == "restore"),
+        Some(name) => name == command,
+        None => std::env::args_os().any(|word| word == command),
     }
 }
 
 pub fn main() -> ExitCode {
     match PtsArguments::try_parse() {
+        Ok(PtsArguments { command: PtsCommand::Copy(arguments), .. }) if arguments.asks_for_help() => {
+            PtsArguments::try_parse_from(["pts", "copy", "--help"])
+                .map_or_else(|help| help.exit(), |_| ExitCode::SUCCESS)
+        }
         Ok(PtsArguments { home, command }) => {
             let is_restore = matches!(command, PtsCommand::Restore(_));
             let outcome = home.open().and_then(|home| run(&home, command));
             finish("pts", if is_restore { Ok(restore::exit_for(outcome)) } else { outcome })
         }
-        Err(error) if error.use_stderr() && is_meant_as_restore() => {
+        Err(error) if error.use_stderr() && is_meant_as("restore") => {
             let _ = error.print();
             ExitCode::from(Exit::NotRestored as u8)
         }
-        Err(error) => error.exit(),
+        Err(error) => match copy::explain_unknown_flag(&error).filter(|_| is_meant_as("copy")) {
+            Some(explanation) => finish("pts", Err(explanation.into())),
+            None => error.exit(),
+        },
     }
 }
 

@@ -18,7 +18,7 @@ use super::output::warn;
 use super::paths::under_data_dir;
 use crate::config::{Address, Config, Home, parse_duration};
 use crate::copy::messages::{Moment, Purpose};
-use crate::copy::{self, Absent, Credentials, Job, Remote, Ssh};
+use crate::copy::{self, Absent, Credentials, Direction, Job, Options, Remote, Ssh};
 use crate::doctor::name_at;
 use crate::replication::set::SetRecord;
 use crate::wire::{Timestamp, printable};
@@ -106,9 +106,9 @@ pub(super) async fn run(home: &Home, arguments: RestoreArguments) -> Result<()> 
     let job = Job {
         sources: vec![source],
         destination: destination.into_os_string().into_vec(),
-        push: false,
-        params: String::new(),
-        trust_mtime: false,
+        list: Vec::new(),
+        direction: Direction::Pull,
+        options: Options::default(),
         shows_progress: std::io::stderr().is_terminal(),
         purpose: Purpose::Copy,
         restore: Some(at.unwrap_or(Moment::Now)),
@@ -116,11 +116,17 @@ pub(super) async fn run(home: &Home, arguments: RestoreArguments) -> Result<()> 
     };
     // A database would log a closing line for each segment.
     let style = if job.shows_progress { ReportStyle::Lines } else { ReportStyle::OnlyTroubles };
-    let reporter = RefCell::new(CopyReporter::start(style, job.purpose)?);
+    let reporter = RefCell::new(CopyReporter::start(style, &job)?);
     let show = |note| reporter.borrow_mut().show(note);
-    let outcome =
-        copy::run(&job, Remote::Daemon(address), &credentials, &show, &|text| warn("pts", text), interruption.wait())
-            .await;
+    let outcome = copy::run(
+        &job,
+        Some(Remote::Daemon(address)),
+        &credentials,
+        &show,
+        &|text| warn("pts", text),
+        interruption.wait(),
+    )
+    .await;
     if reporter.into_inner().finish(outcome).with_context(|| format!("cannot restore {subject}"))? != Exit::Done {
         bail!("not all of {subject} was restored");
     }

@@ -18,6 +18,7 @@ mod random;
 mod recipient;
 mod spelling;
 mod values;
+pub mod wildcards;
 
 pub use assignments::parse_assignments;
 pub use atomic_write::{load_json, write_atomically};

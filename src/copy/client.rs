@@ -7,30 +7,53 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::SetOnce;
 
+use super::asked::AskedFor;
 use super::directory::Directory;
-use super::dry_run;
+use super::dry_run::{self, Judge};
 use super::matches::users_cache;
-use super::messages::{Landing, Moment, Note, Pull, Pulled, Purpose, Push};
-use super::places::Space;
+use super::messages::{Landing, Moment, Note, Pull, PullPipe, Pulled, Purpose, Push, PushPipe};
+use super::options::{Naming, Options};
+use super::originals::Originals;
+use super::pipe::{self, Output, PipeSink};
+use super::places::{Space, as_path};
 use super::receive::{Receiving, sole_window};
 use super::send::{Parting, Sending, Sources};
 use crate::config::Config;
 use crate::engine::{End, Placement, Receivers, StreamPlan, hold_streams, hold_streams_beside_tunnel};
+use crate::io::blocking;
 use crate::link::{Dialer, GREETING_PATIENCE, Link, defer_reply, hear_reply};
-use crate::wire::RelPath;
+use crate::store::pipes::{Flow, Pipe};
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::Request;
+use crate::wire::{RelPath, printable};
+
+/// So many of the longest paths fit a message.
+const PATHS_PER_PAGE: usize = 256;
+
+/// What this host has of a copy.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    /// The sources, and perhaps the destination too.
+    Push,
+    Pull,
+    /// A pipe as the source. A new file gets this mode.
+    PushPipe {
+        mode: u32,
+    },
+    /// A pipe as the destination.
+    PullPipe,
+}
 
 pub struct Job {
     pub sources: Vec<Vec<u8>>,
     pub destination: Vec<u8>,
-    /// Whether the sources are on this host.
-    pub push: bool,
-    pub params: String,
-    pub trust_mtime: bool,
+    /// The paths of `--files-from`.
+    pub list: Vec<Vec<u8>>,
+    pub direction: Direction,
+    pub options: Options,
     pub shows_progress: bool,
     pub purpose: Purpose,
     /// Set for `pts restore`.
@@ -52,6 +75,8 @@ pub struct Peer {
     pub name: String,
     /// Set if the peer was started for this copy, and `dialer` leads through a tunnel.
     pub direct: Option<Rc<SetOnce<DirectRoute>>>,
+    /// Set if the peer is in this process.
+    pub originals: Option<Arc<Originals>>,
 }
 
 /// The way round a tunnel.
@@ -79,7 +104,7 @@ pub async fn run(
     warn: &dyn Fn(&str),
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let config = super::params::config(&job.params)?;
+    let config = job.options.config()?;
     let done = SetOnce::new();
     let user = &|note: Note| {
         if matches!(note, Note::Done(_)) {
@@ -89,13 +114,20 @@ pub async fn run(
     };
     let client = CopyClient { job, config, peer, session: crate::config::random()?, end: Rc::default(), user };
     let copying = async {
-        if job.push {
-            tokio::select! {
-             done = client.push() => done,
-             () = stop => bail!("interrupted"),
+        let work = async {
+            match job.direction {
+                Direction::PushPipe { mode } => client.push_pipe(mode).await,
+                Direction::PullPipe => client.pull_pipe().await,
+                _ => client.push().await,
             }
-        } else {
-            client.pull(stop).await
+        };
+        if job.direction == Direction::Pull {
+            return client.pull(stop).await;
+        }
+        tokio::select! {
+            biased;
+            () = stop => bail!("interrupted"),
+            done = work => done,
         }
     };
     // The streams are dialled at the same time as the control connection, which saves three round trips.
@@ -122,8 +154,9 @@ fn defer_landing(link: &mut Link, landing: Rc<SetOnce<Landing>>, refusal: Rc<Onc
 
 impl CopyClient<'_> {
     async fn hold_streams(&self, warn: &dyn Fn(&str)) -> Infallible {
-        let Peer { dialer, name, direct } = self.peer;
-        let plan = StreamPlan { clear: !self.config.encryption, ..StreamPlan::on_one_port(self.config.sender_threads) };
+        let Peer { dialer, name, direct, .. } = self.peer;
+        let clear = !self.config.encryption && !self.job.options.is_local;
+        let plan = StreamPlan { clear, ..StreamPlan::on_one_port(self.config.sender_threads) };
         let Some(direct) = direct else {
             return hold_streams(dialer.clone(), self.session, plan, self.end.clone()).await;
         };
@@ -152,6 +185,7 @@ impl CopyClient<'_> {
             io::ErrorKind::PermissionDenied => {
                 anyhow!("{name} and this copy have different set keys; pass that daemon's set.key with --key")
             }
+            _ if self.job.options.is_local => anyhow!("{}", error.to_string().trim_start_matches("refused: ")),
             _ => anyhow!("{name}: {error}"),
         }
     }
@@ -174,24 +208,58 @@ impl CopyClient<'_> {
         anyhow!("the copy with {} broke off: {error:#}; the same command resumes it", self.peer.name)
     }
 
+    /// Opening a FIFO waits for its other end.
+    async fn open_pipe(&self, typed: &[u8], flow: Flow) -> Result<Pipe> {
+        let path = as_path(typed).to_owned();
+        blocking(move || Pipe::open(&path, flow)).await.with_context(|| format!("cannot open {}", printable(typed)))
+    }
+
+    async fn push_pipe(&self, mode: u32) -> Result<()> {
+        let Job { sources, destination, options, .. } = self.job;
+        let sending = Sending::new(&self.config, options, false, None)?;
+        let _ = self.end.set(End::Source(sending.source.clone()));
+        let input = self.open_pipe(&sources.concat(), Flow::In).await?;
+        let request =
+            PushPipe { session: self.session, destination: destination.clone(), mode, options: options.clone() };
+        let (link, ()) = self.call(&request).await?;
+        let copying = pipe::push(sending, link, input, self.user);
+        copying.await.with_context(|| format!("{} was not written", printable(destination)))
+    }
+
+    async fn pull_pipe(&self) -> Result<()> {
+        let Job { sources, destination, options, .. } = self.job;
+        let request = PullPipe { session: self.session, source: sources.concat(), options: options.clone() };
+        let output = Output::new(self.open_pipe(destination, Flow::Out).await?);
+        let receiving = PipeSink::new(output, Arc::new(Receivers::new(&Placement::new(&self.config)?)));
+        let _ = self.end.set(End::Sink(receiving.sink.clone()));
+        let (link, size) = self.call(&request).await?;
+        receiving.run(link, size, self.user).await
+    }
+
     async fn push(&self) -> Result<()> {
-        let Job { sources, destination, trust_mtime, purpose, shows_progress, .. } = self.job;
-        let items = Space::Anywhere.select(sources)?;
+        let Job { sources, list, destination, options, purpose, shows_progress, .. } = self.job;
+        let mut items = Space::Anywhere.select(sources, list, options, false)?;
+        if options.is_local {
+            items.keep_apart_from(destination, options.deletes)?;
+        }
         let request = Push {
             session: self.session,
             destination: destination.clone(),
             single_file: items.is_single_file(),
-            trust_mtime: *trust_mtime,
+            options: options.clone(),
             purpose: *purpose,
         };
         if *purpose == Purpose::DryRun {
             let (link, landing) = self.call(&request).await?;
-            return dry_run::propose(link, items, self.config.exclude.clone(), landing, Some(self.user)).await;
+            return dry_run::propose(link, items, options, landing, Some(self.user)).await;
         }
-        let presumed = items.presumed_landing(destination, self.peer.direct.is_none());
-        let sending = Sending::new(&self.config, *shows_progress)?;
+        let presumed = items.presumed_landing(destination, self.peer.direct.is_none()).filter(|_| !options.is_local);
+        // The kernel's own copy would not keep to a limit.
+        let originals = self.peer.originals.clone().filter(|_| self.config.bandwidth_limit.now().is_none());
+        let sending = Sending::new(&self.config, options, *shows_progress, originals)?;
         let _ = self.end.set(End::Source(sending.source.clone()));
-        let parting = if self.peer.direct.is_some() { Parting::AfterTheSink } else { Parting::AtOnce };
+        let parting =
+            if self.peer.direct.is_some() || options.is_local { Parting::AfterTheSink } else { Parting::AtOnce };
         let landing = Rc::new(SetOnce::new());
         let refusal = Rc::new(OnceCell::new());
         let (link, presumed) = match presumed {
@@ -211,47 +279,66 @@ impl CopyClient<'_> {
     }
 
     async fn pull(&self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Job { sources, destination, params, trust_mtime, shows_progress, purpose, restore, overwrites, .. } =
-            self.job;
+        let Job { sources, list, destination, options, shows_progress, purpose, restore, overwrites, .. } = self.job;
         let receivers = Arc::new(Receivers::new(&Placement::new(&self.config)?));
         let mut stop = std::pin::pin!(stop);
         let dry_run = *purpose == Purpose::DryRun;
-        // If a single file cannot land there, that is reported once the source is known to be one.
         let cache = users_cache().filter(|_| restore.is_none());
+        let new_directory = || Directory { options: options.clone(), cache: cache.clone(), ..Directory::default() };
+        let mut trial = new_directory();
+        trial.check_options()?;
+        // If a single file cannot land there, that is reported once the source is known to be one.
         let file_landing = match Space::Anywhere.land(destination, true, false) {
             Ok(spot) => {
-                let has_matches = spot.matches(cache.as_deref()).is_some_and(|matches| matches.has_any());
-                Landing { has_matches, ..spot.landing(sole_window()) }
+                let has_matches = trial.settle(&Space::Anywhere, &spot).is_ok() && trial.has_matches();
+                Landing { has_matches: has_matches || !options.link_dests.is_empty(), ..spot.landing(sole_window()) }
             }
             Err(_) => Landing::within(RelPath::ROOT, sole_window() as u32),
         };
         let request = Pull {
             session: self.session,
             sources: sources.clone(),
-            params: params.clone(),
+            list_pages: list.len().div_ceil(PATHS_PER_PAGE).try_into()?,
+            options: options.clone(),
             shows_progress: *shows_progress,
             dry_run,
             file_landing,
             restore: *restore,
         };
+        let calling = async {
+            let link = self.say_hello(&request).await?;
+            for page in list.chunks(PATHS_PER_PAGE) {
+                // A refusal ends the connection, and says why.
+                if link.send_message(&page).await.is_err() {
+                    break;
+                }
+            }
+            let reply = hear_reply::<Pull>(&link).await.map_err(|error| self.explain(&error))?;
+            anyhow::Ok((link, reply))
+        };
         let called = tokio::select! {
-         called = self.call(&request) => called?,
+         called = calling => called?,
          () = &mut stop => bail!("interrupted"),
         };
         let (link, Some(Pulled { single_file })) = called else { bail!(Absent(self.peer.name.clone())) };
         let spot = Space::Anywhere.land(destination, single_file, false)?;
-        // A restore of a directory fills the destination with what is in it.
-        let asked_for = spot.asked_for(sources).filter(|_| single_file || restore.is_none());
+        let asked_for = match options.naming {
+            _ if !spot.is_dir => Some(AskedFor::only(spot.path.clone())?),
+            // A restore of a directory fills the destination with what is in it.
+            _ if restore.is_some() && !single_file => None,
+            naming @ Naming::Listed { .. } => AskedFor::sources(list, naming)?,
+            naming => AskedFor::sources(sources, naming)?,
+        };
         let directory = Directory {
             has_the_user: true,
-            overwrites: *overwrites,
+            refuses_overwrites: !overwrites,
             keeps_owners: restore.is_some(),
             asked_for,
-            ..Directory::new(*trust_mtime, cache)
+            ..new_directory()
         };
         if dry_run {
             return tokio::select! {
-             done = dry_run::judge(link, spot, directory, self.user) => done,
+             done = dry_run::judge(link, Judge::new(&Space::Anywhere, &spot, directory)?, self.user) => done,
              () = stop => bail!("interrupted"),
             };
         }

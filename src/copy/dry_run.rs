@@ -1,24 +1,29 @@
 //! Both ends of `pts copy --dry-run`: they compare, and neither writes anything.
 
 use std::cell::Cell;
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use tokio::sync::mpsc;
 
 use super::directory::Directory;
-use super::listing::{Listed, list};
-use super::messages::{Failure, Landing, Note, Propose, Tally, Verdict};
-use super::places::{Selection, Spot};
-use crate::config::Patterns;
+use super::listing::{Listed, ListingRules, list};
+use super::messages::{Conclude, Concluded, Failure, Landing, Note, Propose, Tally, Verdict};
+use super::options::{Existing, Options};
+use super::places::{Space, Spot};
+use super::settle::Conclusion;
+use super::sources::Selection;
+use super::walk::WalkRules;
 use crate::engine::source::Submission;
 use crate::files::target::Guard;
 use crate::io::blocking;
 use crate::link::{self, Link};
 use crate::store::{self, Doing, Spelling, Tree, content};
-use crate::wire::Kind;
 use crate::wire::control::{Action, FileOffer, Op};
 use crate::wire::request::{Answer, Call, route};
+use crate::wire::{Kind, Stat};
 
 /// With the longest paths and link targets, this many still fit a message beside as many notes.
 const OPS_AT_ONCE: usize = 100;
@@ -59,12 +64,14 @@ fn conclude(Submission { op, origin, fault, .. }: Submission, verdict: Verdict, 
 /// The source's end. Notes go to `user` if the user is at this end, and to the sink if not.
 pub(super) async fn propose(
     link: Link,
-    Selection { items, failures }: Selection,
-    exclude: Patterns,
+    Selection { items, failures, .. }: Selection,
+    options: &Options,
     landing: Landing,
     user: Option<&dyn Fn(Note)>,
 ) -> Result<()> {
+    let is_clean = Cell::new(true);
     let exchange = async |notes: Vec<Note>, ops: Vec<Op>| {
+        is_clean.update(|is_clean| is_clean && !notes.iter().any(|note| matches!(note, Note::Failure(_))));
         if let Some(user) = user {
             notes.iter().cloned().for_each(user);
         }
@@ -76,17 +83,22 @@ pub(super) async fn propose(
     for some in failures.chunks(OPS_AT_ONCE) {
         exchange(some.iter().cloned().map(Note::Failure).collect(), Vec::new()).await?;
     }
-    let (listed, mut submissions) = mpsc::channel(OPS_AT_ONCE);
-    let take = move |found| match found {
-        Listed::Op(submission) => listed.blocking_send(*submission).is_ok(),
-        Listed::Note(_) | Listed::Matched => true,
-    };
-    drop(blocking(move || list(&items, &exclude, &landing, || None, take)));
+    let rules = ListingRules { walk: WalkRules::new(options)?, mirrors: options.deletes, ..ListingRules::default() };
+    let (take, mut listed) = mpsc::channel(OPS_AT_ONCE);
+    drop(blocking(move || list(&items, &rules, &landing, || None, |found| take.blocking_send(found).is_ok())));
     let mut tally = Tally::default();
     let mut notes = Vec::new();
-    while let mut batch = Vec::new()
-        && submissions.recv_many(&mut batch, OPS_AT_ONCE).await > 0
+    while let mut found = Vec::new()
+        && listed.recv_many(&mut found, OPS_AT_ONCE).await > 0
     {
+        let mut batch = Vec::new();
+        for found in found {
+            match found {
+                Listed::Op(submission) => batch.push(*submission),
+                Listed::Note(note @ Note::Mirror(_)) => notes.push(note),
+                Listed::Note(_) | Listed::Matched => {}
+            }
+        }
         let ops = batch.iter().map(|submission| without_xattrs(submission.op.clone())).collect();
         let compared = batch.into_iter().zip(exchange(notes, ops).await?);
         (notes, tally) = blocking(move || {
@@ -95,33 +107,57 @@ pub(super) async fn propose(
         })
         .await;
     }
+    let mut is_over = !options.needs_conclusion();
+    while !is_over {
+        exchange(notes, Vec::new()).await?;
+        let concluded: Concluded = link::ask(&link, &Conclude { is_clean: is_clean.get() }, drop).await?;
+        notes = concluded.notes;
+        tally.files_deleted = concluded.files_deleted;
+        is_over = concluded.is_last;
+    }
     notes.push(Note::Done(tally));
     exchange(notes, Vec::new()).await.map(drop)
 }
 
-fn examine(
-    tree: &Tree,
-    directory: &Directory,
-    spelling: &Spelling,
-    Op { path, action, .. }: &Op,
-) -> store::Result<Verdict> {
-    let Some(found) = tree.stat(path)? else { return directory.check_path(path).map(|()| Verdict::New) };
+fn compare_file(directory: &Directory, offer: &FileOffer, file: &File, found: &Stat) -> io::Result<Verdict> {
+    Ok(match offer.size == found.size {
+        false => Verdict::Differs,
+        true if directory.options.trust_mtime && offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
+        true => Verdict::Compare(content::hash_range(file, 0..found.size)?),
+    })
+}
+
+fn examine(tree: &Tree, directory: &Directory, spelling: &Spelling, op: &Op) -> store::Result<Verdict> {
+    let Op { path, action, .. } = op;
+    let Some(found) = tree.stat(path)? else {
+        directory.check_op(op)?;
+        let Action::File(offer) = action else { return Ok(Verdict::New) };
+        return directory.in_snapshot(op, offer).map_or(Ok(Verdict::New), |earlier| {
+            compare_file(directory, offer, &earlier.file, &earlier.stat).doing("read", path)
+        });
+    };
     if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
-        directory.check_path(path)?;
+        directory.check_op(op)?;
     }
     spelling.check(tree, path)?;
+    let purge = directory.purge.as_ref().filter(|_| directory.options.existing != Existing::Stays);
     Ok(match (action, found.kind) {
+        _ if directory.leaves(action, Some(&found)) => Verdict::Same,
         (Action::Dir(_), Kind::Dir) => Verdict::Same,
+        (Action::Dir(_), _) | (_, Kind::Dir) if let Some(purge) = purge => {
+            purge.check_displaceable(tree, path, found.kind)?;
+            purge.would_displace(path, found.kind);
+            Verdict::Differs
+        }
         (Action::Dir(_), _) | (_, Kind::Dir)
             if !directory.keeps_obstacles() && !is_empty_dir(tree, path, found.kind) =>
         {
             Verdict::Refused(format!("something of another kind is in the way of {path}; remove it first"))
         }
         (Action::Symlink { target, .. }, Kind::Symlink) if tree.read_link(path)? == *target => Verdict::Same,
-        (Action::File(offer), Kind::File) if offer.size == found.size => match directory {
-            Directory { trust_mtime: true, .. } if offer.attributes.meta.mtime == found.meta.mtime => Verdict::Same,
-            _ => Verdict::Compare(content::hash_range(&tree.open_file(path)?.0, 0..found.size).doing("read", path)?),
-        },
+        (Action::File(offer), Kind::File) if offer.size == found.size => {
+            compare_file(directory, offer, &tree.open_file(path)?.0, &found).doing("read", path)?
+        }
         _ => Verdict::Differs,
     })
 }
@@ -131,14 +167,27 @@ fn is_empty_dir(tree: &Tree, path: &crate::wire::RelPath, kind: Kind) -> bool {
 }
 
 /// The sink's end of a dry run.
-struct Judge {
+pub(super) struct Judge {
     /// `None` if the destination would have to be made.
     tree: Option<Tree>,
     directory: Directory,
     spelling: Spelling,
+    conclusion: Conclusion,
 }
 
 impl Judge {
+    /// It blocks.
+    pub fn new(space: &Space, spot: &Spot, mut directory: Directory) -> Result<Self> {
+        directory.check_options()?;
+        directory.settle(space, spot)?;
+        Ok(Self {
+            tree: spot.tree.clone(),
+            directory,
+            spelling: Spelling::default(),
+            conclusion: Conclusion::default(),
+        })
+    }
+
     fn compare(&self, op: &Op) -> Verdict {
         match &self.tree {
             Some(tree) if op.action != Action::Nothing => examine(tree, &self.directory, &self.spelling, op)
@@ -154,16 +203,24 @@ impl Judge {
                 if ops.len() > OPS_AT_ONCE || ops.iter().any(is_reserved) {
                     bail!("the source proposes too much at once, or a name that is pts's own");
                 }
-                notes.into_iter().for_each(on_note);
+                for note in notes {
+                    match (note, &self.directory.purge) {
+                        (Note::Mirror(note), Some(purge)) => purge.hear(note),
+                        (note, _) => on_note(note),
+                    }
+                }
                 blocking(move || ops.iter().map(|op| self.compare(op)).collect::<Vec<_>>()).await
+            },
+            Conclude { is_clean } => {
+                blocking(move || self.conclusion.answer(&self.directory, self.tree.as_ref(), is_clean, true)).await?
             },
         })
     }
 }
 
 /// Answers the source until it says that it is done.
-pub(super) async fn judge(link: Link, spot: Spot, directory: Directory, user: &dyn Fn(Note)) -> Result<()> {
-    let judge = Arc::new(Judge { tree: spot.tree, directory, spelling: Spelling::default() });
+pub(super) async fn judge(link: Link, judge: Judge, user: &dyn Fn(Note)) -> Result<()> {
+    let judge = Arc::new(judge);
     let is_done = Cell::new(false);
     let on_note = |note: Note| {
         is_done.set(matches!(note, Note::Done(_)));

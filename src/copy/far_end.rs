@@ -46,7 +46,7 @@ pub async fn run() -> Result<()> {
     (&mut input).take(MOST_LINE_BYTES).read_line(&mut line).await?;
     let Invitation { key, params, port } =
         serde_json::from_str(&line).ok().context("this command is for `pts copy` to start through ssh")?;
-    let guest = Guest::new(super::params::config(&params)?, SetKey(key))?;
+    let guest = Guest::new(super::params::config(&params)?, SetKey(key), None)?;
 
     // Only where sshd was reached, so that the port is no more exposed than it is.
     let address = std::env::var("SSH_CONNECTION").ok().and_then(|ends| ends.split(' ').nth(2)?.parse().ok());

@@ -12,6 +12,7 @@ use tokio::sync::{RwLock, Semaphore};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::originals::Originals;
 use super::places::Space;
 use super::serve::Host;
 use crate::config::{Config, SetKey};
@@ -30,11 +31,12 @@ pub(super) struct Guest {
     handshakes: Semaphore,
     /// Shared by each running copy.
     at_work: RwLock<()>,
+    originals: Option<Arc<Originals>>,
 }
 
 impl Guest {
     /// Serves whoever shows `key`.
-    pub fn new(config: Config, key: SetKey) -> Result<Rc<Self>> {
+    pub fn new(config: Config, key: SetKey, originals: Option<Arc<Originals>>) -> Result<Rc<Self>> {
         Ok(Rc::new(Self {
             receivers: Arc::new(Receivers::new(&Placement::new(&config)?)),
             config,
@@ -42,10 +44,11 @@ impl Guest {
             switchboard: Switchboard::default(),
             handshakes: Semaphore::new(MOST_HANDSHAKES),
             at_work: RwLock::default(),
+            originals,
         }))
     }
 
-    /// Serves a connection that came through ssh, in a task of its own.
+    /// Serves a connection that came through ssh or from this process, in a task of its own.
     pub fn welcome_tunnelled(self: &Rc<Self>, socket: OwnedFd) {
         let guest = self.clone();
         spawn_local(async move {
@@ -96,11 +99,16 @@ impl Guest {
             log: Arc::default(),
             cache: super::matches::users_cache(),
             own: None,
+            originals: self.originals.clone(),
         };
         if let Some((push, responder)) = hello.open()? {
             host.serve_push(caller, push, responder, String::new()).await
         } else if let Some((pull, responder)) = hello.open()? {
             host.serve_pull(caller, pull, responder).await
+        } else if let Some((push, responder)) = hello.open()? {
+            host.serve_push_pipe(caller, push, responder).await
+        } else if let Some((pull, responder)) = hello.open()? {
+            host.serve_pull_pipe(caller, pull, responder).await
         } else {
             Err(hello.unknown().into())
         }

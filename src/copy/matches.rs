@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::alteration::Alterer;
 use crate::engine::LEAST_WINDOW;
-use crate::store::{stored, writers};
-use crate::wire::{CHUNK_BYTES, RelPath, Stat, Timestamp};
+use crate::store::{FileSystem, Tree, stored, writers};
+use crate::wire::{CHUNK_BYTES, RelPath, Stat, Timestamp, encode, hash};
 
 /// The 1 is the format version: matches of eight bytes each, in ascending order.
 const PREFIX: &str = "matches1-";
@@ -67,10 +68,13 @@ pub(super) struct Matches {
 }
 
 impl Matches {
-    /// `dir` is where in the tree at `location` the files land.
-    pub fn open(cache: &Path, location: &Path, dir: &RelPath) -> Option<Self> {
-        let destination = location.canonicalize().ok()?.join(dir.as_path());
-        let name = hex::encode(crate::wire::hash(destination.as_os_str().as_encoded_bytes()));
+    /// `dir` is where in `tree` the files land. Copies that alter attributes differently share no matches.
+    pub fn open(cache: Option<&Path>, tree: &Tree, dir: &RelPath, alterer: &Alterer) -> Option<Self> {
+        let (_, nearest) = tree.nearest_dir_above(&dir.join(b"file").ok()?).ok()?;
+        let cache = cache.filter(|_| FileSystem::of(nearest).has_faithful_ctime())?;
+        let mut destination = tree.location().canonicalize().ok()?;
+        destination.extend(dir.as_path());
+        let name = hex::encode(hash(&encode(&(destination.as_os_str().as_encoded_bytes(), alterer))));
         let file = cache.join(format!("{PREFIX}{name}"));
         Some(Self { file, earlier: OnceLock::new(), used: Mutex::default(), new: Mutex::default() })
     }
@@ -83,6 +87,7 @@ impl Matches {
         self.earlier.get_or_init(|| fs::read(&self.file).unwrap_or_default().as_chunks().0.to_vec())
     }
 
+    /// `path` starts in the directory where the files land.
     pub fn contains(&self, path: &RelPath, source_version: u64, found: &Stat) -> bool {
         let value = match_of(path, source_version, found);
         self.earlier().binary_search(&value).inspect(|_| self.used.lock().push(value)).is_ok()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::options::Options;
 use crate::wire::control::{Action, Op};
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::request;
@@ -28,7 +29,7 @@ pub struct Push {
     pub session: Token,
     pub destination: Vec<u8>,
     pub single_file: bool,
-    pub trust_mtime: bool,
+    pub options: Options,
     pub purpose: Purpose,
 }
 request!(Greeter: Push => Landing);
@@ -40,7 +41,9 @@ request!(Greeter: Push => Landing);
 pub struct Pull {
     pub session: Token,
     pub sources: Vec<Vec<u8>>,
-    pub params: String,
+    /// So many messages with paths of `--files-from` follow this hello.
+    pub list_pages: u32,
+    pub options: Options,
     pub shows_progress: bool,
     pub dry_run: bool,
     /// Where a single file would land. Anything else lands in the top of the sink's tree.
@@ -49,6 +52,31 @@ pub struct Pull {
     pub restore: Option<Moment>,
 }
 request!(Greeter: Pull => Option<Pulled>);
+
+/// Opens a copy in which the caller sends a pipe's bytes as blocks, and then asks [`EndPipe`].
+#[derive(Serialize, Deserialize)]
+pub struct PushPipe {
+    pub session: Token,
+    pub destination: Vec<u8>,
+    /// For a file that replaces none.
+    pub mode: u32,
+    pub options: Options,
+}
+request!(Greeter: PushPipe => ());
+
+/// The pipe has ended after so many bytes. The reply comes when the file has its name for good.
+#[derive(Serialize, Deserialize)]
+pub struct EndPipe(pub u64);
+request!(CopyService: EndPipe => ());
+
+/// Opens a copy in which the caller receives one file as blocks. The reply is the file's size.
+#[derive(Serialize, Deserialize)]
+pub struct PullPipe {
+    pub session: Token,
+    pub source: Vec<u8>,
+    pub options: Options,
+}
+request!(Greeter: PullPipe => u64);
 
 /// The time as of which something is restored.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +134,7 @@ pub struct Failure {
 pub struct Tally {
     pub files_sent: u64,
     pub files_unchanged: u64,
+    pub files_deleted: u64,
     pub raw_bytes: u64,
     pub wire_bytes: u64,
 }
@@ -144,6 +173,21 @@ pub enum Note {
         path: RelPath,
         is_new: bool,
     },
+    Sent(RelPath),
+    /// In a dry run, the entry only would be.
+    Deleted(RelPath),
+    Mirror(MirrorNote),
+}
+
+/// What a sink needs for `--delete`. Paths are those of its tree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MirrorNote {
+    /// One for each path that the source has.
+    Marks(Vec<[u8; 8]>),
+    /// A directory that is to have nothing but what the source has.
+    Top(RelPath),
+    /// A directory that may be empty at the source by mistake.
+    Suspect { dir: RelPath, why: String },
 }
 
 /// The service of the sink's end of a copy.
@@ -161,17 +205,29 @@ pub struct DirVersions {
 pub struct AreMatched(pub Vec<DirVersions>);
 request!(CopyService: AreMatched => Vec<bool>);
 
-/// The service of the sink's end of a dry run.
-pub enum DryRunService {}
+/// All operations are done, so do what is left. It is asked again until the reply is the last. A dry run asks it too.
+#[derive(Serialize, Deserialize)]
+pub struct Conclude {
+    /// Nothing has failed at either end.
+    pub is_clean: bool,
+}
+request!(CopyService: Conclude => Concluded);
 
-/// Compare these operations with what is there. The reply has an entry for each.
+#[derive(Serialize, Deserialize)]
+pub struct Concluded {
+    pub notes: Vec<Note>,
+    pub files_deleted: u64,
+    pub is_last: bool,
+}
+
+/// In a dry run: compare these operations with what is there. The reply has an entry for each.
 #[derive(Serialize, Deserialize)]
 pub struct Propose {
     /// What the source has concluded since its last request.
     pub notes: Vec<Note>,
     pub ops: Vec<Op>,
 }
-request!(DryRunService: Propose => Vec<Verdict>);
+request!(CopyService: Propose => Vec<Verdict>);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Verdict {

@@ -30,3 +30,12 @@ pub fn config(params: &str) -> Result<Config, Invalid> {
     }
     Ok(config)
 }
+
+/// Between two ends in one process, compression would only cost time, and there is no link to follow.
+pub(super) fn for_one_host(mut config: Config) -> Result<Config, Invalid> {
+    let streams = config.compression_threads.clamp(2, 8);
+    for (param, value) in parse_assignments(&format!("COMPRESSION_LEVEL=0,SENDER_THREADS={streams}"))? {
+        param.apply(&mut config, &value)?;
+    }
+    Ok(config)
+}

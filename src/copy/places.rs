@@ -1,7 +1,5 @@
-//! Turns typed paths into what to send and where it lands, by rsync's rules: `dir` is copied as a
-//! directory, and `dir/` means what is in it.
+//! Turns a typed destination into where files land. Reads the disk, and may make the destination's directories.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -9,11 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::matches::Matches;
-use super::messages::{Failure, Landing};
+use super::messages::Landing;
 use super::top::is_unused;
-use crate::engine::LEAST_WINDOW;
-use crate::store::{FileSystem, Tree, make_dirs, names_a_descriptor, parent_and_name};
+use crate::store::pipes::names_a_descriptor;
+use crate::store::{Tree, make_dirs, parent_and_name, real_path};
 use crate::wire::{Kind, RelPath, printable};
 
 /// Where typed paths lead.
@@ -23,44 +20,6 @@ pub enum Space {
     Confined(Tree),
     /// Wherever this user may go.
     Anywhere,
-}
-
-/// One source.
-#[derive(Clone)]
-pub(super) struct SourceItem {
-    pub tree: Tree,
-    pub top: RelPath,
-    pub kind: Kind,
-    /// Only what is in the directory is meant.
-    pub contents: bool,
-    pub in_data_dir: bool,
-}
-
-/// The sources that exist, and why the others cannot be copied.
-pub(super) struct Selection {
-    pub items: Vec<SourceItem>,
-    pub failures: Vec<Failure>,
-}
-
-impl Selection {
-    pub fn is_single_file(&self) -> bool {
-        self.failures.is_empty() && matches!(&self.items[..], [only] if only.kind != Kind::Dir)
-    }
-
-    /// A landing to list by before the sink has given its own, which [`Landing::place`] can then correct.
-    ///
-    /// `None` if the real one may be refused for its name. The walk reports that, so it has to know.
-    pub fn presumed_landing(&self, typed: &[u8], is_in_data_dir: bool) -> Option<Landing> {
-        let dir = if is_in_data_dir { confined(typed).ok()? } else { RelPath::ROOT };
-        let window = LEAST_WINDOW as u32;
-        let Some(file) = self.items.first().filter(|_| self.is_single_file()) else {
-            return Some(Landing::within(dir, window));
-        };
-        dir.join(file.top.name()).ok()?;
-        let is_free = |name: &[u8]| RelPath::new(name).is_ok_and(|name| !name.is_reserved());
-        let typed_name = as_path(typed).file_name().unwrap_or_default();
-        (is_free(file.top.name()) && is_free(typed_name.as_bytes())).then(|| Landing::within(RelPath::ROOT, window))
-    }
 }
 
 /// Where the files of a copy go.
@@ -73,12 +32,6 @@ pub(super) struct Spot {
 }
 
 impl Spot {
-    /// The paths under which these sources land. `None` if one stands for whatever is in a directory.
-    pub fn asked_for(&self, sources: &[Vec<u8>]) -> Option<HashSet<RelPath>> {
-        let name = |typed: &Vec<u8>| Some(parent_and_name(as_path(typed)).ok().filter(|_| !means_contents(typed))?.1);
-        if self.is_dir { sources.iter().map(name).collect() } else { Some([self.path.clone()].into()) }
-    }
-
     pub fn landing(&self, window: usize) -> Landing {
         Landing {
             path: self.path.clone(),
@@ -89,15 +42,14 @@ impl Spot {
         }
     }
 
-    /// What earlier copies to this place have left in `cache`.
-    pub fn matches(&self, cache: Option<&Path>) -> Option<Matches> {
-        let tree = self.tree.as_ref().filter(|tree| FileSystem::of(tree.root()).has_faithful_ctime())?;
-        Matches::open(cache?, tree.location(), &if self.is_dir { self.path.clone() } else { self.path.parent() })
+    /// The directory that the files go into.
+    pub fn dir(&self) -> RelPath {
+        if self.is_dir { self.path.clone() } else { self.path.parent() }
     }
 }
 
 /// Whether the last thing typed is not a name.
-fn means_contents(typed: &[u8]) -> bool {
+pub(super) fn means_contents(typed: &[u8]) -> bool {
     matches!(typed.rsplit(|&byte| byte == b'/').next(), Some(b"" | b"." | b".."))
 }
 
@@ -114,7 +66,7 @@ pub(super) fn confined(typed: &[u8]) -> Result<RelPath> {
     Ok(path)
 }
 
-fn as_path(typed: &[u8]) -> &Path {
+pub(super) fn as_path(typed: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(if typed.is_empty() { b"." } else { typed }))
 }
 
@@ -129,61 +81,42 @@ fn may_hold_open_dirs(dir: &Path) -> bool {
     is_ours || dir.read_dir().into_iter().flatten().flatten().any(|entry| entry.path().is_dir())
 }
 
-const NOT_A_FILE: &str =
-    "it is a pipe, a device or the like, and pts copies only files; write its data to a file first";
+/// A directory that the user names beside the destination. It need not exist.
+pub(super) struct SidePlace {
+    pub tree: Tree,
+    pub top: RelPath,
+    /// Its path in the destination's tree, if it lies there.
+    pub inside: Option<RelPath>,
+}
+
+/// A path as it is called in a tree whose root is `/`.
+pub(super) fn from_root(absolute: &Path) -> std::io::Result<RelPath> {
+    RelPath::new(absolute.strip_prefix("/").unwrap_or(absolute).as_os_str().as_bytes())
+}
+
+pub(super) fn root_tree() -> std::io::Result<Tree> {
+    Tree::open_for_lookups(Path::new("/"))
+}
 
 impl Space {
-    pub(super) fn select(&self, sources: &[Vec<u8>]) -> Result<Selection> {
-        let mut failures = Vec::new();
-        let mut items: Vec<SourceItem> = Vec::with_capacity(sources.len());
-        let mut names = HashSet::new();
-        for typed in sources {
-            let item = match self.select_one(typed, items.last()) {
-                Ok(item) => item,
-                Err(error) => {
-                    failures.push(Failure {
-                        path: printable(typed),
-                        cause: format!("cannot copy {}: {error:#}", printable(typed)),
-                    });
-                    continue;
-                }
+    /// A relative path starts in `dir` of the destination's `tree`, as rsync has it.
+    pub(super) fn beside(&self, tree: &Tree, dir: &RelPath, typed: &[u8]) -> Result<SidePlace> {
+        if let Self::Anywhere = self {
+            let real = real_path(&tree.location().join(as_path(typed)))?;
+            let inside = real.strip_prefix(real_path(tree.location())?).ok().map(from_root).transpose()?;
+            return Ok(SidePlace { tree: root_tree()?, top: from_root(&real)?, inside });
+        }
+        let mut top = if typed.starts_with(b"/") { RelPath::ROOT } else { dir.clone() };
+        for name in typed.split(|&byte| byte == b'/') {
+            top = match name {
+                b"." => top,
+                b".." if top.is_root() => bail!("{} is not under DATA_DIR", printable(typed)),
+                b".." => top.parent(),
+                _ => top.join(name)?,
             };
-            if !item.contents && item.kind != Kind::Dir && !names.insert(item.top.name().to_vec()) {
-                bail!("two sources are named {}, and one would overwrite the other", printable(item.top.name()));
-            }
-            items.push(item);
         }
-        match failures.first() {
-            Some(first) if items.is_empty() => bail!("{}", first.cause),
-            _ => Ok(Selection { items, failures }),
-        }
-    }
-
-    fn select_one(&self, typed: &[u8], previous: Option<&SourceItem>) -> Result<SourceItem> {
-        let contents = means_contents(typed);
-        let (tree, top) = match self {
-            Self::Confined(tree) => (tree.clone(), confined(typed)?),
-            Self::Anywhere if contents => (Tree::open(as_path(typed))?, RelPath::ROOT),
-            Self::Anywhere if names_a_descriptor(as_path(typed)) => bail!(NOT_A_FILE),
-            Self::Anywhere => parent_and_name(as_path(typed))
-                .and_then(|(parent, name)| Ok((Tree::open_for_lookups(parent)?, name)))?,
-        };
-        // A glob of many files in one directory holds that open once.
-        let tree = previous
-            .map(|item| &item.tree)
-            .filter(|shared| shared.location() == tree.location())
-            .cloned()
-            .unwrap_or(tree);
-        match tree.stat(&top)?.map(|stat| stat.kind) {
-            None if typed.contains(&b'*') => {
-                bail!("there is no such file, and wildcards are not expanded on the other host")
-            }
-            None => bail!("there is no such file or directory"),
-            Some(Kind::Special) => bail!(NOT_A_FILE),
-            Some(Kind::Symlink) if contents => bail!("it is a link, and links under DATA_DIR are not followed"),
-            Some(kind) if contents && kind != Kind::Dir => bail!("it is not a directory"),
-            Some(kind) => Ok(SourceItem { tree, top, kind, contents, in_data_dir: matches!(self, Self::Confined(_)) }),
-        }
+        let top = confined(top.as_bytes())?;
+        Ok(SidePlace { tree: tree.clone(), inside: Some(top.clone()), top })
     }
 
     /// Finds where the files go. Missing directories are made only with `create`.

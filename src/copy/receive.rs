@@ -11,8 +11,9 @@ use tokio::sync::SetOnce;
 
 use super::directory::Directory;
 use super::matches::Matches;
-use super::messages::{AreMatched, Landing, Note, Tally, Walked};
-use super::places::Space;
+use super::messages::{AreMatched, Conclude, Landing, Note, Tally, Walked};
+use super::places::{Space, Spot};
+use super::settle::Conclusion;
 use super::sieve;
 use super::top::Top;
 use crate::engine::sink::{Outcomes, RECEIVED, Sink, SinkDriver, Steward};
@@ -36,6 +37,7 @@ pub(super) fn sole_window() -> usize {
 
 /// Places a copy's operations, and sees when the copy is complete.
 struct CopySteward {
+    directory: Arc<Directory>,
     /// `None` if the source knew the landing from the start.
     landing: Option<Landing>,
     single_file: bool,
@@ -56,6 +58,7 @@ impl Steward for CopySteward {
         if let Some(landing) = &self.landing {
             landing.place(op, self.single_file);
         }
+        self.directory.alterer.alter_op(op);
     }
 
     fn is_complete(&self, Outcomes { durable, failed, unchanged }: Outcomes) -> bool {
@@ -71,6 +74,43 @@ impl Steward for CopySteward {
         }));
         true
     }
+}
+
+/// Makes the destination's directories, and its staging area. It blocks.
+pub(super) fn open_destination(
+    space: &Space,
+    typed: &[u8],
+    single_file: bool,
+    mut directory: Directory,
+    log: Arc<TransferLog>,
+    peer: Option<String>,
+) -> Result<(Destination, Arc<Directory>, Spot)> {
+    directory.check_options()?;
+    let spot = space.land(typed, single_file, true)?;
+    directory.settle(space, &spot)?;
+    let directory = Arc::new(directory);
+    let tree = spot.tree.clone().context("the destination is gone")?;
+    let staging = StagingAreas::open(&tree, if matches!(space, Space::Anywhere) { Owner::Guest } else { Owner::Copy });
+    if let Err(error) = staging.top() {
+        // A directory further down may still be open to us.
+        let mut entries = Walk::everything(&tree, RelPath::ROOT).flatten();
+        if single_file || !entries.any(|found| found.kind == Kind::Dir) {
+            return Err(error).with_context(|| format!("cannot write in {}", tree.location().display()));
+        }
+    }
+    staging.reclaim(PARTIAL_LIFE);
+    let destination = Destination {
+        tree,
+        staging,
+        spelling: Spelling::default(),
+        twins: Twins::default(),
+        ahead: Default::default(),
+        guard: directory.clone(),
+        history: Arc::default(),
+        log,
+        peer: peer.unwrap_or_default(),
+    };
+    Ok((destination, directory, spot))
 }
 
 pub(super) struct Receiving {
@@ -89,7 +129,7 @@ impl Receiving {
         space: Space,
         typed: Vec<u8>,
         single_file: bool,
-        mut directory: Directory,
+        directory: Directory,
         log: Arc<TransferLog>,
         peer: Option<String>,
         receivers: Arc<Receivers>,
@@ -97,42 +137,17 @@ impl Receiving {
         let is_guest = matches!(space, Space::Anywhere);
         let window = if is_guest { sole_window() } else { window_for(2) };
         let is_push = peer.is_some();
-        let (destination, directory, landing) = blocking(move || {
-            let spot = space.land(&typed, single_file, true)?;
-            directory.matches = spot.matches(directory.cache.as_deref());
-            let has_matches = directory.matches.as_ref().is_some_and(Matches::has_any);
-            let landing = Landing { has_matches, ..spot.landing(window) };
-            let directory = Arc::new(directory);
-            let guard = directory.clone();
-            let tree = spot.tree.context("the destination is gone")?;
-            let staging = StagingAreas::open(&tree, if is_guest { Owner::Guest } else { Owner::Copy });
-            if let Err(error) = staging.top() {
-                // A directory further down may still be open to us.
-                let mut entries = Walk::everything(&tree, RelPath::ROOT).flatten();
-                if single_file || !entries.any(|found| found.kind == Kind::Dir) {
-                    return Err(error).with_context(|| format!("cannot write in {}", tree.location().display()));
-                }
-            }
-            staging.reclaim(PARTIAL_LIFE);
-            let peer = peer.unwrap_or_default();
-            let destination = Destination {
-                tree,
-                staging,
-                spelling: Spelling::default(),
-                twins: Twins::default(),
-                ahead: Default::default(),
-                guard,
-                history: Arc::default(),
-                log,
-                peer,
-            };
+        let opening = move || {
+            let (destination, directory, spot) = open_destination(&space, &typed, single_file, directory, log, peer)?;
+            let landing = Landing { has_matches: directory.has_matches(), ..spot.landing(window) };
             anyhow::Ok((Arc::new(destination), directory, landing))
-        })
-        .await?;
+        };
+        let (destination, directory, landing) = blocking(opening).await?;
         let (sink, mut driver) =
             Sink::new(TreeTarget::new(destination.clone(), directory.clone()).into(), window, receivers);
         let top = Top::new(is_guest, landing.takes_attributes && landing.path.is_root());
         let steward = Rc::new(CopySteward {
+            directory: directory.clone(),
             landing: is_push.then(|| landing.clone()),
             single_file,
             may_hang_up: is_guest,
@@ -153,7 +168,8 @@ impl Receiving {
         control.count_received_in(control_bytes.clone());
         let done = SetOnce::new();
         let on_note = |note| match note {
-            Note::Top { attributes, source } => top.begin(&destination, attributes, source),
+            Note::Top { attributes, source } => top.begin(&destination, &directory.alterer, attributes, source),
+            Note::Mirror(note) => directory.purge.iter().for_each(|purge| purge.hear(note.clone())),
             Note::Walked(walked) => steward.walked.set(Some(walked)),
             Note::Done(_) => {
                 let _ = done.set(());
@@ -167,12 +183,15 @@ impl Receiving {
                 () = stop => {}
             }
         };
+        let conclusion = Arc::<Conclusion>::default();
         let answer = async |call: Call| {
+            let conclusion = conclusion.clone();
             let destination = destination.clone();
             let directory = directory.clone();
             blocking(move || {
                 route!(&call, {
-                    AreMatched(dirs) => sieve::answer(&destination.tree, directory.matches.as_ref(), dirs)?,
+                    AreMatched(dirs) => sieve::answer(&destination.tree, &directory, dirs)?,
+                    Conclude { is_clean } => conclusion.answer(&directory, Some(&destination.tree), is_clean, false)?,
                 })
             })
             .await

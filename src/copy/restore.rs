@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::listing::{Listed, list, refusal};
+use super::listing::{Listed, ListingRules, list, refusal};
 use super::messages::{Landing, Moment, Note};
-use super::places::{SourceItem, confined};
+use super::places::confined;
 use super::send::{Sources, Take};
-use crate::config::Patterns;
+use super::sources::{Depth, SourceItem};
 use crate::engine::origin::{Origin, Spoil};
 use crate::engine::source::Submission;
 use crate::history::{History, Past, PastEntry, PastFile};
@@ -76,9 +76,10 @@ fn present(tree: Tree, top: RelPath, ledger: Option<Arc<Ledger>>) -> Result<Opti
         return Ok(None);
     };
     ensure!(kind != Kind::Special, "{top} is a FIFO, a socket or a device");
-    let item = SourceItem { tree, top, kind, contents: kind == Kind::Dir, in_data_dir: true };
+    let name = RelPath::new(if kind == Kind::Dir { b"" } else { top.name() })?;
+    let item = SourceItem { tree, top, kind, name, depth: Depth::Everything, in_data_dir: true, avoided: None };
     let list_all = move |landing: &Landing, take: Take<'_>| {
-        list(std::slice::from_ref(&item), &Patterns::default(), landing, || None, &mut *take);
+        list(std::slice::from_ref(&item), &ListingRules::default(), landing, || None, &mut *take);
         if let Some(ledger) = ledger {
             list_remarks(&item.tree, &ledger, &item.top, take);
         }

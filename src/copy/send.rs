@@ -1,30 +1,31 @@
-//! The sending end of a copy: offers each file of the walk, and keeps the account for the user.
+//! The sending end of a copy: offers each file of the walk.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use crossbeam::channel::{Receiver, Sender, unbounded};
-use tokio::sync::{Notify, SetOnce};
+use crossbeam::channel::{Receiver, unbounded};
+use tokio::sync::SetOnce;
 
-use super::listing::{Listed, entries, list};
-use super::messages::{Failure, Landing, Note, Tally, Walked};
-use super::places::{Selection, SourceItem};
-use crate::config::{Config, Patterns};
+use super::account::Account;
+use super::listing::{Listed, ListingRules, list};
+use super::messages::{Landing, Note, Walked};
+use super::options::{Existing, Options};
+use super::originals::Originals;
+use super::removal::{Removals, remove_all};
+use super::sources::{Selection, SourceItem};
+use super::walk::WalkRules;
+use crate::config::Config;
 use crate::engine::source::{Source, SourceDriver, Submission, Totals};
 use crate::engine::{LEAST_WINDOW, Pipeline, Placement, window_for};
 use crate::io::{blocking, on_own_thread};
 use crate::link::Link;
-use crate::session::Finished;
 use crate::wire::control::{Action, Lane};
 use crate::wire::{Kind, RelPath};
 
 const OFFERS_AT_ONCE: usize = 256;
-const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
 /// The walk's view of the sink's window. An operation with large attributes takes several places in it.
 struct Room {
@@ -80,7 +81,9 @@ impl Sources {
 }
 
 /// Offers everything, as fast as the window has room. Sets `count` once the list is whole.
-fn feed(list: impl FnOnce(Take<'_>), source: &Source, mut room: Room, count: &OnceLock<Walked>) {
+///
+/// The sink of a copy that `is_plain` can tell for itself when all is done, and what the user is to hear.
+fn feed(list: impl FnOnce(Take<'_>), source: &Source, mut room: Room, count: &OnceLock<Walked>, is_plain: bool) {
     let mut batch = Vec::new();
     let mut walked = Walked::default();
     let mut has_faults = false;
@@ -114,106 +117,26 @@ fn feed(list: impl FnOnce(Take<'_>), source: &Source, mut room: Room, count: &On
     }
     count.get_or_init(|| walked);
     source.submit(Lane::Ordered, batch);
-    if !has_faults {
+    if is_plain && !has_faults {
         source.tell(&Note::Walked(walked));
     }
 }
 
 /// Adds up the sizes beside the transfer, for the progress bar alone. Dropping the result stops the count.
-fn start_counting(items: Vec<SourceItem>, exclude: Patterns) -> Arc<AtomicU64> {
+fn start_counting(items: Vec<SourceItem>, rules: Arc<ListingRules>) -> Arc<AtomicU64> {
     let total_bytes = Arc::<AtomicU64>::default();
     let sum = Arc::downgrade(&total_bytes);
     drop(blocking(move || {
         for item in &items {
-            for found in entries(item, &exclude).flatten().filter(|found| found.kind == Kind::File) {
+            for found in rules.walk.walk(item).filter(|found| matches!(found.kind, Ok(Kind::File))) {
                 let Some(sum) = sum.upgrade() else { return };
-                if let Ok(Some(stat)) = item.tree.stat(&found.path) {
+                if let Ok(Some(stat)) = found.tree.stat(&found.path) {
                     sum.fetch_add(stat.size, Relaxed);
                 }
             }
         }
     }));
     total_bytes
-}
-
-/// How far the copy has come.
-struct Account<'a> {
-    source: &'a Source,
-    /// `None` if the user is at the sink's end.
-    user: Option<&'a dyn Fn(Note)>,
-    totals: &'a Totals,
-    total_bytes: Arc<AtomicU64>,
-    landing: &'a SetOnce<Landing>,
-    single_file: bool,
-    finished: Sender<()>,
-    finished_count: Cell<u64>,
-    finished_bytes: Cell<u64>,
-    files_sent: Cell<u64>,
-    files_unchanged: Cell<u64>,
-    progressed: Notify,
-}
-
-impl Account<'_> {
-    fn tell(&self, note: Note) {
-        match self.user {
-            Some(user) => user(note),
-            None => self.source.tell(&note),
-        }
-    }
-
-    fn note_finished(&self, batch: Vec<Finished>) {
-        for Finished { mut op, fault, unchanged, .. } in batch {
-            let _ = self.finished.send(());
-            self.finished_count.update(|count| count + 1);
-            if let Some(cause) = fault {
-                if let Some(landing) = self.landing.get().filter(|_| self.single_file) {
-                    landing.place(&mut op, true);
-                }
-                self.tell(Note::Failure(Failure { path: op.path.to_string(), cause }));
-            } else if let Action::File(file) = op.action {
-                self.finished_bytes.update(|bytes| bytes.saturating_add(file.size));
-                let files = if unchanged { &self.files_unchanged } else { &self.files_sent };
-                files.update(|count| count + 1);
-            }
-        }
-        self.progressed.notify_one();
-    }
-
-    fn tally(&self) -> Tally {
-        Tally {
-            files_sent: self.files_sent.get(),
-            files_unchanged: self.files_unchanged.get(),
-            raw_bytes: self.totals.raw_bytes.load(Relaxed),
-            wire_bytes: self.totals.wire.bytes(),
-        }
-    }
-
-    fn tell_progress(&self) {
-        let done = self.finished_bytes.get().saturating_add(self.totals.settled_bytes.load(Relaxed));
-        self.tell(Note::Progress { done, total: self.total_bytes.load(Relaxed), tally: self.tally() });
-    }
-
-    async fn keep_telling_progress(&self) -> std::convert::Infallible {
-        // Until then ssh may be asking for a password on the same terminal.
-        self.landing.wait().await;
-        loop {
-            tokio::time::sleep(PROGRESS_EVERY).await;
-            self.tell_progress();
-        }
-    }
-
-    /// Waits until the walk's operations have finished, and tells both ends that the copy is done.
-    async fn conclude(&self, walked: Walked) {
-        self.files_unchanged.update(|count| count + walked.matched_files);
-        while self.finished_count.get() < walked.operations {
-            self.progressed.notified().await;
-        }
-        let done = Note::Done(self.tally());
-        self.source.tell(&done);
-        if let Some(user) = self.user {
-            user(done);
-        }
-    }
 }
 
 /// When the sending end of a finished copy returns.
@@ -228,16 +151,31 @@ pub struct Sending {
     pub source: Source,
     driver: SourceDriver,
     totals: Arc<Totals>,
-    exclude: Patterns,
+    options: Options,
+    rules: Arc<ListingRules>,
     shows_progress: bool,
 }
 
 impl Sending {
-    pub(super) fn new(config: &Config, shows_progress: bool) -> Result<Self> {
+    pub(super) fn new(
+        config: &Config,
+        options: &Options,
+        shows_progress: bool,
+        originals: Option<Arc<Originals>>,
+    ) -> Result<Self> {
         let pipeline = Pipeline::new(config, &Placement::new(config)?, None)?;
         let totals = Arc::<Totals>::default();
-        let (source, driver) = Source::with_pipeline(pipeline, totals.clone());
-        Ok(Self { source, driver, totals, exclude: config.exclude.clone(), shows_progress })
+        let (source, mut driver) = Source::with_pipeline(pipeline, totals.clone());
+        driver.always_asks = options.is_local || !options.link_dests.is_empty();
+        let removals = options.removes_sources.then(Removals::default);
+        let rules =
+            Arc::new(ListingRules { walk: WalkRules::new(options)?, mirrors: options.deletes, removals, originals });
+        Ok(Self { source, driver, totals, options: options.clone(), rules, shows_progress })
+    }
+
+    /// The session without a walk.
+    pub(super) fn into_parts(self) -> (Source, SourceDriver, Arc<Totals>) {
+        (self.source, self.driver, self.totals)
     }
 
     /// Sends these operations to a sink that hears [`Note`]s, and has this window.
@@ -271,20 +209,21 @@ impl Sending {
         user: Option<&dyn Fn(Note)>,
         parting: Parting,
     ) -> Result<()> {
-        let Self { source, driver, totals, exclude, shows_progress } = self;
+        let Self { source, driver, totals, options, rules, shows_progress } = self;
         let single_file = sources.is_single_file();
         let mut failures = Vec::new();
         let mut total_bytes = Arc::default();
         if let Sources::Walk(selection) = &mut sources {
             failures = std::mem::take(&mut selection.failures);
             if shows_progress {
-                total_bytes = start_counting(selection.items.clone(), exclude.clone());
+                total_bytes = start_counting(selection.items.clone(), rules.clone());
             }
         }
         let (grant, granted) = unbounded();
         let (tell_matches, has_matches) = unbounded();
         let (tell_finished, finished) = unbounded();
         let room = Room { places: None, granted, finished, weights: VecDeque::new(), taken: 0 };
+        let (to_remove, removable) = unbounded();
         let account = Account {
             source: &source,
             user,
@@ -292,13 +231,16 @@ impl Sending {
             total_bytes,
             landing,
             single_file,
+            options: &options,
             finished: tell_finished,
-            finished_count: Cell::new(0),
-            finished_bytes: Cell::new(0),
-            files_sent: Cell::new(0),
-            files_unchanged: Cell::new(0),
-            progressed: Notify::new(),
+            removals: rules.removals.as_ref(),
+            to_remove: Some(to_remove).into(),
+            counts: Default::default(),
         };
+        let removing = options.removes_sources.then(|| blocking(move || remove_all(removable.into_iter())));
+        let is_plain = options.existing == Existing::IsReplaced
+            && !(options.needs_conclusion() || options.removes_sources || options.names_files);
+        let listing_rules = rules.clone();
         let feeding = source.clone();
         let operations = Arc::<OnceLock<Walked>>::default();
         let counted = operations.clone();
@@ -307,11 +249,11 @@ impl Sending {
                 let list_sources = |take: Take<'_>| match sources {
                     Sources::Walk(selection) => {
                         let sieve_with = || (has_matches.recv() == Ok(true)).then_some(&feeding);
-                        list(&selection.items, &exclude, &presumed, sieve_with, take)
+                        list(&selection.items, &listing_rules, &presumed, sieve_with, take)
                     }
                     Sources::List { list, .. } => list(&presumed, take),
                 };
-                feed(list_sources, &feeding, room, &counted);
+                feed(list_sources, &feeding, room, &counted, is_plain);
             };
             let opening = async {
                 let landing = landing.wait().await;
@@ -323,8 +265,11 @@ impl Sending {
             let ((), walking) = tokio::join!(biased; opening, on_own_thread("pts-walk", walk));
             walking?;
             let Some(walked) = operations.get() else { return std::future::pending().await };
-            account.conclude(*walked).await;
-            anyhow::Ok(())
+            account.await_operations(*walked).await;
+            if let Some(removing) = removing {
+                removing.await.into_iter().for_each(|failure| account.tell(Note::Failure(failure)));
+            }
+            account.conclude().await
         });
         let log = Arc::default();
         let mut session = pin!(driver.run(control, "", &log, |_, batch| account.note_finished(batch)));
@@ -341,7 +286,7 @@ impl Sending {
         };
         if landing.initialized() {
             // A sink that has everything hangs up by itself, and that may be heard together with its last word.
-            if operations.get().is_some_and(|walked| walked.operations == account.finished_count.get()) {
+            if operations.get().is_some_and(|walked| walked.operations == account.counts.operations.get()) {
                 return work.await;
             }
             account.tell_progress();

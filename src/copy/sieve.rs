@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use serde_bytes::ByteBuf;
 
-use super::matches::Matches;
+use super::directory::Directory;
 use super::messages::{AreMatched, DirVersions};
 use crate::engine::source::{Asked, Source};
+use crate::files::target::Guard;
 use crate::store::{Lookups, Tree, stored};
 use crate::wire::{Kind, RelPath};
 
@@ -97,21 +98,29 @@ impl<'a, I: Iterator<Item: WalkedEntry<'a>>> Iterator for Sieve<'a, I> {
     }
 }
 
-/// The sink's half.
-pub(super) fn answer(tree: &Tree, matches: Option<&Matches>, dirs: Vec<DirVersions>) -> Result<Vec<bool>> {
-    let Some(matches) = matches else { return Ok(Vec::new()) };
+/// The sink's half. A file that an earlier snapshot has is linked on the way.
+pub(super) fn answer(tree: &Tree, directory: &Directory, dirs: Vec<DirVersions>) -> Result<Vec<bool>> {
     ensure!(
         dirs.iter().map(|dir| dir.files.len()).sum::<usize>() <= ENTRIES_PER_QUESTION,
         "that is too much to ask at once"
     );
     let mut lookups = tree.lookups();
+    let mut linker = directory.snapshots.linker(tree);
     let mut answers = Vec::new();
     for DirVersions { dir, files } in dirs {
         for (name, version) in files {
             let path = dir.join(&name)?;
-            let found = lookups.stat(&path).ok().flatten();
-            answers.push(found.is_some_and(|found| matches.contains(&path, u64::from_le_bytes(version), &found)));
+            let name = directory.name_of(&path);
+            let version = u64::from_le_bytes(version);
+            answers.push(match lookups.stat(&path) {
+                Ok(Some(found)) => directory.is_matched(&name, version, &found),
+                Ok(None) if !directory.snapshots.list.is_empty() => {
+                    !path.is_reserved() && directory.check_path(&path).is_ok() && linker.link(&name, &path, version)
+                }
+                _ => false,
+            });
         }
     }
+    linker.finish();
     Ok(answers)
 }

@@ -148,7 +148,7 @@ impl Ssh {
         let address = Address { host: typed_host(destination).into(), port: 22 };
         let dialer = Dialer { route: Route::Tunnel(tunnel), ..Dialer::new(address, keys) };
         Ok(SshFarEnd {
-            peer: Peer { dialer, name: destination.into(), direct: Some(login.direct.clone()) },
+            peer: Peer { dialer, name: destination.into(), direct: Some(login.direct.clone()), originals: None },
             ssh: self,
             child,
             has_answered: login.has_answered.clone(),

@@ -4,10 +4,11 @@
 
 use std::cell::{Cell, RefCell};
 
+use super::alteration::Alterer;
 use crate::files::target::Destination;
 use crate::store::attributes::{self, Inheritance};
 use crate::store::{Tree, Walk};
-use crate::wire::{Attributes, RelPath};
+use crate::wire::{Attributes, Kind, RelPath};
 
 /// A file of this name in the staging directory says that an unfinished copy began in an unused directory.
 const FLAG: &str = "top-from-";
@@ -32,7 +33,8 @@ impl Top {
     }
 
     /// Call before any file is published, so that none is ever open to more users than at the source.
-    pub fn begin(&self, destination: &Destination, attributes: Attributes, source: u64) {
+    pub fn begin(&self, destination: &Destination, alterer: &Alterer, mut attributes: Attributes, source: u64) {
+        alterer.alter(&mut attributes.meta, Kind::Dir);
         let root = destination.tree.root();
         let flag = format!("{FLAG}{source:x}");
         let Ok(staging) = destination.staging.top() else { return };
@@ -46,6 +48,9 @@ impl Top {
         }
         let _ = staging.set_flag(&flag);
         let inherited = Inheritance::of(root).unwrap_or_default();
+        if alterer.asks_for_setgid(&attributes.meta) {
+            let _ = attributes::make_setgid(root);
+        }
         let mut writable = attributes.clone();
         writable.meta.mode |= 0o700;
         let _ = attributes::apply(root, &writable, &inherited);

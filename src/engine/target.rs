@@ -22,7 +22,7 @@ use crate::codec::Codec;
 use crate::io::Buffer;
 use crate::store;
 use crate::telemetry::TransferFigures;
-use crate::wire::control::{Action, Halt, Lane, Offer, Op, Want};
+use crate::wire::control::{Action, Halt, Lane, Needless, Offer, Op, Want};
 use crate::wire::delta::Wish;
 use crate::wire::frame::Extent;
 use crate::wire::{RelPath, Violation};
@@ -189,8 +189,8 @@ pub struct Published<U> {
     pub count: usize,
     pub stop: Option<Stop>,
     pub failures: Vec<PassedOver>,
-    /// The operations whose bytes were here already, if the source's user wants to know.
-    pub unchanged: Vec<u64>,
+    /// The operations that had nothing to do, by number.
+    pub unchanged: Vec<(u64, Needless)>,
     /// Warnings for the source's user.
     pub notices: Vec<String>,
     /// The topmost of the directories that the batch has made.

@@ -197,6 +197,8 @@ impl FileOrigin {
             is_memorable: is_quiet && scope == Coverage::Everything && file_system.has_faithful_ctime(),
             tracked: None,
             is_whole: false,
+            is_linked: false,
+            link: None,
         };
         Ok((source, offer))
     }
@@ -273,6 +275,7 @@ impl FileOrigin {
         // A twin that keeps changing would spoil every attempt.
         offer.sketch = None;
         offer.is_whole = is_whole;
+        offer.is_linked = matches!(failed, Action::File(offer) if offer.is_linked);
         let table = follower.as_ref().and_then(|follower| follower.follow(&stat, &mut offer, retry));
         let origin = Self { history, follower, table, retry, sample, ..fresh };
         Ok(Renewal { action: Action::File(offer), origin: Some(Arc::new(origin)) })

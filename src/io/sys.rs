@@ -85,6 +85,26 @@ pub fn can_clone(file: &File) -> bool {
         .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
 }
 
+/// Duplicates a descriptor that the process was started with. Those that it opened itself are closed on exec.
+pub fn duplicate_inherited(number: i32) -> io::Result<File> {
+    // SAFETY: `fcntl` takes any number, and these commands touch no memory.
+    let copy = unsafe {
+        if libc::fcntl(number, libc::F_GETFD) == 0 { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) } else { -1 }
+    };
+    if copy < 0 {
+        return Err(io::Error::other("that descriptor is not open"));
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(copy) })
+}
+
+/// The process's umask. Call it before any thread creates files.
+pub fn umask() -> u32 {
+    let mask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    rustix::process::umask(mask);
+    mask.as_raw_mode()
+}
+
 /// Syncs a directory. File systems that have no such call, such as SMB before Linux 4.17 and some
 /// on FUSE, make changes to names durable by themselves or not at all.
 pub fn sync_dir(dir: impl AsFd) -> io::Result<()> {

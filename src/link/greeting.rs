@@ -21,6 +21,8 @@ use crate::wire::request::{Call, Request, Responder};
 
 /// How long a peer has for everything up to its hello.
 pub const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a caller has for each message behind its hello.
+const SEQUEL_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a caller that is turned away has to hear why.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
 /// Bytes not yet on the wire that a socket may hold. More would only delay what comes next, and
@@ -80,6 +82,12 @@ impl Caller {
         let link = self.link.take().ok_or_else(|| io::Error::other("the hello was answered already"))?;
         send_outcome(&link, Ok(responder.answer(reply))).await?;
         Ok(link)
+    }
+
+    /// Reads a message that the caller has sent behind its hello.
+    pub async fn hear<T: serde::de::DeserializeOwned>(&self) -> io::Result<T> {
+        let link = self.link.as_ref().ok_or_else(|| io::Error::other("the hello was answered already"))?;
+        within(Some(SEQUEL_PATIENCE), link.recv_message(MAX_MESSAGE_BYTES)).await
     }
 
     /// Keeps the caller from giving up while `work` finds the reply.

@@ -47,6 +47,13 @@ pub struct Tunnel(mpsc::UnboundedSender<UnixStream>);
 /// The connections that a [`Tunnel`] has opened, for [`carry`].
 pub struct TunnelCalls(mpsc::UnboundedReceiver<UnixStream>);
 
+impl TunnelCalls {
+    /// The other end of the next connection, for a peer in this very process.
+    pub async fn answer_here(&mut self) -> io::Result<OwnedFd> {
+        Ok(self.0.recv().await.ok_or(io::ErrorKind::BrokenPipe)?.into_std()?.into())
+    }
+}
+
 /// One end for the tunnel, and one for a link.
 fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
     let (ours, theirs) = UnixStream::pair()?;

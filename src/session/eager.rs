@@ -52,7 +52,7 @@ impl Eagerness {
         let mut room = guesses.then_some(MOST_GUESSED_BYTES);
         for op in ops {
             let Action::File(file) = &mut op.action else { continue };
-            if file.size != file.size_now || file.size > CHUNK_BYTES {
+            if file.link.is_some() || file.size != file.size_now || file.size > CHUNK_BYTES {
                 continue;
             }
             // A larger file may have a twin elsewhere, unless the whole target is fresh.

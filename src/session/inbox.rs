@@ -100,6 +100,7 @@ impl Inbox {
     pub fn offer(&mut self, offer: &Offer, now: Instant) -> Result<Offered, Violation> {
         let Offer { number, transfer, ref op, .. } = *offer;
         let needs = match op.action {
+            Action::File(ref file) if file.link.is_some() => Some(0..0),
             Action::File(ref file)
                 if file.is_eager
                     && file.size == file.size_now

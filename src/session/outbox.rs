@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::plan::{Layout, Piece, Plan};
 use crate::telemetry::TransferFigures;
-use crate::wire::control::{Action, Lane, Offer, Op, TransferId, Want};
+use crate::wire::control::{Action, Lane, Needless, Offer, Op, TransferId, Want};
 use crate::wire::frame::MAX_EXTENTS;
 use crate::wire::{CHUNK_BYTES, RelPath, Violation};
 
@@ -28,7 +28,7 @@ struct Outbound<F> {
     fault: Option<String>,
     moved: TransferFigures,
     started: Option<Instant>,
-    unchanged: bool,
+    needless: Option<Needless>,
     /// The part of the file that the sink is known to hold.
     settled_bytes: u64,
 }
@@ -118,8 +118,7 @@ pub struct Finished {
     pub op: Op,
     pub fault: Option<String>,
     pub moved: TransferFigures,
-    /// The sink had the same bytes there already.
-    pub unchanged: bool,
+    pub needless: Option<Needless>,
 }
 
 /// An operation whose attempt was given up, and which holds up its lane until it is offered again.
@@ -170,7 +169,7 @@ impl<F: Layout> Outbox<F> {
             moved: TransferFigures::default(),
             started: None,
             settled_bytes: 0,
-            unchanged: false,
+            needless: None,
         };
         queue.volatile_total += match &action {
             Action::File(offer) if offer.size <= CHUNK_BYTES => offer.size,
@@ -233,7 +232,10 @@ impl<F: Layout> Outbox<F> {
         let Some(slot) = self.lanes[lane].slot(number) else { return Ok(()) };
         let was_offered = match &slot.op.action {
             Action::File(offer) => {
-                !offer.is_eager && want.from <= want.size && (offer.size..=offer.size_now).contains(&want.size)
+                !offer.is_eager
+                    && offer.link.is_none()
+                    && want.from <= want.size
+                    && (offer.size..=offer.size_now).contains(&want.size)
             }
             Action::Block(block) => block.compare && want.from == 0 && want.size == block.bytes,
             _ => false,
@@ -359,9 +361,9 @@ impl<F: Layout> Outbox<F> {
         }
     }
 
-    pub fn unchanged(&mut self, lane: Lane, number: u64) {
+    pub fn unchanged(&mut self, lane: Lane, number: u64, why: Needless) {
         if let Some(slot) = self.lanes[lane].slot(number) {
-            slot.unchanged = true;
+            slot.needless = Some(why);
         }
     }
 
@@ -378,7 +380,7 @@ impl<F: Layout> Outbox<F> {
             let moved = TransferFigures { took: now - slot.started.unwrap_or(now), ..slot.moved };
             self.settled_bytes = self.settled_bytes.wrapping_sub(slot.settled_bytes);
             self.spent.extend(slot.origin);
-            Finished { op: slot.op, fault: slot.fault, moved, unchanged: slot.unchanged }
+            Finished { op: slot.op, fault: slot.fault, moved, needless: slot.needless }
         };
         Ok(queue.slots.drain(..count as usize).map(finish).collect())
     }

@@ -389,6 +389,11 @@ pub(super) fn apply_to_link(dir: &Dir, name: &[u8], now: &Meta, wanted: &Meta) -
     Ok(())
 }
 
+/// Gives a directory the setgid bit, which `apply` then leaves it.
+pub fn make_setgid(dir: &Dir) -> io::Result<()> {
+    was_allowed(fs::chmod(dir.proc_path(), Mode::from_raw_mode(stat_of(dir)?.meta.mode | SETGID))).map(drop)
+}
+
 /// Whether a directory keeps anyone from listing or entering it.
 pub fn is_private(attributes: &Attributes) -> bool {
     access_of(attributes).flattened().mode() & 0o055 != 0o055
@@ -443,6 +448,17 @@ pub fn difference(source: &Attributes, copy: &Outline) -> Option<&'static str> {
     } else {
         (source.meta.mtime != copy.meta.mtime).then_some("the mtime differs")
     }
+}
+
+/// Whether an open file, which looks like `stat`, has these attributes already as far as `apply` would give them.
+pub fn has_already(fd: impl AsFd, stat: &Stat, wanted: &Attributes, inherited: &Inheritance) -> io::Result<bool> {
+    let present = Attributes { meta: stat.meta, xattrs: read_xattrs(fd)?, under_default_acl: inherited.has_acl() };
+    let has_owner = stat.meta.uid == wanted.meta.uid;
+    let has_group = stat.meta.gid == wanted.meta.gid || inherited.group == Some(stat.meta.gid);
+    let has_stray = |name: &Vec<u8>| name.starts_with(USER_PREFIX) && !wanted.xattrs.contains_key(name);
+    Ok(((has_owner && has_group) || !geteuid().is_root())
+        && !present.xattrs.keys().any(has_stray)
+        && difference(wanted, &outline(&present)).is_none())
 }
 
 /// What [`difference`] needs to know of a copy, with hashes in place of its extended attributes.

@@ -6,12 +6,12 @@ use std::io::IoSliceMut;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-use crate::io::sys;
+use crate::io::{BUFFER_BYTES, PAGE_BYTES, sys};
 
 /// The unit in which the kernel caches files. It is 64 KiB on RHEL 8 for Arm and POWER.
 pub fn page_bytes() -> u64 {
@@ -67,6 +67,15 @@ pub fn reopen_direct(file: &File) -> Option<File> {
 
 pub fn reopen_direct_for_writing(file: &File) -> Option<File> {
     reopen(file, File::options().write(true).custom_flags(libc::O_DIRECT))
+}
+
+/// Writes a whole, aligned chunk past the page cache, and returns whether that worked. A real fault comes up again
+/// in an ordinary write.
+pub fn write_direct(file: &File, bytes: &[u8], offset: u64) -> bool {
+    let is_aligned = offset.is_multiple_of(page_bytes()) && bytes.as_ptr().addr().is_multiple_of(PAGE_BYTES);
+    bytes.len() == BUFFER_BYTES
+        && is_aligned
+        && reopen_direct_for_writing(file).is_some_and(|direct| direct.write_all_at(bytes, offset).is_ok())
 }
 
 /// Opens the same file for reading, without its lock and its right to write.

@@ -162,6 +162,29 @@ impl<'a> Editor<'a> {
         Ok(true)
     }
 
+    /// Gives the file or link at `from` the name `path` too. Returns false if something is there and `replace` is off.
+    pub fn link(&mut self, from: Place<'_>, path: &RelPath, replace: bool) -> Result<bool> {
+        let dir = self.parent(path)?;
+        let name = if replace { passing_name(Place { dir: &dir, name: path.name() }) } else { path.name().into() };
+        match fs::linkat(from.dir, from.name, &dir, &name[..], AtFlags::empty()) {
+            Err(Errno::EXIST) => return Ok(false),
+            made => made.doing("link", path)?,
+        }
+        if replace {
+            let renamed = fs::renameat(&dir, &name[..], &dir, path.name());
+            // A rename between two names of one file leaves both.
+            let _ = fs::unlinkat(&dir, &name[..], AtFlags::empty());
+            renamed.doing("rename into place", path)?;
+        }
+        Ok(true)
+    }
+
+    /// Moves a file or a link from another tree to `path`, over whatever file is there.
+    pub fn take_in(&mut self, from: Place<'_>, path: &RelPath) -> Result<()> {
+        let to = Place { dir: &self.parent(path)?, name: path.name() };
+        move_entry(from, to, true).map(drop).doing("move a file to", path)
+    }
+
     /// Moves a staged entry into place. Returns false if something is there and `replace` is off.
     pub fn publish(&mut self, entry: &StagedEntry, path: &RelPath, replace: bool) -> Result<bool> {
         self.publish_as(entry, path, replace).map(|moved| moved != Carried::Blocked)

@@ -4,13 +4,13 @@
 
 mod acl;
 mod areas;
+pub mod aside;
 pub mod attributes;
 pub mod cache;
 pub mod carry;
 pub mod companions;
 pub mod content;
 pub mod database;
-mod descriptors;
 mod digest;
 mod dir;
 mod editor;
@@ -19,6 +19,7 @@ mod error;
 mod known_volumes;
 mod ledger;
 mod patch;
+pub mod pipes;
 pub mod redo;
 mod spelling;
 mod staging;
@@ -31,7 +32,6 @@ mod walk;
 pub mod writers;
 
 pub use areas::{Stager, StagingAreas};
-pub use descriptors::names_a_descriptor;
 pub use digest::digest;
 pub use dir::{Dir, stat_of};
 pub use editor::{Editor, KEPT_DIR, kept_bytes};
@@ -44,7 +44,7 @@ pub use ledger::{
 pub use patch::patch;
 pub use spelling::{Clash, Spelling};
 pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};
-pub use tree::{Capacity, Lookups, Tree, make_dirs, outlast_lease, parent_and_name};
+pub use tree::{Capacity, Lookups, Tree, make_dirs, outlast_lease, parent_and_name, real_path};
 pub use unsynced::Unsynced;
 pub use volume::{FileSystem, Mount};
 pub use walk::{Walk, WalkEntry};

@@ -6,6 +6,7 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -244,6 +245,14 @@ impl Staging {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let file = self.open_with_mode(&name, flags, mode).doing("stage", destination)?;
         Ok(Staged { entry: self.entry(name, false), file: Arc::new(file), direct: None, resumed: false })
+    }
+
+    /// Another name for an open file. The name is removed unless it is published.
+    pub fn temporary_link(&self, file: &File, destination: &RelPath) -> Result<StagedEntry> {
+        let name = Self::temporary_name();
+        let open = format!("/proc/self/fd/{}", file.as_raw_fd());
+        fs::linkat(fs::CWD, open, &self.dir, &name, AtFlags::SYMLINK_FOLLOW).doing("link", destination)?;
+        Ok(self.entry(name, false))
     }
 
     /// An empty directory that is removed, with all in it, unless it is published.

@@ -22,6 +22,22 @@ pub fn parent_and_name(path: &Path) -> io::Result<(&Path, RelPath)> {
     Ok((parent, RelPath::new(path.file_name().unwrap_or_default().as_encoded_bytes())?))
 }
 
+/// The absolute path without links, even if its last names do not exist yet.
+pub fn real_path(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (path.canonicalize(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            let mut real = real_path(parent)?;
+            match path.file_name() {
+                Some(name) => real.push(name),
+                None => _ = real.pop(),
+            }
+            Ok(real)
+        }
+        (real, _) => real,
+    }
+}
+
 /// Makes the missing directories of a path, durably.
 pub fn make_dirs(path: &Path) -> io::Result<()> {
     let missing: Vec<_> =

@@ -179,6 +179,7 @@ impl Action {
         match *self {
             Self::Append { from, size, .. } => Some(from..size),
             Self::Ahead(ref ahead) => Some(ahead.range.clone()),
+            Self::File(FileOffer { link: Some(_), .. }) => Some(0..0),
             Self::File(FileOffer { size, is_eager: true, .. }) => Some(0..size),
             Self::Block(Block { bytes, compare: false, .. }) => Some(0..bytes),
             _ => None,
@@ -221,6 +222,17 @@ pub struct FileOffer {
     pub tracked: Option<Tracked>,
     /// No reader may see the file on its way to these bytes, so it is never extended in place.
     pub is_whole: bool,
+    /// In a copy: the file has several names, so a later offer may link to this one.
+    pub is_linked: bool,
+    /// No bytes follow. The sink links to this sibling, or asks for a plain offer.
+    pub link: Option<Sibling>,
+}
+
+/// Another name of an offered file, under which the sink should have it already.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sibling {
+    pub path: RelPath,
+    pub lineage: u64,
 }
 
 impl FileOffer {
@@ -349,6 +361,15 @@ impl Halt {
     }
 }
 
+/// Why an operation had nothing to do.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Needless {
+    /// The sink has the same bytes.
+    Same,
+    /// The sink does not want the file.
+    Declined,
+}
+
 /// Why a session ended.
 pub struct Ended {
     pub cause: String,
@@ -388,10 +409,11 @@ pub enum ToSource {
     Halted(Halt),
     /// Something for the source's user to know, such as that owners cannot be set.
     Notice(String),
-    /// In a copy: the file was there already.
+    /// The operation left the path as it was.
     Unchanged {
         lane: Lane,
         number: u64,
+        why: Needless,
     },
     /// This directory has nothing but what the session has put there, so its small files need not ask.
     Fresh(RelPath),

@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::{MOST_COPIES, PeerServer};
 use crate::config::Config;
-use crate::copy::messages::{Pull, Purpose, Push};
-use crate::copy::{Host, ReplicaRecords, Space};
+use crate::copy::messages::{Pull, PullPipe, Purpose, Push, PushPipe};
+use crate::copy::{Host, Options, ReplicaRecords, Space};
 use crate::daemon::preflight::open_data_dir;
 use crate::daemon::switchover;
 use crate::engine::End;
@@ -27,10 +27,34 @@ impl PeerServer {
         ip: IpAddr,
     ) -> Result<()> {
         let _permit = self.copy_permit()?;
+        self.receiving_host(push.purpose).await?.serve_push(caller, push, responder, ip.to_string()).await
+    }
+
+    pub(super) async fn serve_push_pipe(
+        &self,
+        caller: &mut Caller,
+        push: PushPipe,
+        responder: Responder<PushPipe>,
+    ) -> Result<()> {
+        let _permit = self.copy_permit()?;
+        self.receiving_host(Purpose::Copy).await?.serve_push_pipe(caller, push, responder).await
+    }
+
+    pub(super) async fn serve_pull_pipe(
+        &self,
+        caller: &mut Caller,
+        pull: PullPipe,
+        responder: Responder<PullPipe>,
+    ) -> Result<()> {
+        let _permit = self.copy_permit()?;
+        self.copy_host()?.serve_pull_pipe(caller, pull, responder).await
+    }
+
+    async fn receiving_host(&self, purpose: Purpose) -> Result<Host<'_>> {
         let daemon = &self.daemon;
         let mut host = self.copy_host()?;
         ensure!(
-            daemon.collector.count() == 0 || push.purpose == Purpose::Discard,
+            daemon.collector.count() == 0 || purpose == Purpose::Discard,
             "it is a collector, whose directories belong to their masters; copy to one of those instead"
         );
         // A copy must not fill a replica's unmounted disk, nor overwrite the files that its master owns.
@@ -38,7 +62,7 @@ impl PeerServer {
             open_volumes(&daemon.home, &daemon.data_dir())?;
             host.protected = Some(daemon.subordinate.ledger().await?);
         }
-        host.serve_push(caller, push, responder, ip.to_string()).await
+        Ok(host)
     }
 
     pub(super) async fn serve_pull(
@@ -50,6 +74,11 @@ impl PeerServer {
         let _permit = self.copy_permit()?;
         let daemon = &self.daemon;
         let mut host = self.copy_host()?;
+        let is_replica = daemon.collector.count() > 0 || (!daemon.is_master() && daemon.subordinate.has_followed());
+        ensure!(
+            !(is_replica && pull.options.removes_sources),
+            "its files belong to a master, so it takes no --remove-source-files; use `pts prune` or ON_ARRIVAL there"
+        );
         let mut replica = daemon.subordinate.clone();
         if let (Some(_), [source]) = (&pull.restore, &mut pull.sources[..]) {
             // Each of a collector's directories has a history of its own.
@@ -84,7 +113,7 @@ impl PeerServer {
     ) -> Result<()> {
         let _permit = self.copy_permit()?;
         let stock = switchover::stock(&self.daemon).await?;
-        let sending = self.copy_host()?.sending("", false)?;
+        let sending = self.copy_host()?.sending(&Options::default(), false)?;
         let _listed = self.switchboard.list(request.session, End::Source(sending.source.clone()));
         supply(stock, sending, caller.accept(responder, &()).await?, request.window).await
     }
@@ -106,6 +135,7 @@ impl PeerServer {
             log: self.daemon.subordinate.log.clone(),
             cache: Some(self.daemon.home.state("copies")),
             own: Some(Config::clone(&config)),
+            originals: None,
         })
     }
 }

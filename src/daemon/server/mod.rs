@@ -124,6 +124,10 @@ impl PeerServer {
             self.while_key_holds(key, self.serve_push(caller, request, responder, ip)).await
         } else if let Some((request, responder)) = hello.open::<Pull>()? {
             self.while_key_holds(key, self.serve_pull(caller, request, responder)).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.while_key_holds(key, self.serve_push_pipe(caller, request, responder)).await
+        } else if let Some((request, responder)) = hello.open()? {
+            self.while_key_holds(key, self.serve_pull_pipe(caller, request, responder)).await
         } else if let Some((Confer, responder)) = hello.open()? {
             self.serve_member(caller, responder).await
         } else if let Some((request, responder)) = hello.open::<Supply>()? {

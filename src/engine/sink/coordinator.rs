@@ -354,8 +354,8 @@ impl<'a, T: Target> SinkCoordinator<'a, T> {
         let Published { count, stop, failures, unchanged, notices, made_dirs, unsynced } = published;
         self.outcomes.unchanged += unchanged.len() as u64;
         self.outcomes.failed += failures.len() as u64;
-        for number in unchanged {
-            self.outgoing.push(&ToSource::Unchanged { lane, number });
+        for (number, why) in unchanged {
+            self.outgoing.push(&ToSource::Unchanged { lane, number, why });
         }
         for dir in made_dirs {
             self.outgoing.push(&ToSource::Fresh(dir));

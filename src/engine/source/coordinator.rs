@@ -48,6 +48,8 @@ const EVENTS_AT_ONCE: usize = 256;
 pub struct SourceDriver {
     source: Source,
     inbox: mpsc::UnboundedReceiver<SourceEvent>,
+    /// No file is sent before the sink has asked for it, however long the link is.
+    pub always_asks: bool,
 }
 
 impl Source {
@@ -61,7 +63,7 @@ impl Source {
             pipelines,
             wanted_streams: watch::Sender::new(None),
         };
-        (source.clone(), SourceDriver { source, inbox })
+        (source.clone(), SourceDriver { source, inbox, always_asks: false })
     }
 
     /// Like `new`, for a session that no reload changes.
@@ -111,11 +113,14 @@ impl SourceDriver {
         log: &Arc<TransferLog>,
         mut on_finished: impl FnMut(Lane, Vec<Finished>),
     ) -> Ended {
-        let Self { source, mut inbox } = self;
+        let Self { source, mut inbox, always_asks } = self;
         let outgoing = Outgoing::default();
         let meter = source.totals.wire.clone();
         let mut pipelines = source.pipelines.clone();
-        let coordinator = RefCell::new(SourceCoordinator::new(source, &control, &outgoing, &mut on_finished));
+        // A tunnel's round trip is unknown, and ssh is seldom used for a short one.
+        let is_link_long = control.round_trip().is_none_or(|time| time >= LEAST_EAGER_ROUND_TRIP);
+        let eagerness = Eagerness::new(is_link_long && !always_asks);
+        let coordinator = RefCell::new(SourceCoordinator::new(source, eagerness, &outgoing, &mut on_finished));
         coordinator.borrow().apply_limit();
         // Planning waits until all that arrived together is handled, so that small files share frames.
         let heard = Notify::new();
@@ -169,7 +174,7 @@ impl Drop for SourceCoordinator<'_> {
 impl<'a> SourceCoordinator<'a> {
     fn new(
         source: Source,
-        control: &Link,
+        eagerness: Eagerness,
         outgoing: &'a Outgoing,
         on_finished: &'a mut dyn FnMut(Lane, Vec<Finished>),
     ) -> Self {
@@ -177,8 +182,7 @@ impl<'a> SourceCoordinator<'a> {
         Self {
             source,
             share,
-            // A tunnel's round trip is unknown, and ssh is seldom used for a short one.
-            eagerness: Eagerness::new(control.round_trip().is_none_or(|time| time >= LEAST_EAGER_ROUND_TRIP)),
+            eagerness,
             wishes: WishDesk::default(),
             link_speed: LinkSpeed::default(),
             outgoing,
@@ -221,7 +225,7 @@ impl<'a> SourceCoordinator<'a> {
                 self.start_retry(suspended, Spoil::Changed);
             }
             ToSource::Failed { lane, number, cause } => self.outbox.failed(lane, number, one_line(&cause)),
-            ToSource::Unchanged { lane, number } => self.outbox.unchanged(lane, number),
+            ToSource::Unchanged { lane, number, why } => self.outbox.unchanged(lane, number, why),
             ToSource::Durable { lane, below } => {
                 let finished = self.outbox.durable(lane, below, Instant::now())?;
                 self.source.totals.settled_bytes.store(self.outbox.settled_bytes(), Relaxed);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,7 +15,7 @@ use super::prepare::{OldSighting, sight_old};
 use super::state::{Basis, FileAttempt, OPERATIONS_PER_RUN};
 use crate::io::parallel;
 use crate::store::attributes::{self, Inheritance, Shortfalls};
-use crate::store::{Doing, Error, Result, Unsynced, content, patch, stat_of};
+use crate::store::{Doing, Error, Result, StagedEntry, Unsynced, content, patch, stat_of};
 use crate::telemetry::latency::{Stage, record};
 use crate::wire::control::{Action, FileOffer};
 use crate::wire::{Kind, Stat};
@@ -35,6 +36,8 @@ pub enum Assembly {
     Patch(InPlacePatch),
     /// The staged file is whole and synced, and can take the old one's place.
     Replace(Replacement),
+    /// A snapshot's file is equal, and has this second name in the staging area.
+    Share(StagedEntry),
 }
 
 pub struct Replacement {
@@ -81,6 +84,7 @@ fn assemble_run(destination: &Destination, run: &[Arc<FileAttempt>]) -> (Assembl
         }
         let Action::File(offer) = &incoming.offer.op.action else { return Ok(None) };
         let basis = match incoming.basis() {
+            _ if offer.link.is_some() => return Ok(None),
             Some(basis) => basis,
             // An eager file came unasked, so nobody has looked at its path yet.
             None if offer.is_eager => {
@@ -125,6 +129,16 @@ fn assemble(
             _ => return Ok(Assembly::Redo),
         }
     }
+    let mut has_attributes = |file: &File, stat: &Stat| {
+        attributes::has_already(file, stat, &offer.attributes, inheritance.of(path)?).doing("look at", path)
+    };
+    if let Some(earlier) = base.filter(|base| base.is_snapshot && base.stat.size == size)
+        && reused.gaps(&(0..size)).next().is_none()
+        && has_attributes(&earlier.file, &earlier.stat)?
+        && let Ok(entry) = destination.staging.stage(path, |area| area.temporary_link(&earlier.file, path))
+    {
+        return Ok(Assembly::Share(entry));
+    }
     if let Some(twin) = base.filter(|base| base.is_twin) {
         take_over(destination, incoming, &twin.file, std::mem::take(&mut reused), size)?;
     }
@@ -135,11 +149,15 @@ fn assemble(
             None => destination.open_old(path).map(|opened| opened.map(|(file, stat)| (Arc::new(file), stat))),
         };
         match opened {
-            Ok(Some((file, now))) if now == old => match use_old_file(destination, incoming, file, &old, reused, size)?
-            {
-                OldFile::Stays(assembly) => return Ok(assembly),
-                OldFile::Goes { is_prefix } => old_is_prefix = is_prefix,
-            },
+            Ok(Some((file, now))) if now == old => {
+                let is_shared = file.metadata().doing("look at", path)?.nlink() > 1
+                    && destination.guard.spares_other_names(path)?;
+                let must_go = is_shared && (old.size != size || !has_attributes(&file, &old)?);
+                match use_old_file(destination, incoming, file, &old, reused, size, must_go)? {
+                    OldFile::Stays(assembly) => return Ok(assembly),
+                    OldFile::Goes { is_prefix } => old_is_prefix = is_prefix,
+                }
+            }
             // A file that we may not read can still be replaced, because none of it is needed.
             Ok(None) => {}
             Err(error) if !error.is_absence() => return Err(error),
@@ -187,15 +205,19 @@ fn use_old_file(
     old: &Stat,
     reused: RangeSet<u64>,
     size: u64,
+    must_go: bool,
 ) -> Result<OldFile> {
     let path = &incoming.offer.op.path;
-    if old.size == size && reused.gaps(&(0..size)).next().is_none() {
+    if !must_go && old.size == size && reused.gaps(&(0..size)).next().is_none() {
         return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
     }
     let staged = incoming.stage(destination)?;
     staged.file.set_len(size).doing("stage", path)?;
     let is_prefix =
         old.size <= size && content::equal(&old_file, &staged.file, reused.gaps(&(0..old.size))).unwrap_or(false);
+    if must_go {
+        return take_over(destination, incoming, &old_file, reused, size).map(|()| OldFile::Goes { is_prefix });
+    }
     if is_prefix && old.size == size {
         return Ok(OldFile::Stays(Assembly::Adopt(old_file)));
     }

@@ -24,6 +24,7 @@ impl LogEntry {
         let range = incoming.bounds()?;
         let op = &incoming.offer.op;
         let verb = match op.action {
+            Action::File(ref offer) if offer.link.is_some() => "linked",
             Action::File(_) => "received",
             _ if range.is_empty() => return None,
             _ => "appended",

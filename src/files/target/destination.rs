@@ -15,6 +15,14 @@ use crate::telemetry::TransferLog;
 use crate::wire::control::{FileOffer, Op};
 use crate::wire::{RelPath, Stat};
 
+/// A file in an earlier snapshot.
+pub struct SnapshotFile {
+    pub file: File,
+    pub stat: Stat,
+    /// The file is known to have the offered bytes, without being read.
+    pub is_current: bool,
+}
+
 /// The rules that apply before anything is published.
 pub trait Guard: Send + Sync {
     /// Fails if nothing may be written now.
@@ -35,9 +43,22 @@ pub trait Guard: Send + Sync {
     /// Whether a file of the right size is known to be the offered one without reading it.
     fn holds_already(&self, op: &Op, offer: &FileOffer, found: &Stat) -> Result<bool>;
 
-    /// Whether a file that is not here was taken away for good, and is not wanted again.
-    fn declines(&self, _op: &Op, _offer: &FileOffer) -> Result<bool> {
-        Ok(false)
+    /// Whether the file is not wanted, given what was `found` at its path.
+    fn declines(&self, op: &Op, offer: &FileOffer, found: Option<&Stat>) -> Result<bool>;
+
+    /// Whether a file that has other names must be replaced to be changed, so that those stay as they are.
+    fn spares_other_names(&self, _path: &RelPath) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// For a path that is free: the same path in an earlier snapshot, to link to if it is equal.
+    fn in_snapshot(&self, _op: &Op, _offer: &FileOffer) -> Option<SnapshotFile> {
+        None
+    }
+
+    /// The offered file itself, if it is on this host and was quiet when it looked like this.
+    fn take_original(&self, _op: &Op, _offer: &FileOffer) -> Option<(Arc<File>, Stat)> {
+        None
     }
 
     /// Whether the source may learn the marks of `twin` while it sends the file at `path`.
@@ -109,7 +130,7 @@ impl Destination {
     }
 
     /// A directory that is still to be made hands down what the nearest one above it does.
-    fn handed_down_to(&self, path: &RelPath) -> Result<Inheritance> {
+    pub fn handed_down_to(&self, path: &RelPath) -> Result<Inheritance> {
         let (nearest, dir) = self.tree.nearest_dir_above(path)?;
         let mut inherited = Inheritance::of(&dir).doing("look at", &nearest)?;
         self.guard.adjust_inheritance(&self.tree, &mut inherited)?;

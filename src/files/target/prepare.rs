@@ -1,16 +1,17 @@
 //! Answers the offer of a whole file: what is here already, and where the rest will go.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use super::base::BaseFile;
-use super::destination::Destination;
+use super::destination::{Destination, SnapshotFile};
 use super::state::{Basis, FileAttempt, FileState, OPERATIONS_PER_RUN};
 use super::survey::Survey;
 use crate::engine::target::Wants;
 use crate::io::{parallel, sys};
-use crate::store::{Doing, FileSystem, Lookups, Result, Stager, writers};
+use crate::store::{Doing, FileSystem, Lookups, Result, Stager, content, stat_of, writers};
 use crate::wire::control::{Action, FileOffer, Want};
-use crate::wire::{CHUNK_BYTES, Kind};
+use crate::wire::{CHUNK_BYTES, Kind, Stat};
 
 /// Small files are answered many at once, and a large one alone with its chunks spread over the cores.
 pub(super) fn prepare(destination: &Destination, batch: &[Arc<FileAttempt>], wants: &mut dyn Wants<FileState>) {
@@ -71,7 +72,7 @@ impl<'a> OfferedFile<'a> {
 /// What is at the path of an offered file.
 pub(super) struct OldSighting {
     pub basis: Basis,
-    /// `None` unless a readable file is there.
+    /// `None` unless a readable file is there, or in an earlier snapshot.
     pub file: Option<BaseFile>,
     /// The file is known to be the offered one, without being read.
     is_current: bool,
@@ -87,23 +88,31 @@ pub(super) fn sight_old(
     let op = &incoming.offer.op;
     destination.guard.check_path(&op.path)?;
     let mut old = lookups.stat(&op.path)?;
+    let as_base = |file: File, stat: Stat, is_snapshot: bool| {
+        let is_quiet =
+            offer.is_memorable && FileSystem::of(&file).has_faithful_ctime() && writers::is_quiet(&file, &stat);
+        BaseFile { file: Arc::new(file), stat, is_twin: is_snapshot, is_snapshot, is_quiet }
+    };
+    let is_declined = destination.guard.declines(op, offer, old.as_ref())?;
     let mut old_file = None;
     let mut old_size = 0;
-    if old.is_some_and(|old| old.kind == Kind::File)
+    if !is_declined
+        && old.is_some_and(|old| old.kind == Kind::File)
         && let Some((file, stat)) = destination.open_old(&op.path)?
     {
         old = Some(stat);
-        let is_quiet =
-            offer.is_memorable && FileSystem::of(&file).has_faithful_ctime() && writers::is_quiet(&file, &stat);
-        old_file = Some(BaseFile { file: Arc::new(file), stat, is_twin: false, is_quiet });
+        old_file = Some(as_base(file, stat, false));
         old_size = stat.size;
     }
     // An offer that is replayed must not cut off what later appends had added.
     let size = old_size.clamp(offer.size, offer.size_now);
-    let is_declined = old.is_none() && destination.guard.declines(op, offer)?;
     let basis = *incoming.state.basis.get_or_init(|| Basis { old, size, is_declined });
     let is_current = match old {
-        None => basis.is_declined,
+        _ if basis.is_declined => true,
+        None => destination.guard.in_snapshot(op, offer).is_some_and(|SnapshotFile { file, stat, is_current }| {
+            old_file = Some(as_base(file, stat, true));
+            is_current
+        }),
         Some(old) if old_file.is_some() && old_size == size => destination.guard.holds_already(op, offer, &old)?,
         _ => false,
     };
@@ -125,6 +134,22 @@ impl<'a> Preparer<'a> {
         Self { destination, lookups: destination.tree.lookups(), stager: destination.staging.stager(count) }
     }
 
+    /// Has the kernel copy a small file, or clone a large one, which no stream could do faster. Returns whether it did.
+    fn copy_directly(&mut self, incoming: &FileAttempt, original: &File, stat: &Stat) -> Result<bool> {
+        let path = &incoming.offer.op.path;
+        if stat.size <= CHUNK_BYTES {
+            let staged = incoming.stage_with(self.destination, &mut self.stager)?;
+            if content::copy(original, &staged.file, 0..stat.size).is_ok() && stat_of(original).ok() == Some(*stat) {
+                return Ok(true);
+            }
+            return staged.file.set_len(0).map(|()| false).doing("stage", path);
+        }
+        let staged = self.stager.temporary(path, 0o600)?;
+        let is_cloned =
+            rustix::fs::ioctl_ficlone(&staged.file, original).is_ok() && stat_of(original).ok() == Some(*stat);
+        Ok(is_cloned && incoming.state.staged.set(Ok(Arc::new(staged))).is_ok())
+    }
+
     fn answer(&mut self, &OfferedFile { incoming, offer }: &OfferedFile<'_>, tell: &mut dyn FnMut(Want)) -> Result<()> {
         if incoming.is_abandoned() {
             return Ok(());
@@ -133,13 +158,19 @@ impl<'a> Preparer<'a> {
         let OldSighting { basis, file: old_file, is_current } =
             sight_old(self.destination, &mut self.lookups, incoming, offer)?;
         let Basis { old, size, .. } = basis;
-        if is_current {
+        let original = self.destination.guard.take_original(&incoming.offer.op, offer);
+        let may_be_equal = old_file.as_ref().is_some_and(|old| old.stat.size == size);
+        let is_copied = match original {
+            Some((file, stat)) if !is_current && !may_be_equal => self.copy_directly(incoming, &file, &stat)?,
+            _ => false,
+        };
+        if is_current || is_copied {
             old_file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));
             tell(Want { transfer: incoming.offer.transfer, from: size, size, last: true, ..Want::default() });
             return Ok(());
         }
 
-        let old_size = old_file.as_ref().map_or(0, |old| old.stat.size);
+        let old_size = old_file.as_ref().filter(|old| !old.is_twin).map_or(0, |old| old.stat.size);
         let base = BaseFile::choose(self.destination, path, offer, old_file);
         let base = base.map(|base| incoming.state.base.get_or_init(|| base));
         let mut from = 0;
@@ -148,7 +179,7 @@ impl<'a> Preparer<'a> {
             let can_clone = base.and(incoming.staged()).is_some_and(|staged| sys::can_clone(&staged.file));
             incoming.state.progress.lock().spares_pages =
                 can_clone || offer.tracked.is_some_and(|tracked| tracked.is_in_place);
-        } else if old.is_none() {
+        } else if old.is_none() && !may_be_equal {
             incoming.stage_with(self.destination, &mut self.stager)?;
         }
         let partial = incoming.staged().filter(|staged| staged.resumed).map(|staged| &*staged.file);

@@ -11,7 +11,7 @@ use super::destination::{Destination, InheritanceCache};
 use super::state::FileAttempt;
 use crate::history::{Displaced, Mover};
 use crate::store::attributes::{self, Inheritance, Shortfall, Shortfalls};
-use crate::store::carry::Carried;
+use crate::store::carry::{Carried, Place};
 use crate::store::{Doing, Editor, Error, Result, companions, stat_of};
 use crate::wire::control::{AbsentCompanion, FileOffer, Op};
 use crate::wire::{Attributes, Kind, Meta, RelPath, Stat};
@@ -63,7 +63,7 @@ pub fn require_moved(has_moved: bool, path: &RelPath) -> Result<()> {
 }
 
 impl<'a> Publisher<'a> {
-    pub(super) fn new(destination: &'a Destination, implied_dir_mode: u32) -> Self {
+    pub fn new(destination: &'a Destination, implied_dir_mode: u32) -> Self {
         Self {
             destination,
             editor: Editor::new(&destination.tree, implied_dir_mode),
@@ -171,6 +171,19 @@ impl<'a> Publisher<'a> {
         }
         self.note_shortfalls(path, shortfalls);
         self.editor.publish_as(&staged.entry, path, overwrite)
+    }
+
+    /// Gives a sibling's file the name `path` too. Returns false if it cannot have that name, and must be sent.
+    pub fn link(&mut self, sibling: &RelPath, path: &RelPath, found: Option<Stat>, obstacle: Obstacle) -> Result<bool> {
+        let tree = &self.destination.tree;
+        let from = Place { dir: &tree.dir(&sibling.parent())?, name: sibling.name() };
+        let overwrite = self.make_way(path, found, obstacle)?;
+        let is_linked = matches!(self.editor.link(from, path, overwrite), Ok(true));
+        // Without a journal, the count of names is durable only with the file.
+        if is_linked && let Ok((file, _)) = tree.open_file(path) {
+            self.editor.will_sync(path, Arc::new(file));
+        }
+        Ok(is_linked)
     }
 
     /// How a file looks after `replace`. `None` if it is not in its place.

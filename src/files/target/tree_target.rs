@@ -17,7 +17,7 @@ use crate::store::attributes::{Shortfall, Shortfalls};
 use crate::store::{Error, Result, Unsynced, Walk};
 use crate::telemetry::TransferFigures;
 use crate::telemetry::latency::{Stage, record};
-use crate::wire::control::{Action, Halt, Lane, Offer, Op};
+use crate::wire::control::{Action, Halt, Lane, Needless, Offer, Op};
 use crate::wire::delta::Wish;
 use crate::wire::{RelPath, Violation};
 
@@ -154,10 +154,13 @@ impl<R: TreeRules> TreeTarget<R> {
         }
         let fault = match applied {
             Ok(Applied::Redo) => return Err(Stop::Redo),
-            Ok(Applied::Declined) => None,
+            Ok(Applied::Declined) => {
+                published.unchanged.push((number, Needless::Declined));
+                None
+            }
             Ok(applied) => {
                 publisher.log_entries.extend(LogEntry::of(incoming));
-                published.unchanged.extend((applied == Applied::Unchanged).then_some(number));
+                published.unchanged.extend((applied == Applied::Unchanged).then_some((number, Needless::Same)));
                 None
             }
             Err(error) if self.rules.halts_on(&error) => return Err(halt_at(incoming, &error)),

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 use super::listing::{Body, ListedEntry, Listing};
 use super::paths::refuse_streams;
-use crate::io::{BUFFER_BYTES, Buffer, PAGE_BYTES, sys};
+use crate::io::{Buffer, sys};
 use crate::pool::records::Head;
 use crate::store::attributes::{self, Inheritance, Shortfalls, has_default_acl};
 use crate::store::carry::{self, Place};
@@ -127,15 +127,6 @@ fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
     }
 }
 
-/// Writes a whole, aligned chunk past the page cache, and returns whether that worked. A real fault comes up again
-/// in the ordinary write.
-fn write_direct(file: &File, bytes: &[u8], offset: u64) -> bool {
-    let is_aligned = offset.is_multiple_of(cache::page_bytes()) && bytes.as_ptr().addr().is_multiple_of(PAGE_BYTES);
-    bytes.len() == BUFFER_BYTES
-        && is_aligned
-        && cache::reopen_direct_for_writing(file).is_some_and(|direct| direct.write_all_at(bytes, offset).is_ok())
-}
-
 fn layout_fingerprint(listing: &Listing) -> u64 {
     listing.entries.iter().fold(0, |so_far, entry| fingerprint(&(so_far, &entry.path, &entry.body)))
 }
@@ -239,7 +230,7 @@ impl Build {
             let (of_this_file, later) = rest.split_at((piece.end - piece.start) as usize);
             let file = self.open(path)?;
             rest = later;
-            if write_direct(&file, of_this_file, piece.start) {
+            if cache::write_direct(&file, of_this_file, piece.start) {
                 continue;
             }
             file.write_all_at(of_this_file, piece.start).doing("write", path)?;

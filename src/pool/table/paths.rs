@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use rustix::fs::{PROC_SUPER_MAGIC, statfs};
 
-use crate::store::names_a_descriptor;
+use crate::store::pipes::names_a_descriptor;
 
 /// A path that does not exist passes.
 pub fn refuse_streams(path: &Path) -> Result<()> {

@@ -24,6 +24,9 @@ use crate::wire::{RelPath, Stat};
 /// A copy on one host writes at least so many bytes in this time. A program that computes its output seldom does.
 const COPY_STEP_BYTES: u64 = 512 << 10;
 const COPY_STEP_TIME: Duration = Duration::from_millis(20);
+/// An append to a linked file makes the replica copy it. So a larger log is linked only after this rest.
+const MOST_RELINKED_LOG_BYTES: u64 = 64 << 20;
+const LOG_REST: Duration = Duration::from_secs(10);
 
 struct NodeSurroundings {
     tree: Tree,
@@ -124,6 +127,14 @@ impl FeederPort for MasterFiles<'_> {
         let (origin, mut action) = match portion {
             Portion::Start { most_bytes, at_rest } => tracker.whole(stat, most_bytes, at_rest),
             Portion::Finished => tracker.finished(stat),
+            Portion::Link(sibling) => tracker.finished(stat).map(|(origin, mut action)| {
+                if let Action::File(offer) = &mut action {
+                    offer.is_whole = self.is_whole_file(&node.path);
+                    offer.link = Some(sibling);
+                    offer.sketch = None;
+                }
+                (origin, action)
+            }),
             Portion::Tail { range, sharing } => tracker.tail(stat, range, sharing),
         }?;
         if let Action::File(offer) = &mut action
@@ -141,6 +152,11 @@ impl FeederPort for MasterFiles<'_> {
 
     fn is_being_written(&self, file: &File) -> bool {
         !self.rules.is_relay && writers::has_writer(file) == Some(true)
+    }
+
+    fn is_worth_linking(&self, file: &File, stat: &Stat, has_grown: bool) -> bool {
+        let is_busy_log = has_grown && stat.size > MOST_RELINKED_LOG_BYTES && stat.meta.mtime.age() < LOG_REST;
+        !is_busy_log && !self.is_being_written(file)
     }
 
     fn side_by_side<T: Sync, R: Send>(&self, items: &[T], work: fn(&Self, &T) -> R) -> Vec<R> {

@@ -12,7 +12,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::decisions::Opened;
 use super::decisions::index::IndexNode;
 use super::decisions::watcher::Scanned;
-use crate::replication::unlink::{PruneTerms, Spared};
+use crate::replication::unlink::PruneTerms;
+use crate::store::aside::Spared;
 use crate::wire::RelPath;
 
 /// How often the caller of a scan is asked whether it still wants the answer.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use crate::replication::master::{Client, Finding, Master, PruneTally, Quorum};
-use crate::replication::unlink::{SetAside, check_unused, remove_if_empty};
+use crate::replication::unlink::remove_if_empty;
+use crate::store::aside::{SetAside, check_unused};
 use crate::store::{Ledger, Record, Tree};
 use crate::wire::RelPath;
 
@@ -128,9 +129,9 @@ impl Pruner {
             return Ok(false);
         }
         let outcome = if terms.dry_run {
-            check_unused(&self.tree, &path, &found, terms).map(drop)
+            check_unused(&self.tree, &path, &found, terms.trust_age).map(drop)
         } else {
-            SetAside::new(&self.tree, &path, &found, terms).and_then(SetAside::delete_or_restore)
+            SetAside::new(&self.tree, &path, &found, terms.trust_age).and_then(SetAside::delete_or_restore)
         };
         // A command that is slow to read must not hold up replication.
         drop(at_rest);

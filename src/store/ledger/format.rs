@@ -1,6 +1,7 @@
 //! The ledger's records as they are stored. See [`stored`](crate::store::stored) for the rule. Touches nothing.
 //!
-//! Format 2 differs from format 1 in having four more kinds of trust, and in that an arrival's token may follow a record.
+//! Format 2 differs from format 1 in having four more kinds of trust, and in what may follow a record: an
+//! arrival's token, and after that a byte 1 for a hard link.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,7 @@ struct RecordV2 {
     trust: TrustV2,
 }
 
-pub fn encode(&Record { lineage, as_of, version, stat, trust, arrival }: &Record) -> Vec<u8> {
+pub fn encode(&Record { lineage, as_of, version, stat, trust, arrival, is_linked }: &Record) -> Vec<u8> {
     let trust = match trust {
         Trust::Sound => TrustV2::Sound,
         Trust::Unchecked => TrustV2::Unchecked,
@@ -48,12 +49,17 @@ pub fn encode(&Record { lineage, as_of, version, stat, trust, arrival }: &Record
         Trust::Consumed => TrustV2::Consumed,
     };
     let record = RecordV2 { lineage, as_of, version, stat: stat.map(Into::into), trust };
-    if arrival == 0 { stored::encode(&record) } else { stored::encode(&(record, arrival)) }
+    match arrival {
+        _ if is_linked => stored::encode(&(record, arrival, true)),
+        0 => stored::encode(&record),
+        _ => stored::encode(&(record, arrival)),
+    }
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Record> {
     let (RecordV2 { lineage, as_of, version, stat, trust }, rest) = postcard::take_from_bytes(bytes)?;
-    let arrival = if rest.is_empty() { 0 } else { stored::decode(rest)? };
+    let (arrival, rest) = if rest.is_empty() { (0, rest) } else { postcard::take_from_bytes(rest)? };
+    let is_linked = !rest.is_empty() && stored::decode(rest)?;
     let trust = match trust {
         TrustV2::Sound => Trust::Sound,
         TrustV2::Unchecked => Trust::Unchecked,
@@ -63,5 +69,5 @@ pub fn decode(bytes: &[u8]) -> Result<Record> {
         TrustV2::Torn => Trust::Torn,
         TrustV2::Consumed => Trust::Consumed,
     };
-    Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust, arrival })
+    Ok(Record { lineage, as_of, version, stat: stat.map(Into::into), trust, arrival, is_linked })
 }

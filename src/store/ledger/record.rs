@@ -51,6 +51,8 @@ pub struct Record {
     pub trust: Trust,
     /// The token of the file's latest arrival, or 0.
     pub arrival: u64,
+    /// The file was given a hard link. Its ctime then moves with its other names, and proves nothing.
+    pub is_linked: bool,
 }
 
 /// The version of a file that a new master has offered, and that was taken for equal by its size and mtime alone.
@@ -75,7 +77,7 @@ impl Record {
 
     /// The record of a file that should be here, but that we did not write.
     pub fn missing(lineage: u64) -> Self {
-        Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale, arrival: 0 }
+        Self { lineage, as_of: 0, version: 0, stat: None, trust: Trust::Stale, arrival: 0, is_linked: false }
     }
 
     /// The record of a file that we wrote just before a crash, and that must be sent again.
@@ -97,6 +99,7 @@ impl Record {
 
     /// Whether the file still looks as we left it.
     pub fn describes(&self, found: &Stat) -> bool {
-        self.stat.is_some_and(|written| written.matches(found))
+        let with_ctime = |written: Stat| if self.is_linked { Stat { ctime: found.ctime, ..written } } else { written };
+        self.stat.is_some_and(|written| with_ctime(written).matches(found))
     }
 }

@@ -11,7 +11,8 @@ use crate::replication::master::compare::{Comparison, Pace};
 use crate::replication::master::decisions::index::IndexNode;
 use crate::replication::master::member::Reached;
 use crate::replication::master::shared::Master;
-use crate::replication::unlink::{PruneTerms, Spared, check_unused};
+use crate::replication::unlink::PruneTerms;
+use crate::store::aside::{Spared, check_unused};
 use crate::telemetry::human_bytes;
 use crate::wire::RelPath;
 
@@ -136,7 +137,7 @@ impl Pruning<'_, '_> {
     }
 
     fn is_unused_or_report(&mut self, node: &IndexNode) -> bool {
-        let Err(spared) = check_unused(&self.master.tree, &node.path, &node.stat, self.tally.terms) else {
+        let Err(spared) = check_unused(&self.master.tree, &node.path, &node.stat, self.tally.terms.trust_age) else {
             return true;
         };
         self.tally.note(&node.path, node.stat.size, Err(spared));

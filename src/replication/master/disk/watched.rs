@@ -15,7 +15,7 @@ use crate::replication::master::decisions::watcher::{
     DirWalk, EventRead, FoundFile, Glance, ListedName, Sight, WatchId, WatchedDisk, Watching,
 };
 use crate::replication::master::upstream::Upstream;
-use crate::replication::unlink;
+use crate::store::aside;
 use crate::store::attributes::read_dir_xattrs;
 use crate::store::{Dir, Doing, FileSystem, Result, Tree, Walk, WalkEntry, companions, stat_of, writers};
 use crate::wire::{Kind, RelPath, Stat, Xattrs};
@@ -161,7 +161,7 @@ impl WatchedDisk for WatchedTree {
     }
 
     fn restore_if_set_aside(&self, path: &RelPath, path_of: &dyn Fn(u64) -> Option<RelPath>) -> Option<RelPath> {
-        unlink::restore_if_set_aside(&self.tree, path, path_of)
+        aside::restore_if_set_aside(&self.tree, path, path_of)
     }
 
     fn was_spent(&self, companion: &IndexNode, database: &Stat) -> bool {

@@ -44,6 +44,7 @@ pub struct IndexSnapshot {
     counters: Counters,
     nodes: ReadOnlyTable<u64, &'static [u8]>,
     names: ReadOnlyTable<&'static [u8], u64>,
+    identities: ReadOnlyTable<u64, u64>,
     journal: ReadOnlyTable<JournalKey, &'static [u8]>,
 }
 
@@ -53,6 +54,7 @@ impl IndexSnapshot {
             counters: decoded(transaction.open_table(COUNTERS)?.get(())?)?.unwrap_or_default(),
             nodes: transaction.open_table(NODES)?,
             names: transaction.open_table(NAMES)?,
+            identities: transaction.open_table(IDENTITIES)?,
             journal: transaction.open_table(JOURNAL)?,
         })
     }
@@ -69,6 +71,10 @@ impl ReadIndex for IndexSnapshot {
 
     fn id_at(&self, path: &RelPath) -> Result<Option<u64>> {
         Ok(self.names.get(path.as_bytes())?.map(|id| id.value()))
+    }
+
+    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
+        Ok(self.identities.get(identity)?.map(|id| id.value()))
     }
 
     fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
@@ -140,6 +146,10 @@ impl ReadIndex for IndexTransaction<'_> {
         self.names.get(path.as_bytes(), Ok)
     }
 
+    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
+        self.identities.get(identity, Ok)
+    }
+
     fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
         page(&*self.names.flushed()?, top, after, most, Ok)
     }
@@ -189,10 +199,6 @@ impl WriteIndex for IndexTransaction<'_> {
     fn set_name(&mut self, path: &RelPath, id: Option<u64>) -> Result<()> {
         self.names.set(path.as_bytes(), id);
         Ok(())
-    }
-
-    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
-        self.identities.get(identity, Ok)
     }
 
     fn set_identity(&mut self, identity: u64, id: Option<u64>) -> Result<()> {

@@ -13,7 +13,8 @@ use crate::replication::master::decisions::watcher::{Chore, Scanned, Watcher, Wa
 use crate::replication::master::disk::WatchedTree;
 use crate::replication::master::mailbox::{Mailbox, WatcherCommand};
 use crate::replication::master::shared::Master;
-use crate::replication::unlink::{PruneTerms, SetAside, Spared, remove_if_empty};
+use crate::replication::unlink::{PruneTerms, remove_if_empty};
+use crate::store::aside::{SetAside, Spared};
 use crate::wire::RelPath;
 
 /// After this many turns without a pause, writes are left to pile up a little between looks.
@@ -134,7 +135,7 @@ impl<'a> WatchThread<'a> {
             for node in nodes {
                 let mut outcome = Err(Spared::InUse);
                 self.watcher.handle_prune(node, WatcherPorts { disk: &mut self.disk, index }, || {
-                    let aside = SetAside::new(&self.master.tree, &node.path, &node.stat, terms);
+                    let aside = SetAside::new(&self.master.tree, &node.path, &node.stat, terms.trust_age);
                     let has_left_its_name = aside.is_ok();
                     outcome = aside.and_then(SetAside::delete_or_restore);
                     has_left_its_name

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::ledger_batch::{ExtendedFile, LedgerBatch, reading};
+use super::ledger_batch::{ExtendedFile, LedgerBatch, reading, record_for};
 use super::steps::{all_of, grown};
 use crate::files::target::{Applied, Assembly, FileAttempt, InPlacePatch, Obstacle, Tail};
 use crate::history::Successor;
@@ -14,6 +15,10 @@ use crate::store::redo::{self, InPlace};
 use crate::store::{Doing, Error, IntentRecord, PRESUMED_VERSION, Record, Result, Trust, content, stat_of};
 use crate::wire::control::{FileOffer, Offer, Op};
 use crate::wire::{Attributes, Hash, Kind, Stat};
+
+fn has_other_names(file: &File) -> bool {
+    file.metadata().is_ok_and(|found| found.nlink() > 1)
+}
 
 impl LedgerBatch<'_, '_> {
     pub fn file(&mut self, incoming: &FileAttempt, offer: &FileOffer, assembly: Assembly) -> Result<Applied> {
@@ -49,6 +54,8 @@ impl LedgerBatch<'_, '_> {
         let is_old_news = op.arrival.is_some_and(|arrival| arrival.is_presumed)
             && matches!(assembly, Assembly::Adopt(_) | Assembly::Extend)
             && reading(&op.path, self.ledger.last_known(&op.path))?.is_some_and(|record| record.trust.is_current());
+        let is_linked = matches!(&assembly, Assembly::Adopt(file) if has_other_names(file))
+            && self.record(&op.path)?.is_some_and(|record| record.is_linked);
         let stat = match (assembly, found) {
             (Assembly::Patch(patch), Some(found)) => self.patch(incoming, offer, &found, patch)?,
             (Assembly::Adopt(file), Some(found)) => {
@@ -89,10 +96,11 @@ impl LedgerBatch<'_, '_> {
             _ => Trust::Sound,
         };
         let version = if is_presumed { PRESUMED_VERSION } else { offer.label() };
+        let record = Record { is_linked, ..record_for(op, Some(stat), version, trust) };
         if is_old_news {
-            self.vouch(&Op { arrival: None, ..op.clone() }, Some(stat), version, trust);
+            self.set(&op.path, Some(record));
         } else {
-            self.vouch(op, Some(stat), version, trust);
+            self.set_with_arrival(op, record);
         }
         self.drop_stale_journals(op).map(|()| Applied::Done)
     }
@@ -239,6 +247,7 @@ impl LedgerBatch<'_, '_> {
         };
         let Some(record) = self.untouched_record(&op.path, op.lineage, &found)? else { return Ok(Applied::Redo) };
         if !(record.trust.is_current() || record.trust == Trust::Torn)
+            || (record.is_linked && has_other_names(&file))
             || found.size < range.start
             || content::guard(&file, range.start).ok() != Some(guard)
         {

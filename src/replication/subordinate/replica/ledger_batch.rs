@@ -45,6 +45,11 @@ impl LedgerNotes {
     }
 }
 
+/// The record of a file as an operation has left it.
+pub(super) fn record_for(op: &Op, stat: Option<Stat>, version: u64, trust: Trust) -> Record {
+    Record { as_of: op.as_of, version, stat, trust, ..Record::missing(op.lineage) }
+}
+
 pub(super) fn look_up(ledger: &Ledger, path: &RelPath) -> Result<Option<Record>> {
     reading(path, ledger.get(path))
 }
@@ -87,7 +92,7 @@ impl<'p> LedgerBatch<'_, 'p> {
 
     /// Records a file as the operation has left it.
     pub fn vouch(&mut self, op: &Op, stat: Option<Stat>, version: u64, trust: Trust) {
-        self.set_with_arrival(op, Record { lineage: op.lineage, as_of: op.as_of, version, stat, trust, arrival: 0 });
+        self.set_with_arrival(op, record_for(op, stat, version, trust));
     }
 
     /// Sets a record. If the operation brings an arrival, and the file is as the master sent it, an event comes with it.

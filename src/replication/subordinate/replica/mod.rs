@@ -4,6 +4,7 @@
 
 mod bytes;
 mod ledger_batch;
+mod links;
 mod names;
 mod rules;
 mod steps;

@@ -92,7 +92,8 @@ impl Guard for Replica {
             && record.trust == Trust::Sound)
     }
 
-    fn declines(&self, op: &Op, offer: &FileOffer) -> Result<bool> {
+    /// A file that the hook took away for good is not wanted again.
+    fn declines(&self, op: &Op, offer: &FileOffer, found: Option<&Stat>) -> Result<bool> {
         let is_that_file = |record: Record| {
             let looks_alike = record
                 .stat
@@ -101,7 +102,11 @@ impl Guard for Replica {
             let is_untold = record.arrival == 0 || (op.position == 0 && op.lineage == record.lineage);
             looks_alike && (is_untold || op.arrival.is_some_and(|arrival| arrival.token == record.arrival))
         };
-        Ok(reading(&op.path, self.ledger.consumed(&op.path))?.is_some_and(is_that_file))
+        Ok(found.is_none() && reading(&op.path, self.ledger.consumed(&op.path))?.is_some_and(is_that_file))
+    }
+
+    fn spares_other_names(&self, path: &RelPath) -> Result<bool> {
+        Ok(look_up(&self.ledger, path)?.is_some_and(|record| record.is_linked))
     }
 
     fn note_partial(&self, path: &RelPath, partial: &Staged, size: u64, version: u64) {
@@ -206,7 +211,7 @@ impl TreeRules for Replica {
         let mut batch = self.batch(incoming.offer.lane, publisher, notes);
         match (&incoming.offer.op.action, assembly) {
             (Action::File(offer), Some(assembly)) => batch.file(incoming, offer, assembly),
-            (Action::File(_), None) => Ok(Applied::Redo),
+            (Action::File(offer), None) => batch.link(&incoming.offer.op, offer),
             (Action::Append { attributes, from, size, guard, .. }, _) => {
                 batch.append(incoming, attributes, *from..*size, *guard)
             }

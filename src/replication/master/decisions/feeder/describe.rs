@@ -8,11 +8,12 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::port::{DueOperation, FeederPort, IndexView, Portion, UnsentFile};
+use super::siblings::Siblings;
 use crate::replication::master::decisions::Opened;
 use crate::replication::master::decisions::index::{IndexNode, IndexRun, JournalEntry};
 use crate::store::Error;
 use crate::store::attributes::has_default_acl;
-use crate::wire::control::{Action, Arrival, Lane, Op};
+use crate::wire::control::{Action, Arrival, Lane, Op, Sibling};
 use crate::wire::{Attributes, Kind, RelPath, Stat, fingerprint};
 
 /// Which bytes of a file the journal asks for.
@@ -77,20 +78,36 @@ pub struct UpcomingFile {
     pub node: IndexNode,
 }
 
+impl UpcomingFile {
+    fn due(&self) -> Option<DueChange<'_>> {
+        let Self { position, entry, node } = self;
+        let bytes = DueBytes::UpTo(entry.change.size()?);
+        Some(DueChange { node, path: &entry.path, since: entry.since, position: Some(*position), bytes })
+    }
+}
+
 /// Describes the nodes of one batch.
 pub struct Describer<'a, P: FeederPort> {
     pub view: IndexView<'a>,
     pub port: &'a mut P,
+    siblings: &'a mut Siblings,
     /// The directory that was last asked about, because a batch's files mostly share one.
     latest_dir: RelPath,
     latest_dir_has_default_acl: bool,
     /// What `describe_ahead` found, by node.
-    ahead: HashMap<u64, Described<P::Bytes>>,
+    ahead: HashMap<u64, (UpcomingFile, Described<P::Bytes>)>,
 }
 
 impl<'a, P: FeederPort> Describer<'a, P> {
-    pub fn new(view: IndexView<'a>, port: &'a mut P) -> Self {
-        Self { view, port, latest_dir: RelPath::ROOT, latest_dir_has_default_acl: false, ahead: HashMap::new() }
+    pub fn new(view: IndexView<'a>, port: &'a mut P, siblings: &'a mut Siblings) -> Self {
+        Self {
+            view,
+            port,
+            siblings,
+            latest_dir: RelPath::ROOT,
+            latest_dir_has_default_acl: false,
+            ahead: HashMap::new(),
+        }
     }
 
     fn is_under_default_acl(&mut self, node: &IndexNode) -> Result<bool> {
@@ -112,19 +129,22 @@ impl<'a, P: FeederPort> Describer<'a, P> {
     pub fn describe_ahead(&mut self, files: Vec<UpcomingFile>) -> Result<()> {
         let with_circumstances = |file: UpcomingFile| Ok((self.circumstances_of(&file.node)?, file));
         let files = files.into_iter().map(with_circumstances).collect::<Result<Vec<_>>>()?;
-        let described =
-            self.port.side_by_side(&files, |port, (circumstances, UpcomingFile { position, entry, node })| {
-                let bytes = DueBytes::UpTo(entry.change.size()?);
-                let due = DueChange { node, path: &entry.path, since: entry.since, position: Some(*position), bytes };
-                let (file, stat) = port.open_in_place(node)?;
-                Some((node.id, describe_open_file(port, *circumstances, &due, file, stat)))
-            });
-        self.ahead.extend(described.into_iter().flatten());
+        let described = self.port.side_by_side(&files, |port, (circumstances, upcoming)| {
+            let due = upcoming.due()?;
+            let (file, stat) = port.open_in_place(due.node)?;
+            Some(describe_open_file(port, *circumstances, &due, file, stat, None))
+        });
+        let found = files.into_iter().zip(described);
+        self.ahead.extend(found.filter_map(|((_, file), described)| Some((file.node.id, (file, described?)))));
         Ok(())
     }
 
-    pub fn take_described(&mut self, node: u64) -> Option<Described<P::Bytes>> {
-        self.ahead.remove(&node)
+    pub fn take_described(&mut self, node: u64) -> Result<Option<Described<P::Bytes>>> {
+        let Some((upcoming, described)) = self.ahead.remove(&node) else { return Ok(None) };
+        match (self.siblings.find(self.view.index, &upcoming.node, upcoming.position)?, upcoming.due()) {
+            (Some(sibling), Some(due)) => self.describe_file(&due, Some(sibling)).map(Some),
+            _ => Ok(Some(described)),
+        }
     }
 
     pub fn describe(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
@@ -136,7 +156,11 @@ impl<'a, P: FeederPort> Describer<'a, P> {
                 Action::Dir(Attributes { meta, xattrs: node.xattrs.clone(), under_default_acl })
             }
             Kind::Symlink => Action::Symlink { meta, target: node.link_target.clone() },
-            Kind::File | Kind::Special => return self.describe_file(due),
+            Kind::File | Kind::Special => {
+                // A repair takes nothing on trust, so it never links.
+                let sibling = due.position.map(|position| self.siblings.find(self.view.index, node, position));
+                return self.describe_file(due, sibling.transpose()?.flatten());
+            }
         };
         Ok(Described::Ready(DueOperation::plain(due.op(action))))
     }
@@ -154,11 +178,11 @@ impl<'a, P: FeederPort> Describer<'a, P> {
         }
     }
 
-    fn describe_file(&mut self, due: &DueChange<'_>) -> Result<Described<P::Bytes>> {
+    fn describe_file(&mut self, due: &DueChange<'_>, sibling: Option<Sibling>) -> Result<Described<P::Bytes>> {
         match self.open(due.node)? {
             Opened::File(file, stat) => {
                 let circumstances = self.circumstances_of(due.node)?;
-                Ok(describe_open_file(self.port, circumstances, due, file, stat))
+                Ok(describe_open_file(self.port, circumstances, due, file, stat, sibling))
             }
             Opened::Unreadable(error) => Ok(due.unreadable(error)),
             Opened::Lost { .. } => Ok(due.missed(Some(format!("{} keeps being replaced", due.path)))),
@@ -191,6 +215,7 @@ fn describe_open_file<P: FeederPort>(
     due: &DueChange<'_>,
     file: P::File,
     stat: Stat,
+    sibling: Option<Sibling>,
 ) -> Described<P::Bytes> {
     let node = due.node;
     let is_same_file = stat.inode == node.stat.inode;
@@ -211,6 +236,14 @@ fn describe_open_file<P: FeederPort>(
         // Another file was renamed over the node's, and the old size says nothing about it.
         DueBytes::UpTo(_) => Portion::Start { most_bytes: u64::MAX, at_rest },
     };
+    // A link gives all of the file as it is now, so it suits only the file's latest entry.
+    let (due_bytes, has_grown) = match &due.bytes {
+        DueBytes::UpTo(size) => (*size, false),
+        DueBytes::Tail(tail) => (tail.end, true),
+    };
+    let is_latest = due_bytes >= stat.size && stat.has_contents_of(&node.stat);
+    let sibling = sibling.filter(|_| is_latest && port.is_worth_linking(&file, &stat, has_grown));
+    let portion = sibling.map_or(portion, Portion::Link);
     let arrival = due.arrival().filter(|arrival| is_whole || !arrival.is_presumed || !port.is_being_written(&file));
     let absent_companions = port.absent_journals(&node.path, &file, &stat);
     let (bytes, action) = match port.prepare(node, file, stat, portion, under_default_acl) {

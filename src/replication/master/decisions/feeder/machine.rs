@@ -10,6 +10,7 @@ use super::copies;
 use super::describe::{Described, Describer, DueBytes, DueChange, UpcomingFile};
 use super::merge::{Gathering, MergedEntry, gather_appends, next_merged};
 use super::port::{DueOperation, FeederPort, IndexView};
+use super::siblings::Siblings;
 use super::translate::Translator;
 use crate::replication::master::decisions::Moment;
 use crate::replication::master::decisions::delivery::{Debt, DeliveryState};
@@ -95,6 +96,7 @@ pub struct Feeder<R> {
     /// Entries up to here have been offered.
     cursor: u64,
     translator: Translator,
+    siblings: Siblings,
     gathering: Gathering,
     outstanding: VecDeque<Outstanding<R>>,
     /// In brief appends, of which several share a place.
@@ -121,6 +123,7 @@ impl<R> Feeder<R> {
             window,
             cursor: position,
             translator: Translator::default(),
+            siblings: Siblings::default(),
             gathering: Gathering { appends: VecDeque::new(), through: 0 },
             outstanding: VecDeque::new(),
             outstanding_weight: 0,
@@ -179,8 +182,10 @@ impl<R> Feeder<R> {
                 Errand::Tidy { op, reply } => self.offer(&mut batch, DueOperation::plain(*op), Motive::Tidy(reply)),
             }
         }
-        self.follow_journal(&mut Describer::new(view, port), &mut batch)?;
-        Ok(batch)
+        let mut siblings = std::mem::take(&mut self.siblings);
+        let followed = self.follow_journal(&mut Describer::new(view, port, &mut siblings), &mut batch);
+        self.siblings = siblings;
+        followed.map(|()| batch)
     }
 
     /// Whether bytes of an unfinished file may join the batch. They wait while an earlier version has the partial file.

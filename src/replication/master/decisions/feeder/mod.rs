@@ -8,6 +8,7 @@ mod describe;
 mod machine;
 mod merge;
 mod port;
+mod siblings;
 mod translate;
 mod trickle;
 

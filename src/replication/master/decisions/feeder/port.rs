@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::replication::master::decisions::Opened;
 use crate::replication::master::decisions::index::{EntryKey, IndexNode, IndexRun, ReadIndex};
-use crate::wire::control::{AbsentCompanion, Action, Op};
+use crate::wire::control::{AbsentCompanion, Action, Op, Sibling};
 use crate::wire::{RelPath, Stat};
 
 /// The index as one batch sees it.
@@ -27,6 +27,8 @@ pub enum Portion {
     Start { most_bytes: u64, at_rest: bool },
     /// All of one of `WHOLE_FILES`.
     Finished,
+    /// Nothing, unless the subordinate cannot link to this other name of the file.
+    Link(Sibling),
     /// Appended bytes. `sharing` names the file between two rewrites, so that sessions can share frames.
     Tail { range: Range<u64>, sharing: u64 },
 }
@@ -102,6 +104,11 @@ pub trait FeederPort {
 
     /// Whether a file is known to be open for writing.
     fn is_being_written(&self, _file: &Self::File) -> bool {
+        false
+    }
+
+    /// Whether a file is likely to stay as it is, so that a hard link on the replica would last.
+    fn is_worth_linking(&self, _file: &Self::File, _stat: &Stat, _has_grown: bool) -> bool {
         false
     }
 

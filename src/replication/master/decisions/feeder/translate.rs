@@ -65,7 +65,7 @@ impl Translator {
         key: EntryKey,
         entry: &JournalEntry,
     ) -> Result<Described<P::Bytes>> {
-        if let Some(described) = describer.take_described(entry.node) {
+        if let Some(described) = describer.take_described(entry.node)? {
             return Ok(described);
         }
         let index = describer.view.index;

@@ -71,6 +71,14 @@ impl IndexNode {
         self.ending.is_some_and(|ending| ending.vanished)
     }
 
+    /// Whether this node is a present name of the file that `other` stands for.
+    pub fn is_live_name_of(&self, other: &Self) -> bool {
+        self.ending.is_none()
+            && self.stat.kind == Kind::File
+            && self.identity.is_some()
+            && self.identity == other.identity
+    }
+
     /// Whether a file that looks like `stat` is this node's. `identity` costs a system call, so it is asked last.
     pub fn is_same_file(&self, stat: &Stat, identity: impl FnOnce() -> Option<u64>) -> bool {
         *stat == self.stat || (stat.inode == self.stat.inode && identity() == self.identity)

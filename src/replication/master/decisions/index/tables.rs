@@ -20,6 +20,9 @@ pub trait ReadIndex {
 
     fn id_at(&self, path: &RelPath) -> Result<Option<u64>>;
 
+    /// Of a file with several names, this finds the one that came first.
+    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>>;
+
     /// The next paths at or under `top` with their nodes, each before those under it.
     fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>>;
 
@@ -32,6 +35,10 @@ pub trait ReadIndex {
 
     fn node_at(&self, path: &RelPath) -> Result<Option<IndexNode>> {
         self.id_at(path)?.map_or(Ok(None), |id| self.node(id))
+    }
+
+    fn node_with_identity(&self, identity: u64) -> Result<Option<IndexNode>> {
+        self.id_with_identity(identity)?.map_or(Ok(None), |id| self.node(id))
     }
 
     /// The node `id` while it lives, and after that whichever node has `path`.
@@ -95,8 +102,6 @@ pub trait WriteIndex: ReadIndex {
 
     fn set_name(&mut self, path: &RelPath, id: Option<u64>) -> Result<()>;
 
-    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>>;
-
     fn set_identity(&mut self, identity: u64, id: Option<u64>) -> Result<()>;
 
     fn entry(&self, key: EntryKey) -> Result<Option<JournalEntry>>;
@@ -121,22 +126,23 @@ pub trait WriteIndex: ReadIndex {
     /// Has this transaction reach the disk before any feeder sees it.
     fn require_durability(&mut self);
 
-    fn node_with_identity(&self, identity: u64) -> Result<Option<IndexNode>> {
-        self.id_with_identity(identity)?.map_or(Ok(None), |id| self.node(id))
+    fn is_held_by_sibling(&self, identity: u64, node: &IndexNode) -> Result<bool> {
+        let is_sibling = |holder: IndexNode| holder.id != node.id && holder.is_live_name_of(node);
+        Ok(self.node_with_identity(identity)?.is_some_and(is_sibling))
     }
 
     /// Makes the node findable by its path and identity.
     fn link(&mut self, node: &IndexNode) -> Result<()> {
         self.set_name(&node.path, Some(node.id))?;
         match node.identity {
-            Some(identity) => self.set_identity(identity, Some(node.id)),
-            None => Ok(()),
+            Some(identity) if !self.is_held_by_sibling(identity, node)? => self.set_identity(identity, Some(node.id)),
+            _ => Ok(()),
         }
     }
 
     fn unlink(&mut self, node: &IndexNode) -> Result<()> {
         self.set_name(&node.path, None)?;
-        // A hard link may have taken the identity over.
+        // Another name of the file may hold the identity.
         if let Some(identity) = node.identity
             && self.id_with_identity(identity)? == Some(node.id)
         {

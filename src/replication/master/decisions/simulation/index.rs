@@ -47,6 +47,10 @@ impl ReadIndex for ModelIndex {
         Ok(self.names.get(path).copied())
     }
 
+    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
+        Ok(self.identities.get(&identity).copied())
+    }
+
     fn ids_under(&self, top: &RelPath, after: Option<&RelPath>, most: usize) -> Result<Vec<(RelPath, u64)>> {
         let is_next = |path: &&RelPath| path.is_within(top) && Some(*path) > after;
         Ok(self
@@ -79,10 +83,6 @@ impl WriteIndex for ModelIndex {
 
     fn set_name(&mut self, path: &RelPath, id: Option<u64>) -> Result<()> {
         set(&mut self.names, path.clone(), id)
-    }
-
-    fn id_with_identity(&self, identity: u64) -> Result<Option<u64>> {
-        Ok(self.identities.get(&identity).copied())
     }
 
     fn set_identity(&mut self, identity: u64, id: Option<u64>) -> Result<()> {

@@ -224,7 +224,7 @@ impl FeederPort for ModelMaster {
                 let size = stat.size.min(most_bytes);
                 Action::File(FileOffer { attributes, size, size_now: stat.size, ..FileOffer::default() })
             }
-            Portion::Finished => unreachable!("the model has no `WHOLE_FILES`"),
+            Portion::Finished | Portion::Link(_) => unreachable!("the model has no `WHOLE_FILES` and no hard links"),
             Portion::Tail { range, .. } => Action::Append {
                 attributes,
                 from: range.start,

@@ -132,7 +132,7 @@ impl ModelSession {
             application.tell(format_args!("    {lane:?} {position}: {path} ({lineage}) {}", summary(&op, replica)));
         }
         replica.positions[lane] = replica.positions[lane].max(op.position);
-        self.lanes[lane].durable.push(Finished { op, fault, moved: Default::default(), unchanged: false });
+        self.lanes[lane].durable.push(Finished { op, fault, moved: Default::default(), needless: None });
         None
     }
 

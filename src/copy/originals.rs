@@ -1,0 +1,26 @@
+//! Lends the open files of a local copy's source to its sink, so that the kernel can copy or clone them. Touches nothing.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::store::stored::version_of;
+use crate::wire::{RelPath, Stat};
+
+/// By the path at which each lands.
+#[derive(Default)]
+pub struct Originals(Mutex<HashMap<RelPath, (Weak<File>, Stat)>>);
+
+impl Originals {
+    /// Call for a file that was quiet when it looked like `stat`.
+    pub(super) fn lend(&self, to: &RelPath, file: &Arc<File>, stat: Stat) {
+        self.0.lock().insert(to.clone(), (Arc::downgrade(file), stat));
+    }
+
+    pub(super) fn take(&self, to: &RelPath, version: u64) -> Option<(Arc<File>, Stat)> {
+        let (file, stat) = self.0.lock().remove(to)?;
+        Some((file.upgrade().filter(|_| version_of(&stat) == version)?, stat))
+    }
+}
