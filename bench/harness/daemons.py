@@ -99,3 +99,19 @@ def running_pair(
     with pair(link, params, both, data) as (master, replica), replica.running(), master.running():
         master.pts("wait")
         yield master, replica
+
+
+@contextmanager
+def pool_of_one(server: Host, client: Host) -> Iterator[tuple[Daemon, Daemon]]:
+    """Gives a running worker with etcd beside it, and a home on `client` that uses that pool."""
+    key, folder = new_key(), Path(server.run(f"mktemp -d -p {quote(server.scratch)}").strip())
+    with (
+        etcd(server, folder) as url,
+        home(client, key, f"POOL={url}") as user,
+        home(server, key, f"POOL={url},ADVERTISE={server.address}") as worker,
+        worker.running(),
+    ):
+        until(lambda: [of["state"] for of in json.loads(worker.pts("pool status --json"))["workers"]] == ["up"])
+        # One worker can keep no spare copy.
+        worker.pts("pool set COPIES=0")
+        yield worker, user

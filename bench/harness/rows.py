@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from . import hosts
@@ -13,15 +13,22 @@ Figures = dict[str, Any]
 Measure = Callable[[Link, int], Figures]
 
 
-def main(description: str | None, rows: dict[str, tuple[Shape, Measure]]) -> None:
-    parser = argparse.ArgumentParser(description=description)
+def parse(parser: argparse.ArgumentParser, rows: Collection[str]) -> argparse.Namespace:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(rows)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each way, for a median (default: 3)")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()}")
+    return options
+
+
+def run(options: argparse.Namespace, rows: dict[str, tuple[Shape, Measure]]) -> None:
     hosts.build()
     for name in options.rows or rows:
         shape, measure = rows[name]
         with hosts.namespaces(shape, hosts.TARGET) as link:
             print(json.dumps({"row": name, "link": str(shape), **measure(link, options.rounds)}), flush=True)
+
+
+def main(description: str | None, rows: dict[str, tuple[Shape, Measure]]) -> None:
+    run(parse(argparse.ArgumentParser(description=description), rows), rows)

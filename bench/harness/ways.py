@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import daemons, sshd, threads
 from .contenders import Contender, Course, Lap, Outcome, pts_daemon
-from .hosts import Host, quote, until
+from .hosts import Host, quote
 
 
 def client_and_server(course: Course, pulls: bool) -> tuple[Host, Host]:
@@ -65,25 +65,15 @@ def with_daemon(name: str, params: str, pulls: bool = False, counts_threads: boo
 
 
 def table(name: str, params: str, pulls: bool) -> Contender:
-    """A pool of one worker, with etcd beside it, across the link from the client."""
-
     @contextmanager
     def prepare(course: Course, source: Path, folder: Path) -> Iterator[Lap]:
         client, server = client_and_server(course, pulls)
-        key = daemons.new_key()
         put = f"table put bench.table {quote(source)}"
         get = f"table get bench.table {quote(folder / source.name)}"
-        with ExitStack() as stack:
-            url = stack.enter_context(daemons.etcd(server, server.scratch / f"etcd-{folder.name}"))
-            home = stack.enter_context(daemons.home(client, key, f"POOL={url}")).home
-            worker = stack.enter_context(daemons.home(server, key, f"POOL={url},ADVERTISE={server.address}"))
-            stack.enter_context(worker.running())
-            until(lambda: [of["state"] for of in json.loads(worker.pts("pool status --json"))["workers"]] == ["up"])
-            # One worker can keep no spare copy.
-            worker.pts("pool set COPIES=0")
+        with daemons.pool_of_one(server, client) as (worker, user):
             if pulls:
                 worker.pts(put)
-            command = f"pts --home {quote(home)} {get if pulls else put} {param_option(params)}"
+            command = f"pts --home {quote(user.home)} {get if pulls else put} {param_option(params)}"
             yield Lap(
                 lambda: Outcome(seconds=client.timed(command)[0]),
                 folder / source.name,
