@@ -88,7 +88,8 @@ impl Purge {
     fn is_protected(&self, path: &RelPath, kind: Kind) -> bool {
         let is_excluded = |name: RelPath| self.exclusions.contain(&name, kind == Kind::Dir);
         path.is_reserved()
-            || self.spared.contains(path)
+            // The directory around a dated backup holds the earlier ones.
+            || self.spared.iter().any(|spared| spared == path || (kind == Kind::Dir && spared.is_within(path)))
             || path.rebased(&self.top, &RelPath::ROOT).is_none_or(is_excluded)
     }
 

@@ -211,6 +211,11 @@ impl Selector<'_> {
             "a listed path cannot lead out of the source with `..`"
         );
         let item = self.item(&[base, typed].concat(), name, depth)?;
+        // As in rsync, the `./` that `find .` prints gives the top its attributes too.
+        if typed.starts_with(b"./") && dropped.is_empty() && self.names.insert(RelPath::ROOT) {
+            let top = self.item(&[base, b"./"].concat(), RelPath::ROOT, Depth::Implied)?;
+            self.selection.items.push(top);
+        }
         let above: Vec<_> = item.name.parent().ancestry().take_while(|dir| !self.names.contains(dir)).collect();
         for dir in above.into_iter().rev() {
             let implied = self.item(&[base, dropped, dir.as_bytes(), b"/"].concat(), dir.clone(), Depth::Implied)?;

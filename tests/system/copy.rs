@@ -107,7 +107,7 @@ fn mistakes_are_named_and_change_nothing() {
     symlink(node.scratch(), node.path("link")).unwrap();
     let wrong_key = stranger.home.join("set.key");
     let cases: [(&[&str], i32, &str); 11] = [
-        (&[&file, &out], 2, "exactly one side"),
+        (&[&node.url("a"), &node.url("b")], 2, "only one side"),
         (&["--param", "PORT=1", &file, &node.url("")], 2, "does not apply to a copy"),
         (&[&out, &node.url("")], 1, "no such file"),
         (&[&file, &file, &node.url("")], 1, "two sources are named file"),
@@ -274,11 +274,12 @@ fn a_copy_overwrites_nothing_that_was_not_meant() {
         node.write(name, name);
     }
     let home = local(&node, "in use");
-    let fifo = local(&node, "fifo");
-    host::sh(&format!("mkdir -m 700 '{home}'; touch '{home}/mine'; mkfifo '{fifo}'"));
+    let socket = local(&node, "socket");
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    host::sh(&format!("mkdir -m 700 '{home}'; touch '{home}/mine'"));
     node.pts(&["copy", &node.url("a/"), &node.url("b/"), &home]).expect_one_line(3, &["an earlier source"]);
     assert_eq!(host::sh(&format!("cd '{home}'; stat -c %a .; cat same other")), "700\na/sameb/other");
-    node.pts(&["copy", &node.url("a/same"), &fifo]).expect_one_line(1, &["only files"]);
+    node.pts(&["copy", &node.url("a/same"), &socket]).expect_one_line(1, &["only files"]);
 }
 
 #[test]

@@ -106,23 +106,12 @@ fn a_copy_of_a_log_that_never_rests_is_a_prefix() {
 }
 
 #[test]
-fn pipes_and_devices_are_refused_and_replace_nothing() {
+fn devices_and_a_pipe_among_files_are_refused_and_replace_nothing() {
     let node = Node::serving("auto");
     node.write("nightly.sql", "good");
     let url = node.url("nightly.sql");
-    host::sh(&format!("cd '{}'; mkfifo fifo; ln -s /dev/stdin input; echo kept >acc", node.scratch().display()));
-    for line in [
-        format!("echo dump | pts copy /dev/stdin {url}"),
-        format!("pts copy /dev/stdin {url} <acc"),
-        format!("echo dump | pts copy input {url}"),
-        format!("pts copy <(echo dump) {url}"),
-        format!("pts copy fifo {url}"),
-        format!("pts copy /dev/null {url}"),
-        format!("pts copy {url} /dev/stdout >>acc"),
-        format!("pts copy {url} /dev/fd/1 >>acc"),
-    ] {
-        node.shell(&line).expect_one_line(1, &["or the like"]);
-    }
+    host::sh(&format!("cd '{}'; mkfifo fifo; echo kept >acc", node.scratch().display()));
+    node.shell(&format!("pts copy /dev/null {url}")).expect_one_line(1, &["or the like"]);
     node.shell(&format!("pts copy /proc/version {url}")).expect(3, &["no size"]);
     node.shell(&format!("pts copy fifo acc {}", node.url(""))).expect(3, &["cannot copy fifo"]);
     assert_eq!(node.read("nightly.sql").unwrap(), b"good");

@@ -7,26 +7,36 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use crate::replication::master::decisions::index::{IndexNode, ReadIndex};
-use crate::wire::Kind;
 use crate::wire::control::Sibling;
+use crate::wire::{Kind, fingerprint};
 
 const MOST_REMEMBERED: usize = 1 << 18;
 
 /// The index knows a file's first name. This remembers, by identity, the further name that was last sent.
 #[derive(Default)]
-pub struct Siblings(HashMap<u64, u64>);
+pub struct Siblings(HashMap<u64, SentName>);
+
+#[derive(Clone, Copy)]
+struct SentName {
+    node: u64,
+    /// A fingerprint of the file's size and attributes at the time.
+    look: u64,
+}
 
 impl Siblings {
     /// Call for each file in the order in which it is sent, with the position of its entry.
     pub fn find(&mut self, index: &dyn ReadIndex, node: &IndexNode, position: u64) -> Result<Option<Sibling>> {
         let Some(identity) = node.identity.filter(|_| node.stat.kind == Kind::File) else { return Ok(None) };
-        let first = index.id_with_identity(identity)?.filter(|first| *first != node.id);
-        let mut further = self.0.get(&identity).copied();
-        if first.is_some() {
+        // There is none if the first name has gone before the others.
+        let first = index.id_with_identity(identity)?;
+        let look = || fingerprint(&(node.stat.size, node.stat.meta));
+        // The subordinate has an old version under a name that still awaits its turn.
+        let further = self.0.get(&identity).filter(|sent| sent.look == look()).map(|sent| sent.node);
+        if first != Some(node.id) {
             if self.0.len() == MOST_REMEMBERED {
                 self.0.clear();
             }
-            further = self.0.insert(identity, node.id);
+            self.0.insert(identity, SentName { node: node.id, look: look() });
         }
         let is_sent = |first: &IndexNode| {
             // Below the floor, a node's latest entry is its only one.
