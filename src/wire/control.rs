@@ -296,6 +296,7 @@ pub struct Offer {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one")]
 pub enum ToSink {
     Offer(Offer),
     Ask {
