@@ -22,6 +22,7 @@ fn table_txn(net: &Net, number: usize) -> Result<Txn> {
         Part { id: net.fresh_id(), listing_segments: 0, segments, data_bytes: u64::from(segments) * SEGMENT_BYTES };
     let name = format!("bench.t{number}").parse().map_err(anyhow::Error::msg)?;
     let head = Head {
+        batches: Vec::new(),
         name,
         table: net.fresh_id(),
         version: 1,

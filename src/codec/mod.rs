@@ -4,7 +4,7 @@
 mod columnar;
 mod context;
 
-pub use columnar::is_table;
+pub use columnar::{ChosenColumns, ChosenPiece, is_table};
 use columnar::{ColumnarDecoder, ColumnarEncoder};
 pub use context::{ContextDecoder, ContextEncoder, MOST_BYTES_IN_CONTEXT, MOST_GROWTH_IN_CONTEXT_BYTES};
 use libdeflater::CompressionLvl;
@@ -136,6 +136,16 @@ impl Decoder {
             Codec::Lz4 => lz4::block::decompress_to_buffer(packed, i32::try_from(raw.len()).ok(), raw).ok(),
         };
         if length == Some(raw.len()) { Ok(()) } else { Err(Undecodable) }
+    }
+
+    /// Decodes only some columns of a columnar chunk. `None` unless it is a table that has them.
+    pub fn decode_chosen(
+        &mut self,
+        packed: &[u8],
+        raw_bytes: usize,
+        chosen: &ChosenColumns,
+    ) -> Option<Vec<ChosenPiece>> {
+        self.columnar.get_or_insert_default().decode_chosen(packed, raw_bytes, chosen)
     }
 
     /// Undoes [`Encoder::encode_after`], and fills `raw` exactly.

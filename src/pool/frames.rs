@@ -5,10 +5,12 @@ use std::io::Read;
 
 use twox_hash::XxHash3_128;
 
-use super::format::segment::{Compression, FrameHeader, MOST_FRAME_BYTES, MOST_HEADER_BYTES, StoredContent};
+use super::format::segment::{
+    Compression, FrameHeader, Lead, MOST_FRAME_BYTES, MOST_HEADER_BYTES, Mark, StoredContent,
+};
 use super::format::{Checksum, Stored, Unreadable, checksum, seal, unseal};
 use super::records::Contents;
-use crate::codec::{Codec, Decoder};
+use crate::codec::{ChosenColumns, ChosenPiece, Codec, Decoder};
 use crate::io::{BUFFER_BYTES, Buffer};
 
 const _: () = assert!(MOST_FRAME_BYTES == BUFFER_BYTES as u64, "a buffer and a frame hold the same");
@@ -58,19 +60,44 @@ pub fn header_bytes(header: &FrameHeader) -> Option<Vec<u8>> {
     header.is_possible().then(|| [&(sealed.len() as u32).to_le_bytes(), &sealed[..]].concat())
 }
 
-/// Reads one frame, with its payload into the start of `payload`.
-pub fn read_frame(input: &mut impl Read, payload: &mut Buffer) -> Result<FrameHeader, CopyFault> {
+/// The bytes that end a segment with these frames.
+pub fn index_bytes(marks: &Vec<Mark>) -> Vec<u8> {
+    let index = seal(marks);
+    let lead = seal(&Lead::Index(index.len() as u32 + 4));
+    [&(lead.len() as u32).to_le_bytes(), &lead[..], &index, &(index.len() as u32).to_le_bytes()].concat()
+}
+
+pub fn payload_sum(payload: &[u8]) -> [u8; 8] {
+    twox_hash::XxHash3_64::oneshot(payload).to_le_bytes()
+}
+
+/// Reads what comes before a payload or an index.
+pub fn read_lead(input: &mut impl Read) -> Result<Lead, CopyFault> {
     let mut length = [0; 4];
     input.read_exact(&mut length).map_err(|_| CopyFault::Damaged)?;
-    let sealed =
-        payload[..MOST_HEADER_BYTES].get_mut(..u32::from_le_bytes(length) as usize).ok_or(CopyFault::Damaged)?;
+    let mut room = [0; MOST_HEADER_BYTES];
+    let sealed = room.get_mut(..u32::from_le_bytes(length) as usize).ok_or(CopyFault::Damaged)?;
     input.read_exact(sealed).map_err(|_| CopyFault::Damaged)?;
-    let header: FrameHeader = unseal(sealed).map_err(|fault| match fault {
+    unseal(sealed).map_err(|fault| match fault {
         Unreadable::Damaged => CopyFault::Damaged,
         Unreadable::Newer { .. } => CopyFault::Newer(fault),
-    })?;
-    input.read_exact(&mut payload[..header.payload_bytes as usize]).map_err(|_| CopyFault::Damaged)?;
+    })
+}
+
+/// Reads one frame, with its payload into the start of `payload`. `None` if an index came instead.
+pub fn read_frame(input: &mut impl Read, payload: &mut Buffer) -> Result<Option<FrameHeader>, CopyFault> {
+    let (header, length) = match read_lead(input)? {
+        Lead::Frame(header) => (Some(header), header.payload_bytes),
+        Lead::Index(length) => (None, length),
+    };
+    input.read_exact(&mut payload[..length as usize]).map_err(|_| CopyFault::Damaged)?;
     Ok(header)
+}
+
+/// Decodes only some columns of a frame, which no checksum can confirm. `None` unless it is a table that has them.
+pub fn decode_chosen(header: &FrameHeader, payload: &[u8], chosen: &ChosenColumns) -> Option<Vec<ChosenPiece>> {
+    let decode = |decoder: &mut Decoder| decoder.decode_chosen(payload, header.raw_bytes as usize, chosen);
+    (header.compression == Compression::Columnar).then(|| DECODER.with_borrow_mut(decode))?
 }
 
 /// Decodes a frame that is no hole into `raw`, and returns whether that gave what its header promises.
@@ -118,13 +145,14 @@ impl<R: Read> SegmentReader<R> {
 
     /// Reads the next frame's payload into `payload`. `None` at the end, once the whole copy has matched its hash.
     pub fn next_frame(&mut self, payload: &mut Buffer) -> Result<Option<FrameHeader>, CopyFault> {
-        if self.input.limit() == 0 {
-            let is_whole = self.raw_bytes_left == 0 && self.input.get_ref().sum.finish_128().to_le_bytes() == self.hash;
-            return if is_whole { Ok(None) } else { Err(CopyFault::Damaged) };
+        while self.input.limit() > 0 {
+            if let Some(header) = read_frame(&mut self.input, payload)? {
+                self.raw_bytes_left = self.raw_bytes_left.checked_sub(header.raw_bytes).ok_or(CopyFault::Damaged)?;
+                return Ok(Some(header));
+            }
         }
-        let header = read_frame(&mut self.input, payload)?;
-        self.raw_bytes_left = self.raw_bytes_left.checked_sub(header.raw_bytes).ok_or(CopyFault::Damaged)?;
-        Ok(Some(header))
+        let is_whole = self.raw_bytes_left == 0 && self.input.get_ref().sum.finish_128().to_le_bytes() == self.hash;
+        if is_whole { Ok(None) } else { Err(CopyFault::Damaged) }
     }
 
     /// Decodes every frame, as a `get` would. `on_progress` hears of each payload's size.

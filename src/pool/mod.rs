@@ -15,11 +15,13 @@ mod planner;
 pub mod records;
 mod recover;
 pub mod requests;
+mod rows;
 pub mod settings;
 #[cfg(test)]
 mod simulation;
 pub mod status;
 pub mod table;
+mod table_status;
 mod transfer;
 mod view;
 mod witness;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::format::worker::MergeRecord;
 use super::records::{Contents, CopyName, Freeze, Head, Id, Roster, SegmentId};
 use super::settings::{Settings, TableName};
+use super::table_status::TableStatus;
 use crate::wire::one_line;
 use crate::wire::request::request;
 
@@ -59,6 +60,11 @@ request!(WorkerService: Check => Vec<Condition>, updates u64);
 #[derive(Serialize, Deserialize)]
 pub struct TakeInventory;
 request!(WorkerService: TakeInventory => Inventory);
+
+/// For the planner: list the tables, as the catalogue has them after this request has come.
+#[derive(Serialize, Deserialize)]
+pub struct ListTables;
+request!(WorkerService: ListTables => Vec<TableStatus>);
 
 /// Drop this table, although the catalogue has no room for a receipt.
 ///

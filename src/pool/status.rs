@@ -1,17 +1,22 @@
-//! `pts pool status` and `pts table list`, as their JSON has it. This file reads the catalogue, and calls no worker.
+//! `pts pool status` and `pts table list`, as their JSON has it. This file reads the catalogue, and may call the planner.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::catalogue::OutOfSpace;
 use super::planner::moves::{PlanHints, plan_moves};
-use super::records::{Head, Id, Member, Service};
-use super::settings::Policy;
+use super::records::{Id, Member, Service};
+use super::requests::ListTables;
+pub use super::table_status::TableStatus;
 use super::view::{LiveSegment, Overview, View};
 use super::world::World;
 use crate::wire::{one_line, printable};
+
+/// A catalogue that takes longer to read is large, and the planner has it in memory.
+const SCAN_PATIENCE: Duration = Duration::from_millis(30);
 
 #[derive(Serialize)]
 pub struct PoolStatus {
@@ -43,23 +48,6 @@ pub struct WorkerStatus {
 }
 
 #[derive(Serialize)]
-pub struct TableStatus {
-    pub name: String,
-    pub copies: u8,
-    /// How many more workers can fail with the table still readable, or -1 if it cannot be read now.
-    pub failures_survivable: i64,
-    /// The same count for whole zones, which is lower where copies have to share a zone.
-    pub zone_failures_survivable: i64,
-    pub bytes: u64,
-    /// The stored bytes of one copy of the table.
-    pub stored_bytes: u64,
-    pub segments: usize,
-    pub is_directory: bool,
-    /// The policy in force, which the table may have inherited.
-    pub redist_up_policy: Policy,
-}
-
-#[derive(Serialize)]
 pub struct MoveStatus {
     pub bytes_left: u64,
     pub bytes_per_second: u64,
@@ -68,21 +56,6 @@ pub struct MoveStatus {
     /// The move for which table commands wait.
     pub suspended: Option<String>,
     pub stalled: Option<String>,
-}
-
-fn table_status(view: &View, head: &Head) -> TableStatus {
-    let segments = head.parts.iter().flat_map(|part| view.segments_of(part.id));
-    TableStatus {
-        name: head.name.to_string(),
-        copies: head.copies,
-        failures_survivable: view.failures_survivable(head),
-        zone_failures_survivable: view.zone_failures_survivable(head),
-        bytes: head.data_bytes(),
-        stored_bytes: segments.clone().fold(0, |sum, (_, segment)| sum.saturating_add(segment.contents.stored_bytes)),
-        segments: segments.count(),
-        is_directory: head.is_dir,
-        redist_up_policy: view.overview.settings.policy(&head.name, head.policy),
-    }
 }
 
 fn stored_bytes_by_worker(view: &View) -> BTreeMap<Id, u64> {
@@ -160,7 +133,7 @@ pub async fn status(world: &impl World) -> Result<PoolStatus> {
     catalogue_problems.extend(overview.compaction_refusal.as_deref().map(one_line));
     Ok(PoolStatus {
         workers: worker_statuses(&view),
-        tables: view.heads.values().map(|head| table_status(&view, head)).collect(),
+        tables: view.table_statuses(),
         bytes_moved: overview.bytes_moved,
         progress: move_status(&view),
         frozen: overview.freeze.as_ref().map(ToString::to_string),
@@ -168,4 +141,19 @@ pub async fn status(world: &impl World) -> Result<PoolStatus> {
         planner: overview.planner.map(|id| overview.name_of(id)),
         settings: overview.settings.to_lines(),
     })
+}
+
+/// The tables, and the pool in which they are.
+pub async fn list_tables(world: &impl World) -> Result<(Vec<TableStatus>, Overview)> {
+    let overview = Overview::read(world).await?;
+    let from_planner = async {
+        tokio::time::sleep(SCAN_PATIENCE).await;
+        let planner = overview.roster.contact(overview.planner?)?;
+        let tables = world.ask(&planner, &ListTables).await.ok()?;
+        Some(tables.into_iter().map(|table| TableStatus { name: one_line(&table.name), ..table }).collect())
+    };
+    tokio::select! {
+        view = View::read(world) => view.map(|view| (view.table_statuses(), view.overview)),
+        Some(tables) = from_planner => Ok((tables, overview.clone())),
+    }
 }

@@ -5,3 +5,4 @@ mod embedded;
 mod render;
 pub mod table;
 mod table_params;
+mod table_parts;

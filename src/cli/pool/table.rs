@@ -1,6 +1,7 @@
 //! `pts table`: its arguments and its output. `crate::pool::table` does the work, on local files and in the pool.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
@@ -8,21 +9,23 @@ use anyhow::{Result, bail};
 use super::embedded::check_copies;
 use super::render::render_tables;
 use super::table_params::{STREAM_PARAMS, TableParams};
+use super::table_parts::{AppendArguments, ChoiceArguments, as_patterns};
 use crate::cli::foreground::Interruption;
-use crate::cli::output::{say, say_json, warn};
+use crate::cli::output::{columns, say, say_json, warn};
 use crate::config::{Home, Invalid};
 use crate::daemon::pool_access;
 use crate::pool::admin::{await_end_of_suspension, check_key};
 use crate::pool::catalogue::{Lease, OutOfSpace};
 use crate::pool::settings::{Scope, Setting, TableName};
-use crate::pool::status::{TableStatus, status};
+use crate::pool::status::{TableStatus, list_tables};
 use crate::pool::table::{self, Put, TableClient, edits};
 use crate::pool::{Net, TableOpening, leased};
+use crate::store::pipes::{Flow, names_a_pipe};
 use crate::telemetry::human_bytes;
 
 #[derive(clap::Subcommand)]
 pub enum TableCommand {
-    /// Store a file or a directory. It becomes visible at once, when every copy is durable. The same command resumes one that was interrupted
+    /// Store a file, a directory, or stdin for -. It becomes visible at once, when every copy is durable. The same command resumes one that was interrupted
     Put {
         /// LIBRARY.NAME
         table: String,
@@ -33,6 +36,9 @@ pub enum TableCommand {
         /// Replace the table if it exists
         #[arg(long)]
         replace: bool,
+        /// Replace it even if the pipe gives nothing
+        #[arg(long, requires = "replace")]
+        allow_empty_source: bool,
     },
     /// Add bytes to the end of a table that is a file, or files to one that is a directory
     Append {
@@ -41,17 +47,25 @@ pub enum TableCommand {
         /// COMPRESSION_CODEC, COMPRESSION_LEVEL, COMPRESSION_THREADS, SENDER_THREADS or BANDWIDTH_LIMIT
         #[arg(long, value_name = "KEY=VALUE,...")]
         param: Vec<String>,
+        #[command(flatten)]
+        terms: AppendArguments,
     },
-    /// Make DEST what was stored. The same command resumes one that was interrupted
+    /// Make DEST what was stored, or part of that. - is stdout. The same command resumes a whole get that was interrupted
     Get {
         table: String,
         dest: PathBuf,
         /// SENDER_THREADS or BANDWIDTH_LIMIT
         #[arg(long, value_name = "KEY=VALUE,...")]
         param: Vec<String>,
+        #[command(flatten)]
+        choice: ChoiceArguments,
     },
-    /// List the tables
+    /// List the tables, or the files of one
     List {
+        table: Option<String>,
+        /// Only the files that match
+        #[arg(long, value_name = "PATTERN", requires = "table")]
+        path: Vec<OsString>,
         /// Print them as JSON
         #[arg(long)]
         json: bool,
@@ -71,20 +85,20 @@ pub async fn run(home: &Home, command: &TableCommand) -> Result<()> {
     let node = home.config()?;
     let net = &pool_access(home, &node)?.net();
     let (table, param) = match command {
-        TableCommand::List { json: true } => return say_json(&list(net).await?),
-        TableCommand::List { json: false } => return say(render_tables(&list(net).await?)),
+        TableCommand::List { table: None, json: true, .. } => return say_json(&list(net).await?),
+        TableCommand::List { table: None, .. } => return say(render_tables(&list(net).await?)),
         TableCommand::Put { table, param, .. }
         | TableCommand::Append { table, param, .. }
         | TableCommand::Get { table, param, .. }
         | TableCommand::Alter { table, param } => (table, &param[..]),
-        TableCommand::Drop { table } => (table, &[][..]),
+        TableCommand::Drop { table } | TableCommand::List { table: Some(table), .. } => (table, &[][..]),
     };
     let name = table.parse()?;
     let params = TableParams::parse(param, &node)?;
     check_params(command, &params)?;
     let mut settings = params.settings;
     let mut scope = Scope::default().with(&settings)?;
-    let opening = if matches!(command, TableCommand::Drop { .. }) {
+    let opening = if matches!(command, TableCommand::Drop { .. } | TableCommand::List { .. }) {
         TableOpening::read(net, &name).await?
     } else {
         check_copies(net, scope.copies)?;
@@ -102,7 +116,9 @@ pub async fn run(home: &Home, command: &TableCommand) -> Result<()> {
     let interruption = Interruption::watch()?;
     let run = TableRun { net, client, command, name, opening, settings, scope, began: Instant::now() };
     match run.carry_out(&interruption).await {
-        Err(_) if interruption.has_come() && !matches!(command, TableCommand::Get { .. }) => {
+        Err(_)
+            if interruption.has_come() && !matches!(command, TableCommand::Get { .. } | TableCommand::List { .. }) =>
+        {
             bail!("interrupted; it has happened wholly or not at all, and `pts table list` shows the table's size")
         }
         outcome => outcome,
@@ -130,14 +146,14 @@ fn check_params(command: &TableCommand, params: &TableParams) -> Result<(), Inva
 
 /// Returns the tables, and warns if the list cannot be trusted.
 async fn list(net: &Net) -> Result<Vec<TableStatus>> {
-    let status = status(net).await?;
-    if let Some(why) = &status.frozen {
+    let (tables, overview) = list_tables(net).await?;
+    if let Some(why) = &overview.freeze {
         warn("pts", format_args!("this list may be incomplete: {why}"));
     }
-    if status.workers.is_empty() {
+    if overview.roster.members.is_empty() {
         warn("pts", "no worker has joined this pool; check POOL and POOL_NAME");
     }
-    Ok(status.tables)
+    Ok(tables)
 }
 
 /// A command on one table, checked and ready to run.
@@ -163,36 +179,65 @@ impl TableRun<'_> {
         ))
     }
 
+    async fn get(&self, lease: Option<Lease>, choice: &table::Choice, dest: &Path) -> Result<()> {
+        let Self { client, name, .. } = self;
+        let is_to_pipe = names_a_pipe(dest, Flow::Out);
+        let bytes = if choice.is_all() && !is_to_pipe {
+            table::get(client, lease, name, self.opening.clone(), dest).await?
+        } else {
+            table::get_part(client, lease, name, self.opening.clone(), choice, dest).await?
+        };
+        if is_to_pipe { Ok(()) } else { self.report("read", bytes, None) }
+    }
+
+    /// Runs a command that changes nothing.
+    async fn read(&self, lease: Option<Lease>) -> Result<()> {
+        match self.command {
+            TableCommand::Get { dest, choice, .. } => self.get(lease, &choice.choice(), dest).await,
+            TableCommand::List { path, json, .. } => {
+                let files =
+                    table::list_files(&self.client, lease, &self.name, self.opening.clone(), &as_patterns(path))
+                        .await?;
+                if *json {
+                    return say_json(&files);
+                }
+                let row = |file: table::ListedFile| [file.kind.into(), file.bytes.to_string(), file.mtime, file.path];
+                say(columns(["KIND", "BYTES", "MODIFIED", "PATH"], files.into_iter().map(row)))
+            }
+            _ => Ok(()),
+        }
+    }
+
     async fn under_lease(&self, lease: Lease) -> Result<()> {
         let Self { net, client, name, .. } = self;
         let opening = self.opening.clone();
         match self.command {
-            TableCommand::Put { path, replace, .. } => {
-                let size = table::put(&Put { client, lease, name, path, opening }, self.scope, *replace).await?;
+            TableCommand::Put { path, replace, allow_empty_source, .. } => {
+                let size =
+                    table::put(&Put { client, lease, name, path, opening }, self.scope, *replace, *allow_empty_source)
+                        .await?;
                 self.report("stored", size.data_bytes, Some(size.stored_bytes))
             }
-            TableCommand::Append { path, .. } => {
-                let size = table::append(&Put { client, lease, name, path, opening }).await?;
-                self.report("appended to", size.data_bytes, Some(size.stored_bytes))
+            TableCommand::Append { path, terms, .. } => {
+                match table::append(&Put { client, lease, name, path, opening }, terms.terms()).await? {
+                    Some(size) => self.report("appended to", size.data_bytes, Some(size.stored_bytes)),
+                    None => say(format_args!("{name} has that batch already, so nothing was appended")),
+                }
             }
-            TableCommand::Get { dest, .. } => {
-                self.report("read", table::get(client, Some(lease), name, opening, dest).await?, None)
-            }
+            TableCommand::Get { .. } | TableCommand::List { .. } => self.read(Some(lease)).await,
             TableCommand::Alter { .. } => edits::alter(*net, lease, name, &self.settings).await,
             TableCommand::Drop { .. } => edits::drop(*net, lease, name).await,
-            TableCommand::List { .. } => Ok(()),
         }
     }
 
-    /// An etcd that is out of space grants no lease, and only a get and a drop can do without one.
+    /// An etcd that is out of space grants no lease, and only a read and a drop can do without one.
     async fn carry_out(&self, interruption: &Interruption) -> Result<()> {
         let outcome = leased(self.net, async |lease| interruption.or(self.under_lease(lease)).await).await;
         let is_out_of_space = outcome.as_ref().is_err_and(|error| error.is::<OutOfSpace>());
         match self.command {
-            TableCommand::Get { dest, .. } if is_out_of_space => {
+            TableCommand::Get { .. } | TableCommand::List { .. } if is_out_of_space => {
                 warn("pts", OutOfSpace);
-                let getting = table::get(&self.client, None, &self.name, self.opening.clone(), dest);
-                self.report("read", interruption.or(getting).await?, None)
+                interruption.or(self.read(None)).await
             }
             TableCommand::Drop { .. } if is_out_of_space => {
                 warn("pts", format_args!("{OutOfSpace}; a table's copies are unlinked once it has room"));

@@ -3,7 +3,7 @@
 use zstd::zstd_safe::DCtx;
 
 use super::format::PayloadKind;
-use super::table::TableDecoder;
+use super::table::{ChosenColumns, ChosenPiece, TableDecoder};
 use super::templates::TemplateDecoder;
 
 /// Whether a payload holds rows that all have the same columns.
@@ -26,6 +26,16 @@ impl ColumnarDecoder {
             PayloadKind::Columns => self.table.decode(payload, raw),
             PayloadKind::Templates => self.templates.decode(payload, raw),
         }
+    }
+
+    /// See [`TableDecoder::decode_chosen`].
+    pub fn decode_chosen(
+        &mut self,
+        payload: &[u8],
+        raw_bytes: usize,
+        chosen: &ChosenColumns,
+    ) -> Option<Vec<ChosenPiece>> {
+        is_table(payload).then(|| self.table.decode_chosen(payload, raw_bytes, chosen))?
     }
 
     /// See [`TableDecoder::salvage`].

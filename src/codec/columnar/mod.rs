@@ -40,3 +40,4 @@ mod tests;
 
 pub use decode::{ColumnarDecoder, is_table};
 pub use encode::ColumnarEncoder;
+pub use table::{ChosenColumns, ChosenPiece};

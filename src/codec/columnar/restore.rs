@@ -46,6 +46,26 @@ impl ColumnStreams {
         Some(())
     }
 
+    /// Passes over a column's streams, and expands only those that say how long the others are.
+    pub fn skip(
+        &mut self,
+        reader: &mut PayloadReader<'_>,
+        header: &ColumnHeader<'_>,
+        terminator: u8,
+        rows: usize,
+    ) -> Option<()> {
+        reader.digits(if header.has_literals { rows } else { 0 }, 2, &mut self.is_literal)?;
+        match header.recipe.form {
+            Form::Phrases(_) => return self.phrases.read(reader, terminator, &mut self.text),
+            Form::Text(_) => return reader.skip_text(),
+            _ => reader.skip_text()?,
+        }
+        let count_set = |flags: &[u8]| flags.iter().filter(|&&flag| flag != 0).count();
+        let guessed_rows = rows - count_set(&self.is_literal);
+        reader.digits(if header.recipe.flags_hits { guessed_rows } else { 0 }, 2, &mut self.hits)?;
+        reader.skip_numbers(guessed_rows - count_set(&self.hits))
+    }
+
     /// The column that was read last, whose `numbers` those are.
     pub fn decoded<'a>(&'a self, form: &'a Form, separator: u8, numbers: &'a [i64]) -> DecodedColumn<'a> {
         let Self { is_literal, text, text_ends, .. } = self;

@@ -281,6 +281,25 @@ impl<'a> PayloadReader<'a> {
         Some(())
     }
 
+    fn skip_bytes(&mut self, length: usize) -> Option<()> {
+        if length < SHORTEST_ALONE_BYTES {
+            self.shared_offset += length;
+            return Some(());
+        }
+        let stored_length = take_length(&mut self.long_streams)?;
+        self.long_streams.split_off(..stored_length).map(drop)
+    }
+
+    pub fn skip_text(&mut self) -> Option<()> {
+        let length = self.description()?;
+        self.skip_bytes(length)
+    }
+
+    pub fn skip_numbers(&mut self, count: usize) -> Option<()> {
+        let reduction: Reduction = self.description()?;
+        reduction.planes().try_for_each(|plane| self.skip_bytes(count.div_ceil(digits_per_byte(plane.radix))))
+    }
+
     pub fn spend_text_budget(&mut self, bytes: usize) -> Option<()> {
         self.text_budget_bytes = self.text_budget_bytes.checked_sub(bytes)?;
         Some(())

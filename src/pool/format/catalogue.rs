@@ -1,7 +1,8 @@
 //! The catalogue's values, as plain data. `catalogue/keys.rs` says under which key each is kept.
 //!
 //! A guard compares a value's bytes with those of the value as it was read and encoded again. So
-//! whoever adds a format here must also rewrite the stored values, and raise [`CATALOGUE_FORMAT`].
+//! whoever adds a format here must write what the old one can hold in the old one, as [`Head`] does. The other way is
+//! to rewrite the stored values, and raise [`CATALOGUE_FORMAT`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,13 +21,59 @@ const MOST_SEGMENTS_IN_PART: u32 = 1 << 20;
 first_format!(bool, u32, u64, String, Id, Segment, Roster, Alive, BTreeMap<Id, Downtime>);
 first_format!(Intent, Reader, Retirement, Freeze, Progress);
 
+fn are_possible(parts: &[Part]) -> bool {
+    parts.iter().all(|part| part.listing_segments < part.segments && part.segments <= MOST_SEGMENTS_IN_PART)
+}
+
 impl Stored for Head {
+    const FORMAT: u8 = 2;
+    type Previous = FirstHead;
+
+    fn is_possible(&self) -> bool {
+        are_possible(&self.parts) && !self.batches.is_empty()
+    }
+
+    fn as_previous(&self) -> Option<FirstHead> {
+        let Self { name, table, version, is_dir, meta, copies, policy, parts, batches } = self.clone();
+        batches.is_empty().then_some(FirstHead { name, table, version, is_dir, meta, copies, policy, parts })
+    }
+}
+
+/// Format 1 has no batches.
+#[derive(Serialize, Deserialize)]
+pub struct FirstHead {
+    name: TableName,
+    table: Id,
+    version: u64,
+    is_dir: bool,
+    meta: StoredMeta,
+    copies: u8,
+    policy: Policy,
+    parts: Vec<Part>,
+}
+
+impl Stored for FirstHead {
     const FORMAT: u8 = 1;
     type Previous = Self;
 
     fn is_possible(&self) -> bool {
-        self.parts.iter().all(|part| part.listing_segments < part.segments && part.segments <= MOST_SEGMENTS_IN_PART)
+        are_possible(&self.parts)
     }
+}
+
+impl From<FirstHead> for Head {
+    fn from(FirstHead { name, table, version, is_dir, meta, copies, policy, parts }: FirstHead) -> Self {
+        Self { name, table, version, is_dir, meta, copies, policy, parts, batches: Vec::new() }
+    }
+}
+
+/// An append that had an `--id`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// The checksum of the id.
+    pub id: Checksum,
+    /// The checksum of the bytes that the append was given.
+    pub input: Checksum,
 }
 
 /// Names a worker, a table, an intent or a part. An id is random, and is never used twice.
@@ -111,6 +158,8 @@ pub struct Head {
     pub copies: u8,
     pub policy: Policy,
     pub parts: Vec<Part>,
+    /// The latest batches, oldest first.
+    pub batches: Vec<Batch>,
 }
 
 /// A worker's stage of life in the pool. A worker only ever moves down this list.

@@ -36,6 +36,11 @@ pub trait Stored: Serialize + DeserializeOwned {
     fn is_possible(&self) -> bool {
         true
     }
+
+    /// The value in the previous format, if it is to be written in that.
+    fn as_previous(&self) -> Option<Self::Previous> {
+        None
+    }
 }
 
 /// Implements [`Stored`] for types that are still in format 1.
@@ -58,6 +63,9 @@ pub enum Unreadable {
 }
 
 pub fn encode<T: Stored>(value: &T) -> Vec<u8> {
+    if let Some(previous) = value.as_previous() {
+        return encode(&previous);
+    }
     let prefix = if T::FORMAT == 1 { Vec::new() } else { [FORMAT_PREFIX, &[T::FORMAT]].concat() };
     postcard::to_extend(value, prefix).expect("plain data always encodes")
 }
@@ -164,6 +172,7 @@ mod tests {
             copies: 2,
             policy: Policy::NoRedist,
             parts: vec![part],
+            batches: Vec::new(),
         }
     }
 

@@ -3,6 +3,13 @@
 //! ```text
 //! u32 length of the sealed header, little-endian | the sealed header | the payload
 //! ```
+//!
+//! A put ends a segment of several frames with an *index*, which says where its frames and its rows are. A merge leaves
+//! the indexes of its inputs between the frames, where they are passed over.
+//!
+//! ```text
+//! u32 length of the sealed lead | the sealed lead | the sealed index | u32 length of the sealed index
+//! ```
 
 use serde::{Deserialize, Serialize};
 
@@ -67,3 +74,63 @@ impl Stored for FrameHeader {
         sizes_fit && self.raw_bytes > 0 && self.number == 0 && self.extents == ONE_EXTENT_FROM_ZERO
     }
 }
+
+/// An index has no more marks, and takes no more bytes. A segment with more frames goes without.
+pub const MOST_MARKS: usize = 4096;
+pub const MOST_INDEX_BYTES: u32 = 1 << 20;
+
+/// What a frame's header may give way to.
+#[derive(Serialize, Deserialize)]
+pub enum Lead {
+    Frame(FrameHeader),
+    /// So many bytes of an index follow.
+    Index(u32),
+}
+
+impl From<FrameHeader> for Lead {
+    fn from(header: FrameHeader) -> Self {
+        Self::Frame(header)
+    }
+}
+
+impl Stored for Lead {
+    const FORMAT: u8 = 2;
+    type Previous = FrameHeader;
+
+    fn is_possible(&self) -> bool {
+        matches!(self, Self::Index(..=MOST_INDEX_BYTES))
+    }
+}
+
+/// Where a reader of delimited text is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Quoting {
+    /// A quote here would open a field, or stand for itself after a closing one.
+    #[default]
+    MayOpen,
+    InField,
+    Quoted,
+}
+
+/// What some bytes do to a count of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowTally {
+    pub newlines: u32,
+    /// For each [`Quoting`] at the start: how many newlines are outside quotes, and the quoting at the end.
+    pub outcomes: [(u32, Quoting); 3],
+    /// There is no quote, backslash or carriage return.
+    pub is_plain: bool,
+}
+
+/// One frame in an index.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mark {
+    pub raw_bytes: u64,
+    /// With the header.
+    pub stored_bytes: u32,
+    /// The start of the payload's checksum.
+    pub payload_sum: [u8; 8],
+    pub tally: RowTally,
+}
+
+super::first_format!(Vec<Mark>);

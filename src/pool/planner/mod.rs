@@ -39,13 +39,20 @@ use scheduler::MoveScheduler;
 
 use super::catalogue::{Lease, Txn, keys};
 use super::records::Id;
+use super::table_status::TableDesk;
 use super::view::{Overview, View};
 use super::world::{RENEW_EVERY, World, leased};
 
 const TICK: Duration = Duration::from_millis(200);
 
 /// Stands for election until `stop` resolves, and plans while elected. `wake` cuts the wait for the next tick short.
-pub async fn campaign<W: World + Clone + 'static>(world: W, me: Id, wake: &Notify, stop: impl Future<Output = ()>) {
+pub async fn campaign<W: World + Clone + 'static>(
+    world: W,
+    me: Id,
+    wake: &Notify,
+    desk: &TableDesk,
+    stop: impl Future<Output = ()>,
+) {
     let mut stop = pin!(stop);
     loop {
         // The post may still be held by this worker, from before a restart.
@@ -57,7 +64,7 @@ pub async fn campaign<W: World + Clone + 'static>(world: W, me: Id, wake: &Notif
                 tokio::select! {
                     biased;
                     () = &mut stop => Ok(true),
-                    ended = planner.serve(incumbent, wake) => ended.map(|()| false),
+                    ended = planner.serve(incumbent, wake, desk) => ended.map(|()| false),
                 }
             });
             if let Ok(true) = has_stopped.await {
@@ -113,16 +120,20 @@ impl<W: World + Clone + 'static> Planner<W> {
     }
 
     /// Plans until the post is lost.
-    async fn serve(&mut self, incumbent: Option<Id>, wake: &Notify) -> Result<()> {
+    async fn serve(&mut self, incumbent: Option<Id>, wake: &Notify, desk: &TableDesk) -> Result<()> {
         if !self.take_post(incumbent).await? {
             return Ok(());
         }
         loop {
             let next_tick = Instant::now() + TICK;
+            let askers = desk.take_waiting();
             self.scheduler.begin_refresh();
             if let Ok(have_records_changed) = self.view.refresh(&self.world).await {
                 if self.view.overview.planner != Some(self.me) || !self.is_eligible(&self.view.overview) {
                     return Ok(());
+                }
+                for asker in askers {
+                    let _ = asker.send(self.view.table_statuses());
                 }
                 if have_records_changed {
                     self.scheduler.note_changed_records();

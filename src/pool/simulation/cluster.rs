@@ -141,7 +141,7 @@ impl Cluster {
 }
 
 async fn run_planner(worker: Rc<Worker<SimShelf>>, world: SimWorld) {
-    campaign(world, worker.id, &worker.wake_planner, pending()).await;
+    campaign(world, worker.id, &worker.wake_planner, &worker.table_desk, pending()).await;
 }
 
 async fn run_membership(worker: Rc<Worker<SimShelf>>, world: SimWorld, host: usize) {

@@ -57,6 +57,7 @@ pub async fn write_rows(
 
 fn empty_head(name: &TableName, table: Id, copies: u8) -> Head {
     Head {
+        batches: Vec::new(),
         name: name.clone(),
         table,
         version: 0,

@@ -133,6 +133,16 @@ fn layout_fingerprint(listing: &Listing) -> u64 {
 
 impl Build {
     pub fn begin(destination: &Path, head: &Head, files: Listing) -> Result<Self> {
+        ensure!(!head.is_dir || files.data_bytes() == head.data_bytes(), "the table's listing does not match its size");
+        Self::begin_with(destination, head, files, true)
+    }
+
+    /// For some of a directory's files. Such a build takes up nothing that an earlier one left.
+    pub fn begin_for_some(destination: &Path, head: &Head, files: Listing) -> Result<Self> {
+        Self::begin_with(destination, head, files, false)
+    }
+
+    fn begin_with(destination: &Path, head: &Head, files: Listing, may_resume: bool) -> Result<Self> {
         let (parent, name) = locate(destination, head.is_dir)?;
         let top = RelPath::new(TOP)?;
         let mut listing = Listing::default();
@@ -147,7 +157,10 @@ impl Build {
         for entry in files.entries {
             listing.push(ListedEntry { path: top.join(entry.path.as_bytes())?, ..entry })?;
         }
-        ensure!(listing.data_bytes() == head.data_bytes(), "the table's listing does not match its size");
+        ensure!(
+            head.is_dir || listing.data_bytes() == head.data_bytes(),
+            "the table's listing does not match its size"
+        );
         let with_default_acl = listing.entries.iter().filter(|entry| has_default_acl(&entry.xattrs));
         let with_default_acl = with_default_acl.map(|entry| entry.path.clone()).collect();
         let site = Site {
@@ -159,7 +172,7 @@ impl Build {
         let partial = site.staging.partial_dir(name.as_bytes()).inspect_err(|_| site.tidy())?;
         site.staging.reclaim_dirs(PARTIAL_LIFE);
         let flag = format!("{LAYOUT_FLAG}{:x}", layout_fingerprint(&listing));
-        let is_resumed = partial.inside.has_flag(&flag);
+        let is_resumed = may_resume && partial.inside.has_flag(&flag);
         let build = Self {
             listing,
             with_default_acl,

@@ -69,7 +69,7 @@ impl SegmentWriter for TableWriter {
 }
 
 /// Closes a build however the get ends, an interruption included.
-struct OpenBuild(Arc<Build>);
+pub(super) struct OpenBuild(pub Arc<Build>);
 
 impl Drop for OpenBuild {
     fn drop(&mut self) {
@@ -77,7 +77,7 @@ impl Drop for OpenBuild {
     }
 }
 
-fn cannot_write(destination: &Path) -> String {
+pub(super) fn cannot_write(destination: &Path) -> String {
     format!("cannot write {}", printable(destination.as_os_str().as_encoded_bytes()))
 }
 

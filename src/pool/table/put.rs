@@ -1,31 +1,26 @@
-//! `pts table put` and `pts table append`.
+//! `pts table put`, and the storing of one part, which an append shares.
 
-use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
+use futures_util::{Stream, StreamExt, stream};
 
 use super::blocks::{SegmentSpan, TableSection};
 use super::client::TableClient;
-use super::edits::existing;
 use super::holders::Holders;
+use super::input::{Input, cut_into_spans};
 use super::listing;
-use super::local::Local;
-use super::snapshot::TableSnapshot;
+use super::seam::Seam;
 use super::upload::{SourceFault, Uploader};
 use crate::io::blocking;
 use crate::pool::catalogue::{Lease, keys};
 use crate::pool::commit::{Draft, Upload};
 use crate::pool::plan::{Placer, segment_bytes};
-use crate::pool::records::{Head, Id, Part, StoredMeta};
+use crate::pool::records::{Head, Id, Part};
 use crate::pool::settings::{Scope, TableName};
 use crate::pool::view::TableOpening;
 use crate::pool::world::World;
-use crate::wire::{encode, fingerprint, hash, printable};
-
-/// 64 TiB of data.
-const MOST_SEGMENTS: u64 = 1 << 18;
+use crate::wire::{encode, fingerprint, hash};
 
 pub struct Put<'a> {
     pub client: &'a TableClient<'a>,
@@ -42,28 +37,13 @@ pub struct PutSize {
 }
 
 /// A part that is durable on its holders, and not committed yet.
-struct UploadedPart {
-    part: Part,
-    upload: Upload,
-    size: PutSize,
-}
-
-/// Even an empty section gets a segment.
-fn cut_into_spans(section: &TableSection, section_bytes: u64, step_bytes: u64) -> impl Iterator<Item = SegmentSpan> {
-    let span =
-        move |start| SegmentSpan { section: section.clone(), range: start..section_bytes.min(start + step_bytes) };
-    (0..section_bytes.max(1)).step_by(step_bytes as usize).map(span)
+pub(super) struct UploadedPart {
+    pub part: Part,
+    pub upload: Upload,
+    pub size: PutSize,
 }
 
 impl Put<'_> {
-    async fn list(&self) -> Result<Arc<Local>> {
-        let path = self.path.to_owned();
-        blocking(move || Local::list(&path))
-            .await
-            .map(Arc::new)
-            .with_context(|| format!("cannot store {}", printable(self.path.as_os_str().as_encoded_bytes())))
-    }
-
     /// The same for each run of this command on this host. It only finds frames to compare, and vouches for none.
     fn resume_key(&self) -> Result<u64> {
         let host = rustix::system::uname();
@@ -72,29 +52,23 @@ impl Put<'_> {
     }
 
     /// `table_bytes` is what the table has already.
-    async fn upload(
+    pub(super) async fn upload(
         &self,
         draft: &Draft,
-        local: &Arc<Local>,
+        input: &Input,
+        seam: Seam,
         listing: Option<Vec<u8>>,
         copies: u8,
         table_bytes: u64,
     ) -> Result<UploadedPart> {
         draft.overview.check_room_for(copies)?;
-        let data_bytes = local.listing.data_bytes();
-        let step_bytes = segment_bytes(table_bytes.saturating_add(data_bytes));
-        ensure!(
-            data_bytes / step_bytes < MOST_SEGMENTS,
-            "at most 64 TiB can be stored at once; put some, and append the rest"
-        );
-        let mut spans = Vec::new();
-        if let Some(listing) = listing {
-            let listing_bytes = listing.len() as u64;
-            spans.extend(cut_into_spans(&TableSection::Listing(listing.into()), listing_bytes, step_bytes));
-        }
-        let listing_segments = spans.len() as u32;
-        spans.extend(cut_into_spans(&TableSection::Data(local.clone()), data_bytes, step_bytes));
-
+        let cut = |listing: Vec<u8>| {
+            let bytes = listing.len() as u64;
+            cut_into_spans(TableSection::holding(listing), Seam::default(), bytes, segment_bytes(bytes))
+        };
+        let listing_spans: Vec<_> = listing.into_iter().flat_map(cut).map(Ok).collect();
+        let listing_segments = listing_spans.len();
+        let spans = stream::iter(listing_spans).chain(input.spans(seam, table_bytes)?);
         let holders = Holders {
             net: self.client.net,
             pipeline: &self.client.start_pipeline()?,
@@ -108,12 +82,14 @@ impl Put<'_> {
             faults: Default::default(),
             written_blocks: Default::default(),
         };
-        let upload = match store(draft.id, &spans, local, &holders).await {
+        let upload = match store(draft.id, spans, input, &holders).await {
             Ok(upload) => upload,
             Err(error) => return Err(self.explain(error).await),
         };
         let stored_bytes = upload.segments.iter().map(|segment| segment.contents.stored_bytes).sum();
-        let part = Part { id: draft.id, listing_segments, segments: spans.len() as u32, data_bytes };
+        let data_bytes = upload.segments[listing_segments..].iter().map(|segment| segment.contents.raw_bytes).sum();
+        let segments = upload.segments.len() as u32;
+        let part = Part { id: draft.id, listing_segments: listing_segments as u32, segments, data_bytes };
         Ok(UploadedPart { part, upload, size: PutSize { data_bytes, stored_bytes } })
     }
 
@@ -127,8 +103,13 @@ impl Put<'_> {
     }
 }
 
-async fn store(intent: Id, spans: &[SegmentSpan], local: &Arc<Local>, holders: &Holders<'_>) -> Result<Upload> {
-    let upload = match Uploader::new(intent, spans, holders).upload().await {
+async fn store(
+    intent: Id,
+    spans: impl Stream<Item = Result<SegmentSpan>>,
+    input: &Input,
+    holders: &Holders<'_>,
+) -> Result<Upload> {
+    let upload = match Uploader::new(intent, holders).upload(spans).await {
         Ok(upload) => upload,
         Err(error) => {
             if error.is::<SourceFault>() || holders.has_any_halted() {
@@ -137,15 +118,16 @@ async fn store(intent: Id, spans: &[SegmentSpan], local: &Arc<Local>, holders: &
             return Err(error);
         }
     };
-    let local = local.clone();
-    blocking(move || local.confirm_readings()).await?;
+    if let Some(local) = input.files().cloned() {
+        blocking(move || local.confirm_readings()).await?;
+    }
     for fault in holders.fault_messages() {
         tracing::warn!("other workers stood in for {fault}");
     }
     Ok(upload)
 }
 
-pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> {
+pub async fn put(put: &Put<'_>, scope: Scope, replace: bool, allows_empty_pipe: bool) -> Result<PutSize> {
     let Put { client, lease, name, .. } = *put;
     let net = client.net;
     let check = |old: Option<&Head>| {
@@ -159,62 +141,30 @@ pub async fn put(put: &Put<'_>, scope: Scope, replace: bool) -> Result<PutSize> 
     if !replace {
         check(put.opening.head.as_ref())?;
     }
-    let local = put.list().await?;
+    let input = Input::open(put.path).await?;
+    let would_lose_data = put.opening.head.as_ref().is_some_and(|old| old.data_bytes() > 0);
+    ensure!(
+        input.files().is_some() || allows_empty_pipe || !would_lose_data || !input.sample().await?.is_empty(),
+        "the input was empty, as when its writer fails, so {name} stays; add --allow-empty-source if that is meant"
+    );
     let draft = Draft::open_from(net, lease, put.opening.overview.clone()).await?;
     let copies = scope.copies.unwrap_or(draft.overview.settings.copies(name));
-    let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
-    let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };
-    let listing = (local.is_dir() || top.is_some()).then(|| listing::encode(top.into_iter().chain(files)));
-    let UploadedPart { part, upload, size } = put.upload(&draft, &local, listing, copies, 0).await?;
+    let listing = input.files().and_then(|local| {
+        let top = Some(&local.top).filter(|top| !top.xattrs.is_empty());
+        let files = if local.is_dir() { &local.listing.entries[..] } else { &[] };
+        (local.is_dir() || top.is_some()).then(|| listing::encode(top.into_iter().chain(files)))
+    });
+    let UploadedPart { part, upload, size } = put.upload(&draft, &input, Seam::default(), listing, copies, 0).await?;
     let head = Head {
         name: name.clone(),
         table: net.fresh_id(),
         version: 0,
-        is_dir: local.is_dir(),
-        meta: local.meta_without_acl(),
+        is_dir: input.is_dir(),
+        meta: input.meta(),
         copies,
         policy: scope.policy,
         parts: vec![part],
+        batches: Vec::new(),
     };
     draft.commit(net, name, upload, async |old| check(old).map(|()| Some(head.clone()))).await.map(|()| size)
-}
-
-pub async fn append(put: &Put<'_>) -> Result<PutSize> {
-    let Put { client, lease, name, .. } = *put;
-    let net = client.net;
-    let local = put.list().await?;
-    let first = existing(name, put.opening.head.as_ref())?;
-    ensure!(first.is_dir || !local.is_dir(), "{name} is a file, so only a file can be appended to it");
-    let mut checked = BTreeSet::new();
-    let mut check = async |head: &Head| {
-        ensure!(head.table == first.table, "{name} was replaced meanwhile, and nothing was appended");
-        if head.is_dir && head.parts.iter().any(|part| !checked.contains(&part.id)) {
-            let snapshot = TableSnapshot::take(net, Some(lease), name, TableOpening::read(net, name).await?).await?;
-            snapshot.vouch(net).await?;
-            if let Some(path) = local.listing.clash(&snapshot.listing(client, &checked).await?) {
-                bail!("{name} has a {path} already; an append adds files to a directory, so give it a new name");
-            }
-            checked.extend(snapshot.head.parts.iter().map(|part| part.id));
-        }
-        Ok(())
-    };
-    check(first).await?;
-    let draft = Draft::open_from(net, lease, put.opening.overview.clone()).await?;
-    let listing = first.is_dir.then(|| listing::encode(local.listing.entries.iter()));
-    let UploadedPart { part, upload, size } =
-        put.upload(&draft, &local, listing, first.copies, first.data_bytes()).await?;
-    draft
-        .commit(net, name, upload, async |old| {
-            let mut head = existing(name, old)?.clone();
-            check(&head).await?;
-            ensure!(
-                head.copies <= first.copies,
-                "COPIES of {name} was raised meanwhile, and nothing was appended; run this again"
-            );
-            head.parts.push(part);
-            head.meta.mtime = head.meta.mtime.max(StoredMeta::from(local.top.meta).mtime);
-            Ok(Some(head))
-        })
-        .await
-        .map(|()| size)
 }

@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::{join_all, try_join};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
 use super::blocks::{SegmentSpan, TableBlock};
@@ -20,6 +20,7 @@ use crate::engine::blocks::BlockTicket;
 use crate::io::blocking;
 use crate::pool::commit::Upload;
 use crate::pool::format::Checksum;
+use crate::pool::format::segment::{MOST_MARKS, RowTally};
 use crate::pool::frames::DataHash;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId, WorkerCopy};
 use crate::pool::requests::{CheckDepth, Condition, Contact, Fetch, Wanted};
@@ -74,7 +75,8 @@ struct Admission {
 
 pub struct Uploader<'a> {
     intent: Id,
-    spans: &'a [SegmentSpan],
+    /// By index. A pipe's bytes are let go once a worker has sealed them.
+    spans: RefCell<Vec<Option<SegmentSpan>>>,
     holders: &'a Holders<'a>,
     unwritten_blocks: Semaphore,
     /// Only so many segments are read at a time, which keeps the reads mostly sequential and every worker busy.
@@ -84,13 +86,13 @@ pub struct Uploader<'a> {
 }
 
 impl<'a> Uploader<'a> {
-    pub fn new(intent: Id, spans: &'a [SegmentSpan], holders: &'a Holders<'a>) -> Self {
+    pub fn new(intent: Id, holders: &'a Holders<'a>) -> Self {
         let readers = Semaphore::new(
             (READERS_PER_WORKER * holders.placer.borrow().usable_workers()).clamp(1, SEGMENTS_AT_ONCE / 2),
         );
         Self {
             intent,
-            spans,
+            spans: RefCell::default(),
             holders,
             unwritten_blocks: Semaphore::new(MOST_UNWRITTEN_BLOCKS),
             readers,
@@ -99,12 +101,18 @@ impl<'a> Uploader<'a> {
     }
 
     /// Returns once every segment is durable, under its name, on as many workers as should hold it.
-    pub async fn upload(self) -> Result<Upload> {
-        let send = async |index| {
-            let sealed = self.send_segment(index).await?;
-            anyhow::Ok(SegmentWhereabouts { index, sealed, contents: Contents::default(), holders: Vec::new() })
+    pub async fn upload(self, spans: impl Stream<Item = Result<SegmentSpan>>) -> Result<Upload> {
+        let send = |(index, span): (usize, Result<SegmentSpan>)| {
+            self.spans.borrow_mut().push(span.as_ref().ok().cloned());
+            let uploader = &self;
+            async move {
+                span.map_err(|error| SourceFault(format!("{error:#}")))?;
+                let sealed = uploader.send_segment(index).await?;
+                uploader.spans.borrow_mut()[index].take_if(|span| span.is_from_pipe());
+                anyhow::Ok(SegmentWhereabouts { index, sealed, contents: Contents::default(), holders: Vec::new() })
+            }
         };
-        let sending = stream::iter(0..self.spans.len()).map(send).buffer_unordered(SEGMENTS_AT_ONCE);
+        let sending = spans.enumerate().map(send).buffer_unordered(SEGMENTS_AT_ONCE);
         let mut segments: Vec<_> = sending.try_collect().await?;
         segments.sort_by_key(|segment| segment.index);
         loop {
@@ -143,10 +151,10 @@ impl<'a> Uploader<'a> {
         loop {
             let sessions = self.holders.connect(index).await?;
             let (offered, awaited) = mpsc::unbounded_channel();
-            let ((), data_hash) =
+            let ((), (data_hash, tallies)) =
                 try_join(self.offer_blocks(index, &sessions, offered), self.await_blocks(&sessions, awaited)).await?;
             let seal = async |session: Rc<HolderSession>| {
-                let sealed = session.ask(&SealSegment { index, data_hash }).await;
+                let sealed = session.ask(&SealSegment { index, data_hash, tallies: tallies.clone() }).await;
                 let contents = sealed.inspect_err(|error| self.holders.note_failure(&session.worker, error)).ok()?;
                 Some(SealedOn { session, contents })
             };
@@ -165,16 +173,17 @@ impl<'a> Uploader<'a> {
         offered: mpsc::UnboundedSender<OfferedBlock<'s>>,
     ) -> Result<()> {
         let _turn = self.readers.acquire().await?;
-        let span = &self.spans[index];
+        let span = self.spans.borrow()[index].clone();
+        let span = span.context("every worker that had a segment has failed, and a pipe cannot be read again")?;
         let name = sequence_name(index);
-        let mapping = span.clone();
-        let stretches =
-            blocking(move || mapping.stretches()).await.map_err(|error| SourceFault(format!("{error:#}")))?;
-        for stretch in stretches {
+        let blocks = blocking(move || span.blocks()).await.map_err(|error| SourceFault(format!("{error:#}")))?;
+        let mut end = 0;
+        for block in blocks {
             let _place = self.unwritten_blocks.acquire().await?;
-            let offset = stretch.range.start - span.range.start;
-            let bytes = stretch.range.end - stretch.range.start;
-            let block = Arc::new(TableBlock::new(span.section.clone(), stretch));
+            let bytes = block.stretch.range.end - block.stretch.range.start;
+            let offset = end;
+            end += bytes;
+            let block = Arc::new(block);
             let mut tickets = Vec::new();
             for session in sessions {
                 tickets.push(
@@ -189,12 +198,13 @@ impl<'a> Uploader<'a> {
         Ok(())
     }
 
-    /// Returns the hash of the data that was sent.
+    /// Returns the hash of the data that was sent, and the tallies for its index.
     async fn await_blocks(
         &self,
         sessions: &[Rc<HolderSession>],
         mut awaited: mpsc::UnboundedReceiver<OfferedBlock<'_>>,
-    ) -> Result<Checksum> {
+    ) -> Result<(Checksum, Vec<RowTally>)> {
+        let mut tallies = Vec::new();
         let mut data_hash = DataHash::default();
         while let Some(OfferedBlock { block, tickets, _place }) = awaited.recv().await {
             for (session, ticket) in sessions.iter().zip(tickets) {
@@ -206,8 +216,10 @@ impl<'a> Uploader<'a> {
             }
             self.holders.written_blocks.update(|count| count + 1);
             data_hash.add_frame(block.stretch.range.end - block.stretch.range.start, block.hash.get().copied());
+            tallies.push(block.tally());
         }
-        Ok(data_hash.finish())
+        let tallies = (tallies.len() <= MOST_MARKS).then(|| tallies.into_iter().collect()).flatten();
+        Ok((data_hash.finish(), tallies.unwrap_or_default()))
     }
 
     /// Decides which sealed segments become copies in this round.

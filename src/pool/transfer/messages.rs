@@ -1,11 +1,15 @@
 //! The hellos that open the pool's sessions, and what the two ends say besides blocks.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::codec::ChosenColumns;
 use crate::pool::catalogue::Lease;
 use crate::pool::format::Checksum;
 use crate::pool::records::{Contents, CopyName, Id};
+use crate::pool::rows::{RowScanner, RowTally};
 use crate::wire::RelPath;
 use crate::wire::hello::{Greeter, Token};
 use crate::wire::request::request;
@@ -49,6 +53,8 @@ pub struct SealSegment {
     pub index: usize,
     /// The `DataHash` of what the caller read.
     pub data_hash: Checksum,
+    /// One for each frame, or none if the segment is to have no index.
+    pub tallies: Vec<RowTally>,
 }
 request!(IntakeService: SealSegment => Contents);
 
@@ -83,12 +89,54 @@ impl CopyForm {
     }
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// Less than all of a segment's data. Ranges count from the segment's start.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Extract {
+    Range(Range<u64>),
+    /// An encoded list with each frame's size and `RowTally`.
+    Tallies,
+    /// Some columns of a range, as an encoded [`Projected`]. `scanner` is as it is at the range's start.
+    Columns {
+        range: Range<u64>,
+        scanner: RowScanner,
+        chosen: ChosenColumns,
+    },
+}
+
+/// The rows at a range's edges go on in its neighbours, so they come with all their columns.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Projected {
+    /// Up to the first row's end, or all of the range if no row ends in it.
+    #[serde(with = "serde_bytes")]
+    pub head: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub rows: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub tail: Vec<u8>,
+}
+
+/// No extract covers more data, or gives more bytes.
+pub const MOST_EXTRACTED_BYTES: u64 = 16 << 20;
+pub const MOST_EXTRACT_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct WantedCopy {
     pub sequence: usize,
     pub copy: CopyName,
     /// The caller may have some of its blocks already.
     pub compare: bool,
+    pub extract: Option<Extract>,
+}
+
+impl WantedCopy {
+    /// `None` if only the holder can tell.
+    pub fn sequence_bytes(&self, form: CopyForm) -> Option<u64> {
+        match &self.extract {
+            None => Some(form.sequence_bytes(self.copy.contents)),
+            Some(Extract::Range(range)) => Some(range.end - range.start),
+            Some(Extract::Tallies | Extract::Columns { .. }) => None,
+        }
+    }
 }
 
 /// Opens a session in which the worker sends copies, and tells a [`CopySent`] for each.
@@ -110,7 +158,8 @@ request!(Greeter: SendCopies => ());
 #[derive(Serialize, Deserialize)]
 pub struct CopySent {
     pub sequence: usize,
-    pub outcome: Result<(), SendFault>,
+    /// The sequence's size.
+    pub outcome: Result<u64, SendFault>,
 }
 
 #[derive(Serialize, Deserialize)]

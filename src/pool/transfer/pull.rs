@@ -12,7 +12,9 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::SetOnce;
 
 use super::assigned::AssignedWriter;
-use super::messages::{COPIES_AT_ONCE, CopyForm, CopySent, SendCopies, SendFault, WantedCopy, sequence_name};
+use super::messages::{
+    COPIES_AT_ONCE, CopyForm, CopySent, Extract, MOST_EXTRACT_BYTES, SendCopies, SendFault, WantedCopy, sequence_name,
+};
 use super::stall::{TRANSFER_SILENCE_LIMIT, until_stuck};
 use crate::config::Senders;
 use crate::engine::blocks::{BlockWriter, Blocks, MOST_OUTSTANDING_BLOCKS};
@@ -39,6 +41,11 @@ pub trait SegmentWriter: BlockWriter {
     /// Whether the writer may have some of the sequence's blocks already.
     fn has_earlier_bytes(&self, _sequence: usize) -> bool {
         false
+    }
+
+    /// What the sequence is to have of its segment, if not all.
+    fn extract(&self, _sequence: usize) -> Option<Extract> {
+        None
     }
 
     /// Whether a sequence that is complete is also right.
@@ -74,11 +81,16 @@ struct MissingSequences {
 
 impl MissingSequences {
     /// Gives the sequence to its best untried holder, if it has one.
-    fn assign(&mut self, net: &Net, sequence: usize, compare: bool) {
+    fn assign(&mut self, net: &Net, sequence: usize, writer: &impl SegmentWriter) {
         let Some(sources) = self.untried.get_mut(&sequence).filter(|sources| !sources.is_empty()) else { return };
         net.prefer_reachable(sources);
         let (holder, copy) = sources.remove(0);
-        let wanted = WantedCopy { sequence, copy, compare };
+        let wanted = WantedCopy {
+            sequence,
+            copy,
+            compare: writer.has_earlier_bytes(sequence),
+            extract: writer.extract(sequence),
+        };
         match self.assignments.iter_mut().rfind(|assignment| assignment.holder.id == holder.id) {
             Some(assignment) if assignment.copies.len() < COPIES_AT_ONCE => assignment.copies.push(wanted),
             _ => self.assignments.push_back(Assignment { holder, copies: vec![wanted] }),
@@ -99,7 +111,7 @@ impl Puller<'_> {
         let faults = sequences.iter().map(|sequence| (*sequence, Vec::new())).collect();
         let mut missing = MissingSequences { untried: wanted, faults, assignments: VecDeque::new() };
         for sequence in sequences {
-            missing.assign(self.net, sequence, writer.has_earlier_bytes(sequence));
+            missing.assign(self.net, sequence, &**writer);
         }
         let most_sessions = if self.bytes_per_second.is_some() { 1 } else { MOST_SESSIONS };
         let mut sessions = FuturesUnordered::new();
@@ -119,7 +131,7 @@ impl Puller<'_> {
                     Ok(()) => _ = missing.faults.remove(&sequence),
                     Err(fault) => {
                         missing.faults.entry(sequence).or_default().push(fault);
-                        missing.assign(self.net, sequence, writer.has_earlier_bytes(sequence));
+                        missing.assign(self.net, sequence, &**writer);
                     }
                 }
             }
@@ -134,7 +146,8 @@ impl Puller<'_> {
         window: usize,
     ) -> Result<Vec<(usize, Result<()>)>> {
         let holder = &assignment.holder;
-        let size_of = |wanted: &WantedCopy| (wanted.sequence, W::FORM.sequence_bytes(wanted.copy.contents));
+        let size_of =
+            |wanted: &WantedCopy| (wanted.sequence, wanted.sequence_bytes(W::FORM).unwrap_or(MOST_EXTRACT_BYTES));
         let assigned = Arc::new(AssignedWriter::new(writer.clone(), assignment.copies.iter().map(size_of)));
         let target = Arc::new(Blocks::new(assigned.clone()));
         let reports = RefCell::default();
@@ -148,15 +161,17 @@ impl Puller<'_> {
             self.net.note_out_of_reach(&holder.address);
         }
         let mut outcomes = Vec::new();
-        for &WantedCopy { sequence, copy, .. } in &assignment.copies {
-            let is_complete =
-                target.written_bytes(&sequence_name(sequence)) == Some(W::FORM.sequence_bytes(copy.contents));
+        for wanted @ &WantedCopy { sequence, copy, .. } in &assignment.copies {
+            let is_complete = |sent_bytes| {
+                target.written_bytes(&sequence_name(sequence))
+                    == Some(wanted.sequence_bytes(W::FORM).unwrap_or(sent_bytes))
+            };
             let outcome = match reports.remove(&sequence) {
                 None => Err(io::Error::new(lost.kind(), lost.to_string()).into()),
                 Some(Err(SendFault::Miscoded)) => Err(CopyFault::Miscoded.into()),
                 Some(Err(SendFault::Other(cause))) => Err(anyhow!(one_line(&cause))),
-                Some(Ok(())) if is_complete && writer.is_intact(sequence) => Ok(()),
-                Some(Ok(())) => {
+                Some(Ok(sent_bytes)) if is_complete(sent_bytes) && writer.is_intact(sequence) => Ok(()),
+                Some(Ok(_)) => {
                     // The holder rereads its copy and has it replaced. If this fails, a scrub finds the damage again.
                     let _ = self.net.check(holder, &[copy], Vec::new(), CheckDepth::Reread).await;
                     Err(CopyFault::Damaged.into())
@@ -173,7 +188,7 @@ impl Puller<'_> {
         target: &Arc<Blocks<AssignedWriter<W>>>,
         assignment: &Assignment,
         window: usize,
-        reports: &RefCell<HashMap<usize, Result<(), SendFault>>>,
+        reports: &RefCell<HashMap<usize, Result<u64, SendFault>>>,
     ) -> io::Result<Ended> {
         let dialer = self.net.dialer(&assignment.holder.address)?;
         let hello = SendCopies {

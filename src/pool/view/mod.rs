@@ -6,8 +6,9 @@
 mod opening;
 mod overview;
 mod roster;
+mod tables;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 
@@ -177,24 +178,6 @@ impl View {
     pub fn failures_survivable(&self, head: &Head) -> i64 {
         let reachable_copies = head.segment_ids().map(|id| self.overview.reachable_copies(self.holders_of(id)));
         reachable_copies.min().unwrap_or(0) as i64 - 1
-    }
-
-    /// Returns the same as [`Self::failures_survivable`], for failures of whole zones.
-    pub fn zone_failures_survivable(&self, head: &Head) -> i64 {
-        head.segment_ids().map(|id| self.reachable_zones(id)).min().unwrap_or(0) as i64 - 1
-    }
-
-    /// Counts the zones in which a sound copy is within reach. A worker without a zone is a zone of its own.
-    fn reachable_zones(&self, segment: SegmentId) -> usize {
-        let mut zones = BTreeSet::new();
-        let mut workers_without_zone = BTreeSet::new();
-        for holder in self.holders_of(segment).iter().filter(|holder| self.overview.is_reachable(holder)) {
-            match self.overview.roster.members.get(&holder.worker).and_then(|member| member.zone.as_ref()) {
-                Some(zone) => zones.insert(zone),
-                None => workers_without_zone.insert(holder.worker),
-            };
-        }
-        zones.len() + workers_without_zone.len()
     }
 
     pub fn is_short_of_copies(&self, head: &Head) -> bool {

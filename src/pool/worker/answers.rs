@@ -1,6 +1,7 @@
 //! How a worker answers each request of `pool/requests.rs`. This file touches the catalogue and the shelf.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -8,9 +9,14 @@ use super::shelf::Shelf;
 use super::state::Worker;
 use crate::pool::catalogue::{MOST_OPS, Txn, keys};
 use crate::pool::records::{Contents, CopyName, Freeze, Segment};
-use crate::pool::requests::{Check, CheckDepth, Condition, DropTable, Fetch, TakeInventory, Tidy, Vouch, Witness};
+use crate::pool::requests::{
+    Check, CheckDepth, Condition, DropTable, Fetch, ListTables, TakeInventory, Tidy, Vouch, Witness,
+};
 use crate::pool::world::World;
 use crate::wire::request::{Answer, Call, Update, route};
+
+/// A worker that is not the planner never lists the tables.
+const LISTING_PATIENCE: Duration = Duration::from_secs(30);
 
 fn warn_of_damage(copy: CopyName, condition: Condition) {
     match condition {
@@ -32,6 +38,11 @@ impl<S: Shelf> Worker<S> {
             Witness { intent, table } => self.witness(world, intent, &table).await?,
             check @ Check { .. }, responder => {
                 self.check(world, check, &|bytes| on_update(responder.update(&bytes))).await?
+            },
+            ListTables => {
+                let tables = self.table_desk.ask();
+                self.wake_planner.notify_one();
+                tokio::time::timeout(LISTING_PATIENCE, tables).await??
             },
             TakeInventory => self.inventory().await,
             fetch @ Fetch { .. }, responder => {

@@ -15,8 +15,8 @@ use super::spool::{CopyReader, Spool};
 use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::io::Buffer;
 use crate::pool::format::Checksum;
-use crate::pool::format::segment::{Compression, FrameHeader, StoredContent};
-use crate::pool::frames::{DataHash, compression_of, decode_frame, header_bytes, read_frame};
+use crate::pool::format::segment::{Compression, FrameHeader, MOST_MARKS, Mark, RowTally, StoredContent};
+use crate::pool::frames::{DataHash, compression_of, decode_frame, header_bytes, index_bytes, payload_sum, read_frame};
 use crate::pool::records::{Contents, CopyName};
 use crate::pool::transfer::messages::sequence_number;
 use crate::store::{PartialDir, StagedEntry, Tree, content};
@@ -48,7 +48,7 @@ impl EarlierSegment {
         let mut raw = Buffer::take();
         let mut frames = HashMap::new();
         let mut offset = 0u64;
-        while let Ok(header) = read_frame(&mut reader, &mut payload) {
+        while let Ok(Some(header)) = read_frame(&mut reader, &mut payload) {
             if header.content != StoredContent::Hole && decode_frame(&header, &payload, &mut raw) {
                 let end = reader.position();
                 frames.insert(offset, EarlierFrame { header, payload: end - u64::from(header.payload_bytes)..end });
@@ -64,6 +64,8 @@ struct OpenSegment {
     earlier: Option<EarlierSegment>,
     raw_bytes: u64,
     data_hash: DataHash,
+    /// The frames so far, up to one more than an index takes. Their tallies come with the seal.
+    marks: Vec<Mark>,
 }
 
 impl OpenSegment {
@@ -74,7 +76,18 @@ impl OpenSegment {
     }
 
     fn append(&mut self, header: &FrameHeader, payload: &[u8]) -> Result<()> {
-        self.spool.push(&header_bytes(header).context("a frame cannot be stored")?)?;
+        let lead = header_bytes(header).context("a frame cannot be stored")?;
+        if self.marks.len() <= MOST_MARKS {
+            let stored_bytes = (lead.len() + payload.len()) as u32;
+            let tally = RowTally::of(&[]);
+            self.marks.push(Mark {
+                raw_bytes: header.raw_bytes,
+                stored_bytes,
+                payload_sum: payload_sum(payload),
+                tally,
+            });
+        }
+        self.spool.push(&lead)?;
         self.spool.push(payload)?;
         self.raw_bytes += header.raw_bytes;
         self.data_hash.add_frame(header.raw_bytes, checksum_of(header));
@@ -112,7 +125,7 @@ impl Intake {
         let name = index.to_string();
         let earlier = self.dir.take_file(&name).map(EarlierSegment::survey);
         let spool = Spool::new(self.pool_dir.clone(), self.dir.create_file(&name).context("cannot write in POOL_DIR")?);
-        Ok(OpenSegment { spool, earlier, raw_bytes: 0, data_hash: DataHash::default() })
+        Ok(OpenSegment { spool, earlier, raw_bytes: 0, data_hash: DataHash::default(), marks: Vec::new() })
     }
 
     /// Runs `work` on a segment, which is begun if this is its first mention.
@@ -129,11 +142,16 @@ impl Intake {
     }
 
     /// Makes a segment durable, if it holds what the caller read.
-    pub fn seal(&self, index: usize, data_hash: Checksum) -> Result<Contents> {
+    pub fn seal(&self, index: usize, data_hash: Checksum, tallies: &[RowTally]) -> Result<Contents> {
         let is_as_sent = self.with_segment(index, |segment| Ok(segment.data_hash.finish() == data_hash))?;
         ensure!(is_as_sent, "the segment did not arrive as it was sent");
         let shared = self.open.lock().remove(&index);
-        let segment = shared.and_then(|shared| shared.lock().take()).context("a segment is sealed twice")?;
+        let mut segment = shared.and_then(|shared| shared.lock().take()).context("a segment is sealed twice")?;
+        // One frame is decoded sooner than an index is found.
+        if tallies.len() == segment.marks.len() && (2..=MOST_MARKS).contains(&tallies.len()) {
+            segment.marks.iter_mut().zip(tallies).for_each(|(mark, tally)| mark.tally = *tally);
+            segment.spool.push(&index_bytes(&segment.marks))?;
+        }
         let copy = segment.spool.finish(segment.raw_bytes)?;
         copy.staged.file.sync_all().context("cannot write in POOL_DIR")?;
         self.sealed.lock().insert(index, SealedSegment { entry: copy.staged.entry, contents: copy.contents });

@@ -11,6 +11,7 @@ mod answers;
 mod disk;
 mod drops;
 mod epoch;
+mod extract;
 mod gather;
 mod intake;
 mod membership;

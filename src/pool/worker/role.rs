@@ -196,7 +196,8 @@ impl WorkerRole {
         let worker = self.server.worker.clone();
         let mut stop = self.stop.subscribe();
         self.planner_thread.spawn(async move || {
-            planner::campaign(access.net(), worker.id, &worker.wake_planner, stopped(&mut stop)).await
+            planner::campaign(access.net(), worker.id, &worker.wake_planner, &worker.table_desk, stopped(&mut stop))
+                .await
         });
     }
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use tokio::sync::{Semaphore, mpsc};
 
@@ -152,9 +152,9 @@ impl PoolServer {
 
     async fn answer_put(&self, intake: &Arc<Intake>, call: &Call, is_over: &Cell<bool>) -> Result<Answer> {
         route!(call, {
-            SealSegment { index, data_hash } => {
+            SealSegment { index, data_hash, tallies } => {
                 let intake = intake.clone();
-                blocking(move || intake.seal(index, data_hash)).await?
+                blocking(move || intake.seal(index, data_hash, &tallies)).await?
             },
             AdmitSegments { intent, copies } => {
                 ensure!(copies.iter().all(|copy| copy.intent == intent), "a copy is of another write");
@@ -218,41 +218,42 @@ impl PoolServer {
         }
     }
 
-    /// Returns once the sink has written all of the copy, or cannot get it.
+    /// Returns once the sink has written all that it wants of the copy, with the size of that, or cannot get it.
     async fn send_copy(
         &self,
         feed: &Feed,
         readers: &Semaphore,
         wanted: &WantedCopy,
         form: CopyForm,
-    ) -> Result<(), SendFault> {
+    ) -> Result<u64, SendFault> {
         let sending = async {
             let turn = readers.acquire().await?;
             let tickets = self.offer_blocks(feed, wanted, form).await;
             drop(turn);
-            for ticket in tickets? {
+            let (tickets, sent_bytes) = tickets?;
+            for ticket in tickets {
                 ticket.written().await?;
             }
-            anyhow::Ok(())
+            anyhow::Ok(sent_bytes)
         };
         match sending.await {
-            Ok(()) => Ok(()),
+            Ok(sent_bytes) => Ok(sent_bytes),
             Err(error) => Err(self.diagnose(wanted.copy, error).await),
         }
     }
 
-    async fn offer_blocks(&self, feed: &Feed, wanted: &WantedCopy, form: CopyForm) -> Result<Vec<BlockTicket>> {
+    async fn offer_blocks(&self, feed: &Feed, wanted: &WantedCopy, form: CopyForm) -> Result<(Vec<BlockTicket>, u64)> {
         let Some(file) = self.worker.shelf.open_copy(wanted.copy).await? else { bail!("its copy is gone") };
         let sequence = sequence_name(wanted.sequence);
-        let mut supply = Supply::new(file, wanted.copy.contents, form);
+        let mut supply = Supply::new(file, wanted.copy.contents, form, wanted.extract.clone());
         let mut tickets = Vec::new();
         let mut offset = 0;
         loop {
             let blocks;
             (blocks, supply) = blocking(move || (supply.next_blocks(), supply)).await;
-            let blocks = blocks.map_err(|fault| anyhow!(fault))?;
+            let blocks = blocks?;
             if blocks.is_empty() {
-                return Ok(tickets);
+                return Ok((tickets, offset));
             }
             for supplied in blocks {
                 let block = Block { offset, bytes: supplied.bytes, compare: wanted.compare };

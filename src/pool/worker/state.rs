@@ -16,6 +16,7 @@ pub struct Worker<S> {
     pub shelf: S,
     /// Wakes the planner when this worker finds that the roster or the settings have changed.
     pub wake_planner: Notify,
+    pub table_desk: crate::pool::table_status::TableDesk,
     /// The lock is held from asking the catalogue until the shelf has been changed accordingly.
     pub(super) state: Mutex<ShelfState>,
 }
@@ -128,7 +129,13 @@ impl ShelfState {
 
 impl<S: Shelf> Worker<S> {
     pub fn new(id: Id, shelf: S, inventory: Inventory) -> Self {
-        Self { id, shelf, wake_planner: Notify::new(), state: Mutex::new(ShelfState::new(inventory)) }
+        Self {
+            id,
+            shelf,
+            table_desk: Default::default(),
+            wake_planner: Notify::new(),
+            state: Mutex::new(ShelfState::new(inventory)),
+        }
     }
 
     pub async fn remembered_roster(&self) -> Roster {

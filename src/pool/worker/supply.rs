@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use super::extract::{Extracted, extract};
 use super::spool::CopyReader;
 use crate::codec::Codec;
 use crate::engine::blocks::Hole;
@@ -12,7 +13,7 @@ use crate::pool::format::checksum;
 use crate::pool::format::segment::{FrameHeader, StoredContent};
 use crate::pool::frames::{CopyFault, SegmentReader, codec_of, decode_frame};
 use crate::pool::records::Contents;
-use crate::pool::transfer::messages::CopyForm;
+use crate::pool::transfer::messages::{CopyForm, Extract};
 use crate::wire::CHUNK_BYTES;
 
 /// Small appends leave frames up to this size. They are decoded and joined, or the window would hold little data.
@@ -63,12 +64,20 @@ pub(super) struct SuppliedBlock {
 }
 
 pub(super) enum Supply {
-    Verbatim { file: Arc<ReadableFile>, rest: std::ops::Range<u64> },
+    Verbatim {
+        file: Arc<ReadableFile>,
+        rest: std::ops::Range<u64>,
+    },
     Data(Box<SegmentReader<CopyReader>>),
+    /// `None` once it was made.
+    Extract(Option<(File, Contents, Extract)>),
 }
 
 impl Supply {
-    pub fn new(file: File, contents: Contents, form: CopyForm) -> Self {
+    pub fn new(file: File, contents: Contents, form: CopyForm, extract: Option<Extract>) -> Self {
+        if let Some(extract) = extract {
+            return Self::Extract(Some((file, contents, extract)));
+        }
         match form {
             CopyForm::Verbatim => {
                 Self::Verbatim { file: ReadableFile::new(file.into()).into(), rest: 0..contents.stored_bytes }
@@ -78,7 +87,7 @@ impl Supply {
     }
 
     /// The next few blocks, and none at the end. It may block.
-    pub fn next_blocks(&mut self) -> Result<Vec<SuppliedBlock>, CopyFault> {
+    pub fn next_blocks(&mut self) -> anyhow::Result<Vec<SuppliedBlock>> {
         match self {
             Self::Verbatim { file, rest } => {
                 let end = rest.end;
@@ -88,7 +97,18 @@ impl Supply {
                 };
                 Ok(std::mem::take(rest).step_by(CHUNK_BYTES as usize).map(chunk).collect())
             }
-            Self::Data(reader) => next_frames(reader),
+            Self::Data(reader) => Ok(next_frames(reader)?),
+            Self::Extract(wanted) => {
+                let Some((file, contents, wanted)) = wanted.take() else { return Ok(Vec::new()) };
+                let supply = |extracted| match extracted {
+                    Extracted::Bytes(bytes) => Ok(SuppliedBlock { bytes: bytes.len() as u64, origin: Arc::new(bytes) }),
+                    Extracted::Hole(bytes) => Ok(SuppliedBlock { bytes, origin: Arc::new(Hole) }),
+                    Extracted::Frame(header, payload) => {
+                        Ok(SuppliedBlock { bytes: header.raw_bytes, origin: as_stored(header, payload)? })
+                    }
+                };
+                extract(&file, contents, wanted)?.into_iter().map(supply).collect()
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ mod etcd_setups;
 mod faults;
 mod formats;
 mod full_etcd;
+mod parts;
 mod scaling;
 mod slow_links;
 mod steps;

@@ -79,7 +79,7 @@ impl Pool {
     #[track_caller]
     pub fn append(&mut self, table: &str, bytes: &[u8]) {
         fs::write(self.file("source"), bytes).unwrap();
-        self.ok(&format!("table append {table} @source"));
+        self.ok(&format!("table append --raw {table} @source"));
         self.tables.get_mut(table).unwrap().extend(bytes);
     }
 

@@ -28,6 +28,19 @@ impl ChunkHeader {
     }
 }
 
+/// Some columns of a table, counted from 0, in the order in which they are wanted.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct ChosenColumns {
+    pub delimiter: u8,
+    pub indices: Vec<usize>,
+}
+
+/// Regular rows with only the chosen columns, and then bytes that are no regular row, as they were.
+pub struct ChosenPiece {
+    pub rows: Vec<u8>,
+    pub odd: Vec<u8>,
+}
+
 pub(super) struct LocatedCell {
     /// Where the cell lies in the decoded chunk.
     pub range: Range<usize>,
@@ -61,8 +74,44 @@ pub struct TableDecoder {
 impl TableDecoder {
     /// Returns how much of `raw` was filled, or `None` for input that no encoder made.
     pub fn decode(&mut self, payload: &[u8], raw: &mut [u8]) -> Option<usize> {
-        let rows = self.read_columns(payload, raw.len(), &mut |_, _| {})?;
+        let rows = self.read_columns(payload, raw.len(), None, &mut |_, _| {})?;
         self.lay_out(rows, raw)
+    }
+
+    /// Gives the chunk in order, with only the chosen columns of its regular rows. `None` if it lacks those.
+    pub fn decode_chosen(
+        &mut self,
+        payload: &[u8],
+        raw_bytes: usize,
+        chosen: &ChosenColumns,
+    ) -> Option<Vec<ChosenPiece>> {
+        let rows = self.read_columns(payload, raw_bytes, Some(chosen), &mut |_, _| {})?;
+        let mut odd_text = &self.odd_text[..];
+        let mut pieces = Vec::new();
+        let mut next_row = 0;
+        // Each cell may be chosen many times, but the rows that it lies in must fit the chunk.
+        let mut room = raw_bytes.checked_mul(chosen.indices.len())?;
+        for (&rows_before, &odd_bytes) in self.odd_rows_before.iter().zip(&self.odd_lengths) {
+            let rows_before = usize::try_from(rows_before).ok().filter(|row| (next_row..=rows).contains(row))?;
+            let cells_of = |row| chosen.indices.iter().map(move |index| index * rows + row);
+            let length = (next_row..rows_before).flat_map(cells_of).map(|at| self.cells[at].length as usize).sum();
+            room = room.checked_sub(length)?;
+            let mut text = vec![0; length];
+            let mut filled = 0;
+            for row in next_row..rows_before {
+                for cell in cells_of(row).map(|at| self.cells[at]) {
+                    let from = self.cell_text.bytes.get(cell.start as usize..)?;
+                    copy_block::<SHORT_CELL_BYTES>(from, text.get_mut(filled..)?, cell.length as usize)?;
+                    filled += cell.length as usize;
+                    *text.get_mut(filled.checked_sub(1)?)? = chosen.delimiter;
+                }
+                *text.get_mut(filled.checked_sub(1)?)? = b'\n';
+            }
+            let odd = odd_text.split_off(..usize::try_from(odd_bytes).ok()?)?;
+            pieces.push(ChosenPiece { rows: text, odd: odd.into() });
+            next_row = rows_before;
+        }
+        Some(pieces)
     }
 
     /// Works like `decode`, and also finds the cells of the columns whose form `is_wanted`.
@@ -76,7 +125,7 @@ impl TableDecoder {
             return None;
         }
         let mut located = Vec::new();
-        let rows = self.read_columns(payload, raw.len(), &mut |index, column| {
+        let rows = self.read_columns(payload, raw.len(), None, &mut |index, column| {
             if is_wanted(column.form) {
                 let cells = column.is_literal.iter().map(|&flag| LocatedCell { range: 0..0, is_literal: flag != 0 });
                 located.push(LocatedColumn { index, form: column.form.clone(), cells: cells.collect() });
@@ -107,16 +156,20 @@ impl TableDecoder {
         }
     }
 
-    /// Reads the odd runs, prints every cell, and returns the number of rows. `on_column` sees each column.
+    /// Reads the odd runs, prints every cell or those that are `chosen`, and returns the number of rows. `on_column` sees each column.
     fn read_columns(
         &mut self,
         payload: &[u8],
         raw_bytes: usize,
+        chosen: Option<&ChosenColumns>,
         on_column: &mut dyn FnMut(usize, &DecodedColumn<'_>),
     ) -> Option<usize> {
         let mut reader = PayloadReader::new(&mut self.buffers, payload, raw_bytes, raw_bytes)?;
         let chunk: ChunkHeader = reader.description()?;
-        if !chunk.fits_in(raw_bytes) {
+        let has_chosen = |chosen: &ChosenColumns| {
+            chosen.delimiter == chunk.delimiter && chosen.indices.iter().all(|index| *index < chunk.columns as usize)
+        };
+        if !chunk.fits_in(raw_bytes) || !chosen.is_none_or(has_chosen) {
             return None;
         }
         reader.numbers(chunk.odd_runs as usize, &mut self.odd_rows_before)?;
@@ -130,9 +183,20 @@ impl TableDecoder {
         self.cells.resize(rows * columns, Cell::default());
         self.printer.begin(&mut self.cell_text, raw_bytes);
         let mut earlier = Vec::with_capacity(columns);
-        for index in 0..columns {
+        let needed_columns = chosen.map_or(Some(columns), |chosen| Some(chosen.indices.iter().max()? + 1))?;
+        for index in 0..needed_columns {
             let header: ColumnHeader<'_> = reader.description()?;
+            let is_chosen = chosen.is_none_or(|chosen| chosen.indices.contains(&index));
+            if !is_chosen && !header.is_reference {
+                self.streams.skip(&mut reader, &header, chunk.terminator, rows)?;
+                earlier.push(Vec::new());
+                continue;
+            }
             self.streams.read(&mut reader, &header, chunk.terminator, &earlier, &mut self.numbers)?;
+            earlier.push(if header.is_reference { self.numbers.clone() } else { Vec::new() });
+            if !is_chosen {
+                continue;
+            }
             let separator = if index + 1 == columns { b'\n' } else { chunk.delimiter };
             let column = self.streams.decoded(&header.recipe.form, separator, &self.numbers);
             on_column(index, &column);
@@ -140,7 +204,6 @@ impl TableDecoder {
             self.printer.print(&column, &mut self.cell_text, cells)?;
             let is_long = |cell: &Cell| cell.length as usize > SHORT_CELL_BYTES;
             self.has_long_cells.push(cells.iter().take(SAMPLED_CELLS).any(is_long));
-            earlier.push(if header.is_reference { self.numbers.clone() } else { Vec::new() });
         }
         Some(rows)
     }

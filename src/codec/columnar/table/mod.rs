@@ -5,6 +5,6 @@ mod encode;
 mod salvage;
 mod split;
 
-pub use decode::TableDecoder;
+pub use decode::{ChosenColumns, ChosenPiece, TableDecoder};
 pub use encode::TableEncoder;
 pub use split::RowShape;
