@@ -1,6 +1,6 @@
 //! What a pull has asked for. The other host may write nothing beside it. Touches nothing.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -11,19 +11,30 @@ use crate::config::wildcards::{Wildcards, has_wildcard};
 use crate::store::parent_and_name;
 use crate::wire::RelPath;
 
+/// For each name of a path, whether it begins with a dot.
+fn dots_of(path: &RelPath) -> Vec<bool> {
+    path.names().map(|name| name.starts_with(b".")).collect()
+}
+
 struct PathSet {
     plain: HashSet<RelPath>,
-    wildcards: Wildcards,
+    /// By their dots, because only a dot matches the dot that begins a name. `*` must not bring a `.bashrc`.
+    wildcards: HashMap<Vec<bool>, Wildcards>,
 }
 
 impl PathSet {
     fn new(plain: HashSet<RelPath>, has_wildcards: bool) -> Result<Self> {
-        let patterns = plain.iter().map(RelPath::as_bytes).filter(|path| has_wildcards && has_wildcard(path));
-        Ok(Self { wildcards: Wildcards::new(patterns)?, plain })
+        let mut by_dots = HashMap::<_, Vec<_>>::new();
+        for pattern in plain.iter().filter(|path| has_wildcards && has_wildcard(path.as_bytes())) {
+            by_dots.entry(dots_of(pattern)).or_default().push(pattern.as_bytes());
+        }
+        let wildcards = by_dots.into_iter().map(|(dots, patterns)| Ok((dots, Wildcards::new(patterns)?)));
+        Ok(Self { wildcards: wildcards.collect::<Result<_>>()?, plain })
     }
 
     fn contains(&self, path: &RelPath) -> bool {
-        self.plain.contains(path) || self.wildcards.matches(path.as_bytes())
+        self.plain.contains(path)
+            || self.wildcards.get(&dots_of(path)).is_some_and(|found| found.matches(path.as_bytes()))
     }
 }
 
@@ -31,15 +42,12 @@ pub(super) struct AskedFor {
     tops: PathSet,
     /// The directories on the way to those.
     ways: PathSet,
-    /// Whether a top may be a name that begins with a dot, and that only a wildcard matches.
-    has_hidden_tops: bool,
 }
 
 impl AskedFor {
     fn new(tops: HashSet<RelPath>, has_wildcards: bool) -> Result<Self> {
         let ways = tops.iter().flat_map(|top| top.parent().ancestry()).collect();
-        let has_hidden_tops = tops.iter().any(|top| top.names().any(|name| name.starts_with(b".")));
-        Ok(Self { tops: PathSet::new(tops, has_wildcards)?, ways: PathSet::new(ways, has_wildcards)?, has_hidden_tops })
+        Ok(Self { tops: PathSet::new(tops, has_wildcards)?, ways: PathSet::new(ways, has_wildcards)? })
     }
 
     pub fn only(path: RelPath) -> Result<Self> {
@@ -59,16 +67,23 @@ impl AskedFor {
         (!tops.contains(&RelPath::ROOT)).then(|| Self::new(tops, has_wildcards)).transpose()
     }
 
-    /// `*` must not bring a `.bashrc`.
-    fn may_be_named(&self, path: &RelPath) -> bool {
-        self.has_hidden_tops || !path.names().any(|name| name.starts_with(b"."))
-    }
-
     pub fn covers(&self, path: &RelPath) -> bool {
-        path.ancestry().any(|level| self.may_be_named(&level) && self.tops.contains(&level))
+        path.ancestry().any(|level| self.tops.contains(&level))
     }
 
     pub fn leads_through(&self, dir: &RelPath) -> bool {
-        self.may_be_named(dir) && self.ways.contains(dir)
+        self.ways.contains(dir)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wildcard_covers_no_hidden_name_whatever_else_is_asked_for() {
+        let asked = AskedFor::sources(&[b"dir/*".into(), b".p*".into()], Naming::Plain).unwrap().unwrap();
+        let covers = |path| asked.covers(&RelPath::new(path).unwrap());
+        assert_eq!(["a", "a/.b", ".profile", ".bashrc"].map(covers), [true, true, true, false]);
     }
 }

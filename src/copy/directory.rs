@@ -277,7 +277,7 @@ impl Directory {
         publisher.make_symlink(&op.path, meta, target, found, self.obstacle_for(op)).map(|()| Applied::Done)
     }
 
-    fn drop_stale_journals(&self, publisher: &mut Publisher<'_>, op: &Op, database: &Applied) -> Result<()> {
+    pub fn drop_stale_journals(&self, publisher: &mut Publisher<'_>, op: &Op, database: &Applied) -> Result<()> {
         for StaleJournal { path, found, is_write_ahead_log } in publisher.stale_journals(op)? {
             // A reader makes an empty journal for itself.
             if found.size == 0 {

@@ -19,13 +19,13 @@ use crate::engine::Receivers;
 use crate::engine::blocks::{BlockData, BlockWriter, Blocks, Feed, MOST_OUTSTANDING_BLOCKS};
 use crate::engine::sink::{Sink, SinkDriver};
 use crate::engine::source::Totals;
-use crate::files::target::{Destination, Guard, Obstacle, Publisher, require_moved};
+use crate::files::target::{Applied, Destination, Guard, Obstacle, Publisher, require_moved};
 use crate::io::blocking;
 use crate::link::Link;
 use crate::store::attributes::{self, read_xattrs};
 use crate::store::pipes::{Pipe, cannot_write_output};
-use crate::store::{Doing, Staged, cache, content, outlast_lease, stat_of};
-use crate::wire::control::Block;
+use crate::store::{Doing, Staged, cache, companions, content, outlast_lease, stat_of};
+use crate::wire::control::{Action, Block, Op};
 use crate::wire::request::{Call, route};
 use crate::wire::{Attributes, CHUNK_BYTES, Kind, Meta, RelPath, Timestamp, Violation, one_line};
 
@@ -257,6 +257,12 @@ impl Spooled {
         staged.file.sync_all().doing("sync", path)?;
         let overwrite = publisher.make_way(path, found, directory.unless_kept(Obstacle::Overwrite))?;
         require_moved(publisher.editor.publish(&staged.entry, path, overwrite)?, path)?;
+        // A pipe brings no journal, so any that lies beside a database is the old one's.
+        let mut op = Op::new(path.clone(), 0, Action::Nothing);
+        op.absent_companions =
+            companions::absent_journals(&destination.tree, path, &staged.file, &stat_of(&staged.file)?, |_| false);
+        op.absent_companions.iter_mut().for_each(|journal| journal.unsent = None);
+        directory.drop_stale_journals(&mut publisher, &op, &Applied::Done)?;
         Ok(publisher.editor.finish().sync()?)
     }
 

@@ -13,7 +13,10 @@ use super::mirror::mark_of;
 use super::options::{Exclusions, Options};
 use crate::files::target::Publisher;
 use crate::store::{self, Doing, Editor, Error, Mount, Tree, Walk, WalkEntry};
-use crate::wire::{Kind, OWN_NAME_PREFIX, RelPath, Timestamp, fingerprint, one_line};
+use crate::wire::{Kind, MOST_NAME_BYTES, OWN_NAME_PREFIX, RelPath, Timestamp, fingerprint, one_line};
+
+/// A displaced entry's name has so many digits, and then the name that it had.
+const UNIQUE_DIGITS: usize = 16;
 
 /// What the source has said.
 #[derive(Default)]
@@ -123,8 +126,9 @@ impl Purge {
     /// Moves an entry out of the way. It is deleted with the others, or not at all.
     pub fn displace(&self, publisher: &mut Publisher<'_>, path: &RelPath, kind: Kind) -> store::Result<()> {
         self.check_displaceable(&publisher.destination.tree, path, kind)?;
-        let name = format!("{}{:x}", displaced_prefix(), fingerprint(&(path, Timestamp::now())));
-        let aside = path.parent().join(name.as_bytes()).doing("make way at", path)?;
+        let unique = format!("{}{:0UNIQUE_DIGITS$x}", displaced_prefix(), fingerprint(&(path, Timestamp::now())));
+        let name: Vec<_> = unique.bytes().chain(path.name().iter().copied()).take(MOST_NAME_BYTES).collect();
+        let aside = path.parent().join(&name).doing("make way at", path)?;
         publisher.editor.rename(path, &aside, kind, false)?;
         publisher.destination.spelling.forget(path);
         self.displaced.lock().push(Victim { path: aside, kind, shown: path.clone() });
@@ -158,7 +162,11 @@ impl Purge {
                     && !seen.contains(&path)
                 {
                     // What an earlier copy displaced and left goes by the end of its name.
-                    let name = path.name().strip_prefix(displaced_prefix().as_bytes()).unwrap_or(path.name());
+                    let former = path
+                        .name()
+                        .strip_prefix(displaced_prefix().as_bytes())
+                        .and_then(|rest| rest.get(UNIQUE_DIGITS..));
+                    let name = former.filter(|name| !name.is_empty()).unwrap_or(path.name());
                     let shown = dir.join(name).doing("name", &path)?;
                     self.condemn(tree, Victim { path, kind, shown }, &mut victims)?;
                 }

@@ -9,9 +9,7 @@ use rustix::fs::{AtFlags, unlinkat};
 use super::carry::{Place, rename};
 use super::{Dir, FileSystem, Tree, companions, stat_of};
 use crate::io::sys::{holds_read_lease, take_read_lease};
-use crate::wire::{OWN_NAME_PREFIX, RelPath, Stat, printable};
-
-const MOST_NAME_BYTES: usize = 255;
+use crate::wire::{MOST_NAME_BYTES, OWN_NAME_PREFIX, RelPath, Stat, printable};
 
 /// Why a file stays.
 pub enum Spared {

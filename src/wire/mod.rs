@@ -14,7 +14,7 @@ mod stat;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use attributes::{Attributes, Digest, Outline, Xattrs};
-pub use path::{OWN_NAME_PREFIX, RelPath, one_line, printable};
+pub use path::{MOST_NAME_BYTES, OWN_NAME_PREFIX, RelPath, one_line, printable};
 pub use standing::{Era, Standing};
 pub use stat::{Kind, Meta, Stat, Timestamp};
 

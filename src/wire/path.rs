@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-const MAX_NAME_BYTES: usize = 255;
+pub const MOST_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4095;
 /// Names that start with this belong to pts at the top of a tree.
 const RESERVED_PREFIX: &[u8] = b".nzpts";
@@ -24,7 +24,7 @@ impl TryFrom<Vec<u8>> for RelPath {
 
     fn try_from(bytes: Vec<u8>) -> Result<Self, Self::Error> {
         let legal =
-            |name: &[u8]| !matches!(name, b"" | b"." | b"..") && name.len() <= MAX_NAME_BYTES && !name.contains(&0);
+            |name: &[u8]| !matches!(name, b"" | b"." | b"..") && name.len() <= MOST_NAME_BYTES && !name.contains(&0);
         let cause = if bytes.len() > MAX_PATH_BYTES {
             "the path is longer than 4095 bytes"
         } else if !bytes.is_empty() && !bytes.split(|&byte| byte == b'/').all(legal) {
@@ -103,7 +103,7 @@ impl RelPath {
     /// The byte strings between which everything under this path sorts.
     pub fn descendant_keys(&self) -> std::ops::Range<Vec<u8>> {
         if self.is_root() {
-            return vec![1]..vec![u8::MAX; MAX_NAME_BYTES + 1];
+            return vec![1]..vec![u8::MAX; MOST_NAME_BYTES + 1];
         }
         [&self.0[..], b"/"].concat()..[&self.0[..], b"0"].concat()
     }

@@ -226,6 +226,9 @@ impl CopyArguments {
         if self.files_from.is_some() && sources.len() > 1 {
             return Err(Invalid("--files-from takes one source: the directory in which the listed paths start".into()));
         }
+        if self.filter.stdin_count() + usize::from(self.files_from.as_ref().is_some_and(|file| file == "-")) > 1 {
+            return Err(Invalid("stdin can give only one list; put the other in a file".into()));
+        }
         let direction = self.direction(&sources, &destination)?;
         let options = self.options(remote.is_none())?;
         let list = self.files_from.as_ref().map(|file| read_entries("--files-from", file, self.from0));

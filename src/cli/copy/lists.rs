@@ -91,6 +91,10 @@ impl FilterArguments {
         self.0.is_empty()
     }
 
+    pub fn stdin_count(&self) -> usize {
+        self.0.iter().filter(|(id, value)| id.ends_with("from") && value == "-").count()
+    }
+
     pub fn rules(&self, has_nuls: bool) -> Result<Vec<FilterRule>, Invalid> {
         let mut rules = Vec::new();
         for (id, value) in &self.0 {
