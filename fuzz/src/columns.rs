@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use crate::codec::{Codec, Decoder, Encoder, Method};
+use crate::codec::{ChosenColumns, Codec, Decoder, Encoder, Method};
 
 macro_rules! samples {
     ($($name:literal),*) => {[$([
@@ -21,6 +21,11 @@ thread_local! {
 }
 
 fn decoded(payload: &[u8], raw_bytes: usize) -> Option<Vec<u8>> {
+    // The delimiter is whichever byte the payload has, so the two commonest are tried.
+    for delimiter in *b",|" {
+        let chosen = ChosenColumns { delimiter, indices: vec![2, 0] };
+        DECODER.with_borrow_mut(|decoder| decoder.decode_chosen(payload, raw_bytes, &chosen));
+    }
     let mut raw = vec![0; raw_bytes];
     DECODER.with_borrow_mut(|decoder| decoder.decode(Codec::Columnar, payload, &mut raw)).ok().map(|()| raw)
 }

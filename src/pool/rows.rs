@@ -1,52 +1,52 @@
 //! Rows and fields of text, as RFC 4180 quotes them. Touches only memory.
 //!
-//! A quote opens a field only at its start, so `5" pipe` is a plain field. Rows are counted before anyone has named a
-//! delimiter, so each of the usual ones starts a field for that purpose.
+//! A quote opens a field only at its start, so `5" pipe` is a plain field.
 
 use anyhow::{Result, ensure};
 
-pub use super::format::segment::{Quoting, RowTally};
+pub use super::format::segment::{DELIMITERS, Quoting, RowOutcomes, RowTally};
 use crate::codec::ChosenColumns;
 
-/// Where several would do, the first is taken, because a comma is the likeliest to be in a field.
-pub const DELIMITERS: [u8; 4] = *b"\t|;,";
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// A text's delimiter and header are judged by this much of its beginning.
+pub const SAMPLE_BYTES: u64 = 256 << 10;
+pub const MOST_CHOSEN_COLUMNS: usize = 4096;
 const MOST_ROW_BYTES: usize = 64 << 20;
+const MOST_PROJECTED_BYTES: usize = 128 << 20;
 const SAMPLED_ROWS: usize = 50;
-
-fn starts_field(byte: u8) -> bool {
-    // The last byte of a byte order mark comes before a table's first field.
-    byte == b'\n' || DELIMITERS.contains(&byte) || byte == 0xbf
-}
+const QUOTINGS: [Quoting; 3] = [Quoting::MayOpen, Quoting::InField, Quoting::Quoted];
 
 /// Finds where rows end, in text that comes a piece at a time.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum RowScanner {
-    /// Every newline ends a row.
-    Lines,
-    Quotes(Quoting),
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct RowScanner {
+    /// Without a delimiter, every newline ends a row.
+    pub delimiter: Option<u8>,
+    pub quoting: Quoting,
 }
 
 impl RowScanner {
+    /// For the start of a row.
+    pub fn new(delimiter: Option<u8>) -> Self {
+        Self { delimiter, quoting: Quoting::MayOpen }
+    }
+
     /// Passes over `bytes` up to the next row's end, and returns that row's length. `None` if all were passed over.
     pub fn next_end(&mut self, bytes: &[u8]) -> Option<usize> {
-        let Self::Quotes(quoting) = self else { return Some(memchr::memchr(b'\n', bytes)? + 1) };
+        let Some(delimiter) = self.delimiter else { return Some(memchr::memchr(b'\n', bytes)? + 1) };
         let mut at = 0;
         loop {
             let found = memchr::memchr2(b'"', b'\n', &bytes[at..]).map(|found| at + found);
-            let before = bytes[at..found.unwrap_or(bytes.len())].last();
-            if let Some(&byte) = before.filter(|_| *quoting != Quoting::Quoted) {
-                let is_inside_letter =
-                    byte == 0xbf && !bytes[..found.unwrap_or(bytes.len())].ends_with(BYTE_ORDER_MARK);
-                *quoting = if starts_field(byte) && !is_inside_letter { Quoting::MayOpen } else { Quoting::InField };
+            let before = &bytes[at..found.unwrap_or(bytes.len())];
+            if self.quoting != Quoting::Quoted && !before.is_empty() && before != BYTE_ORDER_MARK {
+                self.quoting = if before.ends_with(&[delimiter]) { Quoting::MayOpen } else { Quoting::InField };
             }
             at = found? + 1;
-            match (bytes[at - 1], *quoting) {
-                (b'"', Quoting::MayOpen) => *quoting = Quoting::Quoted,
-                (b'"', Quoting::Quoted) => *quoting = Quoting::MayOpen,
+            match (bytes[at - 1], self.quoting) {
+                (b'"', Quoting::MayOpen) => self.quoting = Quoting::Quoted,
+                (b'"', Quoting::Quoted) => self.quoting = Quoting::MayOpen,
                 (b'"', Quoting::InField) | (_, Quoting::Quoted) => {}
                 _ => {
-                    *quoting = Quoting::MayOpen;
+                    self.quoting = Quoting::MayOpen;
                     return Some(at);
                 }
             }
@@ -65,32 +65,60 @@ impl RowScanner {
         (most, at)
     }
 
-    /// Passes over the bytes of a tally, and returns how many rows ended.
-    pub fn pass_tally(&mut self, tally: &RowTally) -> u64 {
-        let Self::Quotes(quoting) = self else { return tally.newlines.into() };
-        let (rows, end) = tally.outcomes[*quoting as usize];
-        *quoting = end;
+    /// Passes over the bytes that have these outcomes, and returns how many rows ended.
+    pub fn pass_counted(&mut self, outcomes: &RowOutcomes) -> u64 {
+        let (rows, end) = outcomes[self.quoting as usize];
+        self.quoting = end;
         rows.into()
     }
+}
+
+/// `bytes` are at most a frame's.
+pub fn outcomes_of(bytes: &[u8], delimiter: Option<u8>) -> RowOutcomes {
+    let outcome = |quoting| {
+        let mut scanner = RowScanner { delimiter, quoting };
+        (scanner.pass(bytes, u64::MAX).0 as u32, scanner.quoting)
+    };
+    let open = outcome(Quoting::MayOpen);
+    let is_start_telling = matches!(bytes, [] | [b'"', ..]) || bytes.starts_with(BYTE_ORDER_MARK);
+    [open, if is_start_telling { outcome(Quoting::InField) } else { open }, outcome(Quoting::Quoted)]
 }
 
 impl RowTally {
     /// `bytes` are at most a frame's. One zero stands for any hole.
     pub fn of(bytes: &[u8]) -> Self {
-        let newlines = memchr::memchr_iter(b'\n', bytes).count() as u32;
+        let count = |byte| memchr::memchr_iter(byte, bytes).count();
+        let newlines = count(b'\n');
         let is_plain = memchr::memchr3(b'"', b'\\', b'\r', bytes).is_none();
         let has_quotes = !is_plain && memchr::memchr(b'"', bytes).is_some();
-        let outcome = |start| {
-            let mut scanner = RowScanner::Quotes(start);
-            let last_bytes = &bytes[bytes.len().saturating_sub(BYTE_ORDER_MARK.len())..];
-            let (rows, _) = scanner.pass(if has_quotes { bytes } else { last_bytes }, u64::MAX);
-            let rows = if has_quotes || start == Quoting::Quoted { rows as u32 } else { newlines };
-            (rows, if let RowScanner::Quotes(end) = scanner { end } else { start })
-        };
-        let open = outcome(Quoting::MayOpen);
-        let in_field = if matches!(bytes, [] | [b'"', ..]) { outcome(Quoting::InField) } else { open };
-        Self { newlines, outcomes: [open, in_field, outcome(Quoting::Quoted)], is_plain }
+        let outcomes = |delimiter| (count(delimiter) * 4 > newlines).then(|| outcomes_of(bytes, Some(delimiter)));
+        let with_quotes = has_quotes.then(|| DELIMITERS.map(outcomes));
+        Self { newlines: newlines as u32, last_byte: bytes.last().copied().unwrap_or(0), with_quotes, is_plain }
     }
+
+    /// `None` if the bytes have to be counted again, because nobody expected that delimiter.
+    pub fn outcomes(&self, delimiter: Option<u8>) -> Option<RowOutcomes> {
+        let Some(delimiter) = delimiter else { return Some(QUOTINGS.map(|quoting| (self.newlines, quoting))) };
+        if let Some(known) = self.with_quotes {
+            return known[DELIMITERS.iter().position(|usual| *usual == delimiter)?];
+        }
+        let end = if [b'\n', delimiter].contains(&self.last_byte) { Quoting::MayOpen } else { Quoting::InField };
+        Some([(self.newlines, end), (self.newlines, end), (0, Quoting::Quoted)])
+    }
+}
+
+/// Fails for a text whose rows would be cut in the wrong places.
+pub fn check_row_ends(sample: &[u8]) -> Result<()> {
+    ensure!(
+        !matches!(sample, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]),
+        "it is UTF-16, and rows are found only in UTF-8 and the like"
+    );
+    let inside = sample.strip_suffix(b"\r").unwrap_or(sample);
+    ensure!(
+        sample.contains(&b'\n') || !inside.contains(&b'\r'),
+        "its lines end in carriage returns alone, and rows need newlines"
+    );
+    Ok(())
 }
 
 /// A row without its end, and that end.
@@ -121,32 +149,41 @@ pub fn plain_field(field: &[u8]) -> String {
     quoted.map_or_else(|| text.to_string(), |inside| inside.replace("\"\"", "\"").trim().into())
 }
 
-/// The first rows of a text, each with its end. The last one may be cut short.
-pub fn first_rows(sample: &[u8]) -> Vec<&[u8]> {
-    let mut scanner = RowScanner::Quotes(Quoting::MayOpen);
+/// The first rows of a sample, each with its end. One that the sample's size has cut short is left out.
+pub fn first_rows(sample: &[u8], delimiter: u8) -> Vec<&[u8]> {
+    let mut scanner = RowScanner::new(Some(delimiter));
+    let is_whole = (sample.len() as u64) < SAMPLE_BYTES;
     let mut rest = sample;
-    let next = || rest.split_off(..scanner.next_end(rest).unwrap_or(rest.len())).filter(|row| !row.is_empty());
+    let next =
+        || rest.split_off(..scanner.next_end(rest).or(is_whole.then_some(rest.len()))?).filter(|row| !row.is_empty());
     std::iter::from_fn(next).take(SAMPLED_ROWS).collect()
 }
 
 /// The delimiter of a text that begins so. `None` unless its rows agree on several fields.
 pub fn find_delimiter(sample: &[u8]) -> Option<u8> {
     let is_json = matches!(sample.strip_prefix(BYTE_ORDER_MARK).unwrap_or(sample), [b'{' | b'[', ..]);
-    let mut rows = first_rows(sample);
-    if is_json || rows.iter().any(|row| row.contains(&0)) {
-        return None;
-    }
-    if rows.len() > 2 {
-        rows.pop_if(|last| !last.ends_with(b"\n"));
-    }
-    let bodies: Vec<_> = rows.iter().map(|row| split_ending(row).0).filter(|body| !body.is_empty()).collect();
-    let agreeing = |delimiter: u8| {
+    let score = |delimiter: u8| {
+        let rows = first_rows(sample, delimiter);
+        let bodies: Vec<_> = rows.iter().map(|row| split_ending(row).0).filter(|body| !body.is_empty()).collect();
         let counts: Vec<_> = bodies.iter().map(|body| fields_of(body, delimiter).count()).collect();
         let sharing = |count: &usize| counts.iter().filter(|other| *other == count).count();
-        counts.iter().filter(|count| **count > 1).map(sharing).max().unwrap_or(0)
+        let agreeing = counts.iter().filter(|count| **count > 1).map(sharing).max()?;
+        // Under a wrong delimiter, quotes turn up in the middle of fields.
+        let is_stray = |field: &&[u8]| field.contains(&b'"') && plain_field(field).len() + 2 > field.len();
+        let stray_count = bodies.iter().flat_map(|body| fields_of(body, delimiter)).filter(is_stray).count();
+        let is_table = agreeing * 3 >= bodies.len() * 2 && !bodies.iter().any(|body| body.contains(&0));
+        is_table.then_some(((100 * agreeing / bodies.len(), std::cmp::Reverse(stray_count)), delimiter))
     };
-    let best = DELIMITERS.into_iter().rev().max_by_key(|delimiter| agreeing(*delimiter))?;
-    (agreeing(best) * 3 >= bodies.len().max(1) * 2).then_some(best)
+    let scores = DELIMITERS.into_iter().rev().filter(|_| !is_json).filter_map(score);
+    scores.max_by_key(|(score, _)| *score).map(|(_, delimiter)| delimiter)
+}
+
+/// Fails for a choice that could make the output far larger than the input.
+pub fn check_chosen(ChosenColumns { indices, .. }: &ChosenColumns) -> Result<()> {
+    ensure!((1..=MOST_CHOSEN_COLUMNS).contains(&indices.len()), "from 1 to 4096 columns can be chosen");
+    ensure!(indices.iter().all(|index| *index < MOST_ROW_BYTES), "no row has so many columns");
+    ensure!(std::collections::BTreeSet::from_iter(indices).len() == indices.len(), "a column is chosen twice");
+    Ok(())
 }
 
 /// Keeps some columns of text that comes a piece at a time. A row that lacks one gets an empty field.
@@ -182,6 +219,7 @@ impl Projector {
                 self.unfinished.extend_from_slice(row);
                 self.finish(out);
             }
+            ensure!(out.len() <= MOST_PROJECTED_BYTES, "most rows lack those columns");
         }
         self.unfinished.extend_from_slice(bytes);
         ensure!(self.unfinished.len() <= MOST_ROW_BYTES, "a row is over 64 MiB long; a quote may lack its closing one");
@@ -203,20 +241,31 @@ mod tests {
     fn tallies_of_any_pieces_count_the_rows_of_the_whole() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..3000 {
-            let text: Vec<_> = (0..random.usize(..40)).map(|_| *random.choice(b"a,\"\"\n\r").unwrap()).collect();
+            let text: Vec<_> = (0..random.usize(..40)).map(|_| *random.choice(b"a,;\"\"\n\r").unwrap()).collect();
             let (first, second) = text.split_at(random.usize(..=text.len()));
-            for mut scanner in [RowScanner::Lines, RowScanner::Quotes(Quoting::MayOpen)] {
-                let mut whole = scanner;
-                let rows = scanner.pass_tally(&RowTally::of(first)) + scanner.pass_tally(&RowTally::of(second));
+            for delimiter in [None, Some(b','), Some(b';'), Some(b'a')] {
+                let outcomes = |piece: &[u8]| {
+                    let tallied = RowTally::of(piece).outcomes(delimiter).filter(|_| !piece.is_empty());
+                    tallied.unwrap_or_else(|| outcomes_of(piece, delimiter))
+                };
+                let [mut scanner, mut whole] = [RowScanner::new(delimiter); 2];
+                let rows = scanner.pass_counted(&outcomes(first)) + scanner.pass_counted(&outcomes(second));
                 assert_eq!((rows, scanner), (whole.pass(&text, u64::MAX).0, whole), "{text:?}");
             }
         }
     }
 
     #[test]
+    fn only_the_tables_own_delimiter_lets_a_quote_open() {
+        let text = b"1\tsaid \"hi,\" and left\n2\tx\n";
+        assert_eq!(RowTally::of(text).outcomes(Some(b'\t')).unwrap()[0], (2, Quoting::MayOpen));
+    }
+
+    #[test]
     fn the_delimiter_is_the_one_on_which_the_rows_agree() {
         for (text, delimiter) in [
             ("a,b\n1,2", Some(b',')),
+            ("1,\"X11; Linux\"\n2,\"X11; BSD\"\n", Some(b',')),
             ("a;b\r\n1,5;2,5\r\n", Some(b';')),
             ("\u{feff}\"a;\nb\",c\n1,2\n", Some(b',')),
             ("5\" pipe\t1\n6\" pipe\t2\n", Some(b'\t')),

@@ -112,12 +112,19 @@ pub enum Quoting {
     Quoted,
 }
 
+/// For each [`Quoting`] at the start of some bytes: how many rows end in them, and the quoting after them.
+pub type RowOutcomes = [(u32, Quoting); 3];
+
+/// The usual delimiters. Where several would do, the first is taken, because a comma is the likeliest to be in a field.
+pub const DELIMITERS: [u8; 4] = *b"\t|;,";
+
 /// What some bytes do to a count of rows.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RowTally {
     pub newlines: u32,
-    /// For each [`Quoting`] at the start: how many newlines are outside quotes, and the quoting at the end.
-    pub outcomes: [(u32, Quoting); 3],
+    pub last_byte: u8,
+    /// `None` if there is no quote. Otherwise there is a place for each of [`DELIMITERS`], filled if that is a likely one.
+    pub with_quotes: Option<[Option<RowOutcomes>; 4]>,
     /// There is no quote, backslash or carriage return.
     pub is_plain: bool,
 }

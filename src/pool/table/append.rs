@@ -15,14 +15,12 @@ use crate::pool::commit::Draft;
 use crate::pool::format::catalogue::Batch;
 use crate::pool::format::{Checksum, checksum};
 use crate::pool::records::{Head, Id};
-use crate::pool::rows::{DELIMITERS, first_rows};
+use crate::pool::rows::SAMPLE_BYTES;
 use crate::pool::view::TableOpening;
 use crate::wire::printable;
 
 /// A table remembers the ids of so many appends.
 const MOST_BATCHES: usize = 1000;
-/// A table's delimiter and header are judged by this much of its beginning.
-const SAMPLE_BYTES: u64 = 64 << 10;
 
 pub struct AppendTerms<'a> {
     pub joining: Joining,
@@ -135,11 +133,7 @@ pub async fn append(put: &Put<'_>, AppendTerms { joining, id }: AppendTerms<'_>)
     ensure!(!first.is_dir || input.files().is_some(), "{name} is a directory, and a pipe has no name; append a file");
     let extension = put.path.extension().unwrap_or_default();
     let is_named_as_table = ["csv", "tsv"].iter().any(|known| extension.eq_ignore_ascii_case(known));
-    let may_be_rows = |sample: &Vec<u8>| {
-        let rows = first_rows(sample).concat();
-        let is_delimited = !rows.contains(&0) && rows.iter().any(|byte| DELIMITERS.contains(byte));
-        joining != Joining::Judged || is_named_as_table || is_delimited
-    };
+    let may_be_rows = |sample: &Vec<u8>| joining != Joining::Judged || is_named_as_table || !sample.contains(&0);
     let sample = if first.is_dir || joining == Joining::Raw { None } else { Some(input.sample().await?) };
     let mut appender = Appender {
         put,
@@ -164,7 +158,7 @@ pub async fn append(put: &Put<'_>, AppendTerms { joining, id }: AppendTerms<'_>)
             );
             return Ok(None);
         }
-        if !error.is::<SeamMoved>() || appender.input.files().is_none() {
+        if !error.is::<SeamMoved>() || !appender.input.can_be_read_again() {
             return Err(error);
         }
         opening = TableOpening::read(put.client.net, name).await?;

@@ -14,18 +14,21 @@ use super::blocks::{HeldBytes, SegmentSpan, TableSection};
 use super::local::Local;
 use super::seam::Seam;
 use crate::io::{blocking, sys};
-use crate::pool::format::Checksum;
+use crate::pool::format::{Checksum, checksum};
 use crate::pool::plan::segment_bytes;
 use crate::pool::records::StoredMeta;
+use crate::pool::rows::SAMPLE_BYTES;
 use crate::store::content::on_chunk_grid;
 use crate::store::pipes::{Flow, Pipe, names_a_pipe};
 use crate::wire::{CHUNK_BYTES, Meta, Timestamp, printable};
 
-/// 64 TiB of files, or 8 TiB from a pipe.
+/// 64 TiB of files, or 16 TiB from a pipe.
 const MOST_SEGMENTS: u64 = 1 << 18;
 /// A pipe's segments stay in memory until a worker has sealed them.
-const MOST_PIPED_SEGMENT_BYTES: u64 = 32 << 20;
-const MOST_PIPED_BYTES: usize = 192 << 20;
+const MOST_PIPED_SEGMENT_BYTES: u64 = 64 << 20;
+const MOST_PIPED_BYTES: usize = 256 << 20;
+/// A pipe's size is unknown, so its segments are those of a table this many times what it has given.
+const PRESUMED_GROWTH: u64 = 8;
 /// Ctrl-C ends the pipe's writer too. Within this time our own signal has come, and the cut pipe is not stored.
 const SIGNAL_PATIENCE: Duration = Duration::from_millis(10);
 
@@ -61,6 +64,8 @@ impl PipeReader {
 pub enum Input {
     Files(Arc<Local>),
     Pipe(Arc<Mutex<PipeReader>>),
+    /// All that a pipe gave, which was under a chunk.
+    Short(Vec<u8>),
 }
 
 /// Even an empty section gets a segment.
@@ -88,13 +93,21 @@ impl Input {
             let pipe = Pipe::open(&typed, Flow::In)?;
             let mut reader = PipeReader { pipe, ahead: Vec::new(), has_ended: false, sum: XxHash3_128::new() };
             reader.ahead = reader.read_chunk()?;
-            anyhow::Ok(Self::Pipe(Arc::new(reader.into())))
+            anyhow::Ok(if reader.has_ended { Self::Short(reader.ahead) } else { Self::Pipe(Arc::new(reader.into())) })
         };
-        blocking(open).await.with_context(|| format!("cannot store {}", printable(path.as_os_str().as_encoded_bytes())))
+        let opened = blocking(open).await;
+        if matches!(opened, Ok(Self::Short(_))) {
+            tokio::time::sleep(SIGNAL_PATIENCE).await;
+        }
+        opened.with_context(|| format!("cannot store {}", printable(path.as_os_str().as_encoded_bytes())))
     }
 
     pub fn files(&self) -> Option<&Arc<Local>> {
         if let Self::Files(local) = self { Some(local) } else { None }
+    }
+
+    pub fn can_be_read_again(&self) -> bool {
+        !matches!(self, Self::Pipe(_))
     }
 
     pub fn is_dir(&self) -> bool {
@@ -111,13 +124,14 @@ impl Input {
         self.files().map_or_else(of_pipe, |local| local.meta_without_acl())
     }
 
-    /// The first chunk. Call it before `spans`.
+    /// The beginning. Call it before `spans`.
     pub async fn sample(&self) -> Result<Vec<u8>> {
         let input = self.clone();
         blocking(move || match input {
-            Self::Pipe(reader) => Ok(reader.lock().ahead.clone()),
+            Self::Pipe(reader) => Ok(reader.lock().ahead[..SAMPLE_BYTES as usize].into()),
+            Self::Short(bytes) => Ok(bytes[..bytes.len().min(SAMPLE_BYTES as usize)].into()),
             Self::Files(local) => {
-                let mut sample = vec![0; local.listing.data_bytes().min(CHUNK_BYTES) as usize];
+                let mut sample = vec![0; local.listing.data_bytes().min(SAMPLE_BYTES) as usize];
                 local.read(0, &mut sample).map(|()| sample)
             }
         })
@@ -128,6 +142,7 @@ impl Input {
     pub async fn checksum(&self) -> Result<Checksum> {
         let input = self.clone();
         blocking(move || match input {
+            Self::Short(bytes) => Ok(checksum(&bytes)),
             Self::Pipe(reader) => {
                 let mut reader = reader.lock();
                 while !reader.read_chunk()?.is_empty() {}
@@ -154,6 +169,10 @@ impl Input {
     pub fn spans(&self, seam: Seam, table_bytes: u64) -> Result<LocalBoxStream<'static, Result<SegmentSpan>>> {
         let reader = match self {
             Self::Pipe(reader) => reader.clone(),
+            Self::Short(bytes) => {
+                let spans = cut_into_spans(TableSection::holding(bytes.clone()), seam, bytes.len() as u64, CHUNK_BYTES);
+                return Ok(stream::iter(spans.map(Ok)).boxed_local());
+            }
             Self::Files(local) => {
                 let data_bytes = local.listing.data_bytes();
                 let step_bytes = segment_bytes(table_bytes.saturating_add(data_bytes));
@@ -170,11 +189,12 @@ impl Input {
             let reader = reader.clone();
             let memory = memory.clone();
             async move {
-                ensure!(count < MOST_SEGMENTS, "at most 8 TiB can be stored from one pipe; append the rest");
-                let wanted = segment_bytes(table_bytes.saturating_add(read_bytes)).min(MOST_PIPED_SEGMENT_BYTES);
+                ensure!(count < MOST_SEGMENTS, "at most 16 TiB can be stored from one pipe; append the rest");
+                let wanted = segment_bytes(table_bytes.saturating_add(read_bytes * PRESUMED_GROWTH))
+                    .min(MOST_PIPED_SEGMENT_BYTES);
                 let room = Some(memory.acquire_many_owned(wanted as u32).await?);
                 let bytes = blocking(move || reader.lock().read(wanted)).await?;
-                if bytes.is_empty() && count > 0 {
+                if bytes.is_empty() {
                     tokio::time::sleep(SIGNAL_PATIENCE).await;
                     return Ok(None);
                 }

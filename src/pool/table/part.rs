@@ -11,7 +11,7 @@ use super::build::Build;
 use super::client::TableClient;
 use super::listing::{Body, ListedEntry, Listing};
 use super::output::Output;
-use super::pieces::{TableReader, drain};
+use super::pieces::TableReader;
 use super::row_get::{Choice, RowWriter, write_rows};
 use super::snapshot::TableSnapshot;
 use crate::config::wildcards::{Filter, FilterRule};
@@ -105,19 +105,20 @@ pub async fn list_files(
 
 /// Writes some of a directory's files into a directory.
 async fn get_files(reader: &TableReader<'_>, build: Arc<Build>, ranges: Vec<Range<u64>>) -> Result<u64> {
-    let rounds = reader.read(ranges.into_iter().flat_map(|range| reader.pieces_of(range)));
-    let (build, bytes) = drain(rounds, (build, 0), |(build, offset), piece| {
-        // A file is laid out as one hole, which zeros need not fill.
-        for chunk in piece.chunks(CHUNK_BYTES as usize) {
-            if !crate::store::content::is_zero(chunk) {
-                build.write(*offset, chunk)?;
+    let pieces = ranges.into_iter().flat_map(|range| reader.pieces_of(range));
+    let (build, bytes) = reader
+        .read(pieces, (build, 0), |(build, offset), piece| {
+            // A file is laid out as one hole, which zeros need not fill.
+            for chunk in piece.chunks(CHUNK_BYTES as usize) {
+                if !crate::store::content::is_zero(chunk) {
+                    build.write(*offset, chunk)?;
+                }
+                *offset += chunk.len() as u64;
             }
-            *offset += chunk.len() as u64;
-        }
-        build.give_up();
-        Ok(())
-    })
-    .await?;
+            build.give_up();
+            Ok(())
+        })
+        .await?;
     blocking(move || build.finish()).await.map(|()| bytes)
 }
 
@@ -163,8 +164,8 @@ pub async fn get_part(
     } else {
         let within = |offset: u64| range.start.saturating_add(offset).min(range.end);
         let wanted = choice.bytes.as_ref().map_or(range.clone(), |bytes| within(bytes.start)..within(bytes.end));
-        let writer = RowWriter::new(output, RowScanner::Lines, 0..u64::MAX);
-        drain(reader.read(reader.pieces_of(wanted)), writer, |writer, piece| writer.write(&piece)).await?
+        let writer = RowWriter::new(output, RowScanner::default(), 0..u64::MAX);
+        reader.read(reader.pieces_of(wanted), writer, |writer, piece| writer.write(&piece)).await?
     };
     blocking(move || writer.output.finish().map(|()| writer.written_bytes)).await.with_context(cannot_write)
 }

@@ -1,14 +1,13 @@
 //! Reads pieces of a table's data into memory, from only the segments that hold them.
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join;
-use futures_util::stream::{self, Stream, StreamExt};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::client::TableClient;
 use super::snapshot::{PlacedSegment, TableSnapshot};
@@ -113,8 +112,13 @@ impl<'a> TableReader<'a> {
         Ok(writer.0.iter().map(|(_, piece)| std::mem::take(&mut *piece.lock())).collect())
     }
 
-    /// The pieces in their order, a round at a time.
-    pub fn read(&self, mut pieces: impl Iterator<Item = Piece>) -> impl Stream<Item = Result<Vec<Vec<u8>>>> {
+    /// Hands each piece in turn to `take` on a blocking thread, while later ones are read. Returns `state` at the end.
+    pub async fn read<S: Send + 'static>(
+        &self,
+        mut pieces: impl Iterator<Item = Piece>,
+        mut state: S,
+        take: impl Fn(&mut S, Vec<u8>) -> Result<()> + Send + 'static,
+    ) -> Result<S> {
         let next_round = move || {
             let mut round = Vec::new();
             let mut bytes = 0;
@@ -129,7 +133,34 @@ impl<'a> TableReader<'a> {
             }
             (!round.is_empty()).then_some(round)
         };
-        stream::iter(std::iter::from_fn(next_round)).map(|round| self.read_round(round)).buffered(ROUNDS_AT_ONCE)
+        let (promise, mut promised) = mpsc::channel::<oneshot::Receiver<Vec<Vec<u8>>>>(ROUNDS_AT_ONCE - 1);
+        let taking = blocking(move || {
+            while let Some(Ok(round)) = promised.blocking_recv().map(oneshot::Receiver::blocking_recv) {
+                round.into_iter().try_for_each(|piece| take(&mut state, piece))?;
+            }
+            Ok(state)
+        });
+        let reading = async move {
+            // A round begins only when it has its place, so a slow reader holds up no session that has begun.
+            let place = async |round| {
+                let (deliver, delivered) = oneshot::channel();
+                promise.send(delivered).await.ok().map(|()| Ok((round, deliver)))
+            };
+            let rounds = stream::iter(std::iter::from_fn(next_round)).then(place);
+            let rounds =
+                rounds.take_while(|placed| std::future::ready(placed.is_some())).filter_map(std::future::ready);
+            rounds
+                .try_for_each_concurrent(None, async |(round, deliver)| {
+                    self.read_round(round).await.map(|read| _ = deliver.send(read))
+                })
+                .await
+        };
+        Ok(try_join(reading, taking).await?.1)
+    }
+
+    /// Where the segment ends that has this offset of the table's data.
+    pub fn segment_end_at(&self, offset: u64) -> u64 {
+        self.segments_in(offset..u64::MAX).next().map_or(u64::MAX, PlacedSegment::end)
     }
 
     /// The bytes of a few short ranges, one after another.
@@ -160,27 +191,4 @@ impl<'a> TableReader<'a> {
         }
         Ok((sample, frames))
     }
-}
-
-/// Hands each piece to `take` on a blocking thread, while later ones are read. Returns that `state` at the end.
-pub async fn drain<S: Send + 'static>(
-    rounds: impl Stream<Item = Result<Vec<Vec<u8>>>>,
-    mut state: S,
-    take: impl Fn(&mut S, Vec<u8>) -> Result<()> + Send + 'static,
-) -> Result<S> {
-    let (hand_over, mut handed) = mpsc::channel::<Vec<Vec<u8>>>(1);
-    let taking = blocking(move || {
-        while let Some(round) = handed.blocking_recv() {
-            round.into_iter().try_for_each(|piece| take(&mut state, piece))?;
-        }
-        Ok(state)
-    });
-    let reading = async move {
-        let mut rounds = pin!(rounds);
-        while let Some(round) = rounds.next().await.transpose()?
-            && hand_over.send(round).await.is_ok()
-        {}
-        anyhow::Ok(())
-    };
-    Ok(try_join(reading, taking).await?.1)
 }

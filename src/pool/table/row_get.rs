@@ -5,16 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::output::Output;
-use super::pieces::{Piece, TableReader, TalliedFrame, drain};
+use super::pieces::{Piece, TableReader, TalliedFrame};
 use crate::codec::ChosenColumns;
 use crate::io::blocking;
-use crate::pool::rows::{
-    Projector, Quoting, RowScanner, RowTally, fields_of, find_delimiter, first_rows, plain_field, split_ending,
-};
+use crate::pool::rows::{MOST_CHOSEN_COLUMNS, Projector, RowScanner, SAMPLE_BYTES, check_chosen, check_row_ends};
+use crate::pool::rows::{fields_of, find_delimiter, first_rows, outcomes_of, plain_field, split_ending};
 use crate::pool::transfer::messages::{Extract, MOST_EXTRACTED_BYTES, Projected};
 use crate::wire::{CHUNK_BYTES, decode, printable};
-
-const MOST_CHOSEN_COLUMNS: usize = 4096;
 
 /// Which part of a table is wanted.
 #[derive(Clone, Default)]
@@ -39,7 +36,7 @@ impl Choice {
 }
 
 fn resolve_columns(typed: &[String], sample: &[u8], delimiter: u8) -> Result<ChosenColumns> {
-    let rows = first_rows(sample);
+    let rows = first_rows(sample, delimiter);
     let names: Vec<_> =
         fields_of(split_ending(rows.first().copied().unwrap_or_default()).0, delimiter).map(plain_field).collect();
     let count = rows.iter().map(|row| fields_of(split_ending(row).0, delimiter).count()).max().unwrap_or(usize::MAX);
@@ -66,7 +63,8 @@ fn resolve_columns(typed: &[String], sample: &[u8], delimiter: u8) -> Result<Cho
         }
         ensure!(indices.len() <= MOST_CHOSEN_COLUMNS, "at most 4096 columns can be chosen");
     }
-    Ok(ChosenColumns { delimiter, indices })
+    let chosen = ChosenColumns { delimiter, indices };
+    check_chosen(&chosen).map(|()| chosen)
 }
 
 /// A frame, with the rows that end before it and the scanner as it is at its start.
@@ -80,26 +78,44 @@ struct CountedFrame {
 struct RowReader<'a> {
     reader: &'a TableReader<'a>,
     frames: Vec<CountedFrame>,
+    /// The rows in those frames, and the scanner after them.
+    rows: u64,
+    scanner: RowScanner,
 }
 
 impl<'a> RowReader<'a> {
-    async fn count(reader: &'a TableReader<'a>, frames: Vec<TalliedFrame>, mut scanner: RowScanner) -> Result<Self> {
-        let mut counted = Vec::with_capacity(frames.len());
-        let mut rows_before = 0;
-        for TalliedFrame { range, tally } in frames {
-            let tally = match tally {
-                Some(tally) => tally,
-                // Only a hole is longer than a chunk, and one chunk of it has as many rows as all.
-                None => RowTally::of(
-                    &reader
-                        .read_small(std::slice::from_ref(&(range.start..range.end.min(range.start + CHUNK_BYTES))))
-                        .await?,
-                ),
-            };
-            counted.push(CountedFrame { range, rows_before, scanner });
-            rows_before += scanner.pass_tally(&tally);
+    /// Adds the next frames. Those whose tallies do not serve are read.
+    async fn count(&mut self, frames: Vec<TalliedFrame>) -> Result<()> {
+        let delimiter = self.scanner.delimiter;
+        let known = |frame: &TalliedFrame| frame.tally?.outcomes(delimiter);
+        // Only a hole is longer than a chunk, and one chunk of it has as many rows as all.
+        let first_chunk = |range: &Range<u64>| range.start..range.end.min(range.start + CHUNK_BYTES);
+        let unknown = frames.iter().filter(|frame| known(frame).is_none());
+        let pieces = unknown.flat_map(|frame| self.reader.pieces_of(first_chunk(&frame.range)));
+        let recount = move |all: &mut Vec<_>, piece: Vec<u8>| {
+            all.push(outcomes_of(&piece, delimiter));
+            Ok(())
+        };
+        let mut recounted = self.reader.read(pieces, Vec::new(), recount).await?.into_iter();
+        for frame in frames {
+            let outcomes = known(&frame).or_else(|| recounted.next()).context("a frame was not counted")?;
+            self.frames.push(CountedFrame { range: frame.range, rows_before: self.rows, scanner: self.scanner });
+            self.rows += self.scanner.pass_counted(&outcomes);
         }
-        Ok(Self { reader, frames: counted })
+        Ok(())
+    }
+
+    /// Counts on in `range` until so many rows have ended. Each step goes as far as the rows so far make likely.
+    async fn count_up_to(&mut self, rows: u64, range: &Range<u64>) -> Result<()> {
+        while let Some(reached) = self.frames.last().map(|last| last.range.end).filter(|reached| *reached < range.end)
+            && self.rows < rows
+        {
+            let row_bytes = (reached - range.start) as f64 / self.rows as f64;
+            let likely_bytes = ((rows - self.rows) as f64 * row_bytes * 1.1) as u64;
+            let end = self.reader.segment_end_at(reached.saturating_add(likely_bytes)).min(range.end);
+            self.count(self.reader.survey(0..0, reached..end).await?.1).await?;
+        }
+        Ok(())
     }
 
     /// The frame in which so many rows have ended, or else the last.
@@ -167,37 +183,45 @@ pub async fn write_rows(
     choice: &Choice,
     output: Output,
 ) -> Result<RowWriter> {
-    let (sample, frames) = reader.survey(range.start..range.end.min(range.start + CHUNK_BYTES / 4), range).await?;
+    let sample = range.start..range.end.min(range.start + SAMPLE_BYTES);
+    let (sample, frames) =
+        reader.survey(sample, range.start..reader.segment_end_at(range.start).min(range.end)).await?;
+    check_row_ends(&sample).context("cannot find the table's rows")?;
     let delimiter = choice.delimiter.or_else(|| find_delimiter(&sample));
-    let scanner = if delimiter.is_some() { RowScanner::Quotes(Quoting::MayOpen) } else { RowScanner::Lines };
-    let row_reader = RowReader::count(reader, frames, scanner).await?;
+    let scanner = RowScanner::new(delimiter);
     let rows = choice.rows.clone().unwrap_or(0..u64::MAX);
+    let mut row_reader = RowReader { reader, frames: Vec::new(), rows: 0, scanner };
+    row_reader.count(frames).await?;
+    row_reader.count_up_to(rows.end, &range).await?;
     let frames = row_reader.frames_of(&rows);
     let Some((first, last)) = frames.first().zip(frames.last()) else {
         return Ok(RowWriter::new(output, scanner, rows));
     };
     let rows = rows.start - first.rows_before..rows.end - first.rows_before;
     if choice.columns.is_empty() {
-        let rounds = reader.read(reader.pieces_of(first.range.start..last.range.end));
-        return drain(rounds, RowWriter::new(output, first.scanner, rows), |writer, piece| writer.write(&piece)).await;
+        let pieces = reader.pieces_of(first.range.start..last.range.end);
+        return reader
+            .read(pieces, RowWriter::new(output, first.scanner, rows), |writer, piece| writer.write(&piece))
+            .await;
     }
     let delimiter = delimiter.context("its rows do not agree on a delimiter; name one with --delimiter")?;
     let chosen = resolve_columns(&choice.columns, &sample, delimiter)?;
-    let rounds = reader.read(row_reader.column_pieces(frames, &chosen).into_iter());
+    let pieces = row_reader.column_pieces(frames, &chosen).into_iter();
     // The row in which the first frame begins is never wanted, so its end is passed over before it is projected.
     let starts_in_row = rows.start > 0;
     let rest = rows.start - u64::from(starts_in_row)..rows.end - u64::from(starts_in_row);
     let state = (Projector::new(chosen, first.scanner), RowWriter::new(output, scanner, rest), starts_in_row);
-    let (mut projector, mut writer, _) = drain(rounds, state, |(projector, writer, is_in_first_row), piece| {
-        let Projected { head, rows, tail } = decode(&piece)?;
-        let (ended_rows, passed_bytes) = projector.scanner.pass(&head, (*is_in_first_row).into());
-        *is_in_first_row &= ended_rows == 0;
-        let mut joined = Vec::new();
-        projector.push(&head[passed_bytes..], &mut joined)?;
-        writer.write(&joined).and_then(|()| writer.write(&rows))?;
-        projector.push(&tail, &mut joined)
-    })
-    .await?;
+    let (mut projector, mut writer, _) = reader
+        .read(pieces, state, |(projector, writer, is_in_first_row), piece| {
+            let Projected { head, rows, tail } = decode(&piece)?;
+            let (ended_rows, passed_bytes) = projector.scanner.pass(&head, (*is_in_first_row).into());
+            *is_in_first_row &= ended_rows == 0;
+            let mut joined = Vec::new();
+            projector.push(&head[passed_bytes..], &mut joined)?;
+            writer.write(&joined).and_then(|()| writer.write(&rows))?;
+            projector.push(&tail, &mut joined)
+        })
+        .await?;
     blocking(move || {
         let mut last_row = Vec::new();
         projector.finish(&mut last_row);

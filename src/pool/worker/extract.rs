@@ -12,8 +12,8 @@ use crate::pool::format::segment::{FrameHeader, Lead, MOST_HEADER_BYTES, MOST_IN
 use crate::pool::format::unseal;
 use crate::pool::frames::{CopyFault, decode_chosen, decode_frame, index_bytes, payload_sum, read_frame, read_lead};
 use crate::pool::records::Contents;
-use crate::pool::rows::{Projector, Quoting, RowScanner, RowTally};
-use crate::pool::transfer::messages::{Extract, MOST_EXTRACT_BYTES, MOST_EXTRACTED_BYTES, Projected};
+use crate::pool::rows::{Projector, Quoting, RowScanner, RowTally, check_chosen};
+use crate::pool::transfer::messages::{Extract, MOST_EXTRACTED_BYTES, Projected};
 use crate::store::content;
 use crate::wire::encode;
 
@@ -162,6 +162,7 @@ fn project(
     scanner: RowScanner,
     chosen: ChosenColumns,
 ) -> Result<Projected> {
+    check_chosen(&chosen)?;
     let mut projector = Projector::new(chosen, scanner);
     let mut projected = Projected::default();
     let mut is_in_head = true;
@@ -171,7 +172,7 @@ fn project(
         // Here the codec's rows and fields are surely the same as ours, and the index vouches for the payload.
         let is_plain = frame.mark.is_some_and(|mark| mark.tally.is_plain)
             && share == (0..header.raw_bytes)
-            && projector.scanner != RowScanner::Quotes(Quoting::Quoted);
+            && projector.scanner.quoting != Quoting::Quoted;
         let payload = &payload[..header.payload_bytes as usize];
         let pieces = match is_plain.then(|| decode_chosen(&header, payload, &projector.chosen)).flatten() {
             Some(pieces) => pieces,
@@ -184,7 +185,6 @@ fn project(
             projected.head.extend(&odd[..head_bytes]);
             projector.push(&odd[head_bytes..], &mut projected.rows)?;
         }
-        ensure!(projected.rows.len() as u64 <= MOST_EXTRACT_BYTES / 2, "too many columns are wanted");
     }
     Ok(Projected { tail: projector.unfinished, ..projected })
 }

@@ -28,7 +28,7 @@ use crate::pool::net::{CallPool, IDLE_LIFE, Net, stuck};
 use crate::pool::records::{CopyName, Id};
 use crate::pool::requests::{CheckDepth, Condition};
 use crate::pool::transfer::messages::{
-    AdmitSegments, CopyForm, CopySent, DiscardSegments, ReadyToStore, SealSegment, SendCopies, SendFault,
+    AdmitSegments, CopyForm, CopySent, DiscardSegments, Extract, ReadyToStore, SealSegment, SendCopies, SendFault,
     StoreSegments, WantedCopy, sequence_name,
 };
 use crate::pool::transfer::{TRANSFER_SILENCE_LIMIT, until_stuck};
@@ -39,6 +39,8 @@ use crate::wire::request::{Answer, Call, Responder, route};
 
 /// With two, one copy's read overlaps the other's.
 const COPIES_READ_AT_ONCE: usize = 2;
+/// An index is one short read, so many overlap.
+const INDEXES_READ_AT_ONCE: usize = 16;
 /// For the small frames that a get joins. All others travel as they are stored.
 const JOINED_FRAMES_METHOD: Method = Method { codec: Codec::Zstd, level: 1 };
 
@@ -178,6 +180,10 @@ impl PoolServer {
             }
         };
         pipeline.method = Some(if hello.form == CopyForm::Data { JOINED_FRAMES_METHOD } else { Method::STORED });
+        // Columns are new text, and may be much of it, so the link decides how to compress them.
+        pipeline
+            .method
+            .take_if(|_| hello.copies.iter().any(|wanted| matches!(wanted.extract, Some(Extract::Columns { .. }))));
         let move_limit = node_limit.filter(|_| hello.mover.is_some());
         pipeline.bandwidth_limit = BandwidthLimit::fixed(hello.bytes_per_second.into_iter().chain(move_limit).min());
         Ok(pipeline)
@@ -200,7 +206,7 @@ impl PoolServer {
         let control = caller.accept(responder, &()).await?.with_patience(TRANSFER_SILENCE_LIMIT);
 
         let feed = Feed::new(source, hello.window);
-        let readers = Semaphore::new(COPIES_READ_AT_ONCE);
+        let readers = Semaphore::new(INDEXES_READ_AT_ONCE);
         let send = async |wanted: &WantedCopy| {
             let outcome = self.send_copy(&feed, &readers, wanted, hello.form).await;
             feed.source.tell(&CopySent { sequence: wanted.sequence, outcome });
@@ -227,7 +233,9 @@ impl PoolServer {
         form: CopyForm,
     ) -> Result<u64, SendFault> {
         let sending = async {
-            let turn = readers.acquire().await?;
+            let is_index = matches!(wanted.extract, Some(Extract::Tallies));
+            let share = if is_index { 1 } else { INDEXES_READ_AT_ONCE / COPIES_READ_AT_ONCE };
+            let turn = readers.acquire_many(share as u32).await?;
             let tickets = self.offer_blocks(feed, wanted, form).await;
             drop(turn);
             let (tickets, sent_bytes) = tickets?;
@@ -252,13 +260,14 @@ impl PoolServer {
             let blocks;
             (blocks, supply) = blocking(move || (supply.next_blocks(), supply)).await;
             let blocks = blocks?;
-            if blocks.is_empty() {
-                return Ok((tickets, offset));
-            }
+            let is_last = blocks.is_empty() || wanted.extract.is_some();
             for supplied in blocks {
                 let block = Block { offset, bytes: supplied.bytes, compare: wanted.compare };
                 offset = block.range().end;
                 tickets.push(feed.offer(&sequence, block, supplied.origin).await);
+            }
+            if is_last {
+                return Ok((tickets, offset));
             }
         }
     }

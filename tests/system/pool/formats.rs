@@ -79,7 +79,8 @@ fn an_embedded_pool_opens_and_takes_appends() {
 
     // Enough to be merged with the old part.
     for _ in 0..7 {
-        node.pts(&["table", "append", "--raw", "text.plain", sample("columnar/plain.txt").to_str().unwrap()]).expect(0, &[]);
+        node.pts(&["table", "append", "--raw", "text.plain", sample("columnar/plain.txt").to_str().unwrap()])
+            .expect(0, &[]);
     }
     eventually("they are merged", || {
         let tables: Vec<Value> = serde_json::from_str(&node.pts(&["table", "list", "--json"]).stdout).unwrap();

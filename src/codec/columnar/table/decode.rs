@@ -89,8 +89,7 @@ impl TableDecoder {
         let mut odd_text = &self.odd_text[..];
         let mut pieces = Vec::new();
         let mut next_row = 0;
-        // Each cell may be chosen many times, but the rows that it lies in must fit the chunk.
-        let mut room = raw_bytes.checked_mul(chosen.indices.len())?;
+        let mut room = raw_bytes;
         for (&rows_before, &odd_bytes) in self.odd_rows_before.iter().zip(&self.odd_lengths) {
             let rows_before = usize::try_from(rows_before).ok().filter(|row| (next_row..=rows).contains(row))?;
             let cells_of = |row| chosen.indices.iter().map(move |index| index * rows + row);
