@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::pool::rows::{
-    BYTE_ORDER_MARK, check_row_ends, fields_of, find_delimiter, first_rows, plain_field, split_ending,
+    BYTE_ORDER_MARK, RowScanner, check_row_ends, fields_of, find_delimiter, first_rows, plain_field, split_ending,
 };
 
 /// What the user says of an append's bytes.
@@ -110,7 +110,8 @@ impl Seam {
             Joining::Judged => repeats_header(&table, &opening)?,
             _ => joining == Joining::WithHeader,
         };
-        let has_end = opening.first_row.ends_with(b"\n") || (opening.first_row == input && !input.contains(&b'\n'));
+        let is_one_line = opening.first_row == input && !input.contains(&b'\n');
+        let has_end = is_one_line || RowScanner::new(Some(delimiter)).next_end(input).is_some();
         ensure!(!has_header || has_end, "the header has no end in its first 256 KiB; a quote may lack its closing one");
         let mark_bytes = if input.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
         let skipped_bytes = if has_header { opening.first_row.len() } else { mark_bytes };
