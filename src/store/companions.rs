@@ -25,10 +25,13 @@ struct DatabaseFormat {
     companion_signatures: &'static [Signature],
 }
 
+/// SQLite rebuilds its shared memory, so that file holds no data and any reader makes its own.
+const SHARED_MEMORY: &str = "-shm";
+
 const FORMATS: [DatabaseFormat; 2] = [
     DatabaseFormat {
         signature: Signature { offset: 0, bytes: b"SQLite format 3\0" },
-        suffixes: &["-journal", "-wal", "-shm"],
+        suffixes: &["-journal", "-wal", SHARED_MEMORY],
         companion_signatures: &[
             Signature { offset: 0, bytes: b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7" },
             Signature { offset: 0, bytes: b"\x37\x7f\x06\x82" },
@@ -141,8 +144,7 @@ pub fn absent_journals(
     let first_bytes = first_bytes_of(file);
     let suffixes =
         FORMATS.iter().filter(|format| format.signature.is_in(&first_bytes)).flat_map(|format| format.suffixes);
-    // SQLite rebuilds its shared memory, which any reader at the destination makes for itself.
-    suffixes.filter(|suffix| **suffix != "-shm").filter_map(absent).collect()
+    suffixes.filter(|suffix| **suffix != SHARED_MEMORY).filter_map(absent).collect()
 }
 
 /// The companion of the database at `path` that has this suffix. `None` if no format has such a one.
@@ -154,9 +156,14 @@ pub fn with_suffix(path: &RelPath, suffix: &str) -> Option<RelPath> {
     RelPath::new([path.as_bytes(), suffix.as_bytes()].concat()).ok()
 }
 
+/// Whether `path` is named like SQLite's shared memory.
+pub fn is_shared_memory(path: &RelPath) -> bool {
+    path.name().ends_with(SHARED_MEMORY.as_bytes())
+}
+
 /// Whether `path` is a journal that would change what a reader sees of the database beside it.
 pub fn is_journal(tree: &Tree, path: &RelPath) -> bool {
-    postgres_neighbour_of(path).is_none() && !path.name().ends_with(b"-shm") && is_companion(tree, path)
+    postgres_neighbour_of(path).is_none() && !is_shared_memory(path) && is_companion(tree, path)
 }
 
 /// The files that make sense only together with the one at `path`: a database's journals, or a journal's database.

@@ -187,6 +187,7 @@ fn a_journal_stays_with_a_database_whose_last_change_never_arrived() {
         pair.master.remove("a.db");
         pair.replica.start();
         pair.master.wait();
+        assert!(pair.replica.read("a.db-shm").is_none(), "the shared memory is still there");
         assert_eq!(sql(&pair.replica.path("a.db"), "PRAGMA integrity_check; SELECT count(*) FROM t"), "ok\n1");
         assert!(journal_mode == "WAL" || pair.replica.read("a.db").unwrap().len() == 8192, "it was not rolled back");
     }

@@ -124,7 +124,8 @@ impl LedgerBatch<'_, '_> {
         }
         // A database that lacks its latest change is whole only with the journal that it has now.
         let database = companions::database_of(&op.path).map(|path| self.record(&path)).transpose()?.flatten();
-        if !is_companion || database.is_none_or(|database| !database.trust.is_current()) {
+        let is_behind = database.is_none_or(|database| !database.trust.is_current());
+        if !is_companion || (is_behind && !companions::is_shared_memory(&op.path)) {
             let Some(record) = self.record_of(&op.path, op.lineage)?.filter(|_| was_watched && own.is_some()) else {
                 return self.forget(op);
             };
