@@ -183,7 +183,7 @@ pub enum Note {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MirrorNote {
     /// One for each path that the source has.
-    Marks(Vec<[u8; 8]>),
+    PathHashes(Vec<[u8; 8]>),
     /// A directory that is to have nothing but what the source has.
     Top(RelPath),
     /// A directory that may be empty at the source by mistake.

@@ -9,10 +9,10 @@ use super::walk::Reached;
 use crate::store::{Mount, Tree, Walk};
 use crate::wire::{Kind, RelPath, fingerprint, printable};
 
-const MARKS_PER_NOTE: usize = 4096;
+const HASHES_PER_NOTE: usize = 4096;
 
-/// Stands for a path that the source has. Two paths with one mark only make a file stay that should go.
-pub(super) fn mark_of(path: &RelPath, is_entered: bool) -> [u8; 8] {
+/// Stands for a path that the source has. Two paths with one hash only make a file stay that should go.
+pub(super) fn path_hash(path: &RelPath, is_entered: bool) -> [u8; 8] {
     fingerprint(&(path.as_bytes(), is_entered)).to_le_bytes()
 }
 
@@ -28,12 +28,12 @@ fn bare_mount_points() -> Vec<PathBuf> {
 
 pub(super) struct Mirror {
     bare_mount_points: Vec<PathBuf>,
-    marks: Vec<[u8; 8]>,
+    path_hashes: Vec<[u8; 8]>,
 }
 
 impl Mirror {
     pub fn new() -> Self {
-        Self { bare_mount_points: bare_mount_points(), marks: Vec::new() }
+        Self { bare_mount_points: bare_mount_points(), path_hashes: Vec::new() }
     }
 
     fn describe_top(&self, top: &Reached<'_>, to: &RelPath, notes: &mut Vec<MirrorNote>) {
@@ -64,13 +64,13 @@ impl Mirror {
     ) -> Vec<Note> {
         let mut notes = Vec::new();
         for (found, to) in entries {
-            self.marks.push(mark_of(to, found.is_entered));
+            self.path_hashes.push(path_hash(to, found.is_entered));
             if found.is_entered && found.name == found.item.name {
                 self.describe_top(found, to, &mut notes);
             }
         }
-        if is_last || self.marks.len() >= MARKS_PER_NOTE {
-            notes.push(MirrorNote::Marks(std::mem::take(&mut self.marks)));
+        if is_last || self.path_hashes.len() >= HASHES_PER_NOTE {
+            notes.push(MirrorNote::PathHashes(std::mem::take(&mut self.path_hashes)));
         }
         notes.into_iter().map(Note::Mirror).collect()
     }

@@ -4,7 +4,6 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
@@ -27,10 +26,7 @@ use crate::store::pipes::{Pipe, cannot_write_output};
 use crate::store::{Doing, Staged, cache, companions, content, outlast_lease, stat_of};
 use crate::wire::control::{Action, Block, Op};
 use crate::wire::request::{Call, route};
-use crate::wire::{Attributes, CHUNK_BYTES, Kind, Meta, RelPath, Timestamp, Violation, one_line};
-
-/// Ctrl-C ends the pipe's writer too. Within this time our own signal has come, and the cut pipe gets no name.
-const SIGNAL_PATIENCE: Duration = Duration::from_millis(10);
+use crate::wire::{Attributes, Kind, Meta, RelPath, Timestamp, Violation, one_line};
 
 /// Gives the next chunk, or an empty one at the end. It blocks.
 pub(super) type ChunkReader = Box<dyn FnMut() -> Result<Vec<u8>> + Send>;
@@ -78,14 +74,8 @@ async fn drive(sending: Sending, control: Link, work: impl AsyncFnOnce(&Feed, &T
 }
 
 /// Sends a pipe, and has the sink give the file its name.
-pub(super) async fn push(sending: Sending, control: Link, pipe: Pipe, user: &dyn Fn(Note)) -> Result<()> {
-    let mut has_ended = false;
-    let read = move || {
-        // A terminal would be read again after its end.
-        let chunk = if has_ended { Vec::new() } else { pipe.read_chunk().context("cannot read the input")? };
-        has_ended = chunk.len() < CHUNK_BYTES as usize;
-        Ok(chunk)
-    };
+pub(super) async fn push(sending: Sending, control: Link, mut pipe: Pipe, user: &dyn Fn(Note)) -> Result<()> {
+    let read = move || pipe.read_chunk().context("cannot read the input");
     drive(sending, control, async |feed, totals| {
         let telling = async {
             loop {
@@ -98,7 +88,6 @@ pub(super) async fn push(sending: Sending, control: Link, pipe: Pipe, user: &dyn
             bytes = offer_all(feed, Box::new(read)) => bytes?,
             never = telling => never,
         };
-        tokio::time::sleep(SIGNAL_PATIENCE).await;
         feed.source.ask(&EndPipe(bytes)).reply().await?;
         user(Note::Done(tally_of(totals)));
         Ok(())

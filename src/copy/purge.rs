@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::backups::Backups;
 use super::messages::{Failure, MirrorNote, Note};
-use super::mirror::mark_of;
+use super::mirror::path_hash;
 use super::options::{Exclusions, Options};
 use crate::files::target::Publisher;
 use crate::store::{self, Doing, Editor, Error, Mount, Tree, Walk, WalkEntry};
@@ -21,7 +21,7 @@ const UNIQUE_DIGITS: usize = 16;
 /// What the source has said.
 #[derive(Default)]
 struct Mirrored {
-    marks: HashSet<[u8; 8]>,
+    path_hashes: HashSet<[u8; 8]>,
     tops: Vec<RelPath>,
     suspects: Vec<(RelPath, String)>,
 }
@@ -82,7 +82,7 @@ impl Purge {
     pub fn hear(&self, note: MirrorNote) {
         let mut mirrored = self.mirrored.lock();
         match note {
-            MirrorNote::Marks(marks) => mirrored.marks.extend(marks),
+            MirrorNote::PathHashes(path_hashes) => mirrored.path_hashes.extend(path_hashes),
             MirrorNote::Top(top) => mirrored.tops.push(top),
             MirrorNote::Suspect { dir, why } => mirrored.suspects.push((dir, why)),
         }
@@ -141,7 +141,7 @@ impl Purge {
     }
 
     fn find_victims(&self, tree: &Tree, may_enter: &dyn Fn(&RelPath) -> bool) -> store::Result<Vec<Victim>> {
-        let Mirrored { marks, tops, .. } = &*self.mirrored.lock();
+        let Mirrored { path_hashes, tops, .. } = &*self.mirrored.lock();
         let mut victims = Vec::new();
         let mut seen = HashSet::default();
         for Victim { path, kind, shown } in self.displaced.lock().iter() {
@@ -155,10 +155,10 @@ impl Purge {
                 continue;
             }
             for WalkEntry { path, kind } in entries_of(tree, &dir)? {
-                if kind == Kind::Dir && marks.contains(&mark_of(&path, true)) {
+                if kind == Kind::Dir && path_hashes.contains(&path_hash(&path, true)) {
                     let is_beyond = self.options.stays_on_file_system && is_mount_point(tree, &path)?;
                     dirs.extend((!is_beyond).then_some(path));
-                } else if [false, true].iter().all(|is_entered| !marks.contains(&mark_of(&path, *is_entered)))
+                } else if [false, true].iter().all(|is_entered| !path_hashes.contains(&path_hash(&path, *is_entered)))
                     && !seen.contains(&path)
                 {
                     // What an earlier copy displaced and left goes by the end of its name.

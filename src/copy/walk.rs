@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::options::{Exclusions, Options};
 use super::places::{from_root, root_tree};
 use super::sources::{Depth, SourceItem};
-use crate::store::{self, Doing, Error, Mount, Tree, Walk, WalkEntry};
+use crate::store::{self, Doing, Error, Mount, STAGING_DIR, Tree, Walk, WalkEntry};
 use crate::wire::{Kind, OWN_NAME_PREFIX, RelPath};
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl WalkRules {
 }
 
 fn is_ours(path: &RelPath, name: &RelPath) -> bool {
-    [path, name].iter().any(|path| path.as_bytes().starts_with(b".nzptstmp"))
+    [path, name].iter().any(|path| path.as_bytes().starts_with(STAGING_DIR.as_bytes()))
         || path.name().starts_with(OWN_NAME_PREFIX.as_bytes())
 }
 

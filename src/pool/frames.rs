@@ -6,7 +6,7 @@ use std::io::Read;
 use twox_hash::XxHash3_128;
 
 use super::format::segment::{
-    Compression, FrameHeader, Lead, MOST_FRAME_BYTES, MOST_HEADER_BYTES, Mark, StoredContent,
+    Compression, FrameHeader, IndexEntry, Lead, MOST_FRAME_BYTES, MOST_HEADER_BYTES, StoredContent,
 };
 use super::format::{Checksum, Stored, Unreadable, checksum, seal, unseal};
 use super::records::Contents;
@@ -61,8 +61,8 @@ pub fn header_bytes(header: &FrameHeader) -> Option<Vec<u8>> {
 }
 
 /// The bytes that end a segment with these frames.
-pub fn index_bytes(marks: &Vec<Mark>) -> Vec<u8> {
-    let index = seal(marks);
+pub fn index_bytes(entries: &Vec<IndexEntry>) -> Vec<u8> {
+    let index = seal(entries);
     let lead = seal(&Lead::Index(index.len() as u32 + 4));
     [&(lead.len() as u32).to_le_bytes(), &lead[..], &index, &(index.len() as u32).to_le_bytes()].concat()
 }

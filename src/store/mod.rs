@@ -43,7 +43,7 @@ pub use ledger::{
 };
 pub use patch::patch;
 pub use spelling::{Clash, Spelling};
-pub use staging::{Owner, PartialDir, Staged, StagedEntry, Staging};
+pub use staging::{Owner, PartialDir, STAGING_DIR, Staged, StagedEntry, Staging};
 pub use tree::{Capacity, Lookups, Tree, make_dirs, outlast_lease, parent_and_name, real_path};
 pub use unsynced::Unsynced;
 pub use volume::{FileSystem, Mount};

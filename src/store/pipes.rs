@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -11,6 +12,8 @@ use crate::wire::CHUNK_BYTES;
 
 /// Linux follows no more links than this in one path.
 const MOST_LINKS: usize = 40;
+/// Ctrl-C ends the pipe's writer too. Within this time our own signal has come, so a cut input is not taken for whole.
+const SIGNAL_PATIENCE: Duration = Duration::from_millis(10);
 
 /// The entry of `/proc/PID/fd` that the path is, or leads to through links.
 fn descriptor_behind(path: &Path) -> Option<PathBuf> {
@@ -46,7 +49,11 @@ pub fn names_a_pipe(path: &Path, flow: Flow) -> bool {
 }
 
 /// Bytes that can be read or written only once, from front to back. Its methods block.
-pub struct Pipe(File);
+pub struct Pipe {
+    file: File,
+    /// A terminal could be read again after its end, so the end is remembered.
+    has_ended: bool,
+}
 
 impl Pipe {
     /// A descriptor of our own is duplicated and not opened anew, so that a file behind it keeps its offset.
@@ -62,7 +69,7 @@ impl Pipe {
         };
         // A larger pipe wakes its two ends less often. Anything else refuses the call.
         let _ = rustix::pipe::fcntl_setpipe_size(&file, CHUNK_BYTES as usize);
-        Ok(Self(file))
+        Ok(Self { file, has_ended: false })
     }
 
     /// ssh makes the descriptors that it shares with us non-blocking.
@@ -70,20 +77,27 @@ impl Pipe {
         loop {
             match call() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let _ = poll(&mut [PollFd::new(&self.0, ready)], None);
+                    let _ = poll(&mut [PollFd::new(&self.file, ready)], None);
                 }
                 outcome => return outcome,
             }
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
     /// A whole chunk, or less at the end.
-    pub fn read_chunk(&self) -> io::Result<Vec<u8>> {
+    pub fn read_chunk(&mut self) -> io::Result<Vec<u8>> {
         let mut chunk = vec![0; CHUNK_BYTES as usize];
         let mut filled = 0;
-        while filled < chunk.len() {
-            match self.when_ready(PollFlags::IN, || (&self.0).read(&mut chunk[filled..])) {
-                Ok(0) => break,
+        while filled < chunk.len() && !self.has_ended {
+            match self.when_ready(PollFlags::IN, || (&self.file).read(&mut chunk[filled..])) {
+                Ok(0) => {
+                    self.has_ended = true;
+                    std::thread::sleep(SIGNAL_PATIENCE);
+                }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 length => filled += length?,
             }
@@ -95,7 +109,7 @@ impl Pipe {
 
 impl Write for &Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.when_ready(PollFlags::OUT, || (&self.0).write(bytes))
+        self.when_ready(PollFlags::OUT, || (&self.file).write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

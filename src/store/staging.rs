@@ -20,7 +20,7 @@ use super::{Dir, Doing, Error, Result, Tree, Walk, stat_of, stored};
 use crate::io::{PAGE_BYTES, sys};
 use crate::wire::{self, Hash, Kind, OWN_NAME_PREFIX, RelPath, Timestamp};
 
-const STAGING_DIR: &str = ".nzptstmp";
+pub const STAGING_DIR: &str = ".nzptstmp";
 
 const TEMPORARY: &str = "temporary-";
 /// The 1 is the format version of what such a directory holds.

@@ -75,8 +75,8 @@ impl Stored for FrameHeader {
     }
 }
 
-/// An index has no more marks, and takes no more bytes. A segment with more frames goes without.
-pub const MOST_MARKS: usize = 4096;
+/// An index has no more entries, and takes no more bytes. A segment with more frames goes without.
+pub const MOST_INDEX_ENTRIES: usize = 4096;
 pub const MOST_INDEX_BYTES: u32 = 1 << 20;
 
 /// What a frame's header may give way to.
@@ -131,7 +131,7 @@ pub struct RowTally {
 
 /// One frame in an index.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct IndexEntry {
     pub raw_bytes: u64,
     /// With the header.
     pub stored_bytes: u32,
@@ -140,4 +140,4 @@ pub struct Mark {
     pub tally: RowTally,
 }
 
-super::first_format!(Vec<Mark>);
+super::first_format!(Vec<IndexEntry>);

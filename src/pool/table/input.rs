@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
@@ -29,22 +28,17 @@ const MOST_PIPED_SEGMENT_BYTES: u64 = 64 << 20;
 const MOST_PIPED_BYTES: usize = 256 << 20;
 /// A pipe's size is unknown, so its segments are those of a table this many times what it has given.
 const PRESUMED_GROWTH: u64 = 8;
-/// Ctrl-C ends the pipe's writer too. Within this time our own signal has come, and the cut pipe is not stored.
-const SIGNAL_PATIENCE: Duration = Duration::from_millis(10);
 
 pub struct PipeReader {
     pipe: Pipe,
     /// What was read ahead.
     ahead: Vec<u8>,
-    has_ended: bool,
     sum: XxHash3_128,
 }
 
 impl PipeReader {
     fn read_chunk(&mut self) -> Result<Vec<u8>> {
-        let chunk =
-            if self.has_ended { Vec::new() } else { self.pipe.read_chunk().context("cannot read the input")? };
-        self.has_ended = chunk.len() < CHUNK_BYTES as usize;
+        let chunk = self.pipe.read_chunk().context("cannot read the input")?;
         self.sum.write(&chunk);
         Ok(chunk)
     }
@@ -52,7 +46,7 @@ impl PipeReader {
     /// Whole chunks, until there are at least so many bytes or no more.
     fn read(&mut self, least_bytes: u64) -> Result<Vec<u8>> {
         let mut bytes = std::mem::take(&mut self.ahead);
-        while (bytes.len() as u64) < least_bytes && !self.has_ended {
+        while (bytes.len() as u64) < least_bytes && !self.pipe.has_ended() {
             bytes.reserve(least_bytes as usize - bytes.len());
             bytes.extend(self.read_chunk()?);
         }
@@ -91,15 +85,15 @@ impl Input {
                 return Ok(Self::Files(Local::list(&typed)?.into()));
             }
             let pipe = Pipe::open(&typed, Flow::In)?;
-            let mut reader = PipeReader { pipe, ahead: Vec::new(), has_ended: false, sum: XxHash3_128::new() };
+            let mut reader = PipeReader { pipe, ahead: Vec::new(), sum: XxHash3_128::new() };
             reader.ahead = reader.read_chunk()?;
-            anyhow::Ok(if reader.has_ended { Self::Short(reader.ahead) } else { Self::Pipe(Arc::new(reader.into())) })
+            anyhow::Ok(if reader.pipe.has_ended() {
+                Self::Short(reader.ahead)
+            } else {
+                Self::Pipe(Arc::new(reader.into()))
+            })
         };
-        let opened = blocking(open).await;
-        if matches!(opened, Ok(Self::Short(_))) {
-            tokio::time::sleep(SIGNAL_PATIENCE).await;
-        }
-        opened.with_context(|| format!("cannot store {}", printable(path.as_os_str().as_encoded_bytes())))
+        blocking(open).await.with_context(|| format!("cannot store {}", printable(path.as_os_str().as_encoded_bytes())))
     }
 
     pub fn files(&self) -> Option<&Arc<Local>> {
@@ -195,7 +189,6 @@ impl Input {
                 let room = Some(memory.acquire_many_owned(wanted as u32).await?);
                 let bytes = blocking(move || reader.lock().read(wanted)).await?;
                 if bytes.is_empty() {
-                    tokio::time::sleep(SIGNAL_PATIENCE).await;
                     return Ok(None);
                 }
                 let Seam { lead, skipped_bytes } = if count == 0 { seam } else { Seam::default() };

@@ -20,7 +20,7 @@ use crate::engine::blocks::BlockTicket;
 use crate::io::blocking;
 use crate::pool::commit::Upload;
 use crate::pool::format::Checksum;
-use crate::pool::format::segment::{MOST_MARKS, RowTally};
+use crate::pool::format::segment::{MOST_INDEX_ENTRIES, RowTally};
 use crate::pool::frames::DataHash;
 use crate::pool::records::{Contents, CopyName, Holder, Id, Segment, SegmentId, WorkerCopy};
 use crate::pool::requests::{CheckDepth, Condition, Contact, Fetch, Wanted};
@@ -218,7 +218,7 @@ impl<'a> Uploader<'a> {
             data_hash.add_frame(block.stretch.range.end - block.stretch.range.start, block.hash.get().copied());
             tallies.push(block.tally());
         }
-        let tallies = (tallies.len() <= MOST_MARKS).then(|| tallies.into_iter().collect()).flatten();
+        let tallies = (tallies.len() <= MOST_INDEX_ENTRIES).then(|| tallies.into_iter().collect()).flatten();
         Ok((data_hash.finish(), tallies.unwrap_or_default()))
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::codec::{ChosenColumns, ChosenPiece};
 use crate::io::{BUFFER_BYTES, Buffer};
-use crate::pool::format::segment::{FrameHeader, Lead, MOST_HEADER_BYTES, MOST_INDEX_BYTES, Mark, StoredContent};
+use crate::pool::format::segment::{FrameHeader, IndexEntry, Lead, MOST_HEADER_BYTES, MOST_INDEX_BYTES, StoredContent};
 use crate::pool::format::unseal;
 use crate::pool::frames::{CopyFault, decode_chosen, decode_frame, index_bytes, payload_sum, read_frame, read_lead};
 use crate::pool::records::Contents;
@@ -33,34 +33,34 @@ struct FramePlace {
     stored: Range<u64>,
     raw: Range<u64>,
     /// `None` if the segment has no index.
-    mark: Option<Mark>,
+    entry: Option<IndexEntry>,
 }
 
 /// `None` unless the segment ends with an index of all its frames.
-fn read_index(file: &File, contents: Contents) -> Option<Vec<Mark>> {
+fn read_index(file: &File, contents: Contents) -> Option<Vec<IndexEntry>> {
     let mut length = [0; 4];
     let end = contents.stored_bytes.checked_sub(4)?;
     file.read_exact_at(&mut length, end).ok()?;
     let length = Some(u32::from_le_bytes(length)).filter(|length| *length < MOST_INDEX_BYTES)?;
     let mut sealed = vec![0; length as usize];
     file.read_exact_at(&mut sealed, end.checked_sub(length.into())?).ok()?;
-    let marks: Vec<Mark> = unseal(&sealed).ok()?;
-    let raw_bytes = marks.iter().try_fold(0u64, |sum, mark| sum.checked_add(mark.raw_bytes))?;
+    let entries: Vec<IndexEntry> = unseal(&sealed).ok()?;
+    let raw_bytes = entries.iter().try_fold(0u64, |sum, entry| sum.checked_add(entry.raw_bytes))?;
     let stored_bytes =
-        marks.iter().map(|mark| u64::from(mark.stored_bytes)).sum::<u64>() + index_bytes(&marks).len() as u64;
-    (raw_bytes == contents.raw_bytes && stored_bytes == contents.stored_bytes).then_some(marks)
+        entries.iter().map(|entry| u64::from(entry.stored_bytes)).sum::<u64>() + index_bytes(&entries).len() as u64;
+    (raw_bytes == contents.raw_bytes && stored_bytes == contents.stored_bytes).then_some(entries)
 }
 
 /// The frames that begin before `raw_end`, from the index or else from one header after another.
 fn find_frames(file: &File, contents: Contents, raw_end: u64) -> Result<Vec<FramePlace>> {
-    let mut marks = read_index(file, contents).map(Vec::into_iter);
+    let mut entries = read_index(file, contents).map(Vec::into_iter);
     let mut frames = Vec::new();
     let mut stored_at = 0;
     let mut raw_at = 0;
     while raw_at < raw_end {
-        let mark = marks.as_mut().and_then(Iterator::next);
-        let (raw_bytes, stored_bytes) = match mark {
-            Some(mark) => (mark.raw_bytes, u64::from(mark.stored_bytes)),
+        let entry = entries.as_mut().and_then(Iterator::next);
+        let (raw_bytes, stored_bytes) = match entry {
+            Some(entry) => (entry.raw_bytes, u64::from(entry.stored_bytes)),
             None => {
                 let mut room = [0; 4 + MOST_HEADER_BYTES];
                 let length = file.read_at(&mut room, stored_at)?;
@@ -75,7 +75,7 @@ fn find_frames(file: &File, contents: Contents, raw_end: u64) -> Result<Vec<Fram
         let place = FramePlace {
             stored: stored_at..stored_at + stored_bytes,
             raw: raw_at..raw_at.saturating_add(raw_bytes),
-            mark,
+            entry,
         };
         ensure!(place.raw.end <= contents.raw_bytes && stored_bytes <= 2 * BUFFER_BYTES as u64, CopyFault::Damaged);
         stored_at = place.stored.end;
@@ -93,8 +93,9 @@ impl FramePlace {
         let header = read_frame(&mut &stored[..], &mut payload)?;
         let header =
             header.filter(|header| header.raw_bytes == self.raw.end - self.raw.start).ok_or(CopyFault::Damaged)?;
-        let is_as_marked = |mark: Mark| mark.payload_sum == payload_sum(&payload[..header.payload_bytes as usize]);
-        ensure!(self.mark.is_none_or(is_as_marked), CopyFault::Damaged);
+        let is_as_indexed =
+            |entry: IndexEntry| entry.payload_sum == payload_sum(&payload[..header.payload_bytes as usize]);
+        ensure!(self.entry.is_none_or(is_as_indexed), CopyFault::Damaged);
         Ok((header, payload))
     }
 
@@ -145,8 +146,8 @@ fn extract_range(file: &File, contents: Contents, range: &Range<u64>) -> Result<
 fn tallies(file: &File, contents: Contents) -> Result<Vec<(u64, RowTally)>> {
     let tally = |frame: FramePlace| {
         let raw_bytes = frame.raw.end - frame.raw.start;
-        if let Some(mark) = frame.mark {
-            return Ok((raw_bytes, mark.tally));
+        if let Some(entry) = frame.entry {
+            return Ok((raw_bytes, entry.tally));
         }
         let (header, payload) = frame.read(file)?;
         let counted_bytes = if header.content == StoredContent::Hole { 1 } else { raw_bytes };
@@ -170,7 +171,7 @@ fn project(
         let (header, payload) = frame.read(file)?;
         let share = frame.share_of(range);
         // Here the codec's rows and fields are surely the same as ours, and the index vouches for the payload.
-        let is_plain = frame.mark.is_some_and(|mark| mark.tally.is_plain)
+        let is_plain = frame.entry.is_some_and(|entry| entry.tally.is_plain)
             && share == (0..header.raw_bytes)
             && projector.scanner.quoting != Quoting::Quoted;
         let payload = &payload[..header.payload_bytes as usize];

@@ -15,7 +15,7 @@ use super::spool::{CopyReader, Spool};
 use crate::engine::blocks::{BlockData, BlockWriter};
 use crate::io::Buffer;
 use crate::pool::format::Checksum;
-use crate::pool::format::segment::{Compression, FrameHeader, MOST_MARKS, Mark, RowTally, StoredContent};
+use crate::pool::format::segment::{Compression, FrameHeader, IndexEntry, MOST_INDEX_ENTRIES, RowTally, StoredContent};
 use crate::pool::frames::{DataHash, compression_of, decode_frame, header_bytes, index_bytes, payload_sum, read_frame};
 use crate::pool::records::{Contents, CopyName};
 use crate::pool::transfer::messages::sequence_number;
@@ -65,7 +65,7 @@ struct OpenSegment {
     raw_bytes: u64,
     data_hash: DataHash,
     /// The frames so far, up to one more than an index takes. Their tallies come with the seal.
-    marks: Vec<Mark>,
+    entries: Vec<IndexEntry>,
 }
 
 impl OpenSegment {
@@ -77,10 +77,10 @@ impl OpenSegment {
 
     fn append(&mut self, header: &FrameHeader, payload: &[u8]) -> Result<()> {
         let lead = header_bytes(header).context("a frame cannot be stored")?;
-        if self.marks.len() <= MOST_MARKS {
+        if self.entries.len() <= MOST_INDEX_ENTRIES {
             let stored_bytes = (lead.len() + payload.len()) as u32;
             let tally = RowTally::of(&[]);
-            self.marks.push(Mark {
+            self.entries.push(IndexEntry {
                 raw_bytes: header.raw_bytes,
                 stored_bytes,
                 payload_sum: payload_sum(payload),
@@ -125,7 +125,7 @@ impl Intake {
         let name = index.to_string();
         let earlier = self.dir.take_file(&name).map(EarlierSegment::survey);
         let spool = Spool::new(self.pool_dir.clone(), self.dir.create_file(&name).context("cannot write in POOL_DIR")?);
-        Ok(OpenSegment { spool, earlier, raw_bytes: 0, data_hash: DataHash::default(), marks: Vec::new() })
+        Ok(OpenSegment { spool, earlier, raw_bytes: 0, data_hash: DataHash::default(), entries: Vec::new() })
     }
 
     /// Runs `work` on a segment, which is begun if this is its first mention.
@@ -148,9 +148,9 @@ impl Intake {
         let shared = self.open.lock().remove(&index);
         let mut segment = shared.and_then(|shared| shared.lock().take()).context("a segment is sealed twice")?;
         // One frame is decoded sooner than an index is found.
-        if tallies.len() == segment.marks.len() && (2..=MOST_MARKS).contains(&tallies.len()) {
-            segment.marks.iter_mut().zip(tallies).for_each(|(mark, tally)| mark.tally = *tally);
-            segment.spool.push(&index_bytes(&segment.marks))?;
+        if tallies.len() == segment.entries.len() && (2..=MOST_INDEX_ENTRIES).contains(&tallies.len()) {
+            segment.entries.iter_mut().zip(tallies).for_each(|(entry, tally)| entry.tally = *tally);
+            segment.spool.push(&index_bytes(&segment.entries))?;
         }
         let copy = segment.spool.finish(segment.raw_bytes)?;
         copy.staged.file.sync_all().context("cannot write in POOL_DIR")?;
