@@ -37,9 +37,20 @@ struct Repeated(Checksum);
 #[error("another append has changed how the table ends, and nothing was appended; run this again")]
 struct SeamMoved;
 
+/// What an appender stores.
+///
+/// A long pipe cannot be stored again when the seam moves. So the line end that it needs goes in ahead of it.
+#[derive(Clone, Copy, PartialEq)]
+enum Share {
+    Whole,
+    WithoutLead,
+    OnlyLead,
+}
+
 struct Appender<'a> {
     put: &'a Put<'a>,
     input: Input,
+    share: Share,
     joining: Joining,
     id: Option<Checksum>,
     /// The input's beginning. `None` if it is surely appended as it is.
@@ -47,6 +58,16 @@ struct Appender<'a> {
     is_named_as_table: bool,
     /// The parts whose files do not clash with the input's.
     checked_parts: BTreeSet<Id>,
+}
+
+impl Share {
+    fn of(self, seam: Seam) -> Seam {
+        match self {
+            Self::Whole => seam,
+            Self::WithoutLead => Seam { lead: b"", ..seam },
+            Self::OnlyLead => Seam { skipped_bytes: 0, ..seam },
+        }
+    }
 }
 
 impl Appender<'_> {
@@ -91,7 +112,11 @@ impl Appender<'_> {
         let Put { client, lease, name, .. } = *self.put;
         let first = existing(name, opening.head.as_ref())?;
         self.check(first, table).await?;
-        let (seam, mut seam_bytes) = self.find_seam(first, opening.clone()).await?;
+        let (mut found, mut seam_bytes) = self.find_seam(first, opening.clone()).await?;
+        let seam = self.share.of(found);
+        if self.share == Share::OnlyLead && seam.lead.is_empty() {
+            return Ok(PutSize { data_bytes: 0, stored_bytes: 0 });
+        }
         let draft = Draft::open_from(client.net, lease, opening.overview.clone()).await?;
         let listing =
             self.input.files().filter(|_| first.is_dir).map(|local| listing::encode(local.listing.entries.iter()));
@@ -110,9 +135,12 @@ impl Appender<'_> {
             );
             if head.data_bytes() != seam_bytes && self.sample.is_some() {
                 // If the table is longer still by now, this try at the commit fails anyway.
-                let now;
-                (now, seam_bytes) = self.find_seam(&head, TableOpening::read(client.net, name).await?).await?;
-                ensure!(now == seam, SeamMoved);
+                (found, seam_bytes) = self.find_seam(&head, TableOpening::read(client.net, name).await?).await?;
+                ensure!(self.share.of(found) == seam, SeamMoved);
+            }
+            if self.share == Share::WithoutLead && !found.lead.is_empty() {
+                // The table is longer after this, so this try at the commit fails, and the next finds no lead.
+                Box::pin(self.end_last_row(table)).await?;
             }
             head.parts.push(part);
             head.meta.mtime = head.meta.mtime.max(self.input.meta().mtime);
@@ -121,6 +149,29 @@ impl Appender<'_> {
             Ok(Some(head))
         };
         draft.commit(client.net, name, upload, edit).await.map(|()| size)
+    }
+
+    /// Tries again for as long as other appends move the seam.
+    async fn persist(&mut self, mut opening: TableOpening, table: Id) -> Result<PutSize> {
+        loop {
+            match self.attempt(&opening, table).await {
+                Err(error) if error.is::<SeamMoved>() && self.input.can_be_read_again() => {}
+                outcome => return outcome,
+            }
+            opening = TableOpening::read(self.put.client.net, self.put.name).await?;
+        }
+    }
+
+    async fn end_last_row(&self, table: Id) -> Result<PutSize> {
+        let mut appender = Self {
+            input: Input::Short(Vec::new()),
+            share: Share::OnlyLead,
+            id: None,
+            sample: self.sample.clone(),
+            checked_parts: BTreeSet::new(),
+            ..*self
+        };
+        appender.persist(TableOpening::read(self.put.client.net, self.put.name).await?, table).await
     }
 }
 
@@ -137,6 +188,7 @@ pub async fn append(put: &Put<'_>, AppendTerms { joining, id }: AppendTerms<'_>)
     let sample = if first.is_dir || joining == Joining::Raw { None } else { Some(input.sample().await?) };
     let mut appender = Appender {
         put,
+        share: if input.can_be_read_again() { Share::Whole } else { Share::WithoutLead },
         input,
         joining,
         id: id.map(|id| checksum(id.as_bytes())),
@@ -144,23 +196,15 @@ pub async fn append(put: &Put<'_>, AppendTerms { joining, id }: AppendTerms<'_>)
         is_named_as_table,
         checked_parts: BTreeSet::new(),
     };
-    let mut opening = put.opening.clone();
-    loop {
-        let error = match appender.attempt(&opening, first.table).await {
-            Ok(size) => return Ok(Some(size)),
-            Err(error) => error,
-        };
-        if let Some(Repeated(earlier)) = error.downcast_ref() {
-            ensure!(
-                *earlier == appender.input.checksum().await?,
-                "the batch {} was appended to {name} with other bytes, so nothing was appended; give these another --id",
-                printable(id.unwrap_or_default())
-            );
-            return Ok(None);
-        }
-        if !error.is::<SeamMoved>() || !appender.input.can_be_read_again() {
-            return Err(error);
-        }
-        opening = TableOpening::read(put.client.net, name).await?;
-    }
+    let error = match appender.persist(put.opening.clone(), first.table).await {
+        Ok(size) => return Ok(Some(size)),
+        Err(error) => error,
+    };
+    let Repeated(earlier) = error.downcast()?;
+    ensure!(
+        earlier == appender.input.checksum().await?,
+        "the batch {} was appended to {name} with other bytes, so nothing was appended; give these another --id",
+        printable(id.unwrap_or_default())
+    );
+    Ok(None)
 }

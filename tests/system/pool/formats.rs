@@ -77,6 +77,16 @@ fn an_embedded_pool_opens_and_takes_appends() {
     check_embedded_tables(&node);
     assert!(!node.stderr().contains("restored"), "the catalogue was rebuilt: {}", node.stderr());
 
+    let cut = format!(
+        "set -eo pipefail; cp '{}' plain
+        pts table get text.plain - --range 10..500 | cmp - <(head -c 500 plain | tail -c +11)
+        pts table get codec.zstd - --rows 2..3 | cmp - <(sed -n 2,3p plain)
+        pts table get text.plain - --delimiter ' ' --columns 1 | cmp - <(cut -d ' ' -f 1 plain)
+        pts table get files.tree - --path appended",
+        sample("columnar/plain.txt").display()
+    );
+    assert_eq!(node.shell(&cut).expect(0, &[]).stdout, "second\n");
+
     // Enough to be merged with the old part.
     for _ in 0..7 {
         node.pts(&["table", "append", "--raw", "text.plain", sample("columnar/plain.txt").to_str().unwrap()])

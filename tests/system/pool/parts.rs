@@ -75,3 +75,18 @@ fn appended_rows_stay_apart_and_a_batch_goes_in_once() {
     pool.wait();
     pool.client.shell("pts table append --id batch-1 a.t 1").expect(0, &["already"]);
 }
+
+#[test]
+fn a_long_pipe_meets_the_table_as_other_appends_have_left_it() {
+    let pool = Pool::new(2);
+    // The other append runs once pts has read more than it reads ahead, and so has looked at the table.
+    run(
+        &pool,
+        r"seq -f '%.0f,1' 400000 >rows
+        for ends in '/\n' '\n/' /; do
+            printf id,n\\n0,0${ends%/*} | pts table put --replace a.t -
+            { echo id,n; cat rows; printf 0,1${ends#*/} | pts table append a.t - >&2; } | pts table append a.t -
+            pts table get a.t - | cmp - <(printf 'id,n\n0,0\n0,1\n'; cat rows)
+        done",
+    );
+}
