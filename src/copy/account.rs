@@ -11,6 +11,7 @@ use tokio::sync::{Notify, SetOnce};
 
 use super::messages::{Conclude, Concluded, Failure, Landing, Note, Tally, Walked};
 use super::options::Options;
+use super::originals::Originals;
 use super::removal::{Removal, Removals};
 use crate::engine::source::{Source, Totals};
 use crate::session::Finished;
@@ -38,6 +39,7 @@ pub(super) struct Account<'a> {
     pub options: &'a Options,
     /// Gets a message for each operation that has finished.
     pub finished: Sender<()>,
+    pub originals: Option<&'a Originals>,
     pub removals: Option<&'a Removals>,
     /// Gets the sources that are safe at the sink. It is dropped after the last.
     pub to_remove: std::cell::RefCell<Option<Sender<Removal>>>,
@@ -87,8 +89,9 @@ impl Account<'_> {
     }
 
     fn tally(&self) -> Tally {
+        let copied_bytes = self.originals.map_or(0, |originals| originals.copied_bytes.load(Relaxed));
         Tally {
-            raw_bytes: self.totals.raw_bytes.load(Relaxed),
+            raw_bytes: self.totals.raw_bytes.load(Relaxed).saturating_add(copied_bytes),
             wire_bytes: self.totals.wire.bytes(),
             ..self.counts.files.get()
         }

@@ -5,21 +5,22 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::alteration::Alterer;
 use super::asked::AskedFor;
 use super::backups::Backups;
+use super::link_dests::LinkDests;
 use super::matches::{Matched, Matches};
 use super::messages::Note;
 use super::options::{Existing, Options};
 use super::originals::Originals;
 use super::purge::Purge;
 use super::removal::has_identity;
-use super::snapshots::Snapshots;
 use crate::files::target::{Applied, Assembly, FileAttempt, Guard, Obstacle, Publisher, StaleJournal, TreeRules};
-use crate::files::target::{Destination, Ready, SnapshotFile};
+use crate::files::target::{Destination, LinkDestFile, Ready};
 use crate::store::carry::Carried;
 use crate::store::{Doing, Error, FileSystem, Ledger, Result, Tree, Unsynced, Walk, outlast_lease};
 use crate::wire::control::{Action, FileOffer, Lane, Op, Sibling};
@@ -52,7 +53,7 @@ pub(super) struct Directory {
     pub top: RelPath,
     pub alterer: Alterer,
     pub matches: Option<Matches>,
-    pub snapshots: Snapshots,
+    pub link_dests: LinkDests,
     pub backups: Option<Backups>,
     pub purge: Option<Purge>,
     /// What the user hears at the end.
@@ -362,13 +363,19 @@ impl Guard for Directory {
         Ok(self.leaves(&op.action, found))
     }
 
-    fn in_snapshot(&self, op: &Op, offer: &FileOffer) -> Option<SnapshotFile> {
-        self.snapshots.list.first()?;
-        self.snapshots.find(&self.name_of(&op.path), offer, self.options.trust_mtime)
+    fn in_link_dest(&self, op: &Op, offer: &FileOffer) -> Option<LinkDestFile> {
+        self.link_dests.list.first()?;
+        self.link_dests.find(&self.name_of(&op.path), offer, self.options.trust_mtime)
     }
 
     fn take_original(&self, op: &Op, offer: &FileOffer) -> Option<(Arc<File>, Stat)> {
         self.originals.as_ref()?.take(&op.path, offer.version)
+    }
+
+    fn count_copied(&self, bytes: u64) {
+        if let Some(originals) = &self.originals {
+            originals.copied_bytes.fetch_add(bytes, Relaxed);
+        }
     }
 }
 

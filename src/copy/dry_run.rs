@@ -127,15 +127,18 @@ fn compare_file(directory: &Directory, offer: &FileOffer, file: &File, found: &S
     })
 }
 
+/// For a path at which the destination has nothing.
+fn examine_free(directory: &Directory, op: &Op) -> store::Result<Verdict> {
+    directory.check_op(op)?;
+    let Action::File(offer) = &op.action else { return Ok(Verdict::New) };
+    directory.in_link_dest(op, offer).map_or(Ok(Verdict::New), |earlier| {
+        compare_file(directory, offer, &earlier.file, &earlier.stat).doing("read", &op.path)
+    })
+}
+
 fn examine(tree: &Tree, directory: &Directory, spelling: &Spelling, op: &Op) -> store::Result<Verdict> {
     let Op { path, action, .. } = op;
-    let Some(found) = tree.stat(path)? else {
-        directory.check_op(op)?;
-        let Action::File(offer) = action else { return Ok(Verdict::New) };
-        return directory.in_snapshot(op, offer).map_or(Ok(Verdict::New), |earlier| {
-            compare_file(directory, offer, &earlier.file, &earlier.stat).doing("read", path)
-        });
-    };
+    let Some(found) = tree.stat(path)? else { return examine_free(directory, op) };
     if !matches!((action, found.kind), (Action::Dir(_), Kind::Dir)) {
         directory.check_op(op)?;
     }
@@ -189,11 +192,12 @@ impl Judge {
     }
 
     fn compare(&self, op: &Op) -> Verdict {
-        match &self.tree {
-            Some(tree) if op.action != Action::Nothing => examine(tree, &self.directory, &self.spelling, op)
-                .unwrap_or_else(|error| Verdict::Refused(error.to_string())),
-            _ => Verdict::New,
-        }
+        let verdict = match &self.tree {
+            _ if op.action == Action::Nothing => Ok(Verdict::New),
+            Some(tree) => examine(tree, &self.directory, &self.spelling, op),
+            None => examine_free(&self.directory, op),
+        };
+        verdict.unwrap_or_else(|error| Verdict::Refused(error.to_string()))
     }
 
     async fn answer(self: Arc<Self>, call: &Call, on_note: impl Fn(Note)) -> Result<Answer> {

@@ -34,6 +34,17 @@ fn host_end(bytes: &[u8]) -> Option<usize> {
     }
 }
 
+/// For a path that begins with `~`: the same path, seen from the home directory.
+pub(super) fn below_home(typed: &[u8]) -> Result<Option<Vec<u8>>, Invalid> {
+    match typed {
+        [b'~', rest @ ..] if matches!(rest, [] | [b'/', ..]) => Ok(Some([b".", rest].concat())),
+        [b'~', ..] => {
+            Err(Invalid("~USER is not expanded; give the whole path, or ./ before a name that starts with ~".into()))
+        }
+        _ => Ok(None),
+    }
+}
+
 impl Endpoint {
     pub fn parse(argument: &OsStr) -> Result<Self, Invalid> {
         let bytes = argument.as_encoded_bytes();
@@ -70,16 +81,8 @@ impl Endpoint {
             return Err(invalid("that is no [USER@]HOST; for a local name with a colon, put ./ before it"));
         }
         // The far end starts in the user's home.
-        let path = match path {
-            b"" | b"~" => b".".into(),
-            [b'~', b'/', rest @ ..] => [b"./", rest].concat(),
-            [b'~', ..] => {
-                return Err(invalid(
-                    "~USER is not expanded; give the whole path, or ./ before a name that starts with ~",
-                ));
-            }
-            _ => path.into(),
-        };
+        let path = if path.is_empty() { b"~" } else { path };
+        let path = below_home(path).map_err(|Invalid(cause)| invalid(&cause))?.unwrap_or_else(|| path.into());
         Ok(Self { remote: Some(Remote::Ssh(host)), path })
     }
 }

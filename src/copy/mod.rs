@@ -10,7 +10,7 @@
 //! | `places`, `messages` | Presume a `Landing`, so that the walk need not wait for one, and correct it at the sink |
 //! | `receive` | Runs the sink. Its target is a `files::target::TreeTarget`, under the rules in `directory`, which `settle` readies |
 //! | `mirror`, `purge` | `--delete`, at the source and at the sink |
-//! | `alteration`, `backups`, `snapshots`, `removal` | `--chown` and `--chmod`, `--backup-dir`, `--link-dest`, `--remove-source-files` |
+//! | `alteration`, `backups`, `link_dests`, `removal` | `--chown` and `--chmod`, `--backup-dir`, `--link-dest`, `--remove-source-files` |
 //! | `originals` | In a local copy, let the kernel copy or clone files |
 //! | `asked`, `dry_run`, `pipe` | None. They guard a pull, answer `-n`, and carry a pipe |
 //! | `sieve`, `matches` | Leave out the files that an earlier copy found equal, and that have not changed since |
@@ -34,6 +34,7 @@ mod dry_run;
 mod endpoint;
 pub mod far_end;
 mod guest;
+mod link_dests;
 mod listing;
 mod matches;
 pub mod messages;
@@ -52,7 +53,6 @@ mod send;
 mod serve;
 mod settle;
 mod sieve;
-mod snapshots;
 mod sources;
 mod ssh;
 mod top;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -9,18 +10,22 @@ use parking_lot::Mutex;
 use crate::store::stored::version_of;
 use crate::wire::{RelPath, Stat};
 
-/// By the path at which each lands.
 #[derive(Default)]
-pub struct Originals(Mutex<HashMap<RelPath, (Weak<File>, Stat)>>);
+pub struct Originals {
+    /// By the path at which each lands.
+    lent: Mutex<HashMap<RelPath, (Weak<File>, Stat)>>,
+    /// What the kernel has copied or cloned, which no stream has counted.
+    pub(super) copied_bytes: AtomicU64,
+}
 
 impl Originals {
     /// Call for a file that was quiet when it looked like `stat`.
     pub(super) fn lend(&self, to: &RelPath, file: &Arc<File>, stat: Stat) {
-        self.0.lock().insert(to.clone(), (Arc::downgrade(file), stat));
+        self.lent.lock().insert(to.clone(), (Arc::downgrade(file), stat));
     }
 
     pub(super) fn take(&self, to: &RelPath, version: u64) -> Option<(Arc<File>, Stat)> {
-        let (file, stat) = self.0.lock().remove(to)?;
+        let (file, stat) = self.lent.lock().remove(to)?;
         Some((file.upgrade().filter(|_| version_of(&stat) == version)?, stat))
     }
 }

@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::endpoint::below_home;
 use super::messages::Landing;
 use super::top::is_unused;
 use crate::store::pipes::names_a_descriptor;
@@ -26,6 +27,8 @@ pub enum Space {
 pub(super) struct Spot {
     /// `None` in a dry run, if it would have to be made.
     pub tree: Option<Tree>,
+    /// Where that tree is, or would be.
+    location: PathBuf,
     pub path: RelPath,
     pub is_dir: bool,
     takes_attributes: bool,
@@ -99,14 +102,19 @@ pub(super) fn root_tree() -> std::io::Result<Tree> {
 }
 
 impl Space {
-    /// A relative path starts in `dir` of the destination's `tree`, as rsync has it.
-    pub(super) fn beside(&self, tree: &Tree, dir: &RelPath, typed: &[u8]) -> Result<SidePlace> {
-        if let Self::Anywhere = self {
-            let real = real_path(&tree.location().join(as_path(typed)))?;
-            let inside = real.strip_prefix(real_path(tree.location())?).ok().map(from_root).transpose()?;
+    /// A relative path starts in the destination's directory, as rsync has it.
+    pub(super) fn beside(&self, spot: &Spot, typed: &[u8]) -> Result<SidePlace> {
+        let in_home = below_home(typed)?;
+        let Self::Confined(tree) = self else {
+            let real = real_path(&match in_home {
+                Some(below) => std::env::home_dir().context("this user has no home directory")?.join(as_path(&below)),
+                None => spot.location.join(as_path(typed)),
+            })?;
+            let inside = real.strip_prefix(real_path(&spot.location)?).ok().map(from_root).transpose()?;
             return Ok(SidePlace { tree: root_tree()?, top: from_root(&real)?, inside });
-        }
-        let mut top = if typed.starts_with(b"/") { RelPath::ROOT } else { dir.clone() };
+        };
+        ensure!(in_home.is_none(), "a daemon has no ~; begin with / for its DATA_DIR");
+        let mut top = if typed.starts_with(b"/") { RelPath::ROOT } else { spot.dir() };
         for name in typed.split(|&byte| byte == b'/') {
             top = match name {
                 b"." => top,
@@ -147,20 +155,33 @@ impl Space {
                         bail!("it is a device, a FIFO or the like, and pts writes only files");
                     }
                     let is_dir = wants_dir || kind == Some(Kind::Dir);
-                    Ok(Spot { tree: Some(tree.clone()), takes_attributes: is_unused(tree, &path), path, is_dir })
+                    let takes_attributes = is_unused(tree, &path);
+                    Ok(Spot {
+                        tree: Some(tree.clone()),
+                        location: tree.location().into(),
+                        path,
+                        is_dir,
+                        takes_attributes,
+                    })
                 }
                 Self::Anywhere if wants_dir || place.is_dir() => {
                     let is_new = !place.exists();
                     let tree = open(place)?;
                     let takes_attributes = is_new || tree.as_ref().is_some_and(|tree| is_unused(tree, &RelPath::ROOT));
-                    Ok(Spot { tree, path: RelPath::ROOT, is_dir: true, takes_attributes })
+                    Ok(Spot { tree, location: place.into(), path: RelPath::ROOT, is_dir: true, takes_attributes })
                 }
                 Self::Anywhere if is_no_file(place) => {
                     bail!("it is a device, a FIFO or the like, and pts writes only files")
                 }
                 Self::Anywhere => {
                     let (parent, path) = parent_and_name(place)?;
-                    Ok(Spot { tree: open(parent)?, path, is_dir: false, takes_attributes: false })
+                    Ok(Spot {
+                        tree: open(parent)?,
+                        location: parent.into(),
+                        path,
+                        is_dir: false,
+                        takes_attributes: false,
+                    })
                 }
             }
         };

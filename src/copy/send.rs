@@ -233,6 +233,7 @@ impl Sending {
             single_file,
             options: &options,
             finished: tell_finished,
+            originals: rules.originals.as_deref(),
             removals: rules.removals.as_ref(),
             to_remove: Some(to_remove).into(),
             counts: Default::default(),

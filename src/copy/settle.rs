@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use super::alteration::Alterer;
 use super::backups::Backups;
 use super::directory::Directory;
+use super::link_dests::LinkDest;
 use super::matches::Matches;
 use super::messages::{Concluded, Note};
 use super::places::{Space, Spot};
 use super::purge::{Purge, PurgeTerms};
-use super::snapshots::Snapshot;
 use crate::store::Tree;
 use crate::wire::{encode, printable};
 
@@ -35,13 +35,11 @@ impl Directory {
     /// Readies the rules for where the files land.
     pub fn settle(&mut self, space: &Space, spot: &Spot) -> Result<()> {
         self.top = spot.dir();
-        let Some(tree) = &spot.tree else { return Ok(()) };
         let cache = self.cache.as_deref();
-        self.matches = Matches::open(cache, tree, &self.top, &self.alterer);
+        self.matches = spot.tree.as_ref().and_then(|tree| Matches::open(cache, tree, &self.top, &self.alterer));
         let mut spared = Vec::new();
         let mut find = |option: &str, typed: &[u8]| {
-            let place =
-                space.beside(tree, &self.top, typed).with_context(|| format!("{option} {}", printable(typed)))?;
+            let place = space.beside(spot, typed).with_context(|| format!("{option} {}", printable(typed)))?;
             spared.extend(place.inside.clone().filter(|inside| *inside != self.top));
             anyhow::Ok(place)
         };
@@ -52,7 +50,7 @@ impl Directory {
                 self.warnings.push(Note::Warning(text));
             }
             let matches = Matches::open(cache, &place.tree, &place.top, &self.alterer);
-            self.snapshots.list.push(Snapshot { place, matches });
+            self.link_dests.list.push(LinkDest { place, matches });
         }
         if let Some(typed) = &self.options.backup_dir {
             let place = find("--backup-dir", typed)?;
@@ -64,7 +62,7 @@ impl Directory {
     }
 
     pub fn has_matches(&self) -> bool {
-        self.matches.as_ref().is_some_and(Matches::has_any) || self.snapshots.has_matches()
+        self.matches.as_ref().is_some_and(Matches::has_any) || self.link_dests.has_matches()
     }
 }
 
@@ -85,7 +83,7 @@ impl Conclusion {
         let (untold, files_deleted) = match &mut *concluded {
             Some(concluded) => concluded,
             first => {
-                let matched = directory.snapshots.sync()?;
+                let matched = directory.link_dests.sync()?;
                 if let Some(matches) = &directory.matches {
                     matches.add(matched);
                 }

@@ -98,14 +98,14 @@ impl<'a, I: Iterator<Item: WalkedEntry<'a>>> Iterator for Sieve<'a, I> {
     }
 }
 
-/// The sink's half. A file that an earlier snapshot has is linked on the way.
+/// The sink's half. A file that a link-dest has is linked on the way.
 pub(super) fn answer(tree: &Tree, directory: &Directory, dirs: Vec<DirVersions>) -> Result<Vec<bool>> {
     ensure!(
         dirs.iter().map(|dir| dir.files.len()).sum::<usize>() <= ENTRIES_PER_QUESTION,
         "that is too much to ask at once"
     );
     let mut lookups = tree.lookups();
-    let mut linker = directory.snapshots.linker(tree);
+    let mut linker = directory.link_dests.linker(tree);
     let mut answers = Vec::new();
     for DirVersions { dir, files } in dirs {
         for (name, version) in files {
@@ -114,7 +114,7 @@ pub(super) fn answer(tree: &Tree, directory: &Directory, dirs: Vec<DirVersions>)
             let version = u64::from_le_bytes(version);
             answers.push(match lookups.stat(&path) {
                 Ok(Some(found)) => directory.is_matched(&name, version, &found),
-                Ok(None) if !directory.snapshots.list.is_empty() => {
+                Ok(None) if !directory.link_dests.list.is_empty() => {
                     !path.is_reserved() && directory.check_path(&path).is_ok() && linker.link(&name, &path, version)
                 }
                 _ => false,

@@ -2,8 +2,10 @@
 
 use std::fs::File;
 
+use serde_json::{Value, json};
+
 use crate::rig::mounts::Mounted;
-use crate::rig::{Node, Outcome};
+use crate::rig::{MIB, Node, Outcome};
 
 /// Runs bash, which stops at a failure. `$W` is the daemon's URL, `$D` its directory, and `names` lists a tree.
 pub fn run(node: &Node, lines: &str) -> Outcome {
@@ -110,6 +112,7 @@ fn rsyncs_other_flags_are_refused_by_name() {
         ("-Pav", "-P takes the port"),
         ("-ai", "-i takes a private key"),
         ("-b", "--backup-dir"),
+        ("--files-from=- --exclude-from=-", "stdin can give only one list"),
     ] {
         run(&node, &format!("pts copy {flags} src/ dst")).expect_one_line(2, &[words]);
     }
@@ -133,4 +136,60 @@ fn each_snapshot_shares_what_has_not_changed() {
         );
         assert_eq!(output(&node, &lines), "38 3/dir/7 3/dir/8", "{name}");
     }
+}
+
+#[test]
+fn a_dry_run_looks_into_the_snapshot_for_a_destination_that_is_not_made_yet() {
+    let node = Node::serving("auto");
+    output(&node, "cd $D; mkdir src; echo 1 | tee src/{same,changed}; pts copy src/ old; echo 2 >src/changed");
+    for (places, expected) in [
+        ("$D/src/ $D/new", json!(["changed"])),
+        ("$D/src/ $W/new", json!(["new", "new/changed"])),
+        ("$W/src/ $D/new", json!(["changed"])),
+    ] {
+        let listed = output(&node, &format!("pts copy -n --json --link-dest=../old {places}; test ! -e $D/new"));
+        assert_eq!(serde_json::from_str::<Value>(&listed).unwrap()["would_send"], expected, "{places}");
+    }
+    assert_eq!(output(&node, "cd $D; HOME=$D pts copy -q '--link-dest=~/old' src/ new; stat -c %h new/same"), "2");
+    run(&node, "pts copy '--backup-dir=~west/old' $D/src/ $D/new").expect_one_line(1, &["~USER"]);
+    run(&node, "pts copy '--backup-dir=~/old' $D/src/ $W/new").expect_one_line(1, &["no ~"]);
+}
+
+#[test]
+fn what_is_in_the_way_stays_in_reach_if_it_may_not_be_deleted() {
+    let node = Node::new("west", "auto", None);
+    output(&node, "mkdir -p src dst/name; echo new >src/name; echo old >dst/name/inner");
+    run(&node, "pts copy --delete --max-delete 0 src/ dst").expect(3, &[".nzptsown-deleted-"]);
+    assert_eq!(output(&node, "cat dst/name dst/.nzptsown-deleted-*/inner"), "new\nold");
+    assert_eq!(output(&node, "pts copy -q --delete src/ dst; names dst"), "name");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_source_that_fstab_would_mount_is_not_mirrored_while_it_is_bare() {
+    let node = Node::new("west", "auto", None);
+    let lines = r#"mkdir -p src/disk dst/disk; touch src/file dst/disk/old; echo "none $PWD/src/disk tmpfs" >fstab"#;
+    output(&node, lines);
+    let copy = |first: &str| {
+        run(&node, &format!("unshare -m sh -ec 'mount --bind fstab /etc/fstab; {first}; pts copy --delete src/ dst'"))
+    };
+    copy("true").expect(3, &["not mounted"]);
+    assert_eq!(output(&node, "names dst"), "disk disk/old file");
+    copy("mount -t tmpfs none src/disk").expect(0, &["1 deleted"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_local_copy_clones_where_it_can_and_counts_every_byte() {
+    let node = Node::new("west", "auto", None);
+    output(&node, "truncate -s 320M image; mkfs.xfs -q -m reflink=1 image");
+    let _mount = Mounted::new(&format!("mount -o loop '{}/image'", node.scratch().display()), &node.path("xfs"));
+    // Only a file whose times have settled is left to the kernel.
+    output(&node, "cd $D/xfs; mkdir src; head -c 3M /dev/urandom >src/large; echo 123 >src/small; sleep 0.1");
+    let report: Value = serde_json::from_str(&output(&node, "cd $D/xfs; pts copy --json src/ dst")).unwrap();
+    assert_eq!(report["raw_bytes"], 3 * MIB + 4);
+    output(
+        &node,
+        "cd $D/xfs; diff -r src dst; diff <(xfs_io -c fiemap src/large | tail +2) <(xfs_io -c fiemap dst/large | tail +2)",
+    );
 }

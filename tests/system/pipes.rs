@@ -65,3 +65,13 @@ fn only_a_pipe_that_has_ended_gets_its_name() {
     }
     assert!(node.read("dump").unwrap() == bytes);
 }
+
+#[test]
+fn a_piped_database_is_not_read_with_the_old_ones_journal() {
+    let node = Node::serving("auto");
+    let lines = "sqlite3 new.db 'create table t(n); insert into t values (2)'
+        cp new.db $D/db; echo stale >$D/db-journal
+        sqlite3 new.db 'update t set n = 3'; cat new.db | pts copy -q - $W/db
+        test ! -e $D/db-journal; sqlite3 $D/db 'select n from t'";
+    assert_eq!(output(&node, lines), "3");
+}

@@ -155,6 +155,23 @@ fn data_moves_from_ssh_to_direct_streams_once_they_get_through() {
 }
 
 #[test]
+fn the_far_end_heeds_rsyncs_flags() {
+    let rig = Rig::new(None);
+    let sh = |lines: &str| host::sh(&format!("cd '{}'; {lines}", rig.scratch.path().display()));
+    sh("mkdir src; touch src/a.log src/b.log src/c.tmp");
+    rig.copy(&["src/", "far:monday"], Route::Direct);
+    sh("mkdir tuesday; touch tuesday/gone tuesday/kept.tmp");
+    let flags = ["--delete", "--exclude=*.tmp", "--link-dest=../monday", "--backup-dir=../old"];
+    rig.copy(&[&flags[..], &["src/", "far:tuesday"]].concat(), Route::Direct);
+    assert_eq!(
+        sh("echo tuesday/* old/* $(stat -c %h monday/a.log)"),
+        "tuesday/a.log tuesday/b.log tuesday/kept.tmp old/gone 2\n"
+    );
+    rig.copy(&["--remove-source-files", "far:src/*.log", "moved"], Route::Direct);
+    assert_eq!(sh("echo src/* moved/*"), "src/c.tmp moved/a.log moved/b.log\n");
+}
+
+#[test]
 fn a_small_file_is_sent_before_the_far_end_has_been_heard() {
     let mut rig = Rig::new(None);
     rig.tap_ssh();

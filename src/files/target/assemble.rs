@@ -36,7 +36,7 @@ pub enum Assembly {
     Patch(InPlacePatch),
     /// The staged file is whole and synced, and can take the old one's place.
     Replace(Replacement),
-    /// A snapshot's file is equal, and has this second name in the staging area.
+    /// A link-dest's file is equal, and has this second name in the staging area.
     Share(StagedEntry),
 }
 
@@ -132,7 +132,7 @@ fn assemble(
     let mut has_attributes = |file: &File, stat: &Stat| {
         attributes::has_already(file, stat, &offer.attributes, inheritance.of(path)?).doing("look at", path)
     };
-    if let Some(earlier) = base.filter(|base| base.is_snapshot && base.stat.size == size)
+    if let Some(earlier) = base.filter(|base| base.is_link_dest && base.stat.size == size)
         && reused.gaps(&(0..size)).next().is_none()
         && has_attributes(&earlier.file, &earlier.stat)?
         && let Ok(entry) = destination.staging.stage(path, |area| area.temporary_link(&earlier.file, path))

@@ -19,8 +19,8 @@ pub(super) struct BaseFile {
     pub stat: Stat,
     /// The file is not the one at the offered path.
     pub is_twin: bool,
-    /// The twin is in an earlier snapshot, and is linked to if it is equal.
-    pub is_snapshot: bool,
+    /// The twin is in a link-dest, and is linked to if it is equal.
+    pub is_link_dest: bool,
     /// Any change since `stat` shows in the file's stat. For the old file, only a memorable offer finds that out.
     pub is_quiet: bool,
 }
@@ -29,7 +29,7 @@ impl BaseFile {
     /// The old file, unless it begins otherwise than the offered one and a twin does not.
     pub fn choose(destination: &Destination, path: &RelPath, offer: &FileOffer, old: Option<Self>) -> Option<Self> {
         let is_unlike_old =
-            |sketch: &&_| old.as_ref().is_none_or(|old| !old.is_snapshot && !begins_like(&old.file, sketch));
+            |sketch: &&_| old.as_ref().is_none_or(|old| !old.is_link_dest && !begins_like(&old.file, sketch));
         let Some(sketch) = offer.sketch.as_deref().filter(is_unlike_old) else { return old };
         let Destination { tree, twins, guard, .. } = destination;
         let try_twin = |twin: RelPath| {
@@ -39,7 +39,7 @@ impl BaseFile {
                 std::thread::sleep(writers::CLOCK_TICK.saturating_sub(stat.ctime.age()));
                 writers::is_quiet(&file, &stat)
             };
-            is_usable.then(|| Self { file: Arc::new(file), stat, is_twin: true, is_snapshot: false, is_quiet: true })
+            is_usable.then(|| Self { file: Arc::new(file), stat, is_twin: true, is_link_dest: false, is_quiet: true })
         };
         let moved = guard.seeks_moved_files().then(|| twins.moved(tree, offer)).flatten().and_then(try_twin);
         moved.or_else(|| twins.neighbours(tree, path, offer).into_iter().find_map(try_twin)).or(old)

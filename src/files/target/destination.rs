@@ -15,8 +15,8 @@ use crate::telemetry::TransferLog;
 use crate::wire::control::{FileOffer, Op};
 use crate::wire::{RelPath, Stat};
 
-/// A file in an earlier snapshot.
-pub struct SnapshotFile {
+/// A file in a link-dest.
+pub struct LinkDestFile {
     pub file: File,
     pub stat: Stat,
     /// The file is known to have the offered bytes, without being read.
@@ -51,8 +51,8 @@ pub trait Guard: Send + Sync {
         Ok(true)
     }
 
-    /// For a path that is free: the same path in an earlier snapshot, to link to if it is equal.
-    fn in_snapshot(&self, _op: &Op, _offer: &FileOffer) -> Option<SnapshotFile> {
+    /// For a path that is free: the same path in a link-dest, to link to if it is equal.
+    fn in_link_dest(&self, _op: &Op, _offer: &FileOffer) -> Option<LinkDestFile> {
         None
     }
 
@@ -60,6 +60,9 @@ pub trait Guard: Send + Sync {
     fn take_original(&self, _op: &Op, _offer: &FileOffer) -> Option<(Arc<File>, Stat)> {
         None
     }
+
+    /// Hears that the kernel has copied or cloned an original of this size.
+    fn count_copied(&self, _bytes: u64) {}
 
     /// Whether the source may learn the marks of `twin` while it sends the file at `path`.
     fn may_compare(&self, _path: &RelPath, _twin: &RelPath) -> bool {

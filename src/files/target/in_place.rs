@@ -47,7 +47,7 @@ pub(super) fn plan_in_place(
     // A program that is running, or a file with a lease, cannot be opened so.
     let opened = destination.tree.dir(&op.path.parent()).and_then(|dir| dir.open(&op.path, OFlags::RDWR));
     let Some((file, _)) = opened.ok().filter(|(_, now)| now == old) else { return Ok(None) };
-    // Another name is somebody's snapshot.
+    // Another name may be somebody's backup.
     if file.metadata().doing("look at", &op.path)?.nlink() != 1 {
         return Ok(None);
     }

@@ -20,7 +20,7 @@ mod twins;
 mod write;
 
 pub use assemble::Assembly;
-pub use destination::{Destination, Guard, SnapshotFile};
+pub use destination::{Destination, Guard, LinkDestFile};
 pub use in_place::InPlacePatch;
 pub use publisher::{Applied, Obstacle, Publisher, StaleJournal, require_moved};
 pub use state::FileAttempt;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::base::BaseFile;
-use super::destination::{Destination, SnapshotFile};
+use super::destination::{Destination, LinkDestFile};
 use super::state::{Basis, FileAttempt, FileState, OPERATIONS_PER_RUN};
 use super::survey::Survey;
 use crate::engine::target::Wants;
@@ -72,7 +72,7 @@ impl<'a> OfferedFile<'a> {
 /// What is at the path of an offered file.
 pub(super) struct OldSighting {
     pub basis: Basis,
-    /// `None` unless a readable file is there, or in an earlier snapshot.
+    /// `None` unless a readable file is there, or in a link-dest.
     pub file: Option<BaseFile>,
     /// The file is known to be the offered one, without being read.
     is_current: bool,
@@ -88,10 +88,10 @@ pub(super) fn sight_old(
     let op = &incoming.offer.op;
     destination.guard.check_path(&op.path)?;
     let mut old = lookups.stat(&op.path)?;
-    let as_base = |file: File, stat: Stat, is_snapshot: bool| {
+    let as_base = |file: File, stat: Stat, is_link_dest: bool| {
         let is_quiet =
             offer.is_memorable && FileSystem::of(&file).has_faithful_ctime() && writers::is_quiet(&file, &stat);
-        BaseFile { file: Arc::new(file), stat, is_twin: is_snapshot, is_snapshot, is_quiet }
+        BaseFile { file: Arc::new(file), stat, is_twin: is_link_dest, is_link_dest, is_quiet }
     };
     let is_declined = destination.guard.declines(op, offer, old.as_ref())?;
     let mut old_file = None;
@@ -109,7 +109,7 @@ pub(super) fn sight_old(
     let basis = *incoming.state.basis.get_or_init(|| Basis { old, size, is_declined });
     let is_current = match old {
         _ if basis.is_declined => true,
-        None => destination.guard.in_snapshot(op, offer).is_some_and(|SnapshotFile { file, stat, is_current }| {
+        None => destination.guard.in_link_dest(op, offer).is_some_and(|LinkDestFile { file, stat, is_current }| {
             old_file = Some(as_base(file, stat, true));
             is_current
         }),
@@ -164,6 +164,9 @@ impl<'a> Preparer<'a> {
             Some((file, stat)) if !is_current && !may_be_equal => self.copy_directly(incoming, &file, &stat)?,
             _ => false,
         };
+        if is_copied {
+            self.destination.guard.count_copied(size);
+        }
         if is_current || is_copied {
             old_file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));
             tell(Want { transfer: incoming.offer.transfer, from: size, size, last: true, ..Want::default() });

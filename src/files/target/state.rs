@@ -74,9 +74,9 @@ impl FileAttempt {
         self.state.basis.get().copied()
     }
 
-    /// Whether the old file, or the snapshot's, cannot have changed unseen since it was compared.
+    /// Whether the old file, or the link-dest's, cannot have changed unseen since it was compared.
     pub fn was_old_file_quiet(&self) -> bool {
-        self.state.base.get().is_some_and(|base| base.is_quiet && (base.is_snapshot || !base.is_twin))
+        self.state.base.get().is_some_and(|base| base.is_quiet && (base.is_link_dest || !base.is_twin))
     }
 
     /// The ranges of the old file that are known to be in the new one.
