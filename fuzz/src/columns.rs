@@ -24,7 +24,8 @@ fn decoded(payload: &[u8], raw_bytes: usize) -> Option<Vec<u8>> {
     // The delimiter is whichever byte the payload has, so the two commonest are tried.
     for delimiter in *b",|" {
         let chosen = ChosenColumns { delimiter, indices: vec![2, 0] };
-        DECODER.with_borrow_mut(|decoder| decoder.decode_chosen(payload, raw_bytes, &chosen));
+        DECODER
+            .with_borrow_mut(|decoder| decoder.decode_chosen(payload, raw_bytes, &chosen, raw_bytes.is_multiple_of(2)));
     }
     let mut raw = vec![0; raw_bytes];
     DECODER.with_borrow_mut(|decoder| decoder.decode(Codec::Columnar, payload, &mut raw)).ok().map(|()| raw)

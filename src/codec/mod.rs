@@ -4,7 +4,7 @@
 mod columnar;
 mod context;
 
-pub use columnar::{ChosenColumns, ChosenPiece, is_table};
+pub use columnar::{ChosenColumns, ChosenPiece, is_table, standard_rows_have_returns};
 use columnar::{ColumnarDecoder, ColumnarEncoder};
 pub use context::{ContextDecoder, ContextEncoder, MOST_BYTES_IN_CONTEXT, MOST_GROWTH_IN_CONTEXT_BYTES};
 use libdeflater::CompressionLvl;
@@ -144,8 +144,9 @@ impl Decoder {
         packed: &[u8],
         raw_bytes: usize,
         chosen: &ChosenColumns,
+        has_returns: bool,
     ) -> Option<Vec<ChosenPiece>> {
-        self.columnar.get_or_insert_default().decode_chosen(packed, raw_bytes, chosen)
+        self.columnar.get_or_insert_default().decode_chosen(packed, raw_bytes, chosen, has_returns)
     }
 
     /// Undoes [`Encoder::encode_after`], and fills `raw` exactly.

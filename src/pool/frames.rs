@@ -95,8 +95,13 @@ pub fn read_frame(input: &mut impl Read, payload: &mut Buffer) -> Result<Option<
 }
 
 /// Decodes only some columns of a frame, which no checksum can confirm. `None` unless it is a table that has them.
-pub fn decode_chosen(header: &FrameHeader, payload: &[u8], chosen: &ChosenColumns) -> Option<Vec<ChosenPiece>> {
-    let decode = |decoder: &mut Decoder| decoder.decode_chosen(payload, header.raw_bytes as usize, chosen);
+pub fn decode_chosen(
+    header: &FrameHeader,
+    payload: &[u8],
+    chosen: &ChosenColumns,
+    has_returns: bool,
+) -> Option<Vec<ChosenPiece>> {
+    let decode = |decoder: &mut Decoder| decoder.decode_chosen(payload, header.raw_bytes as usize, chosen, has_returns);
     (header.compression == Compression::Columnar).then(|| DECODER.with_borrow_mut(decode))?
 }
 

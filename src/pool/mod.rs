@@ -12,6 +12,7 @@ mod frames;
 mod net;
 pub mod plan;
 mod planner;
+mod projector;
 pub mod records;
 mod recover;
 pub mod requests;

@@ -4,15 +4,13 @@
 
 use anyhow::{Result, ensure};
 
+use super::format::segment::QuotedTally;
 pub use super::format::segment::{DELIMITERS, Quoting, RowOutcomes, RowTally};
-use crate::codec::ChosenColumns;
+use crate::codec::standard_rows_have_returns;
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// A text's delimiter and header are judged by this much of its beginning.
 pub const SAMPLE_BYTES: u64 = 256 << 10;
-pub const MOST_CHOSEN_COLUMNS: usize = 4096;
-const MOST_ROW_BYTES: usize = 64 << 20;
-const MOST_PROJECTED_BYTES: usize = 128 << 20;
 const SAMPLED_ROWS: usize = 50;
 const QUOTINGS: [Quoting; 3] = [Quoting::MayOpen, Quoting::InField, Quoting::Quoted];
 
@@ -75,13 +73,23 @@ impl RowScanner {
 
 /// `bytes` are at most a frame's.
 pub fn outcomes_of(bytes: &[u8], delimiter: Option<u8>) -> RowOutcomes {
+    let mut open = RowScanner::new(delimiter);
+    let open_ends: Vec<_> = std::iter::successors(Some(0), |at| Some(at + open.next_end(&bytes[*at..])?)).collect();
+    // Whatever the quoting at the start, the rest is the same once a row ends in the same place.
     let outcome = |quoting| {
         let mut scanner = RowScanner { delimiter, quoting };
-        (scanner.pass(bytes, u64::MAX).0 as u32, scanner.quoting)
+        let mut at = 0;
+        let mut rows = 0;
+        while let Some(length) = scanner.next_end(&bytes[at..]) {
+            at += length;
+            if let Ok(place) = open_ends.binary_search(&at) {
+                return (rows + (open_ends.len() - place) as u32, open.quoting);
+            }
+            rows += 1;
+        }
+        (rows, scanner.quoting)
     };
-    let open = outcome(Quoting::MayOpen);
-    let is_start_telling = matches!(bytes, [] | [b'"', ..]) || bytes.starts_with(BYTE_ORDER_MARK);
-    [open, if is_start_telling { outcome(Quoting::InField) } else { open }, outcome(Quoting::Quoted)]
+    QUOTINGS.map(outcome)
 }
 
 impl RowTally {
@@ -89,21 +97,33 @@ impl RowTally {
     pub fn of(bytes: &[u8]) -> Self {
         let count = |byte| memchr::memchr_iter(byte, bytes).count();
         let newlines = count(b'\n');
-        let is_plain = memchr::memchr3(b'"', b'\\', b'\r', bytes).is_none();
-        let has_quotes = !is_plain && memchr::memchr(b'"', bytes).is_some();
-        let outcomes = |delimiter| (count(delimiter) * 4 > newlines).then(|| outcomes_of(bytes, Some(delimiter)));
-        let with_quotes = has_quotes.then(|| DELIMITERS.map(outcomes));
-        Self { newlines: newlines as u32, last_byte: bytes.last().copied().unwrap_or(0), with_quotes, is_plain }
+        let quoted = |delimiter| QuotedTally {
+            outcomes: outcomes_of(bytes, Some(delimiter)),
+            has_returns: standard_rows_have_returns(bytes, delimiter),
+        };
+        let if_likely = |delimiter| (count(delimiter) * 4 > newlines).then(|| quoted(delimiter));
+        let with_quotes = memchr::memchr(b'"', bytes).map(|_| DELIMITERS.map(if_likely));
+        let has_returns = if with_quotes.is_none() { standard_rows_have_returns(bytes, b'\n') } else { None };
+        Self { newlines: newlines as u32, last_byte: bytes.last().copied().unwrap_or(0), with_quotes, has_returns }
+    }
+
+    fn quoted(&self, delimiter: u8) -> Option<QuotedTally> {
+        self.with_quotes?[DELIMITERS.iter().position(|usual| *usual == delimiter)?]
     }
 
     /// `None` if the bytes have to be counted again, because nobody expected that delimiter.
     pub fn outcomes(&self, delimiter: Option<u8>) -> Option<RowOutcomes> {
         let Some(delimiter) = delimiter else { return Some(QUOTINGS.map(|quoting| (self.newlines, quoting))) };
-        if let Some(known) = self.with_quotes {
-            return known[DELIMITERS.iter().position(|usual| *usual == delimiter)?];
+        if self.with_quotes.is_some() {
+            return Some(self.quoted(delimiter)?.outcomes);
         }
         let end = if [b'\n', delimiter].contains(&self.last_byte) { Quoting::MayOpen } else { Quoting::InField };
         Some([(self.newlines, end), (self.newlines, end), (0, Quoting::Quoted)])
+    }
+
+    /// Whether the rows end in CRLF. `None` if their columns cannot be decoded alone.
+    pub fn has_returns_under(&self, delimiter: u8) -> Option<bool> {
+        self.has_returns.or_else(|| self.quoted(delimiter)?.has_returns)
     }
 }
 
@@ -176,61 +196,6 @@ pub fn find_delimiter(sample: &[u8]) -> Option<u8> {
     };
     let scores = DELIMITERS.into_iter().rev().filter(|_| !is_json).filter_map(score);
     scores.max_by_key(|(score, _)| *score).map(|(_, delimiter)| delimiter)
-}
-
-/// Fails for a choice that could make the output far larger than the input.
-pub fn check_chosen(ChosenColumns { indices, .. }: &ChosenColumns) -> Result<()> {
-    ensure!((1..=MOST_CHOSEN_COLUMNS).contains(&indices.len()), "from 1 to 4096 columns can be chosen");
-    ensure!(indices.iter().all(|index| *index < MOST_ROW_BYTES), "no row has so many columns");
-    ensure!(std::collections::BTreeSet::from_iter(indices).len() == indices.len(), "a column is chosen twice");
-    Ok(())
-}
-
-/// Keeps some columns of text that comes a piece at a time. A row that lacks one gets an empty field.
-pub struct Projector {
-    pub chosen: ChosenColumns,
-    pub scanner: RowScanner,
-    /// The beginning of a row whose end has not come.
-    pub unfinished: Vec<u8>,
-}
-
-impl Projector {
-    pub fn new(chosen: ChosenColumns, scanner: RowScanner) -> Self {
-        Self { chosen, scanner, unfinished: Vec::new() }
-    }
-
-    fn project_row(&self, row: &[u8], out: &mut Vec<u8>) {
-        let (body, ending) = split_ending(row);
-        let needed = self.chosen.indices.iter().max().map_or(0, |last| last + 1);
-        let fields: Vec<_> = fields_of(body, self.chosen.delimiter).take(needed).collect();
-        for (place, &index) in self.chosen.indices.iter().enumerate().filter(|_| !body.is_empty()) {
-            out.extend((place > 0).then_some(self.chosen.delimiter));
-            let field = fields.get(index).copied().unwrap_or_default();
-            out.extend_from_slice(field.strip_prefix(BYTE_ORDER_MARK).filter(|_| place > 0).unwrap_or(field));
-        }
-        out.extend_from_slice(ending);
-    }
-
-    pub fn push(&mut self, mut bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        while let Some(row) = self.scanner.next_end(bytes).and_then(|length| bytes.split_off(..length)) {
-            if self.unfinished.is_empty() {
-                self.project_row(row, out);
-            } else {
-                self.unfinished.extend_from_slice(row);
-                self.finish(out);
-            }
-            ensure!(out.len() <= MOST_PROJECTED_BYTES, "most rows lack those columns");
-        }
-        self.unfinished.extend_from_slice(bytes);
-        ensure!(self.unfinished.len() <= MOST_ROW_BYTES, "a row is over 64 MiB long; a quote may lack its closing one");
-        Ok(())
-    }
-
-    /// Takes what is unfinished for a whole row.
-    pub fn finish(&mut self, out: &mut Vec<u8>) {
-        let row = std::mem::take(&mut self.unfinished);
-        self.project_row(&row, out);
-    }
 }
 
 #[cfg(test)]

@@ -34,8 +34,9 @@ impl ColumnarDecoder {
         payload: &[u8],
         raw_bytes: usize,
         chosen: &ChosenColumns,
+        has_returns: bool,
     ) -> Option<Vec<ChosenPiece>> {
-        is_table(payload).then(|| self.table.decode_chosen(payload, raw_bytes, chosen))?
+        is_table(payload).then(|| self.table.decode_chosen(payload, raw_bytes, chosen, has_returns))?
     }
 
     /// See [`TableDecoder::salvage`].

@@ -40,4 +40,4 @@ mod tests;
 
 pub use decode::{ColumnarDecoder, is_table};
 pub use encode::ColumnarEncoder;
-pub use table::{ChosenColumns, ChosenPiece};
+pub use table::{ChosenColumns, ChosenPiece, standard_rows_have_returns};

@@ -118,15 +118,23 @@ pub type RowOutcomes = [(u32, Quoting); 3];
 /// The usual delimiters. Where several would do, the first is taken, because a comma is the likeliest to be in a field.
 pub const DELIMITERS: [u8; 4] = *b"\t|;,";
 
+/// What some bytes with quotes are, under one delimiter.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QuotedTally {
+    pub outcomes: RowOutcomes,
+    /// As in [`RowTally`].
+    pub has_returns: Option<bool>,
+}
+
 /// What some bytes do to a count of rows.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RowTally {
     pub newlines: u32,
     pub last_byte: u8,
     /// `None` if there is no quote. Otherwise there is a place for each of [`DELIMITERS`], filled if that is a likely one.
-    pub with_quotes: Option<[Option<RowOutcomes>; 4]>,
-    /// There is no quote, backslash or carriage return.
-    pub is_plain: bool,
+    pub with_quotes: Option<[Option<QuotedTally>; 4]>,
+    /// Whether the rows end in CRLF. `None` if their columns cannot be decoded alone, or there is a quote.
+    pub has_returns: Option<bool>,
 }
 
 /// One frame in an index.

@@ -11,8 +11,9 @@ use crate::io::{BUFFER_BYTES, Buffer};
 use crate::pool::format::segment::{FrameHeader, IndexEntry, Lead, MOST_HEADER_BYTES, MOST_INDEX_BYTES, StoredContent};
 use crate::pool::format::unseal;
 use crate::pool::frames::{CopyFault, decode_chosen, decode_frame, index_bytes, payload_sum, read_frame, read_lead};
+use crate::pool::projector::{Projector, check_chosen};
 use crate::pool::records::Contents;
-use crate::pool::rows::{Projector, Quoting, RowScanner, RowTally, check_chosen};
+use crate::pool::rows::{RowScanner, RowTally};
 use crate::pool::transfer::messages::{Extract, MOST_EXTRACTED_BYTES, Projected};
 use crate::store::content;
 use crate::wire::encode;
@@ -170,12 +171,13 @@ fn project(
     for frame in frames_in(file, contents, range)? {
         let (header, payload) = frame.read(file)?;
         let share = frame.share_of(range);
-        // Here the codec's rows and fields are surely the same as ours, and the index vouches for the payload.
-        let is_plain = frame.entry.is_some_and(|entry| entry.tally.is_plain)
-            && share == (0..header.raw_bytes)
-            && projector.scanner.quoting != Quoting::Quoted;
         let payload = &payload[..header.payload_bytes as usize];
-        let pieces = match is_plain.then(|| decode_chosen(&header, payload, &projector.chosen)).flatten() {
+        // No checksum confirms some columns alone, but the index has vouched for the payload.
+        let entry = frame.entry.filter(|_| share == (0..header.raw_bytes));
+        let has_returns = entry.and_then(|entry| entry.tally.has_returns_under(projector.chosen.delimiter));
+        let pieces =
+            has_returns.and_then(|has_returns| decode_chosen(&header, payload, &projector.chosen, has_returns));
+        let pieces = match pieces.filter(|pieces| projector.is_in_step_with(pieces)) {
             Some(pieces) => pieces,
             None => vec![ChosenPiece { rows: Vec::new(), odd: decode_share(&header, payload, share)? }],
         };

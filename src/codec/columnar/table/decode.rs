@@ -79,21 +79,29 @@ impl TableDecoder {
     }
 
     /// Gives the chunk in order, with only the chosen columns of its regular rows. `None` if it lacks those.
+    ///
+    /// With `has_returns`, every regular row ends in CRLF, and so the last column's cells end in a carriage return.
     pub fn decode_chosen(
         &mut self,
         payload: &[u8],
         raw_bytes: usize,
         chosen: &ChosenColumns,
+        has_returns: bool,
     ) -> Option<Vec<ChosenPiece>> {
         let rows = self.read_columns(payload, raw_bytes, Some(chosen), &mut |_, _| {})?;
         let mut odd_text = &self.odd_text[..];
+        if has_returns {
+            let last_column = self.cells.len().checked_sub(rows)?;
+            self.cells[last_column..].iter_mut().for_each(|cell| cell.length = cell.length.saturating_sub(1));
+        }
         let mut pieces = Vec::new();
         let mut next_row = 0;
         let mut room = raw_bytes;
         for (&rows_before, &odd_bytes) in self.odd_rows_before.iter().zip(&self.odd_lengths) {
             let rows_before = usize::try_from(rows_before).ok().filter(|row| (next_row..=rows).contains(row))?;
             let cells_of = |row| chosen.indices.iter().map(move |index| index * rows + row);
-            let length = (next_row..rows_before).flat_map(cells_of).map(|at| self.cells[at].length as usize).sum();
+            let cell_bytes = (next_row..rows_before).flat_map(cells_of).map(|at| self.cells[at].length as usize);
+            let length = cell_bytes.sum::<usize>() + usize::from(has_returns) * (rows_before - next_row);
             room = room.checked_sub(length)?;
             let mut text = vec![0; length];
             let mut filled = 0;
@@ -103,6 +111,10 @@ impl TableDecoder {
                     copy_block::<SHORT_CELL_BYTES>(from, text.get_mut(filled..)?, cell.length as usize)?;
                     filled += cell.length as usize;
                     *text.get_mut(filled.checked_sub(1)?)? = chosen.delimiter;
+                }
+                if has_returns {
+                    *text.get_mut(filled.checked_sub(1)?)? = b'\r';
+                    filled += 1;
                 }
                 *text.get_mut(filled.checked_sub(1)?)? = b'\n';
             }

@@ -150,6 +150,13 @@ pub struct Grid {
     pub odd_runs: Vec<OddRun>,
 }
 
+/// The offset of each separator, for a chunk in which no backslash escapes one.
+pub(super) fn unescaped_separators(raw: &[u8], delimiter: u8) -> Vec<u32> {
+    let mut grid = Grid::default();
+    grid.find_separators(raw, delimiter, Backslash::Ordinary);
+    grid.separators
+}
+
 impl Grid {
     fn find_separators(&mut self, raw: &[u8], delimiter: u8, backslash: Backslash) {
         let usable = &raw[..raw.len().saturating_sub(SLACK_BYTES)];
