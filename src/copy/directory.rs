@@ -256,11 +256,13 @@ impl Directory {
         } else if found.is_some() && self.refuses_overwrites {
             return Ok(Applied::Redo);
         } else {
+            let earlier = found.is_none().then(|| self.in_link_dest(op, offer)).flatten();
+            let is_shared = earlier.zip(now).is_some_and(|(earlier, now)| earlier.stat.has_contents_of(&now));
             let found = self.clear_way(publisher, &op.path, Kind::File, found)?;
             if !publisher.link(&sibling.path, &op.path, found, self.obstacle_for(op))? {
                 return Ok(Applied::Redo);
             }
-            Applied::Done
+            if is_shared { Applied::Unchanged } else { Applied::Done }
         };
         self.drop_stale_journals(publisher, op, &applied).map(|()| applied)
     }

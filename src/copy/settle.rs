@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::alteration::Alterer;
 use super::backups::Backups;
 use super::directory::Directory;
+use super::endpoint::below_home;
 use super::link_dests::LinkDest;
 use super::matches::Matches;
 use super::messages::{Concluded, Note};
@@ -28,6 +29,9 @@ impl Directory {
             self.protected.is_none() || !(options.needs_conclusion() || options.backup_dir.is_some()),
             "it is a subordinate, which takes no --delete, --link-dest or --backup-dir; copy to its master instead"
         );
+        for typed in options.link_dests.iter().chain(&options.backup_dir) {
+            below_home(typed).with_context(|| format!("cannot use {}", printable(typed)))?;
+        }
         self.alterer = Alterer::new(&options.alteration)?;
         Ok(())
     }

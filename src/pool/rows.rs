@@ -12,7 +12,30 @@ pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// A text's delimiter and header are judged by this much of its beginning.
 pub const SAMPLE_BYTES: u64 = 256 << 10;
 const SAMPLED_ROWS: usize = 50;
-const QUOTINGS: [Quoting; 3] = [Quoting::MayOpen, Quoting::InField, Quoting::Quoted];
+const QUOTINGS: [Quoting; 4] = [Quoting::MayOpen, Quoting::InField, Quoting::Quoted, Quoting::InMark];
+
+/// Cuts off the last bytes that a byte order mark has too.
+fn split_mark(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.iter().rposition(|byte| !BYTE_ORDER_MARK.contains(byte)).map_or(0, |last| last + 1))
+}
+
+impl Quoting {
+    /// After bytes without a quote or a newline. A quote may still open a field after a byte order mark.
+    fn after(self, bytes: &[u8], delimiter: u8) -> Self {
+        let (text, mark) = split_mark(bytes);
+        let start = match text.last() {
+            _ if self == Self::Quoted => return self,
+            None => self,
+            Some(last) if *last == delimiter => Self::MayOpen,
+            Some(_) => Self::InField,
+        };
+        mark.iter().fold(start, |quoting, byte| match (quoting, byte) {
+            (Self::MayOpen, 0xef) | (Self::InMark, 0xbb) => Self::InMark,
+            (Self::InMark, 0xbf) => Self::MayOpen,
+            _ => Self::InField,
+        })
+    }
+}
 
 /// Finds where rows end, in text that comes a piece at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -34,15 +57,13 @@ impl RowScanner {
         let mut at = 0;
         loop {
             let found = memchr::memchr2(b'"', b'\n', &bytes[at..]).map(|found| at + found);
-            let before = &bytes[at..found.unwrap_or(bytes.len())];
-            if self.quoting != Quoting::Quoted && !before.is_empty() && before != BYTE_ORDER_MARK {
-                self.quoting = if before.ends_with(&[delimiter]) { Quoting::MayOpen } else { Quoting::InField };
-            }
+            self.quoting = self.quoting.after(&bytes[at..found.unwrap_or(bytes.len())], delimiter);
             at = found? + 1;
             match (bytes[at - 1], self.quoting) {
                 (b'"', Quoting::MayOpen) => self.quoting = Quoting::Quoted,
                 (b'"', Quoting::Quoted) => self.quoting = Quoting::MayOpen,
-                (b'"', Quoting::InField) | (_, Quoting::Quoted) => {}
+                (b'"', Quoting::InField | Quoting::InMark) => self.quoting = Quoting::InField,
+                (_, Quoting::Quoted) => {}
                 _ => {
                     self.quoting = Quoting::MayOpen;
                     return Some(at);
@@ -104,21 +125,27 @@ impl RowTally {
         let if_likely = |delimiter| (count(delimiter) * 4 > newlines).then(|| quoted(delimiter));
         let with_quotes = memchr::memchr(b'"', bytes).map(|_| DELIMITERS.map(if_likely));
         let has_returns = if with_quotes.is_none() { standard_rows_have_returns(bytes, b'\n') } else { None };
-        Self { newlines: newlines as u32, last_byte: bytes.last().copied().unwrap_or(0), with_quotes, has_returns }
+        let may_end_in_mark = match split_mark(bytes) {
+            ([.., last], mark) => last.is_ascii() && mark.starts_with(&[0xef]),
+            ([], _) => true,
+        };
+        let last_byte = bytes.last().copied().unwrap_or(0);
+        Self { newlines: newlines as u32, last_byte, may_end_in_mark, with_quotes, has_returns }
     }
 
     fn quoted(&self, delimiter: u8) -> Option<QuotedTally> {
         self.with_quotes?[DELIMITERS.iter().position(|usual| *usual == delimiter)?]
     }
 
-    /// `None` if the bytes have to be counted again, because nobody expected that delimiter.
+    /// `None` if the bytes have to be counted again, as when nobody expected that delimiter.
     pub fn outcomes(&self, delimiter: Option<u8>) -> Option<RowOutcomes> {
         let Some(delimiter) = delimiter else { return Some(QUOTINGS.map(|quoting| (self.newlines, quoting))) };
         if self.with_quotes.is_some() {
             return Some(self.quoted(delimiter)?.outcomes);
         }
         let end = if [b'\n', delimiter].contains(&self.last_byte) { Quoting::MayOpen } else { Quoting::InField };
-        Some([(self.newlines, end), (self.newlines, end), (0, Quoting::Quoted)])
+        let outcome = |start| if start == Quoting::Quoted { (0, start) } else { (self.newlines, end) };
+        (!self.may_end_in_mark).then(|| QUOTINGS.map(outcome))
     }
 
     /// Whether the rows end in CRLF. `None` if their columns cannot be decoded alone.
@@ -206,7 +233,8 @@ mod tests {
     fn tallies_of_any_pieces_count_the_rows_of_the_whole() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..3000 {
-            let text: Vec<_> = (0..random.usize(..40)).map(|_| *random.choice(b"a,;\"\"\n\r").unwrap()).collect();
+            let words = ["a", ",", ";", "\"", "\"", "\n", "\r", "\u{feff}", "ÿ", "\u{fffd}"];
+            let text: Vec<_> = (0..random.usize(..40)).flat_map(|_| random.choice(words).unwrap().bytes()).collect();
             let (first, second) = text.split_at(random.usize(..=text.len()));
             for delimiter in [None, Some(b','), Some(b';'), Some(b'a')] {
                 let outcomes = |piece: &[u8]| {
@@ -217,6 +245,15 @@ mod tests {
                 let rows = scanner.pass_counted(&outcomes(first)) + scanner.pass_counted(&outcomes(second));
                 assert_eq!((rows, scanner), (whole.pass(&text, u64::MAX).0, whole), "{text:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_quote_opens_after_a_mark_that_is_cut_anywhere() {
+        let text = "1,\u{feff}\"a\nb\"\n\u{feff}\"c\nd\",2\n".as_bytes();
+        for cut in 0..text.len() {
+            let mut scanner = RowScanner::new(Some(b','));
+            assert_eq!(scanner.pass(&text[..cut], 9).0 + scanner.pass(&text[cut..], 9).0, 2, "{cut}");
         }
     }
 

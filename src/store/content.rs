@@ -53,6 +53,11 @@ pub fn data_ranges(file: &File, range: Range<u64>) -> impl Iterator<Item = io::R
     std::iter::from_fn(move || next().transpose())
 }
 
+/// How many of a file's first `size` bytes are not in holes.
+pub fn data_bytes(file: &File, size: u64) -> u64 {
+    data_ranges(file, 0..size).map_while(Result::ok).map(|range| range.end - range.start).sum()
+}
+
 /// Reads a range of at most one chunk.
 pub fn read<'a>(file: &File, range: Range<u64>, buffer: &'a mut Buffer) -> io::Result<&'a [u8]> {
     let bytes = &mut buffer[..(range.end - range.start) as usize];

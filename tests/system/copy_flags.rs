@@ -151,8 +151,30 @@ fn a_dry_run_looks_into_the_snapshot_for_a_destination_that_is_not_made_yet() {
         assert_eq!(serde_json::from_str::<Value>(&listed).unwrap()["would_send"], expected, "{places}");
     }
     assert_eq!(output(&node, "cd $D; HOME=$D pts copy -q '--link-dest=~/old' src/ new; stat -c %h new/same"), "2");
-    run(&node, "pts copy '--backup-dir=~west/old' $D/src/ $D/new").expect_one_line(1, &["~USER"]);
-    run(&node, "pts copy '--backup-dir=~/old' $D/src/ $W/new").expect_one_line(1, &["no ~"]);
+    run(&node, "pts copy '--backup-dir=~west/old' $D/src/ $D/refused").expect_one_line(1, &["~USER"]);
+    run(&node, "pts copy '--backup-dir=~/old' $D/src/ $W/refused").expect_one_line(1, &["no ~"]);
+    assert!(!node.data.join("refused").exists());
+}
+
+#[test]
+fn a_snapshot_shares_files_with_holes_or_with_several_names() {
+    let node = Node::serving("auto");
+    let lines = "cd $D; mkdir src; cd src; echo 1 >one; ln one two; seq 20000 >head; truncate -s 20M head hole filled
+        cp -a . ../old; printf x | dd of=../old/filled bs=1 seek=9000000 conv=notrunc; touch -r filled ../old/filled";
+    output(&node, lines);
+    for (name, from, to) in [("local", "$D", "$D"), ("push", "$D", "$W"), ("pull", "$W", "$D")] {
+        let report = output(&node, &format!("pts copy --json --link-dest=../old {from}/src/ {to}/{name}"));
+        assert_eq!(serde_json::from_str::<Value>(&report).unwrap()["files_sent"], 1, "{name}");
+        let unshared = format!("cd $D; diff -r src {name}; find {name} -type f -links 1 -printf %P");
+        assert_eq!(output(&node, &unshared), "filled", "{name}");
+    }
+}
+
+#[test]
+fn holes_are_not_counted_as_bytes_sent() {
+    let node = Node::new("west", "auto", None);
+    let report = output(&node, "cd $D; truncate -s 900K hole; pts copy --json hole copy; cmp hole copy");
+    assert_eq!(serde_json::from_str::<Value>(&report).unwrap()["raw_bytes"], 0);
 }
 
 #[test]

@@ -133,8 +133,8 @@ fn assemble(
         attributes::has_already(file, stat, &offer.attributes, inheritance.of(path)?).doing("look at", path)
     };
     if let Some(earlier) = base.filter(|base| base.is_link_dest && base.stat.size == size)
-        && reused.gaps(&(0..size)).next().is_none()
         && has_attributes(&earlier.file, &earlier.stat)?
+        && has_the_rest(destination, incoming, earlier, &reused)?
         && let Ok(entry) = destination.staging.stage(path, |area| area.temporary_link(&earlier.file, path))
     {
         return Ok(Assembly::Share(entry));
@@ -182,6 +182,22 @@ fn assemble(
         return Err(Error::new("publish", path, io::Error::other(cause)).generalised());
     }
     Ok(Assembly::Replace(Replacement { old_is_prefix, stat, inherited, shortfalls }))
+}
+
+/// Whether a base of the new file's size also has the ranges that were not left to it. Holes are never left to it.
+fn has_the_rest(
+    destination: &Destination,
+    incoming: &FileAttempt,
+    base: &BaseFile,
+    reused: &RangeSet<u64>,
+) -> Result<bool> {
+    let whole = 0..base.stat.size;
+    if reused.gaps(&whole).next().is_none() {
+        return Ok(true);
+    }
+    let staged = incoming.stage(destination)?;
+    staged.file.set_len(whole.end).doing("stage", &incoming.offer.op.path)?;
+    Ok(content::equal(&base.file, &staged.file, reused.gaps(&whole)).unwrap_or(false) && base.is_unchanged())
 }
 
 enum OldFile {

@@ -160,12 +160,12 @@ impl<'a> Preparer<'a> {
         let Basis { old, size, .. } = basis;
         let original = self.destination.guard.take_original(&incoming.offer.op, offer);
         let may_be_equal = old_file.as_ref().is_some_and(|old| old.stat.size == size);
-        let is_copied = match original {
-            Some((file, stat)) if !is_current && !may_be_equal => self.copy_directly(incoming, &file, &stat)?,
+        let is_copied = match &original {
+            Some((file, stat)) if !is_current && !may_be_equal => self.copy_directly(incoming, file, stat)?,
             _ => false,
         };
-        if is_copied {
-            self.destination.guard.count_copied(size);
+        if let Some((file, _)) = original.filter(|_| is_copied) {
+            self.destination.guard.count_copied(if offer.sparse { content::data_bytes(&file, size) } else { size });
         }
         if is_current || is_copied {
             old_file.into_iter().for_each(|old| drop(incoming.state.base.set(old)));

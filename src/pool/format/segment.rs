@@ -110,10 +110,12 @@ pub enum Quoting {
     MayOpen,
     InField,
     Quoted,
+    /// Part of the way through a byte order mark, at the start of a field.
+    InMark,
 }
 
 /// For each [`Quoting`] at the start of some bytes: how many rows end in them, and the quoting after them.
-pub type RowOutcomes = [(u32, Quoting); 3];
+pub type RowOutcomes = [(u32, Quoting); 4];
 
 /// The usual delimiters. Where several would do, the first is taken, because a comma is the likeliest to be in a field.
 pub const DELIMITERS: [u8; 4] = *b"\t|;,";
@@ -131,6 +133,8 @@ pub struct QuotedTally {
 pub struct RowTally {
     pub newlines: u32,
     pub last_byte: u8,
+    /// The last bytes may be all or part of a byte order mark, at the start of a field.
+    pub may_end_in_mark: bool,
     /// `None` if there is no quote. Otherwise there is a place for each of [`DELIMITERS`], filled if that is a likely one.
     pub with_quotes: Option<[Option<QuotedTally>; 4]>,
     /// Whether the rows end in CRLF. `None` if their columns cannot be decoded alone, or there is a quote.

@@ -32,9 +32,9 @@ pub struct AppendTerms<'a> {
 #[error("that batch was appended before")]
 struct Repeated(Checksum);
 
-/// Another append has come first, and left an end that these bytes do not fit.
+/// Another append has come first, so these bytes must begin otherwise.
 #[derive(Debug, thiserror::Error)]
-#[error("another append has changed how the table ends, and nothing was appended; run this again")]
+#[error("another append came first, which changes how this one must begin; nothing was appended, so run this again")]
 struct SeamMoved;
 
 /// What an appender stores.
